@@ -1,0 +1,19 @@
+"""The error that a user can mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in the data, the settings or the surroundings.
+
+    The message says where, what and what next. The command line prints it without a traceback.
+    """
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the choice nearest to `word`, or all of them where none is near."""
+    known = sorted(choices)
+    if nearest := get_close_matches(word, known, n=1):
+        return f'Did you mean "{nearest[0]}"?'
+    return f"Choose from: {', '.join(known)}."

@@ -1,0 +1,66 @@
+"""Expands files, folders and globs into a list of files, in an order that never varies."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lmkiln.errors import UserError
+
+# lmkiln leaves this file in the folders it writes, so that its output is never read as data.
+OUTPUT_MARKER = ".lmkiln"
+
+Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def find_files(data: Data) -> list[Path]:
+    """The files of each source, sorted within it. A file named twice is listed once."""
+    found: dict[Path, Path] = {}
+    for source in [data] if isinstance(data, str | os.PathLike) else data:
+        for path in _expand(os.fspath(source)):
+            found.setdefault(path.resolve(), path)
+    if not found:
+        raise UserError("No data was given. Name one or more files, folders or globs.")
+    return list(found.values())
+
+
+def _expand(source: str) -> list[Path]:
+    if not source:
+        raise UserError("An empty string was given as data. Name a file, a folder or a glob.")
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path):
+        if path.stat().st_size == 0:
+            raise UserError(f"{path}: the file is empty.")
+        return [path]
+    if os.path.isdir(path):
+        matches = sorted(path.iterdir())
+    elif os.path.exists(path):
+        raise UserError(f"{path}: not a regular file. Save what it yields to a file first.")
+    elif glob.escape(source) == source:
+        raise UserError(f"{path}: no such file or folder.")
+    else:
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
+        matches = [match for match in matches if not _is_output(match, pattern=path)]
+    files = list(_walk(matches, seen={path.resolve()}))
+    if not files:
+        raise UserError(f"{path}: found no files with anything in them.")
+    return files
+
+
+def _is_output(match: Path, pattern: Path) -> bool:
+    """Whether a wildcard, rather than the user, led into a folder that lmkiln wrote."""
+    entered = (folder for folder in match.parents if folder not in pattern.parents)
+    return any((folder / OUTPUT_MARKER).exists() for folder in entered)
+
+
+def _walk(paths: Iterable[Path], seen: set[Path]) -> Iterator[Path]:
+    for path in paths:
+        if path.name.startswith("."):
+            continue
+        if not path.exists():
+            raise UserError(f"{path}: a broken link. Mend it or remove it.")
+        if path.is_file() and path.stat().st_size:
+            yield path
+        elif path.is_dir() and path.resolve() not in seen and not (path / OUTPUT_MARKER).exists():
+            seen.add(path.resolve())  # Links may form a loop.
+            yield from _walk(sorted(path.iterdir()), seen)

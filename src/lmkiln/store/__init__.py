@@ -1,0 +1,1 @@
+"""The token store, the held-out part and the order of examples."""

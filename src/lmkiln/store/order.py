@@ -1,0 +1,40 @@
+"""The order of examples: a pure function of seed and position, in constant time and memory."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ROUNDS = 6
+
+
+def shuffled(positions: range, size: int, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The epoch and the example at each position. Each epoch holds each of `size` examples once.
+
+    An epoch's order is a Feistel network over the next power of four. A result that falls outside
+    `size` is fed through again, which keeps the mapping one to one.
+    """
+    epochs, places = np.divmod(np.arange(positions.start, positions.stop, positions.step), size)
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = _mix(noise(epochs, seed) + np.arange(_ROUNDS, dtype=np.uint64)[:, None])
+    examples = places.astype(np.uint64)
+    pending = np.arange(len(examples))
+    while len(pending):
+        left, right = examples[pending] >> half, examples[pending] & mask
+        for key in keys[:, pending]:
+            left, right = right, left ^ (_mix(right + key) & mask)
+        examples[pending] = (left << half) | right
+        pending = pending[examples[pending] >= size]
+    return epochs, examples.astype(np.int64)
+
+
+def noise(values: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
+    """64 random bits for each value, the same in every process and version."""
+    return _mix(_mix(np.array([seed], dtype=np.uint64)) + values.astype(np.uint64))
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The output function of the SplitMix64 generator."""
+    bits = bits + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

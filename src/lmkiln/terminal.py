@@ -1,0 +1,22 @@
+"""Messages for the user. All go to standard error, and whatever they quote stays text."""
+
+from rich.console import Console
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+_CONTROLS = [*range(0x20), *range(0x7F, 0xA0)]
+_ESCAPES = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"}
+_ESCAPES |= {code: f"\\u{code:04x}" for code in range(0xD800, 0xE000)}  # Undecodable file names.
+
+
+def printable(text: str) -> str:
+    """Spells out the control characters that a terminal would obey."""
+    return text.translate(_ESCAPES)
+
+
+def say(message: str, style: str | None = None) -> None:
+    console.print(printable(message), style=style)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", style="yellow")

@@ -1,0 +1,1 @@
+"""Vocabularies: building, saving and applying them."""
