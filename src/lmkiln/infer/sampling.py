@@ -1,0 +1,28 @@
+"""Picks the next token from logits."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from lmkiln.infer.config import Sampling
+
+
+def probabilities(logits: Tensor, seen: Collection[int], sampling: Sampling) -> Tensor:
+    """[V]: after the penalty, the temperature, top-k and top-p, in that order."""
+    logits = logits.to("cpu", torch.float64, copy=True)
+    if sampling.repetition_penalty != 1:
+        repeats, penalty = torch.tensor(list(seen), dtype=torch.long), sampling.repetition_penalty
+        old = logits[repeats]
+        logits[repeats] = torch.where(old < 0, old * penalty, old / penalty).nan_to_num(
+            neginf=-torch.inf
+        )
+    if sampling.temperature == 0:
+        return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
+    logits = (logits - logits.max()) / sampling.temperature
+    if 0 < sampling.top_k < len(logits):  # Ties with the k-th stay.
+        logits[logits < logits.topk(sampling.top_k).values[-1]] = -torch.inf
+    if sampling.top_p < 1:  # The token that crosses top_p stays.
+        shares, order = logits.softmax(0).sort(descending=True, stable=True)
+        logits[order[1:][shares.cumsum(0)[:-1] >= sampling.top_p]] = -torch.inf
+    return logits.softmax(0)

@@ -1,0 +1,20 @@
+"""The keys and values of the tokens that a decoder has already seen."""
+
+from torch import Tensor
+
+
+class LayerCache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+        self._buffers: list[Tensor] = []
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Appends [B, H, T, D] keys and values, and returns all so far."""
+        if not self._buffers:
+            self._buffers = [x.new_empty(*x.shape[:2], self.capacity, x.size(3)) for x in (k, v)]
+        keys, values = self._buffers
+        start, self.length = self.length, self.length + k.size(2)
+        keys[:, :, start : self.length] = k
+        values[:, :, start : self.length] = v
+        return keys[:, :, : self.length], values[:, :, : self.length]

@@ -1,0 +1,57 @@
+"""The model families, and their settings as the keys of a Hugging Face config.json."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lmkiln.errors import UserError, suggest
+from lmkiln.models.causal import CausalConfig, CausalModel
+from lmkiln.models.gpt2 import GPT2, GPT2Config
+from lmkiln.models.qwen3 import Qwen3, Qwen3Config
+from lmkiln.settings import check, encode
+
+_MODELS: dict[type[CausalConfig], Callable[[Any], CausalModel]] = {
+    Qwen3Config: Qwen3,
+    GPT2Config: GPT2,
+}
+FAMILIES = {config.model_type: config for config in _MODELS}
+
+
+def build_model(config: CausalConfig) -> CausalModel:
+    """A model whose weights are yet to be initialised or loaded."""
+    return _MODELS[type(config)](config)
+
+
+def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[CausalConfig], dict[str, Any]]:
+    """The family that a config.json names, and the fields that it sets, checked."""
+    model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else None)  # Old files name none.
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise UserError(
+            f"{source}: lmkiln has no model_type {model_type!r}. {suggest(str(model_type), FAMILIES)}"
+        )
+    family = FAMILIES[model_type]
+    if isinstance(rope := hf.get("rope_parameters"), Mapping):  # Where transformers 5 puts them.
+        hf = {**hf, **rope}
+    for key, value in family.hf_constants.items():
+        if hf.get(key, value) != value:
+            raise UserError(f"{source}: lmkiln has only {key} = {value!r}, not {hf[key]!r}.")
+    fields = {field: hf[key] for field, key in family.hf_names.items() if hf.get(key) is not None}
+    return family, check(family, fields, lambda field: f"{source}, {family.hf_names[field]}")
+
+
+def config_from_hf(hf: Mapping[str, Any], source: str) -> CausalConfig:
+    family, fields = fields_from_hf(hf, source)
+    if "positions" in fields:
+        fields["context"] = min(fields["positions"], fields.get("context", fields["positions"]))
+    for field in dataclasses.fields(family):
+        if field.name not in fields and field.default is dataclasses.MISSING:
+            raise UserError(f'{source}: "{family.hf_names[field.name]}" is missing.')
+    return family(**fields)
+
+
+def config_to_hf(config: CausalConfig) -> dict[str, Any]:
+    return {
+        "model_type": config.model_type,
+        "architectures": [config.architecture],
+        **{config.hf_names[field]: value for field, value in encode(config).items()},
+    }

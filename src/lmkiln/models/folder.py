@@ -1,0 +1,68 @@
+"""A model as a Hugging Face folder: config.json, model.safetensors and the tokenizer's files."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from lmkiln.errors import UserError
+from lmkiln.files import atomic, read_json, write_json
+from lmkiln.models.causal import CausalModel
+from lmkiln.models.families import build_model, config_from_hf, config_to_hf
+from lmkiln.vocab.vocabulary import Vocabulary
+
+FORMAT = 1
+_WEIGHTS = "model.safetensors"
+
+
+def save_model(folder: Path, model: CausalModel, vocabulary: Vocabulary) -> None:
+    """Creates the folder in one move; later calls replace its weights in one move."""
+    if folder.exists():
+        with atomic(folder / _WEIGHTS) as draft:
+            _save_weights(draft, model)
+        return
+    token_ids = {
+        "bos_token_id": vocabulary.boundary_id,
+        "eos_token_id": vocabulary.boundary_id,
+        "pad_token_id": vocabulary.padding_id,
+    }
+    config = config_to_hf(model.config) | token_ids | {"dtype": "float32", "lmkiln_format": FORMAT}
+    with atomic(folder) as draft:
+        draft.mkdir()
+        write_json(draft / "config.json", config)
+        vocabulary.save(draft)
+        _save_weights(draft / _WEIGHTS, model)
+
+
+def load_model(folder: Path) -> tuple[CausalModel, Vocabulary]:
+    hf = read_json(folder / "config.json")
+    if hf.get("lmkiln_format", FORMAT) != FORMAT:
+        raise UserError(f"{folder}: a later version of lmkiln wrote this model. Upgrade lmkiln.")
+    config = config_from_hf(hf, str(folder / "config.json"))
+    vocabulary = Vocabulary.load(folder)
+    if len(vocabulary) > config.vocab_size:
+        raise UserError(f"{folder}: the vocabulary has more tokens than the model has rows.")
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(config)
+    path = folder / _WEIGHTS
+    try:
+        with safe_open(path, framework="pt") as stored:
+            for name, view in model.hf_views(model.state_dict()).items():
+                tensor = stored.get_tensor(name)
+                if tensor.shape != view.shape:
+                    raise UserError(f"{path}: the shape of {name} does not match config.json.")
+                view.copy_(tensor)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path}: cannot read the weights ({error}).") from error
+    return model.eval(), vocabulary
+
+
+def _save_weights(path: Path, model: CausalModel) -> None:
+    views = model.hf_views(model.state_dict())
+    try:
+        save_file({name: view.contiguous() for name, view in views.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"{path.parent}: cannot write the weights ({error}).") from error
+    # safetensors makes its files private, whatever the umask; the folder's mode follows the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)

@@ -1,0 +1,149 @@
+"""GPT-2: learned positions, LayerNorm before each sub-layer, GELU, and a tied output layer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor, nn
+
+from lmkiln.errors import UserError
+from lmkiln.models.cache import LayerCache
+from lmkiln.models.causal import CausalConfig, CausalModel
+from lmkiln.ops.activation import gelu
+from lmkiln.ops.attention import causal_attention
+from lmkiln.ops.compilation import Compilable
+from lmkiln.ops.loss import OutputLayer
+from lmkiln.settings import BelowOne, Count, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPT2Config(CausalConfig):
+    model_type: ClassVar[str] = "gpt2"
+    architecture: ClassVar[str] = "GPT2LMHeadModel"
+    hf_names: ClassVar[Mapping[str, str]] = {
+        "vocab_size": "vocab_size",
+        "positions": "n_positions",
+        "context": "training_context",
+        "layers": "n_layer",
+        "width": "n_embd",
+        "heads": "n_head",
+        "feed_forward": "n_inner",
+        "tied": "tie_word_embeddings",
+        "norm_eps": "layer_norm_epsilon",
+        "activation": "activation_function",
+        "init_std": "initializer_range",
+        "attention_dropout": "attn_pdrop",
+        "residual_dropout": "resid_pdrop",
+        "embedding_dropout": "embd_pdrop",
+    }
+    hf_constants: ClassVar[Mapping[str, Any]] = {
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    }
+
+    feed_forward: Count | None = None
+    tied: bool = True
+    norm_eps: Positive = 1e-5
+    activation: Literal["gelu_new", "gelu_pytorch_tanh", "gelu"] = "gelu_new"
+    init_std: Positive = 0.02
+    attention_dropout: BelowOne = 0.1
+    residual_dropout: BelowOne = 0.1
+    embedding_dropout: BelowOne = 0.1
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads:
+            raise UserError(f"A width of {self.width} does not divide into {self.heads} heads.")
+
+    @property
+    def block_weights(self) -> int:
+        return self.width * (4 * self.width + 2 * self.inner_width)
+
+
+class Block(Compilable):
+    def __init__(self, config: GPT2Config) -> None:
+        super().__init__()
+        self.config = config
+        self.attention_norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.qkv = nn.Linear(config.width, 3 * config.width)
+        self.attention_out = nn.Linear(config.width, config.width)
+        self.feed_forward_norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.up = nn.Linear(config.width, config.inner_width)
+        self.down = nn.Linear(config.inner_width, config.width)
+        self.dropout = nn.Dropout(config.residual_dropout)
+
+    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+        x = x + self.dropout(self.attention_out(self.attend(self.attention_norm(x), cache)))
+        inner = gelu(self.up(self.feed_forward_norm(x)), exact=self.config.activation == "gelu")
+        x = x + self.dropout(self.down(inner))
+        return x
+
+    def attend(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+        qkv = self.qkv(x).unflatten(-1, (3, self.config.heads, -1))  # [B, T, 3, H, D]
+        q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B, H, T, D]
+        if cache:
+            k, v = cache.extend(k, v)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        return causal_attention(q, k, v, dropout).transpose(1, 2).flatten(2)
+
+
+_HF_LAYERS = {
+    "attention_norm": "ln_1",
+    "qkv": "attn.c_attn",
+    "attention_out": "attn.c_proj",
+    "feed_forward_norm": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+}
+
+
+class GPT2(CausalModel):
+    config: GPT2Config
+
+    def __init__(self, config: GPT2Config) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Embedding(config.vocab_size, config.width)
+        self.positions = nn.Embedding(config.positions, config.width)
+        self.dropout = nn.Dropout(config.embedding_dropout)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.head = OutputLayer(config.width, config.vocab_size)
+        if config.tied:
+            self.head.weight = self.embedding.weight
+
+    def hidden_states(self, ids: Tensor, start: int, cache: Sequence[LayerCache | None]) -> Tensor:
+        x = self.embedding(ids) + self.positions.weight[start : start + ids.size(1)]  # [B, T, W]
+        x = self.dropout(x)
+        for block, layer_cache in zip(self.blocks, cache, strict=True):
+            x = block(x, layer_cache)
+        hidden: Tensor = self.norm(x)
+        return hidden
+
+    def initialise(self) -> None:
+        """As in the paper: layers that write to the residual stream start smaller, by depth."""
+        std = self.config.init_std
+        for name, weight in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(weight)
+            elif name.endswith(("attention_out.weight", "down.weight")):
+                nn.init.normal_(weight, std=std * (2 * self.config.layers) ** -0.5)
+            elif weight.ndim == 2:
+                nn.init.normal_(weight, std=std)
+
+    def hf_views(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        views = {
+            "transformer.wte.weight": state["embedding.weight"],
+            "transformer.wpe.weight": state["positions.weight"],
+            "transformer.ln_f.weight": state["norm.weight"],
+            "transformer.ln_f.bias": state["norm.bias"],
+        }
+        if not self.config.tied:
+            views["lm_head.weight"] = state["head.weight"]
+        for n in range(self.config.layers):
+            for ours, theirs in _HF_LAYERS.items():
+                for kind in ("weight", "bias"):  # transformers keeps these matrices as [in, out].
+                    views[f"transformer.h.{n}.{theirs}.{kind}"] = state[
+                        f"blocks.{n}.{ours}.{kind}"
+                    ].t()
+        return views

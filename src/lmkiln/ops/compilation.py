@@ -1,0 +1,66 @@
+"""Compilation, block by block: equal blocks share one graph, so depth adds no compile time."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lmkiln.terminal import warn
+
+
+class Compilable(nn.Module):
+    """Marks the parts of a model that are worth compiling."""
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why nothing can be compiled here, if that is so."""
+    if device.type == "mps":
+        return "PyTorch's compiler is a prototype on Apple GPUs"
+    if device.type == "cuda":
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed"
+        compiler = os.environ.get("CC", "gcc")
+    else:
+        compiler = os.environ.get(
+            "CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+        )
+    if shutil.which(compiler) is None:
+        return f"there is no C++ compiler ({compiler} was not found)"
+    return None
+
+
+class TrainingCompiler:
+    """Compiles a model's `Compilable` parts for training steps alone.
+
+    Validation and sampling stay uncompiled: each of their shapes would cost another compilation.
+    If compiling fails, it says so once and all parts run uncompiled.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.active = True
+        for part in model.modules():
+            if isinstance(part, Compilable):
+                part.forward = self._wrap(part)  # type: ignore[method-assign]
+
+    def _wrap(self, part: nn.Module) -> Callable[..., Any]:
+        from torch._dynamo.exc import BackendCompilerFailed  # Importing the compiler takes seconds.
+
+        plain = part.forward
+        compiled = torch.compile(plain, dynamic=False)
+
+        def forward(*arguments: Any) -> Any:
+            if self.active and part.training:
+                try:
+                    return compiled(*arguments)
+                except BackendCompilerFailed as error:
+                    self.active = False
+                    reason = str(error.inner_exception).strip().partition("\n")[0]
+                    warn(f"Running uncompiled, which is slower: compiling failed ({reason}).")
+            return plain(*arguments)
+
+        return forward

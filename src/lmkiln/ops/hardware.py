@@ -1,0 +1,80 @@
+"""What the machine has. Choices follow from its features, so they repeat from run to run."""
+
+import platform
+import time
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from lmkiln.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def choose_device(wanted: str = "auto") -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    if wanted == "auto":
+        wanted = next(kind for kind in present if present[kind])
+    if not present[wanted]:
+        raise UserError(f'PyTorch finds no {wanted} device here. Leave the device at "auto".')
+    return torch.device(wanted)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 matmuls are in hardware. Emulated, they are many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        features = torch.cpu.get_capabilities()
+        names = ("avx512_bf16", "amx_bf16", "bf16")  # The last is Arm's.
+        return any(features.get(name) for name in names) and _onednn_takes_bf16()
+    return False  # Apple's GPUs multiply fp32 at about the rate of bf16.
+
+
+def _onednn_takes_bf16() -> bool:
+    # Without oneDNN, as on Apple's CPUs, PyTorch does not use the instructions.
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+        and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    )
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    if precision == "fp32":
+        return nullcontext()
+    # Each weight is used once in a pass, so a cache of casts would only hold memory.
+    return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
+
+
+def matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The type that a matmul of `tensor` computes in, here and now."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return "Apple GPU"
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.get_num_threads()} thread(s)"
+
+
+def nominal_flops(device: torch.device, precision: str) -> float:
+    """The order of magnitude of the matmul rate, a second, for choices that must not use a timer."""
+    if device.type == "cpu":
+        return torch.get_num_threads() * (8e10 if precision == "fp32" else 3e11)
+    return 2e14 if device.type == "cuda" and precision == "bf16" else 1e13
+
+
+def measure_flops(device: torch.device, precision: str, size: int, repeats: int = 5) -> float:
+    """The best rate, a second, at which two square matrices of `size` were multiplied."""
+    matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,95 @@
+"""The output layer and its cross-entropy, in chunks of rows, so that full logits never exist.
+
+The plain formula is `F.cross_entropy(hidden @ weight.T, targets, reduction="sum")`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lmkiln.ops.compilation import Compilable
+from lmkiln.ops.hardware import matmul_dtype
+
+IGNORED = -100  # A target that is left out of the loss.
+
+_FEWEST_ROWS = 512  # With fewer, adding each chunk's weight gradient rivals the matmuls.
+
+
+class OutputLayer(nn.Linear):
+    def __init__(self, width: int, vocab_size: int) -> None:
+        super().__init__(width, vocab_size, bias=False)
+        self.softmax = _SoftmaxLoss()
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The summed loss of [..., W] states against [...] targets."""
+        hidden, targets = hidden.flatten(0, -2), targets.flatten()
+        logits_a_chunk = 2**21 if hidden.device.type == "cpu" else 2**28  # A CPU's fit its cache.
+        chunks = -(-len(targets) // max(_FEWEST_ROWS, logits_a_chunk // self.out_features))
+        loss: Tensor = _ChunkedLoss.apply(
+            hidden, self.weight, targets, chunks, self.softmax, torch.is_grad_enabled()
+        )
+        return loss
+
+
+class _SoftmaxLoss(Compilable):
+    def forward(self, logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
+        """The summed loss of [N, V] logits. With `gradient`, they are overwritten with theirs.
+
+        The gradient of an ignored row is left for the caller to drop, from a narrower matrix.
+        """
+        wanted = targets.clamp(min=0)[:, None]
+        if torch.compiler.is_compiling():  # Fuses into one pass over each row.
+            log_total = logits.float().logsumexp(-1, keepdim=True)
+            losses = log_total - logits.gather(1, wanted)
+            if gradient:
+                is_target = torch.arange(logits.size(1), device=logits.device) == wanted
+                logits.copy_((logits - log_total).exp() - is_target.float())
+        else:
+            log_p = logits.log_softmax(-1, dtype=torch.float32)
+            losses = -log_p.gather(1, wanted)
+            if gradient:
+                torch.exp(log_p, out=logits)
+                logits.scatter_(1, wanted, (-losses).expm1().to(logits.dtype))
+        return (losses[:, 0] * (targets != IGNORED)).sum()
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        chunks: int,
+        softmax: _SoftmaxLoss,
+        gradient: bool,
+    ) -> Tensor:
+        dtype = matmul_dtype(hidden)
+        table = weight.to(dtype)  # [V, W]
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grads, weight_grad = [], None
+        for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
+            logits = rows @ table.T
+            total += softmax(logits, wanted, gradient)
+            if not gradient:
+                continue
+            counted = (wanted != IGNORED)[:, None]
+            hidden_grads.append((logits @ table) * counted)
+            if weight_grad is None:
+                weight_grad = (logits.T @ (rows * counted)).to(weight.dtype)
+            elif dtype == weight.dtype:
+                weight_grad.addmm_(logits.T, rows * counted)
+            else:
+                weight_grad += logits.T @ (rows * counted)
+        if gradient:
+            ctx.gradients = torch.cat(hidden_grads).to(hidden.dtype), weight_grad
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *scales: Tensor) -> tuple[Tensor | None, ...]:
+        # With no other reference to them, autograd adopts these tensors instead of copying them.
+        (hidden_grad, weight_grad), ctx.gradients = ctx.gradients, None
+        return hidden_grad.mul_(scales[0]), weight_grad.mul_(scales[0]), None, None, None, None

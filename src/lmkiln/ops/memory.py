@@ -1,0 +1,45 @@
+"""How much memory there is, how much was used, and keeping it from one step to the next."""
+
+import ctypes
+import platform
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing freed blocks back to the kernel, for the rest of the process.
+
+    Every step allocates the same large tensors, and would otherwise fault their pages in anew.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def activation_budget(device: torch.device, state_bytes: int) -> int:
+    """Bytes that the activations of a micro-batch may take, beside weights and optimizer state."""
+    if device.type == "cuda":
+        return (torch.cuda.get_device_properties(device).total_memory - state_bytes) // 2
+    if device.type == "mps":
+        return (torch.mps.recommended_max_memory() - state_bytes) // 2
+    return 2**27 * max(2, torch.get_num_threads())  # Beyond this, a CPU gains nothing.
+
+
+def peak_bytes(device: torch.device) -> int | None:
+    """The most that the device held; for a CPU, the process. None where the system does not say."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # Linux's getrusage would count the parent process's peak too.
+        match = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+        return int(match[1]) * 1024 if match else None
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None

@@ -1,0 +1,69 @@
+"""RMSNorm and rotary positions.
+
+Compilation fuses the plain formulas. Uncompiled on a CPU, each operation in them is a pass over
+memory and autograd triples their number, so the same functions are written here in fewer passes.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x / √(mean(x²) + eps) · weight, over the last dimension, in the type of `weight`."""
+    x = x.to(weight.dtype)
+    if x.device.type != "cpu" or torch.compiler.is_compiling():
+        return F.rms_norm(x, x.shape[-1:], eps=eps) * weight
+    normed: Tensor = _RMSNorm.apply(x, weight, eps)
+    return normed
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = length.square_().div_(x.size(-1)).add_(eps).rsqrt_()
+        unit = x * scale
+        ctx.save_for_backward(unit, scale, weight)
+        return unit * weight
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        unit, scale, weight = ctx.saved_tensors
+        weight_grad = (gradients[0] * unit).sum_to_size(weight.shape)
+        unit_grad = gradients[0] * weight
+        along = torch.linalg.vecdot(unit_grad, unit)[..., None]
+        return (
+            unit_grad.addcmul_(unit, along, value=-1 / unit.size(-1)).mul_(scale),
+            weight_grad,
+            None,
+        )
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns each pair (x[i], x[i + D/2]) of [..., D] by its angle; `cos` and `sin` are [..., D/2]."""
+    if torch.compiler.is_compiling():
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    turned: Tensor = _Rotate.apply(x, cos, sin)
+    return turned
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turn(gradients[0], cos, -sin), None, None
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    swapped = torch.cat([second, first], dim=-1)
+    return swapped.mul_(torch.cat([-sin, sin], dim=-1)).addcmul_(x, torch.cat([cos, cos], dim=-1))

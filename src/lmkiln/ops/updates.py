@@ -1,0 +1,68 @@
+"""The arithmetic of the optimizers, over many tensors at once."""
+
+import torch
+from torch import Tensor
+
+# The quintic that Muon's authors tuned: five rounds take any singular value above 0.002 of the
+# Frobenius norm to between 0.68 and 1.2.
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+_ROUNDS = 5
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Approximates U·Vᵀ for each U·S·Vᵀ of [N, rows, columns], computing in `dtype`."""
+    a, b, c = _NEWTON_SCHULZ
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    x = (matrices / norms.clamp(min=1e-12)).to(dtype)
+    tall = x.size(1) > x.size(2)
+    for _ in range(_ROUNDS):
+        gram = x.mT @ x if tall else x @ x.mT  # The smaller of the two.
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
+    return x
+
+
+def gradient_norm(gradients: list[Tensor]) -> Tensor:
+    if gradients[0].device.type == "cpu":
+        # BLAS uses every core for one tensor; PyTorch's norm uses one.
+        flat = [gradient.flatten() for gradient in gradients]
+        return torch.stack([values @ values for values in flat]).sum().sqrt()
+    return torch.nn.utils.get_total_norm(gradients)
+
+
+def adamw(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    clip_scale: float,
+) -> None:
+    """One pass of PyTorch's fused kernel. `torch.optim` would first import the compiler, for 2 s."""
+    device = weights[0].device
+    divisor = None
+    if clip_scale < 1 and device.type == "mps":  # Its kernel takes no scale.
+        torch._foreach_mul_(gradients, clip_scale)
+    elif clip_scale < 1:
+        divisor = torch.full((), 1 / clip_scale, device=device)
+    torch._fused_adamw_(
+        weights,
+        gradients,
+        means,
+        squares,
+        [],
+        [torch.full((), float(step), device=device)] * len(weights),
+        lr=lr,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=weight_decay,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+        grad_scale=divisor,
+    )
