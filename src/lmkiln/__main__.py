@@ -1,0 +1,3 @@
+from lmkiln.cli.app import main
+
+main()

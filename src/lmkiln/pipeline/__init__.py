@@ -1,0 +1,1 @@
+"""Turns a recipe and paths into a run, and a run into a model to use."""

@@ -1,0 +1,52 @@
+"""The callbacks that know that the model is a language model."""
+
+import itertools
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmkiln.infer.config import Sampling
+from lmkiln.infer.decoding import continuation
+from lmkiln.models.causal import CausalModel
+from lmkiln.models.folder import save_model
+from lmkiln.terminal import say
+from lmkiln.train.progress import Callback, Progress
+from lmkiln.vocab.vocabulary import Vocabulary
+
+_SAMPLES = 4
+
+
+@dataclass
+class BestModel(Callback):
+    """Keeps the weights of the lowest validation loss; the last, if there was no validation."""
+
+    folder: Path
+    model: CausalModel
+    vocabulary: Vocabulary
+
+    def after_step(self, progress: Progress) -> None:
+        if progress.best_step == progress.step or (progress.done == 1 and not progress.best):
+            save_model(self.folder, self.model, self.vocabulary)
+
+
+@dataclass
+class Samples(Callback):
+    """Shows how the model continues one prompt, after each quarter of the run."""
+
+    model: CausalModel
+    vocabulary: Vocabulary
+    prompt: list[int]
+    shown: int = 0
+
+    def after_step(self, progress: Progress) -> None:
+        if (due := int(progress.done * _SAMPLES)) == self.shown:
+            return
+        self.shown = due
+        # A token costs a fraction of a step, so this bounds sampling in a run of few, slow steps.
+        length = max(8, min(64, progress.step // due))
+        self.model.eval()
+        new = continuation(self.model, self.vocabulary, self.prompt, Sampling(length, 0.8, seed=0))
+        text = self.vocabulary.decode(list(itertools.chain(self.prompt, new)))
+        self.model.train()
+        say(f"step {progress.step:,}  sample", style="cyan")
+        say(textwrap.indent(text, "  | ", lambda line: True))

@@ -1,0 +1,69 @@
+"""What the user is told before a run and after it."""
+
+import math
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from lmkiln.models.causal import CausalModel
+from lmkiln.pipeline.plan import Plan
+from lmkiln.pipeline.run_folder import RunFolder
+from lmkiln.store.tokens import TokenStore
+from lmkiln.terminal import say, warn
+from lmkiln.train.backend import Backend
+from lmkiln.train.optimizers import parameter_kinds
+
+
+def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backend) -> None:
+    recipe, config, train = plan.recipe, plan.config, store.parts["train"]
+    total = sum(weight.numel() for weight in model.parameters())
+    hidden = sum(weight.numel() for weight in parameter_kinds(model)["matrix"])
+    tokens = plan.steps * plan.batch_size * config.context
+    passes = math.ceil(plan.batch_size / plan.micro_batch)
+    about = f"{recipe.budget.minutes:g} min: about " if recipe.budget.minutes else ""
+    lines = {
+        "Data": f"{len(train):,} tokens in {train.documents:,} document(s)",
+        "Validation": _validation(plan, store),
+        "Vocabulary": f"{len(store.vocabulary):,} tokens ({recipe.vocab.kind}), "
+        f"{train.bytes / len(train):.2f} bytes a token",
+        "Model": f"{config.model_type}, {config.layers} layers, width {config.width}, "
+        f"{config.heads} heads, feed-forward {config.inner_width}, context {config.context}",
+        "Parameters": f"{total:,}, of which {hidden:,} are in the blocks' matrices",
+        "Budget": f"{about}{plan.steps:,} steps, {tokens:,} tokens, {tokens / len(train):.2f} epochs",
+        "Step": f"{plan.batch_size} rows{f' in {passes} passes' if passes > 1 else ''}, "
+        f"{recipe.optimizer.name} at {recipe.optimizer.lr:g}, {recipe.schedule.name} schedule",
+        "Hardware": f"{backend}, "
+        + ("compiled (the first step takes longer)" if recipe.train.compile else "not compiled"),
+    }
+    for label, line in lines.items():
+        say(f"{label:<11} {line}")
+    if config.vocab_size > len(store.vocabulary):
+        warn(
+            f"The model has {config.vocab_size:,} rows for a vocabulary of {len(store.vocabulary):,}. "
+            "To fit it to the vocabulary, remove vocab_size from --model-config."
+        )
+    for name, part in store.parts.items():
+        if part.unknown:
+            warn(f"{part.unknown:,} character(s) of the {name} part are not in the vocabulary.")
+
+
+def _validation(plan: Plan, store: TokenStore) -> str:
+    if (held := store.parts.get("validation")) is None:
+        return "none"
+    line = f"{len(held):,} tokens, scored {plan.validations} time(s)"
+    if (scored := plan.validation_rows * plan.config.context) < len(held):
+        line += f" on a fixed sample of {scored:,}, to save time"
+    return line
+
+
+def show_summary(summary: Mapping[str, Any], folder: RunFolder) -> None:
+    say(
+        f"Trained {summary['steps']:,} steps in {summary['train_seconds']:.1f} s, "
+        f"at {summary['tokens_per_second']:,.0f} tokens/s."
+    )
+    if summary["val_loss"] is not None:
+        say(
+            f"Lowest validation loss {summary['val_loss']:.4f} "
+            f"({summary['val_bits_per_byte']:.3f} bits per byte), at step {summary['best_step']:,}."
+        )
+    say(f"The model is in {folder.model}. Try: lmkiln generate {shlex.quote(str(folder.path))}")

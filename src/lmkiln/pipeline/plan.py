@@ -1,0 +1,174 @@
+"""Resolves every automatic setting of a recipe, once, before anything is trained."""
+
+import math
+from dataclasses import dataclass, replace
+
+from lmkiln.errors import UserError
+from lmkiln.models.causal import CausalConfig
+from lmkiln.models.families import config_to_hf
+from lmkiln.ops import compilation, hardware
+from lmkiln.pipeline import costs, sizing
+from lmkiln.pipeline.architecture import Architecture
+from lmkiln.pipeline.recipe import ModelSettings, Recipe
+from lmkiln.store.tokens import Tokens, TokenStore
+from lmkiln.terminal import warn
+from lmkiln.train.backend import Backend
+
+_FEWEST_HELD_OUT = 16  # Tokens.
+_MOST_VALIDATIONS = 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe  # With no automatic setting left.
+    config: CausalConfig
+    steps: int  # An estimate, where the budget is in minutes.
+    batch_size: int
+    micro_batch: int
+    validations: int
+    validation_rows: int
+
+
+@dataclass(frozen=True)
+class _Size:
+    config: CausalConfig
+    rows: int
+    steps: int
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.rows * self.config.context
+
+
+class Planner:
+    """`seconds` is the time that training may take, where the budget is in minutes."""
+
+    def __init__(self, recipe: Recipe, backend: Backend, seconds: float | None) -> None:
+        self.recipe, self.backend, self.seconds = recipe, backend, seconds
+        self.architecture = Architecture.from_settings(recipe.model)
+        self.matmul_flops = (
+            costs.measured_flops(backend)
+            if seconds
+            else hardware.nominal_flops(backend.device, backend.precision)
+        )
+
+    def vocab_size(self, corpus_bytes: int) -> int | None:
+        vocab = self.recipe.vocab
+        if vocab.size or vocab.kind == "char":
+            return vocab.size
+        if rows := self.architecture.fixed.get("vocab_size"):
+            return int(rows)
+        # A first pass finds the width, and a second allows for the output layer that it implies.
+        size = 512
+        for _ in range(2):
+            width = self._size(corpus_bytes / sizing.BYTES_A_TOKEN, size).config.width
+            size = sizing.vocab_size(width, corpus_bytes)
+        return size
+
+    def plan(self, store: TokenStore, given_validation: bool) -> Plan:
+        train, validation = store.parts["train"], store.parts.get("validation")
+        if validation is not None and not given_validation and len(validation) < _FEWEST_HELD_OUT:
+            raise UserError(
+                f"The corpus is too small to split: {len(validation)} tokens would be held out, "
+                f"of {len(train) + len(validation):,}. Give more text, pass --val, or train "
+                "without validation with --set data.held_out=0."
+            )
+        size = self._size(len(train), len(store.vocabulary))
+        if len(train) < size.config.context:
+            raise UserError(
+                f"The corpus is too small: its {len(train):,} training tokens do not fill one row "
+                f"of {size.config.context:,}. Give more text, or a smaller --context."
+            )
+        given = self.recipe.train
+        micro_batch = given.micro_batch or costs.micro_batch(size.config, size.rows, self.backend)
+        micro_batch = min(micro_batch, size.rows)
+        validations, validation_rows = self._validation(size, validation)
+        recipe = self._resolved(size, len(train), micro_batch, validations)
+        return Plan(
+            recipe, size.config, size.steps, size.rows, micro_batch, validations, validation_rows
+        )
+
+    def _size(self, corpus_tokens: float, vocab_size: int) -> _Size:
+        """The rule gives a size for a number of tokens, but how many tokens the budget buys depends
+        on the size. This finds the largest number whose size the budget can train on that many.
+        """
+        tokens = 1000.0
+        size = self._size_for(tokens, corpus_tokens, vocab_size)
+        while tokens < 1e13:
+            tokens *= 1.05
+            larger = self._size_for(tokens, corpus_tokens, vocab_size)
+            if larger.tokens < tokens:
+                break
+            size = larger
+        return size
+
+    def _size_for(self, tokens: float, corpus_tokens: float, vocab_size: int) -> _Size:
+        config = self.architecture.config(tokens, corpus_tokens, vocab_size)
+        rows = self.recipe.train.batch_size or sizing.batch_size(tokens, config.context)
+        budget = self.recipe.budget
+        steps: float
+        if budget.steps:
+            steps = budget.steps
+        elif budget.tokens:
+            steps = budget.tokens / (rows * config.context)
+        elif budget.epochs:
+            steps = budget.epochs * math.ceil(corpus_tokens / config.context) / rows
+        else:
+            assert self.seconds
+            steps = self.seconds / costs.step_seconds(config, rows, self.matmul_flops, self.backend)
+        return _Size(config, rows, math.ceil(min(steps, 2**53)))
+
+    def _validation(self, size: _Size, tokens: Tokens | None) -> tuple[int, int]:
+        """How many validations, and the most rows in one. Each scores the same rows.
+
+        Together they take about a tenth of the run. All rows are scored unless a single pass would
+        take over a sixth of it, and, where there is no deadline to keep, over ten seconds.
+        """
+        if tokens is None:
+            return 0, 0
+        run_seconds = size.steps * self._step_seconds(size)
+        row_seconds = self._step_seconds(size) / size.rows / 3  # No backward pass.
+        longest = max(run_seconds / 6, 0 if self.seconds else 10)
+        rows = min(math.ceil(len(tokens) / size.config.context), math.ceil(longest / row_seconds))
+        affordable = int(max(run_seconds / 10, 0 if self.seconds else 0.5) / (rows * row_seconds))
+        passes = self.recipe.train.validations or max(1, min(affordable, _MOST_VALIDATIONS))
+        return passes, rows
+
+    def _step_seconds(self, size: _Size) -> float:
+        return costs.step_seconds(size.config, size.rows, self.matmul_flops, self.backend)
+
+    def _compiles(self, size: _Size) -> bool:
+        wanted = self.recipe.train.compile
+        if wanted is None:
+            seconds = self.seconds or size.steps * self._step_seconds(size)
+            wanted = self.backend.device.type != "mps" and costs.repays_compiling(
+                seconds, self.backend
+            )
+        if wanted and (obstacle := compilation.obstacle(self.backend.device)):
+            warn(f"Running uncompiled, which is slower: {obstacle}.")
+            return False
+        return wanted
+
+    def _resolved(
+        self, size: _Size, corpus_tokens: int, micro_batch: int, validations: int
+    ) -> Recipe:
+        recipe, epochs = self.recipe, size.tokens / corpus_tokens
+        warmup = recipe.schedule.warmup
+        return replace(
+            recipe,
+            model=ModelSettings(config=config_to_hf(size.config)),
+            train=replace(
+                recipe.train,
+                batch_size=size.rows,
+                micro_batch=micro_batch,
+                validations=validations or None,
+                device=self.backend.device.type,  # type: ignore[arg-type]
+                precision=self.backend.precision,  # type: ignore[arg-type]
+                compile=self._compiles(size),
+            ),
+            optimizer=sizing.rates(recipe.optimizer, size.config.width, size.steps, epochs),
+            schedule=replace(
+                recipe.schedule,
+                warmup=sizing.warmup(recipe.optimizer.name) if warmup is None else warmup,
+            ),
+        )

@@ -1,0 +1,99 @@
+"""`lmkiln.pretrain`: checks all that can be checked without torch, then trains."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkiln.pipeline.recipe import DEFAULT, DataSettings, read_recipe
+from lmkiln.pipeline.run_folder import RunFolder
+from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.paths import Data, find_files
+from lmkiln.store.prepare import Sources, survey
+from lmkiln.terminal import say, warn
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can be passed wherever its path can."""
+
+    path: Path
+    summary: Mapping[str, Any]  # What summary.json holds.
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def pretrain(
+    data: Data,
+    *,
+    out: str | os.PathLike[str],
+    recipe: str | os.PathLike[str] = DEFAULT,
+    steps: int | None = None,
+    epochs: float | None = None,
+    tokens: int | None = None,
+    minutes: float | None = None,
+    val: Data | None = None,
+    text_field: str | None = None,
+    vocab: str | None = None,
+    vocab_size: int | None = None,
+    model_config: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    dropout: float | None = None,
+    seed: int | None = None,
+    precision: str | None = None,
+    set: Mapping[str, Any] | None = None,
+) -> Run:
+    """Trains a language model on `data`: a file, a folder, a glob, or a list of them.
+
+    The keywords are the flags of `lmkiln train`; `set` maps `"section.key"` to a value.
+    Raises `lmkiln.UserError` for bad data or settings, before anything is written to `out`.
+    """
+    started = time.monotonic()
+    flags = {
+        "steps": steps,
+        "epochs": epochs,
+        "tokens": tokens,
+        "minutes": minutes,
+        "text_field": text_field,
+        "vocab": vocab,
+        "vocab_size": vocab_size,
+        "model_config": model_config,
+        "context": context,
+        "batch_size": batch_size,
+        "lr": lr,
+        "dropout": dropout,
+        "seed": seed,
+        "precision": precision,
+    }
+    settings = read_recipe(recipe, flags, set or {})
+    folder = RunFolder(Path(out).expanduser())
+    folder.check_free()
+    sources = _sources(data, val, settings.data)
+    found = survey(sources)
+
+    from lmkiln.pipeline.training import train  # Imports torch, which takes seconds.
+
+    return Run(folder.path, train(settings, sources, found, folder, started))
+
+
+def _sources(data: Data, val: Data | None, settings: DataSettings) -> Sources:
+    files, validation = find_files(data), None
+    if val is not None:
+        validation = Corpus(tuple(find_files(val)), settings.text_field)
+        files = _without(files, validation.files)
+    return Sources(Corpus(tuple(files), settings.text_field), validation, settings.held_out)
+
+
+def _without(files: list[Path], validation: Iterable[Path]) -> list[Path]:
+    held = {path.resolve() for path in validation}
+    rest = [path for path in files if path.resolve() not in held]
+    if not rest:
+        warn("--val is the training data itself, so the validation loss cannot show overfitting.")
+    elif len(rest) < len(files):
+        say(f"{len(files) - len(rest)} file(s) of --val are left out of training.")
+    return rest or files

@@ -1,0 +1,88 @@
+"""The sizing rule: a model, a batch and rates, from the tokens that a run will see.
+
+docs/sizing.md states the rule and how it was checked. It is arithmetic alone.
+"""
+
+import dataclasses
+import math
+
+from lmkiln.train.config import OptimizerSettings
+
+# Layers and width.
+_SHAPES = [
+    *[(2, 64), (2, 96), (2, 128), (3, 128), (4, 128), (4, 160), (4, 192), (4, 256), (6, 256)],
+    *[(6, 320), (6, 384), (8, 448), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)],
+    *[(24, 1536), (28, 2048)],
+]
+_REFERENCE_TOKENS = 300_000  # Each power law passes through the run of this size.
+_USEFUL_EPOCHS = 4  # Beyond these, repeated text does not call for a larger model.
+
+BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
+
+
+def shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:
+    """Layers and width."""
+    useful = min(tokens, _USEFUL_EPOCHS * corpus_tokens)
+    weights = 200_000 * (useful / _REFERENCE_TOKENS) ** 0.7
+    return min(_SHAPES, key=lambda size: abs(math.log(12 * size[0] * size[1] ** 2 / weights)))
+
+
+def heads(width: int) -> int:
+    """Heads of 32 in narrow models and of 64 in wide ones, or the nearest that divide the width."""
+    wanted = width / (32 if width < 256 else 64)
+    return min((n for n in range(1, 257) if width % n == 0), key=lambda n: abs(n - wanted))
+
+
+def gated_feed_forward(width: int) -> int:
+    """As many weights as an ungated layer of four times the width."""
+    return 32 * max(1, round(width * 8 / 3 / 32))
+
+
+def context(tokens: float, corpus_tokens: float) -> int:
+    wanted = _power_of_two(64 * (tokens / _REFERENCE_TOKENS) ** (1 / 3))
+    return max(16, min(max(64, wanted), 2048, _power_of_two(corpus_tokens / 8)))
+
+
+def batch_size(tokens: float, context: int) -> int:
+    """Rows a step. The number has at most two significant bits, so that it divides well."""
+    rows = max(512, 768 * (tokens / _REFERENCE_TOKENS) ** 0.5) / context
+    unit = 2 ** max(0, int(math.log2(rows)) - 1)
+    return int(unit * max(1, round(rows / unit)))
+
+
+def vocab_size(width: int, corpus_bytes: int) -> int:
+    """For BPE. A larger one would spend a small model's time on its output layer."""
+    return max(512, _power_of_two(min(16 * width, corpus_bytes / 200)))
+
+
+def rates(given: OptimizerSettings, width: int, steps: int, epochs: float) -> OptimizerSettings:
+    """Fills in what is unset. A given `lr` moves the other rates with it."""
+    if given.name == "muon":
+        lr = given.lr or 0.02
+        embedding_lr, head_lr = 5 * lr, 0.4 * lr * math.sqrt(96 / width)
+        betas = 0.8, 0.95
+        weight_decay = min(0.2, max(1, epochs) / (0.02 * steps))
+    else:
+        lr = embedding_lr = head_lr = given.lr or _rounded(0.4 / width)
+        betas, weight_decay = (0.9, 0.95), 0.1
+    return dataclasses.replace(
+        given,
+        lr=lr,
+        embedding_lr=given.embedding_lr or _rounded(embedding_lr, digits=6),
+        head_lr=given.head_lr or _rounded(head_lr, digits=6),
+        betas=given.betas or betas,
+        weight_decay=_rounded(weight_decay) if given.weight_decay is None else given.weight_decay,
+    )
+
+
+def warmup(optimizer: str) -> float:
+    """Muon's updates have a fixed size from the first step, so it needs little."""
+    return 0.01 if optimizer == "muon" else 0.05
+
+
+def _power_of_two(value: float) -> int:
+    return int(2 ** round(math.log2(max(1, value))))
+
+
+def _rounded(value: float, digits: int = 2) -> float:
+    return float(f"{value:.{digits}g}")

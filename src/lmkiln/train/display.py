@@ -1,0 +1,94 @@
+"""What the user sees of the loop: a progress bar on a terminal, and plain lines elsewhere."""
+
+import statistics
+import time
+from collections import deque
+from datetime import timedelta
+
+from rich import progress as bars
+
+from lmkiln.terminal import console, say, warn
+from lmkiln.train.progress import Callback, Progress
+
+_BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
+_OVERFIT_MARGIN = 1.01  # A rise smaller than this is within the noise of a constant rate.
+
+
+class ProgressDisplay(Callback):
+    def __init__(self) -> None:
+        self._bar = bars.Progress(
+            bars.BarColumn(bar_width=None),
+            bars.TextColumn("{task.description}", markup=False),
+            console=console,
+            auto_refresh=False,  # A drawing thread would take the interpreter from training.
+            redirect_stdout=False,
+            expand=True,
+        )
+        self._task = self._bar.add_task("starting", total=1)
+        self._live = console.is_interactive or console.is_jupyter
+        self._losses: deque[float] = deque(maxlen=20)
+        self._due = 0.0
+        self._before = 0, 0.0  # Tokens and share done, a step ago.
+
+    def start(self, progress: Progress) -> None:
+        if self._live:
+            self._bar.start()
+
+    def after_step(self, progress: Progress) -> None:
+        self._losses.append(progress.metrics["loss"])
+        if time.monotonic() >= self._due or progress.done == 1:
+            self._due = time.monotonic() + (_BAR_SECONDS if self._live else _LINE_SECONDS)
+            status = self._status(progress)
+            if self._live:
+                self._bar.update(
+                    self._task, completed=progress.done, description=status, refresh=True
+                )
+            else:
+                say(status)
+        self._before = progress.tokens, progress.done
+        if progress.validation:
+            scores = (
+                f"{name.replace('_', ' ')} {x:.4f}" for name, x in progress.validation.items()
+            )
+            say(f"step {progress.step:,}  validation {', '.join(scores)}", style="cyan")
+
+    def close(self) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def _status(self, progress: Progress) -> str:
+        loss = statistics.fmean(self._losses)
+        status = (
+            f"{progress.done:4.0%}  step {progress.step:,}  loss {loss:.3f}  lr {progress.lr:.2g}"
+        )
+        if pace := progress.pace:
+            tokens, done = self._before
+            left = timedelta(seconds=round(pace * (1 - progress.done) / (progress.done - done)))
+            status += f"  {(progress.tokens - tokens) / pace:,.0f} tokens/s  {left} left"
+        return status
+
+
+class OverfitWarning(Callback):
+    """Warns once, when validation loss has risen from its lowest while training loss has fallen."""
+
+    def __init__(self) -> None:
+        self._losses: deque[float] = deque(maxlen=100)  # Since the last validation.
+        self._loss_at_best = 0.0
+        self._warned = False
+
+    def after_step(self, progress: Progress) -> None:
+        self._losses.append(progress.metrics["loss"])
+        if not progress.validation or not progress.best or self._warned:
+            return
+        loss = statistics.fmean(self._losses)
+        self._losses.clear()
+        now, best = progress.validation["loss"], progress.best["loss"]
+        if progress.best_step == progress.step:
+            self._loss_at_best = loss
+        elif now > best * _OVERFIT_MARGIN and loss < self._loss_at_best:
+            self._warned = True
+            warn(
+                f"The model is starting to overfit: validation loss is {now:.3f}, up from {best:.3f} "
+                f"at step {progress.best_step:,}, while training loss falls. The best weights are "
+                "kept. More data, a shorter budget or --dropout 0.1 would help."
+            )
