@@ -14,6 +14,6 @@ class UserError(Exception):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to `word`, or all of them where none is near."""
     known = sorted(choices)
-    if nearest := get_close_matches(word, known, n=1):
+    if nearest := known if len(known) == 1 else get_close_matches(word, known, n=1):
         return f'Did you mean "{nearest[0]}"?'
     return f"Choose from: {', '.join(known)}."

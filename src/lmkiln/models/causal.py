@@ -1,4 +1,4 @@
-"""What the causal families share: one way to be called, and to be mapped to Hugging Face's layout."""
+"""What the causal families share: one way to be called, and to map to Hugging Face's layout."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -65,8 +65,7 @@ class CausalModel(nn.Module, ABC):
         hidden = self.hidden_states(ids, start, cache or [None] * self.config.layers)
         if targets is not None:
             return self.head.loss(hidden, targets)
-        logits: Tensor = self.head(hidden[:, -1:] if cache else hidden)
-        return logits
+        return self.head(hidden[:, -1:] if cache else hidden)
 
     def new_cache(self) -> list[LayerCache]:
         return [LayerCache(self.config.context) for _ in range(self.config.layers)]
@@ -85,4 +84,4 @@ class CausalModel(nn.Module, ABC):
 
     @abstractmethod
     def hf_views(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Views of a state dict in `transformers`' names and shapes, to save from or to load into."""
+        """Views of a state dict in `transformers`' names and shapes, to save or to load into."""

@@ -26,9 +26,8 @@ def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[CausalConfi
     """The family that a config.json names, and the fields that it sets, checked."""
     model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else None)  # Old files name none.
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise UserError(
-            f"{source}: lmkiln has no model_type {model_type!r}. {suggest(str(model_type), FAMILIES)}"
-        )
+        advice = suggest(str(model_type), FAMILIES)
+        raise UserError(f"{source}: lmkiln has no model_type {model_type!r}. {advice}")
     family = FAMILIES[model_type]
     if isinstance(rope := hf.get("rope_parameters"), Mapping):  # Where transformers 5 puts them.
         hf = {**hf, **rope}

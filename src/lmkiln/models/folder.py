@@ -45,14 +45,14 @@ def load_model(folder: Path) -> tuple[CausalModel, Vocabulary]:
         raise UserError(f"{folder}: the vocabulary has more tokens than the model has rows.")
     with torch.random.fork_rng(devices=[]):
         model = build_model(config)
-    path = folder / _WEIGHTS
+    path, views = folder / _WEIGHTS, model.hf_views(model.state_dict())
     try:
         with safe_open(path, framework="pt") as stored:
-            for name, view in model.hf_views(model.state_dict()).items():
-                tensor = stored.get_tensor(name)
-                if tensor.shape != view.shape:
-                    raise UserError(f"{path}: the shape of {name} does not match config.json.")
-                view.copy_(tensor)
+            found = {(name, *stored.get_slice(name).get_shape()) for name in stored.offset_keys()}
+            if odd := found ^ {(name, *view.shape) for name, view in views.items()}:
+                raise UserError(f"{path}: {min(odd)[0]} does not match config.json.")
+            for name, view in views.items():
+                view.copy_(stored.get_tensor(name))
     except (OSError, SafetensorError) as error:
         raise UserError(f"{path}: cannot read the weights ({error}).") from error
     return model.eval(), vocabulary

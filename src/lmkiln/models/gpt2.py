@@ -75,8 +75,7 @@ class Block(Compilable):
     def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
         x = x + self.dropout(self.attention_out(self.attend(self.attention_norm(x), cache)))
         inner = gelu(self.up(self.feed_forward_norm(x)), exact=self.config.activation == "gelu")
-        x = x + self.dropout(self.down(inner))
-        return x
+        return x + self.dropout(self.down(inner))
 
     def attend(self, x: Tensor, cache: LayerCache | None) -> Tensor:
         qkv = self.qkv(x).unflatten(-1, (3, self.config.heads, -1))  # [B, T, 3, H, D]
@@ -117,8 +116,7 @@ class GPT2(CausalModel):
         x = self.dropout(x)
         for block, layer_cache in zip(self.blocks, cache, strict=True):
             x = block(x, layer_cache)
-        hidden: Tensor = self.norm(x)
-        return hidden
+        return self.norm(x)
 
     def initialise(self) -> None:
         """As in the paper: layers that write to the residual stream start smaller, by depth."""

@@ -13,8 +13,9 @@ from lmkiln.models.cache import LayerCache
 from lmkiln.models.causal import CausalConfig, CausalModel
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.compilation import Compilable
+from lmkiln.ops.hardware import matmul_dtype
 from lmkiln.ops.loss import OutputLayer
-from lmkiln.ops.norm import rms_norm, rotate
+from lmkiln.ops.norm import rms_norm, rotate, rotation
 from lmkiln.settings import BelowOne, Count, Positive
 
 
@@ -69,42 +70,68 @@ class Qwen3Config(CausalConfig):
         return self.width * (attention + 3 * self.inner_width)
 
 
-class Block(Compilable):
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)
+
+
+class Attention(nn.Module):
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__()
-        self.config = config
-        width, size = config.width, config.head_size
-        self.attention_norm = nn.Parameter(torch.ones(width))
-        self.qkv = nn.Linear(width, (config.heads + 2 * config.kv_heads) * size, bias=False)
-        self.q_norm = nn.Parameter(torch.ones(size))
-        self.k_norm = nn.Parameter(torch.ones(size))
-        self.attention_out = nn.Linear(config.heads * size, width, bias=False)
-        self.feed_forward_norm = nn.Parameter(torch.ones(width))
-        self.gate_up = nn.Linear(width, 2 * config.inner_width, bias=False)
-        self.down = nn.Linear(config.inner_width, width, bias=False)
-        self.dropout = nn.Dropout(config.residual_dropout)
+        self.size, self.dropout = config.head_size, config.attention_dropout
+        self.q_proj = nn.Linear(config.width, config.heads * self.size, bias=False)
+        self.k_proj = nn.Linear(config.width, config.kv_heads * self.size, bias=False)
+        self.v_proj = nn.Linear(config.width, config.kv_heads * self.size, bias=False)
+        self.o_proj = nn.Linear(config.heads * self.size, config.width, bias=False)
+        self.q_norm = RMSNorm(self.size, config.norm_eps)
+        self.k_norm = RMSNorm(self.size, config.norm_eps)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache | None) -> Tensor:
-        eps = self.config.norm_eps
-        attended = self.attend(rms_norm(x, self.attention_norm, eps), cos, sin, cache)
-        x = x + self.dropout(self.attention_out(attended))
-        gate, up = self.gate_up(rms_norm(x, self.feed_forward_norm, eps)).chunk(2, dim=-1)
-        x = x + self.dropout(self.down(F.silu(gate) * up))
-        return x
-
-    def attend(self, x: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache | None) -> Tensor:
-        config = self.config
-        heads, kv_heads = config.heads, config.kv_heads
-        qkv = self.qkv(x).unflatten(-1, (-1, config.head_size))  # [B, T, H + 2·KV, D]
-        qk, v = qkv.split([heads + kv_heads, kv_heads], dim=2)
-        gains = torch.cat([self.q_norm.expand(heads, -1), self.k_norm.expand(kv_heads, -1)])
-        qk = rotate(rms_norm(qk, gains, config.norm_eps), cos, sin).to(v.dtype)
-        q, k = qk.split([heads, kv_heads], dim=2)
+        x = x.to(matmul_dtype(x))  # Once, where autocast would cast it for each layer.
+        q, k, v = (
+            layer(x).unflatten(-1, (-1, self.size))  # [B, T, H, D]
+            for layer in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q = rotate(self.q_norm(q), cos, sin).to(v.dtype)
+        k = rotate(self.k_norm(k), cos, sin).to(v.dtype)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, D]
         if cache:
             k, v = cache.extend(k, v)
-        dropout = config.attention_dropout if self.training else 0.0
-        return causal_attention(q, k, v, dropout).transpose(1, 2).flatten(2)
+        attended = causal_attention(q, k, v, self.dropout if self.training else 0.0)
+        return self.o_proj(attended.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: Qwen3Config) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.width, config.inner_width, bias=False)
+        self.up_proj = nn.Linear(config.width, config.inner_width, bias=False)
+        self.down_proj = nn.Linear(config.inner_width, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(matmul_dtype(x))
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(Compilable):
+    """Its parts have the names that they have in `transformers`."""
+
+    def __init__(self, config: Qwen3Config) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.mlp = FeedForward(config)
+        self.dropout = nn.Dropout(config.residual_dropout)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache | None) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), cos, sin, cache))
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
 
 class Qwen3(CausalModel):
@@ -116,7 +143,7 @@ class Qwen3(CausalModel):
         self.embedding = nn.Embedding(config.vocab_size, config.width)
         self.dropout = nn.Dropout(config.embedding_dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = nn.Parameter(torch.ones(config.width))
+        self.norm = RMSNorm(config.width, config.norm_eps)
         self.head = OutputLayer(config.width, config.vocab_size)
         if config.tied:
             self.head.weight = self.embedding.weight
@@ -125,17 +152,16 @@ class Qwen3(CausalModel):
         size = self.config.head_size
         rates = 1 / self.config.rope_theta ** (torch.arange(0, size, 2, device=ids.device) / size)
         places = torch.arange(start, start + ids.size(1), device=ids.device)
-        angles = places[:, None, None] * rates  # [T, 1, D/2]
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = rotation(places[:, None, None] * rates)  # [T, 1, D]
         x = self.dropout(self.embedding(ids))  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
             x = block(x, cos, sin, layer_cache)
-        return rms_norm(x, self.norm, self.config.norm_eps)
+        return self.norm(x)
 
     def initialise(self) -> None:
         """Every block starts as the identity, and the prediction as uniform."""
         for name, weight in self.blocks.named_parameters():
-            if name.endswith(("attention_out.weight", "down.weight")):
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
                 nn.init.zeros_(weight)
             elif weight.ndim == 2:
                 nn.init.normal_(weight, std=weight.size(1) ** -0.5)
@@ -144,29 +170,8 @@ class Qwen3(CausalModel):
         nn.init.normal_(self.embedding.weight, std=1 / self.config.width if self.config.tied else 1)
 
     def hf_views(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        config = self.config
-        views = {
-            "model.embed_tokens.weight": state["embedding.weight"],
-            "model.norm.weight": state["norm"],
-        }
-        if not config.tied:
-            views["lm_head.weight"] = state["head.weight"]
-        sizes = [n * config.head_size for n in (config.heads, config.kv_heads, config.kv_heads)]
-        for n in range(config.layers):
-            q, k, v = state[f"blocks.{n}.qkv.weight"].split(sizes)
-            gate, up = state[f"blocks.{n}.gate_up.weight"].chunk(2)
-            layer = {
-                "input_layernorm": state[f"blocks.{n}.attention_norm"],
-                "self_attn.q_proj": q,
-                "self_attn.k_proj": k,
-                "self_attn.v_proj": v,
-                "self_attn.q_norm": state[f"blocks.{n}.q_norm"],
-                "self_attn.k_norm": state[f"blocks.{n}.k_norm"],
-                "self_attn.o_proj": state[f"blocks.{n}.attention_out.weight"],
-                "post_attention_layernorm": state[f"blocks.{n}.feed_forward_norm"],
-                "mlp.gate_proj": gate,
-                "mlp.up_proj": up,
-                "mlp.down_proj": state[f"blocks.{n}.down.weight"],
-            }
-            views |= {f"model.layers.{n}.{name}.weight": view for name, view in layer.items()}
-        return views
+        names = {"embedding": "model.embed_tokens", "blocks": "model.layers", "norm": "model.norm"}
+        if not self.config.tied:
+            names["head"] = "lm_head"
+        parts = ((*name.split(".", 1), tensor) for name, tensor in state.items())
+        return {f"{names[top]}.{rest}": tensor for top, rest, tensor in parts if top in names}

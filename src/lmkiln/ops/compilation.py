@@ -45,7 +45,7 @@ class TrainingCompiler:
         self.active = True
         for part in model.modules():
             if isinstance(part, Compilable):
-                part.forward = self._wrap(part)  # type: ignore[method-assign]
+                part.forward = self._wrap(part)
 
     def _wrap(self, part: nn.Module) -> Callable[..., Any]:
         from torch._dynamo.exc import BackendCompilerFailed  # Importing the compiler takes seconds.

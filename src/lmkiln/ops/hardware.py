@@ -33,10 +33,10 @@ def has_bf16(device: torch.device) -> bool:
 
 def _onednn_takes_bf16() -> bool:
     # Without oneDNN, as on Apple's CPUs, PyTorch does not use the instructions.
-    return (
+    return bool(
         torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
-        and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
 
 
@@ -63,14 +63,14 @@ def describe(device: torch.device) -> str:
 
 
 def nominal_flops(device: torch.device, precision: str) -> float:
-    """The order of magnitude of the matmul rate, a second, for choices that must not use a timer."""
+    """Roughly the matmul rate, in FLOP/s, for choices that must not use a timer."""
     if device.type == "cpu":
         return torch.get_num_threads() * (8e10 if precision == "fp32" else 3e11)
     return 2e14 if device.type == "cuda" and precision == "bf16" else 1e13
 
 
 def measure_flops(device: torch.device, precision: str, size: int, repeats: int = 5) -> float:
-    """The best rate, a second, at which two square matrices of `size` were multiplied."""
+    """The best rate, in FLOP/s, at which two square matrices of `size` were multiplied."""
     matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
     seconds = []
     for _ in range(repeats + 1):

@@ -26,10 +26,9 @@ class OutputLayer(nn.Linear):
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
         logits_a_chunk = 2**21 if hidden.device.type == "cpu" else 2**28  # A CPU's fit its cache.
         chunks = -(-len(targets) // max(_FEWEST_ROWS, logits_a_chunk // self.out_features))
-        loss: Tensor = _ChunkedLoss.apply(
+        return _ChunkedLoss.apply(
             hidden, self.weight, targets, chunks, self.softmax, torch.is_grad_enabled()
         )
-        return loss
 
 
 class _SoftmaxLoss(Compilable):

@@ -16,8 +16,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = x.to(weight.dtype)
     if x.device.type != "cpu" or torch.compiler.is_compiling():
         return F.rms_norm(x, x.shape[-1:], eps=eps) * weight
-    normed: Tensor = _RMSNorm.apply(x, weight, eps)
-    return normed
+    return _RMSNorm.apply(x, weight, eps)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -42,28 +41,30 @@ class _RMSNorm(torch.autograd.Function):
         )
 
 
+def rotation(angles: Tensor) -> tuple[Tensor, Tensor]:
+    """The two [..., D] tables that `rotate` takes, for [..., D/2] angles."""
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns each pair (x[i], x[i + D/2]) of [..., D] by its angle; `cos` and `sin` are [..., D/2]."""
+    """Turns each pair (x[i], x[i + D/2]) of [..., D] by its angle."""
     if torch.compiler.is_compiling():
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-    turned: Tensor = _Rotate.apply(x, cos, sin)
-    return turned
+        return x * cos + _swap_halves(x) * sin
+    return _Rotate.apply(x, cos, sin)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin)
+        return (x * cos).addcmul_(_swap_halves(x), sin)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turn(gradients[0], cos, -sin), None, None
+        return (gradients[0] * cos).addcmul_(_swap_halves(gradients[0]), sin, value=-1), None, None
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    swapped = torch.cat([second, first], dim=-1)
-    return swapped.mul_(torch.cat([-sin, sin], dim=-1)).addcmul_(x, torch.cat([cos, cos], dim=-1))
+def _swap_halves(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)

@@ -43,7 +43,7 @@ def adamw(
     weight_decay: float,
     clip_scale: float,
 ) -> None:
-    """One pass of PyTorch's fused kernel. `torch.optim` would first import the compiler, for 2 s."""
+    """PyTorch's fused kernel. `torch.optim` would first spend 2 s importing the compiler."""
     device = weights[0].device
     divisor = None
     if clip_scale < 1 and device.type == "mps":  # Its kernel takes no scale.

@@ -42,7 +42,8 @@ class Architecture:
         """The model for a run over `tokens`. It has at least `vocab_size` rows."""
         layers, width = sizing.shape(tokens, corpus_tokens)
         context = sizing.context(tokens, corpus_tokens)
-        fields = {"layers": layers, "width": width, "context": context} | self.fixed
+        fields: dict[str, Any] = {"layers": layers, "width": width, "context": context}
+        fields |= self.fixed
         fields.setdefault("heads", sizing.heads(fields["width"]))
         fields["vocab_size"] = max(vocab_size, fields.get("vocab_size", 0))
         fields["positions"] = max(fields["context"], fields.get("positions", 0))

@@ -100,7 +100,7 @@ class LanguageModel:
 
 
 def load(model: str | os.PathLike[str], *, device: str = "auto") -> LanguageModel:
-    """Opens a run folder or a model folder. It computes in fp32, on `auto`, `cpu`, `cuda` or `mps`."""
+    """Opens a run folder or a model folder. It computes in fp32, on `cpu`, `cuda` or `mps`."""
     backend = Backend.choose(settings.decode(TrainSettings, {"device": device}).device, "fp32")
     path = Path(model).expanduser()
     run = RunFolder(path)

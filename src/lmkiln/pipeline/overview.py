@@ -29,7 +29,8 @@ def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backen
         "Model": f"{config.model_type}, {config.layers} layers, width {config.width}, "
         f"{config.heads} heads, feed-forward {config.inner_width}, context {config.context}",
         "Parameters": f"{total:,}, of which {hidden:,} are in the blocks' matrices",
-        "Budget": f"{about}{plan.steps:,} steps, {tokens:,} tokens, {tokens / len(train):.2f} epochs",
+        "Budget": f"{about}{plan.steps:,} steps, {tokens:,} tokens, "
+        f"{tokens / len(train):.2f} epochs",
         "Step": f"{plan.batch_size} rows{f' in {passes} passes' if passes > 1 else ''}, "
         f"{recipe.optimizer.name} at {recipe.optimizer.lr:g}, {recipe.schedule.name} schedule",
         "Hardware": f"{backend}, "
@@ -39,7 +40,7 @@ def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backen
         say(f"{label:<11} {line}")
     if config.vocab_size > len(store.vocabulary):
         warn(
-            f"The model has {config.vocab_size:,} rows for a vocabulary of {len(store.vocabulary):,}. "
+            f"The model has {config.vocab_size:,} rows for {len(store.vocabulary):,} tokens. "
             "To fit it to the vocabulary, remove vocab_size from --model-config."
         )
     for name, part in store.parts.items():

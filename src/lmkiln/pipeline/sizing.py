@@ -8,22 +8,22 @@ import math
 
 from lmkiln.train.config import OptimizerSettings
 
-# Layers and width.
+# Layers and width. A narrower model than the first would not be much quicker.
 _SHAPES = [
-    *[(2, 64), (2, 96), (2, 128), (3, 128), (4, 128), (4, 160), (4, 192), (4, 256), (6, 256)],
+    *[(2, 96), (2, 128), (3, 128), (4, 128), (4, 160), (4, 192), (4, 256), (6, 256)],
     *[(6, 320), (6, 384), (8, 448), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)],
     *[(24, 1536), (28, 2048)],
 ]
 _REFERENCE_TOKENS = 300_000  # Each power law passes through the run of this size.
-_USEFUL_EPOCHS = 4  # Beyond these, repeated text does not call for a larger model.
+_TOKENS_A_WEIGHT = 10
+_USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model.
 
 BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
 
 
 def shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:
     """Layers and width."""
-    useful = min(tokens, _USEFUL_EPOCHS * corpus_tokens)
-    weights = 200_000 * (useful / _REFERENCE_TOKENS) ** 0.7
+    weights = min(tokens, _USEFUL_EPOCHS * corpus_tokens) / _TOKENS_A_WEIGHT
     return min(_SHAPES, key=lambda size: abs(math.log(12 * size[0] * size[1] ** 2 / weights)))
 
 
@@ -52,7 +52,7 @@ def batch_size(tokens: float, context: int) -> int:
 
 def vocab_size(width: int, corpus_bytes: int) -> int:
     """For BPE. A larger one would spend a small model's time on its output layer."""
-    return max(512, _power_of_two(min(16 * width, corpus_bytes / 200)))
+    return max(512, _power_of_two(min(32 * width, corpus_bytes / 200)))
 
 
 def rates(given: OptimizerSettings, width: int, steps: int, epochs: float) -> OptimizerSettings:

@@ -37,7 +37,7 @@ _LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however 
 def train(
     recipe: Recipe, sources: Sources, survey: Survey, folder: RunFolder, started: float
 ) -> dict[str, Any]:
-    """Returns the run's summary. `started` is when the user's minutes began, by `time.monotonic`."""
+    """Returns the run's summary. `started` is when --minutes began, by `time.monotonic`."""
     backend = Backend.choose(recipe.train.device, recipe.train.precision)
     seconds = recipe.budget.minutes and 60 * recipe.budget.minutes
     planner = Planner(recipe, backend, seconds)

@@ -45,7 +45,7 @@ class ShuffledWindows:
 
 @dataclass(frozen=True)
 class OrderedWindows:
-    """For scoring: every token is a target once. A `limit` keeps that many windows, evenly spaced."""
+    """For scoring: every token is a target once. A `limit` keeps evenly spaced windows."""
 
     tokens: Tokens
     context: int

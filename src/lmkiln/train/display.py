@@ -88,7 +88,7 @@ class OverfitWarning(Callback):
         elif now > best * _OVERFIT_MARGIN and loss < self._loss_at_best:
             self._warned = True
             warn(
-                f"The model is starting to overfit: validation loss is {now:.3f}, up from {best:.3f} "
-                f"at step {progress.best_step:,}, while training loss falls. The best weights are "
-                "kept. More data, a shorter budget or --dropout 0.1 would help."
+                f"The model is starting to overfit: validation loss is {now:.3f}, up from "
+                f"{best:.3f} at step {progress.best_step:,}, while training loss falls. The best "
+                "weights are kept. More data, a shorter budget or --dropout 0.1 would help."
             )

@@ -15,7 +15,7 @@ Kind = Literal["matrix", "embedding", "head", "vector"]
 
 class Optimizer(Protocol):
     def step(self, multiplier: float, clip_scale: float) -> None:
-        """Updates at `multiplier` times the peak rate, as if gradients were scaled by `clip_scale`."""
+        """Updates at `multiplier` times the peak rate, with gradients times `clip_scale`."""
 
 
 def build_optimizers(

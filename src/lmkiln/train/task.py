@@ -67,7 +67,7 @@ class Task(ABC, Generic[Batch]):
 
 
 class _Totals:
-    """Sums that stay on the device until they are read, and are then added up in double precision."""
+    """Sums that stay on the device until they are read, then add up in double precision."""
 
     def __init__(self) -> None:
         self._parts: dict[str, list[Tensor]] = {}

@@ -27,7 +27,7 @@ def build_characters(texts: Iterable[str], size: int | None) -> Vocabulary:
 
 
 def build_bpe(texts: Iterable[str], size: int) -> Vocabulary:
-    """Byte-level BPE with GPT-2's word pattern. A small corpus may give fewer than `size` tokens."""
+    """Byte-level BPE with GPT-2's word pattern. A small corpus may give under `size` tokens."""
     special, alphabet = [BOUNDARY, PADDING], pre_tokenizers.ByteLevel.alphabet()
     _check_size(size, len(special) + len(alphabet), "byte-level BPE")
     tokenizer = Tokenizer(models.BPE())

@@ -23,9 +23,10 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text.
         self._tokenizer = tokenizer
-        self.boundary_id: int = tokenizer.token_to_id(BOUNDARY)
-        self.padding_id: int = tokenizer.token_to_id(PADDING)
-        self.unknown_id: int | None = tokenizer.token_to_id(UNKNOWN)
+        special = {token.content: n for n, token in tokenizer.get_added_tokens_decoder().items()}
+        self.boundary_id: int = special[BOUNDARY]
+        self.padding_id: int = special[PADDING]
+        self.unknown_id: int | None = special.get(UNKNOWN)
 
     def __len__(self) -> int:
         return int(self._tokenizer.get_vocab_size())
@@ -96,9 +97,10 @@ class Vocabulary:
             tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8"))
         except Exception as error:  # tokenizers raises nothing narrower.
             raise UserError(f"{path}: cannot read the vocabulary ({error}).") from error
-        if None in (tokenizer.token_to_id(BOUNDARY), tokenizer.token_to_id(PADDING)):
-            raise UserError(f"{path}: lmkiln did not build this vocabulary, and cannot use it.")
-        return cls(tokenizer)
+        try:
+            return cls(tokenizer)
+        except KeyError as error:
+            raise UserError(f"{path}: lmkiln needs the special token {error} in it.") from error
 
 
 def code_points(text: str) -> NDArray[np.uint32]:

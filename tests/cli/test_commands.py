@@ -1,0 +1,141 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+
+import lmkiln
+
+LMKILN = [sys.executable, "-m", "lmkiln"]
+
+
+@pytest.mark.parametrize("name", [[], ["train"], ["generate"], ["eval"], ["demo"]])
+def test_help_answers_without_importing_torch(command, name):
+    result = command(*name, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "Usage" in result.stdout
+    assert "cyclopts" in imported
+    assert "torch" not in imported
+
+
+def test_train_eval_and_generate_print_json_alone(command, corpus, tmp_path):
+    run = tmp_path / "a [b] run"
+    flags = ["--steps", 40, "--vocab", "char", "--context", 16, "--val", corpus, "--json"]
+    result = command("train", corpus, "--out", run, *flags)
+    summary = json.loads(result.stdout)
+    assert summary == json.loads((run / "summary.json").read_text())
+    assert "\x1b" not in result.stderr
+    assert re.search(r"step 40 +loss [\d.]+ +lr \S+ +[\d,]+ tokens/s +0:00:00 left", result.stderr)
+    for expected in [f"{summary['parameters']:,}", "bits per byte", "sample", str(run / "model")]:
+        assert expected in result.stderr
+
+    scores = json.loads(command("eval", run, corpus, "--json").stdout)
+    assert scores["bits_per_byte"] == pytest.approx(summary["val_bits_per_byte"], rel=0.01)
+
+    flags = ["--prompt", "-Ω The", "--max-tokens", 50, "--temperature", 0]
+    result = command("generate", run, *flags, "--json")
+    generated = json.loads(result.stdout)
+    assert generated["text"].startswith("-Ω The")
+    assert generated["tokens"] == 50 == len(generated["text"]) - 6
+    assert re.search("unknown characters.*Ω", result.stderr)
+    assert command("generate", run, *flags).stdout == generated["text"] + "\n"
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train nope.txt --out run", "nope.txt: no such file"),
+        ("train empty.txt --out run", "empty.txt: the file is empty"),
+        ("train blank.txt --out run", "blank.txt: empty, apart from white space"),
+        ("train tiny.txt --out run --steps 1", "too small to split"),
+        ("train tiny.txt --out run --steps 1 --val good.txt", "do not fill one row"),
+        ("train good.txt --out run --val bad.jsonl", "bad.jsonl, line 2"),
+        ("train good.txt --out taken", "already holds thesis.txt"),
+        ("train good.txt --out good.txt/run", "good.txt is not a folder"),
+        ("train good.txt --out run --stepz 3", "--stepz"),
+        ("train good.txt --out run --steps many", "--steps"),
+        ("train good.txt --out run --set layers", "expected section.key=value"),
+        ("train good.txt --out run --set model.widht=8", 'Did you mean "model.width"'),
+        ("train good.txt --out run --set model.family=gpt2 --set model.heads=7", "into 7 heads"),
+        ("train good.txt", "--out"),
+        ("generate taken", "not a run folder or a model folder"),
+    ],
+)
+def test_a_mistake_gets_status_2_and_changes_nothing(command, prose, tmp_path, arguments, message):
+    (tmp_path / "taken").mkdir()
+    files = {"empty.txt": "", "blank.txt": " \n", "tiny.txt": "Hello, kiln.", "good.txt": prose(99)}
+    for name, text in (files | {"bad.jsonl": '"a"\n{', "taken/thesis.txt": "years"}).items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    before = snapshot(tmp_path)
+    result = command(*arguments.split(), status=2, cwd=tmp_path)
+    assert message in result.stderr
+    assert not result.stdout
+    assert snapshot(tmp_path) == before
+
+
+def test_a_bad_sampling_flag_is_named(trained):
+    with pytest.raises(lmkiln.UserError, match="--top-p: expected a number from 0 to 1"):
+        lmkiln.load(trained).generate(top_p=2)
+
+
+def test_a_terminal_gets_a_bar_and_the_corpus_cannot_command_it(command, tmp_path):
+    (tmp_path / "a.txt").write_text("\x1b]0;x\x07[red]" * 400)
+    arguments = ["train", "a.txt", "--out", "run", "--steps", "60", "--vocab", "char"]
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([*LMKILN, *arguments], stderr=theirs, cwd=tmp_path, env=env) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # How Linux reports that the other side has closed.
+            while block := os.read(ours, 65536):
+                shown += block
+    os.close(ours)
+    assert process.returncode == 0
+    assert re.search(r"━.*100%.*tokens/s.*left", shown.decode())
+    for text in (shown.decode(), command("generate", tmp_path / "run", "--prompt", "\x1b]").stdout):
+        assert r"\x1b]0;x\x07[red]" in text
+        assert "\x1b]" not in text
+
+
+def test_generation_streams_and_ends_quietly_when_its_reader_leaves(prose, tmp_path):
+    (tmp_path / "a.txt").write_text(prose(500), encoding="utf-8")
+    run = lmkiln.pretrain(tmp_path / "a.txt", out=tmp_path / "run", steps=10)
+    arguments = [
+        "generate",
+        run,
+        "--prompt",
+        "A",
+        "--max-tokens",
+        "999999999",
+        "--temperature",
+        "0",
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*LMKILN, *arguments], **pipes) as process:
+        assert len(process.stdout.read(20)) == 20
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 141
+
+
+def test_ctrl_c_ends_without_a_traceback_and_leaves_the_best_model(corpus, tmp_path):
+    overrides = ["model.width=32", "train.compile=false", "train.validations=100000"]
+    arguments = ["train", corpus, "--out", tmp_path / "run", "--steps", "100000", "--context", "16"]
+    arguments += ["--batch-size", "4", *(f"--set={override}" for override in overrides)]
+    with subprocess.Popen([*LMKILN, *arguments], stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (tmp_path / "run/model").exists():
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+    assert lmkiln.load(tmp_path / "run").generate("The").startswith("The")

@@ -1,0 +1,118 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import lmkiln
+from lmkiln.models.families import build_model
+from lmkiln.pipeline.architecture import Architecture
+from lmkiln.pipeline.recipe import ModelSettings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LMKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("FORCE_COLOR", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public corpora that are not part of the project."""
+    folder = Path(os.environ.get("LMKILN_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        end = pytest.fail if os.environ.get("CI") else pytest.skip
+        end(f"The public corpora are not in {folder}. Set LMKILN_TEST_DATA.")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prose():
+    """Makes text of a small grammar, which a model learns in a few dozen steps."""
+
+    def make(sentences, seed=0):
+        choose = random.Random(seed).choice
+        who = ["The potter", "A baker", "Her sister", "The old miller", "Nobody"]
+        did = ["fired", "glazed", "carried", "dropped", "admired"]
+        what = ["the bowl", "a blue jug", "seven cups", "the 青花 vase", "every plate"]
+        ends = [". ", ". ", ".\n", "!\n\n"]
+        return "".join(
+            f"{choose(who)} {choose(did)} {choose(what)}{choose(ends)}" for _ in range(sentences)
+        )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory, prose):
+    path = tmp_path_factory.mktemp("corpus") / "stories.jsonl"
+    path.write_text("".join(json.dumps({"text": prose(40, n)}) + "\n" for n in range(60)))
+    return path
+
+
+@pytest.fixture(scope="session", params=[("qwen3", "bpe"), ("gpt2", "char")], ids="-".join)
+def trained(request, tmp_path_factory, corpus):
+    family, vocab = request.param
+    out = tmp_path_factory.mktemp("trained") / "run"
+    return lmkiln.pretrain(
+        corpus, out=out, steps=80, vocab=vocab, context=32, set={"model.family": family}
+    )
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs lmkiln in a process of its own."""
+
+    def run(*arguments, status=0, env=None, **options):
+        result = subprocess.run(
+            [sys.executable, "-m", "lmkiln", *map(str, arguments)],
+            capture_output=True,
+            encoding="utf-8",
+            env=os.environ | (env or {}),
+            timeout=600,
+            **options,
+        )
+        assert result.returncode == status, result.stderr
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def random_model():
+    """Makes a small model in which no weight is 0 or 1, so that every one of them matters."""
+
+    def make(vocab_size=50, **settings):
+        defaults = {"layers": 2, "width": 32, "heads": 4, "context": 16, "dropout": 0.0}
+        architecture = Architecture.from_settings(ModelSettings(**defaults | settings))
+        model = build_model(architecture.config(1e5, 1e5, vocab_size))
+        for weight in model.parameters():
+            torch.nn.init.normal_(weight, mean=0.5 if weight.ndim == 1 else 0, std=0.2)
+        return model
+
+    return make
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(gpu, marks=pytest.mark.gpu) for gpu in ("cuda", "mps"))]
+)
+def device(request):
+    if not getattr(torch, request.param).is_available():
+        pytest.skip(f"There is no {request.param} device.")
+    return torch.device(request.param)

@@ -1,0 +1,77 @@
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmkiln.infer.config import Sampling
+from lmkiln.infer.decoding import continuation
+from lmkiln.infer.sampling import probabilities
+from lmkiln.vocab.build import build_characters
+
+VOCABULARY = build_characters(["abcdefghijklmnopq"], None)
+
+
+@given(
+    st.integers(0, 1000),
+    st.floats(0.1, 3),
+    st.integers(1, 40),
+    st.floats(0.05, 1),
+    st.floats(0.5, 2),
+)
+def test_probabilities_are_those_of_transformers(seed, temperature, top_k, top_p, penalty):
+    logits = 2 * torch.randn(30, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    stock = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(penalty),
+            transformers.TemperatureLogitsWarper(temperature),
+            transformers.TopKLogitsWarper(top_k),
+            transformers.TopPLogitsWarper(top_p),
+        ]
+    )
+    expected = stock(torch.tensor([[3, 4, 4, 9]]), logits[None].clone()).softmax(-1)[0]
+    got = probabilities(logits, {3, 4, 9}, Sampling(1, temperature, top_k, top_p, penalty))
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(temperature=0), Sampling(temperature=1e-320), Sampling(top_p=0), Sampling(top_k=1)],
+)
+def test_extreme_settings_pick_the_likeliest(sampling):
+    logits = torch.tensor([1.0, 3.0, -torch.inf])
+    assert probabilities(logits, [], sampling).tolist() == [0, 1, 0]
+
+
+def with_bias(model, bias):
+    model.head.register_forward_hook(lambda layer, inputs, logits: logits + bias)
+    return model.eval()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_each_token_is_read_once_until_the_context_is_full_and_then_it_goes_on(
+    random_model, family
+):
+    bias = torch.tensor([-1e9] * 3 + [0] * 17)
+    model, read = with_bias(random_model(20, family=family), bias), []
+    hook = model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].size(1)))
+    ids = [5, 6, 7]
+    ids += continuation(model, VOCABULARY, [5, 6, 7], Sampling(24, temperature=0))
+    hook.remove()
+    assert read == [3] + [1] * 13 + ([12] + [1] * 4) * 2
+    for end in range(3, 27):
+        start = 0 if end <= 16 else 5 if end <= 21 else 10
+        assert model(torch.tensor([ids[start:end]]))[0, -1].argmax() == ids[end]
+
+
+def test_padding_unknown_and_spare_rows_are_never_sampled(random_model):
+    bias = torch.tensor([-1e9, 50, 50] + [0] * 17 + [50] * 10)
+    model = with_bias(random_model(30), bias)
+    new = list(continuation(model, VOCABULARY, [4] * 100, Sampling(50, seed=0)))
+    assert len(new) == 50
+    assert set(new) <= set(range(3, 20))
+
+
+def test_the_end_of_a_document_ends_the_text(random_model):
+    model = with_bias(random_model(20), torch.tensor([50] + [0] * 19))
+    assert list(continuation(model, VOCABULARY, [], Sampling(seed=0))) == []

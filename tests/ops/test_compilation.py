@@ -1,0 +1,48 @@
+import copy
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from lmkiln.ops import compilation, hardware
+from lmkiln.ops.loss import IGNORED
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 5e-2)])
+def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
+    random_model, device, family, precision, tolerance
+):
+    if obstacle := compilation.obstacle(device):
+        pytest.skip(obstacle)
+    torch.compiler.reset()
+    counters.clear()
+    plain = random_model(family=family, layers=3).to(device)
+    compiled = copy.deepcopy(plain)
+    compiler = compilation.TrainingCompiler(compiled)
+    ids, targets = torch.randint(50, (2, 3, 16), device=device)
+    targets[0, :5] = IGNORED
+
+    expected = torch.nn.functional.cross_entropy(plain(ids).mT, targets, reduction="sum")
+    expected.backward()
+    with hardware.autocast(device, precision):
+        got = compiled(ids, targets)
+    got.backward()
+    with torch.no_grad():
+        compiled.eval()(ids[:1, :7], targets[:1, :7])
+
+    assert compiler.active
+    assert counters["stats"]["unique_graphs"] == 2  # The block and the loss.
+    assert not counters["graph_break"]
+    assert got.item() == pytest.approx(expected.item(), rel=tolerance)
+    for ours, theirs in zip(compiled.parameters(), plain.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= tolerance * theirs.grad.norm()
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["absent", "broken"])
+def test_without_a_compiler_a_run_says_so_once_and_goes_on(command, corpus, tmp_path, compiler):
+    flags = ["--steps", 3, "--set", "train.compile=true", "--set", "train.device=cpu"]
+    env = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    result = command("train", corpus, "--out", tmp_path / "run", *flags, env=env)
+    assert result.stderr.count("Running uncompiled") == 1
+    assert (tmp_path / "run/model/model.safetensors").exists()

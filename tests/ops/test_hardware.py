@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from lmkiln import UserError
+from lmkiln.ops import hardware
+from lmkiln.train.backend import Backend
+
+
+@pytest.mark.parametrize(
+    ("features", "onednn", "precision"),
+    [
+        ({"avx2": True, "avx512_bf16": False}, False, "fp32"),
+        ({"avx512_f": True, "avx512_bf16": False}, True, "fp32"),  # Skylake: oneDNN emulates.
+        ({"avx512_bf16": True}, True, "bf16"),
+        ({"amx_bf16": True}, True, "bf16"),
+        ({"bf16": True}, True, "bf16"),
+        ({"bf16": True}, False, "fp32"),  # Apple's CPUs.
+    ],
+)
+def test_a_cpu_uses_bf16_only_where_it_has_the_instructions(
+    monkeypatch, features, onednn, precision
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(hardware, "_onednn_takes_bf16", lambda: onednn)
+    assert Backend.choose("cpu").precision == precision
+
+
+def test_onednn_can_be_asked_about_bf16_and_turned_off():
+    assert hardware._onednn_takes_bf16() in (True, False)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert not hardware._onednn_takes_bf16()
+
+
+@pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_a_gpu_is_preferred_and_uses_bf16_unless_it_would_be_emulated(
+    monkeypatch, native, precision
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation: native or including_emulation
+    )
+    assert Backend.choose() == Backend(torch.device("cuda"), precision)
+
+
+def test_an_absent_device_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch.mps, "is_available", lambda: False)
+    with pytest.raises(UserError, match="no mps device"):
+        Backend.choose("mps")

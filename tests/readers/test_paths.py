@@ -1,0 +1,60 @@
+import os
+
+import pytest
+
+from lmkiln import UserError
+from lmkiln.readers.paths import OUTPUT_MARKER, find_files
+
+
+@pytest.fixture
+def tree(tmp_path):
+    for name in ["b.txt", "a.txt", "sub/c [1].txt", ".hidden", ".git/d.txt", "run/metrics.txt"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "run" / OUTPUT_MARKER).touch()
+    (tmp_path / "empty.txt").touch()
+    return tmp_path
+
+
+def names(data):
+    return [path.name for path in find_files(data)]
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**", "**/*.txt"])
+def test_files_are_sorted_without_hidden_or_empty_ones_or_runs(tree, pattern):
+    assert names(tree / pattern) == ["a.txt", "b.txt", "c [1].txt"]
+
+
+def test_sources_keep_their_order_and_a_file_is_listed_once(tree):
+    assert names([tree / "b.txt", tree]) == ["b.txt", "a.txt", "c [1].txt"]
+
+
+def test_a_name_that_looks_like_a_glob_is_taken_literally(tree):
+    assert names(tree / "sub" / "c [1].txt") == ["c [1].txt"]
+
+
+def test_a_loop_of_links_ends(tree):
+    (tree / "sub" / "up").symlink_to(tree)
+    assert names(tree) == ["a.txt", "b.txt", "c [1].txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("nope.txt", "no such file"), ("empty.txt", "is empty"), ("*.md", "found no files")],
+)
+def test_a_source_without_data_is_named(tree, name, message):
+    with pytest.raises(UserError, match=message) as error:
+        find_files([tree / "a.txt", tree / name])
+    assert name in str(error.value)
+
+
+def test_a_broken_link_is_not_passed_over(tree):
+    (tree / "lost.txt").symlink_to(tree / "gone")
+    with pytest.raises(UserError, match=r"lost\.txt: a broken link"):
+        find_files(tree)
+
+
+def test_a_pipe_is_refused_because_data_is_read_more_than_once(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="not a regular file"):
+        find_files(tmp_path / "pipe")

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmkiln.ops.loss import IGNORED
+from lmkiln.store.tokens import Tokens
+from lmkiln.tasks.causal import CausalTask, OrderedWindows, ShuffledWindows, Window
+from lmkiln.train.backend import Backend
+from lmkiln.train.batches import Batches
+
+
+def counting(length):
+    """0, 1, 2, ..., 0: a token says where it is."""
+    return Tokens(np.arange(length + 1, dtype=np.uint16) % length, 1, length, 0)
+
+
+@given(st.integers(20, 300), st.integers(1, 20), st.integers(0, 5), st.integers(0, 99))
+def test_every_token_is_a_target_in_every_epoch(length, context, epoch, seed):
+    windows = ShuffledWindows(counting(length), context, seed)
+    ids, targets = windows.batch(range(epoch * len(windows), (epoch + 1) * len(windows)))
+    assert torch.equal(targets, (ids + 1) % length)
+    assert set(targets.flatten().tolist()) == set(range(length))
+    assert targets.numel() < length + context
+
+
+def test_each_epoch_cuts_the_text_at_other_places():
+    windows = ShuffledWindows(counting(6400), 64, seed=0)
+    cuts = {windows.batch(range(100 * e, 100 * e + 1)).ids[0, 0].item() % 64 for e in range(10)}
+    assert len(cuts) > 5
+
+
+@given(st.integers(1, 12), st.integers(0, 10**9))
+def test_a_step_has_the_same_rows_for_any_micro_batch(micro_batch, step):
+    windows = ShuffledWindows(counting(500), 8, seed=0)
+    (whole,) = Batches(windows, 12, 12).at(step)
+    parts = Batches(windows, 12, micro_batch).at(step)
+    assert torch.equal(torch.cat([part.ids for part in parts]), whole.ids)
+
+
+@given(st.integers(1, 200), st.integers(1, 30), st.integers(1, 5))
+def test_scoring_takes_every_token_once(length, context, rows):
+    tokens = counting(length)
+    batches = list(Batches(OrderedWindows(tokens, context), rows, rows))
+    ids, targets = (torch.cat(part) for part in zip(*batches, strict=True))
+    assert targets[targets != IGNORED].tolist() == tokens.ids[1:].tolist()
+    assert ids[targets != IGNORED].tolist() == tokens.ids[:-1].tolist()
+
+
+def test_a_limit_spreads_the_windows_over_the_text():
+    windows = OrderedWindows(counting(100), 10, limit=5)
+    assert windows.batch(range(len(windows))).ids[:, 0].tolist() == [0, 20, 40, 60, 80]
+
+
+@pytest.mark.parametrize("sizes", [[6], [1, 5], [2, 2, 2]])
+def test_accumulating_uneven_rows_gives_the_gradient_of_the_mean(random_model, sizes):
+    model = random_model()
+    ids, targets = torch.randint(50, (2, 6, 16))
+    targets[0], targets[1, 3:], targets[4, 9:] = IGNORED, IGNORED, IGNORED
+    mean = torch.nn.functional.cross_entropy(model(ids).mT, targets)
+    expected = torch.autograd.grad(mean, list(model.parameters()))
+
+    task, parts = CausalTask(counting(9)), list(map(Window, ids.split(sizes), targets.split(sizes)))
+    loss = task.accumulate(model, parts, Backend.choose("cpu", "fp32"))
+    assert task.metrics(loss)["loss"] == pytest.approx(mean.item(), rel=1e-6)
+    assert task.tokens(loss) == 3 * 16 + 3 + 9
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], expected)

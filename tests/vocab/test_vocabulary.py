@@ -1,0 +1,55 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from lmkiln import UserError
+from lmkiln.vocab.build import build_bpe, build_characters
+from lmkiln.vocab.vocabulary import Vocabulary
+
+TEXT = "The kiln's  hot .\r\n\t红楼梦，🙂 é e\u0301 \0 <|endoftext|> <|unk|> <|pad|>\n"
+known_text = st.lists(st.sampled_from([*TEXT, "<|endoftext|>", " kiln"])).map("".join)
+
+
+@pytest.fixture(scope="module", params=["char", "bpe"])
+def saved(request, tmp_path_factory):
+    built = build_characters([TEXT], None) if request.param == "char" else build_bpe([TEXT], 300)
+    folder = tmp_path_factory.mktemp("vocabulary")
+    built.save(folder)
+    return built, Vocabulary.load(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@given(known_text)
+def test_text_comes_back_exactly_and_never_becomes_a_special_token(saved, text):
+    built, _, stock = saved
+    ids = built.encode(text)
+    assert built.decode(ids) == "".join(built.decode_stream(ids)) == stock.decode(ids) == text
+    assert not {built.boundary_id, *built.unsampled_ids} & set(ids)
+
+
+@given(known_text | st.text())
+def test_ids_survive_saving_and_are_those_of_transformers(saved, text):
+    built, loaded, stock = saved
+    assert built.encode(text) == loaded.encode(text) == stock(text)["input_ids"]
+
+
+@given(st.text())
+def test_bpe_spells_any_text(text):
+    vocabulary = build_bpe([TEXT], 270)
+    assert "".join(vocabulary.decode_stream(vocabulary.encode(text))) == text
+
+
+def test_a_stream_that_ends_inside_a_character_shows_that():
+    vocabulary = build_bpe(["a"], 258)
+    assert list(vocabulary.decode_stream(vocabulary.encode("a红梦")[:-1])) == ["a", "红", "\ufffd"]
+
+
+def test_a_size_keeps_the_most_frequent_characters():
+    vocabulary = build_characters(["abbccc", "dddd"], 5)
+    assert len(vocabulary) == 5
+    assert vocabulary.unknown_characters("abcda") == ["a", "b"]
+
+
+def test_a_size_below_the_alphabet_is_refused():
+    with pytest.raises(UserError, match="at least 258"):
+        build_bpe([TEXT], 100)
