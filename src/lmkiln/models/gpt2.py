@@ -12,6 +12,7 @@ from lmkiln.models.causal import CausalConfig, CausalModel
 from lmkiln.ops.activation import gelu
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.compilation import Compilable
+from lmkiln.ops.embedding import embed
 from lmkiln.ops.loss import OutputLayer
 from lmkiln.settings import BelowOne, Count, Positive
 
@@ -112,8 +113,8 @@ class GPT2(CausalModel):
             self.head.weight = self.embedding.weight
 
     def hidden_states(self, ids: Tensor, start: int, cache: Sequence[LayerCache | None]) -> Tensor:
-        x = self.embedding(ids) + self.positions.weight[start : start + ids.size(1)]  # [B, T, W]
-        x = self.dropout(x)
+        x = embed(ids, self.embedding.weight, self.config.tied)  # [B, T, W]
+        x = self.dropout(x + self.positions.weight[start : start + ids.size(1)])
         for block, layer_cache in zip(self.blocks, cache, strict=True):
             x = block(x, layer_cache)
         return self.norm(x)

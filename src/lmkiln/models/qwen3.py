@@ -13,6 +13,7 @@ from lmkiln.models.cache import LayerCache
 from lmkiln.models.causal import CausalConfig, CausalModel
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.compilation import Compilable
+from lmkiln.ops.embedding import embed
 from lmkiln.ops.hardware import matmul_dtype
 from lmkiln.ops.loss import OutputLayer
 from lmkiln.ops.norm import rms_norm, rotate, rotation
@@ -153,7 +154,7 @@ class Qwen3(CausalModel):
         rates = 1 / self.config.rope_theta ** (torch.arange(0, size, 2, device=ids.device) / size)
         places = torch.arange(start, start + ids.size(1), device=ids.device)
         cos, sin = rotation(places[:, None, None] * rates)  # [T, 1, D]
-        x = self.dropout(self.embedding(ids))  # [B, T, W]
+        x = self.dropout(embed(ids, self.embedding.weight, self.config.tied))  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
             x = block(x, cos, sin, layer_cache)
         return self.norm(x)
@@ -173,5 +174,7 @@ class Qwen3(CausalModel):
         names = {"embedding": "model.embed_tokens", "blocks": "model.layers", "norm": "model.norm"}
         if not self.config.tied:
             names["head"] = "lm_head"
-        parts = ((*name.split(".", 1), tensor) for name, tensor in state.items())
-        return {f"{names[top]}.{rest}": tensor for top, rest, tensor in parts if top in names}
+        keys = (key.split(".", 1) for key in state)
+        return {
+            f"{names[top]}.{rest}": state[f"{top}.{rest}"] for top, rest in keys if top in names
+        }
