@@ -1,0 +1,86 @@
+"""What the benchmarks share: fresh processes, taken in turns, and how results are shown."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from lmkiln.ops import hardware
+
+CPU = torch.device("cpu")
+Result = dict[str, float]
+
+
+def run_python(*arguments: object, env: Mapping[str, str] | None = None) -> Result:
+    """The JSON that a fresh process prints, with its whole time as `process_seconds`."""
+    start = time.perf_counter()
+    process = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+    )
+    seconds = time.perf_counter() - start
+    if process.returncode:
+        sys.exit(process.stderr)
+    return {**json.loads(process.stdout), "process_seconds": seconds}
+
+
+def run_lmkiln(*flags: object, cached_tokens: bool = True, **settings: object) -> Result:
+    """`lmkiln train` on the CPU. A setting's keyword is its key, with `__` for the dot."""
+    settings = {"train__device": "cpu", **settings}
+    overrides = [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        env = {} if cached_tokens else {"LMKILN_CACHE": f"{folder}/cache"}
+        out = ["--out", f"{folder}/run", "--json"]
+        return run_python("-m", "lmkiln", "train", *flags, *overrides, *out, env=env)
+
+
+def run_peer(**options: object) -> Result:
+    return run_python(Path(__file__).with_name("peer.py"), json.dumps(options, default=str))
+
+
+def alternate(runners: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str, list[Result]]:
+    """Takes turns, so that a slow spell of the machine falls on all alike."""
+    results: dict[str, list[Result]] = {name: [] for name in runners}
+    for number in range(1, rounds + 1):
+        for name, runner in runners.items():
+            print(f"round {number} of {rounds}: {name}", file=sys.stderr)
+            results[name].append(runner())
+    return results
+
+
+def median(results: Sequence[Result], key: str) -> float:
+    return statistics.median(result[key] for result in results)
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    """The median, then the least and the most."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}}–{max(values):{form}})"
+
+
+def matmul_limit() -> float:
+    """FLOP/s, in the precision that lmkiln chooses here."""
+    return hardware.measure_flops(CPU, "bf16" if hardware.has_bf16(CPU) else "fp32", 2048, 20)
+
+
+def machine() -> str:
+    bf16 = "with" if hardware.has_bf16(CPU) else "without"
+    return (
+        f"{hardware.describe(CPU)}, {torch.backends.cpu.get_cpu_capability()} {bf16} bf16; "
+        f"torch {version('torch')}, transformers {version('transformers')}"
+    )
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)

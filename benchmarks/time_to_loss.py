@@ -1,0 +1,61 @@
+"""Time to a validation loss of 1.88 on Tiny Shakespeare, against nanoGPT's CPU recipe.
+
+Both times are of the whole process: start-up, tokenizing, training, validation and saving.
+"""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import harness
+
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+NANOGPT = {
+    "config": {"n_layer": 4, "n_head": 4, "n_embd": 128, "n_positions": 64}
+    | {"activation_function": "gelu", "use_cache": False, **NO_DROPOUT},
+    "rows": 12,
+    "steps": 2000,
+    "lr": 1e-3,
+    "warmup": 100,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    text = arguments.text.read_text()
+    cut = int(0.9 * len(text))
+    with tempfile.TemporaryDirectory() as folder:
+        train, held = Path(folder, "train.txt"), Path(folder, "val.txt")
+        train.write_text(text[:cut])
+        held.write_text(text[cut:])
+        flags = [train, "--val", held, "--vocab", "char", "--context", 64, "--tokens", 307_200]
+        runners = {
+            "nanoGPT's recipe": partial(harness.run_peer, train=train, validation=held, **NANOGPT),
+            "lmkiln": partial(harness.run_lmkiln, *flags, cached_tokens=False),
+        }
+        results = harness.alternate(runners, arguments.rounds)
+
+    print(f"{harness.machine()}; matmul limit {harness.matmul_limit() / 1e9:.0f} GFLOP/s\n")
+    peer_seconds = harness.median(results["nanoGPT's recipe"], "process_seconds")
+    rows = [
+        [
+            name,
+            f"{harness.median(runs, 'tokens'):,.0f}",
+            f"{harness.median(runs, 'val_loss'):.3f}",
+            f"{harness.median(runs, 'train_seconds'):.1f}",
+            harness.spread([run["process_seconds"] for run in runs], ".1f"),
+            f"{peer_seconds / harness.median(runs, 'process_seconds'):.1f}×",
+            f"{harness.median(runs, 'peak_memory_bytes') / 2**20:,.0f}",
+        ]
+        for name, runs in results.items()
+    ]
+    harness.print_table(["", "Tokens", "Loss", "Loop, s", "Process, s", "Sooner", "Peak MiB"], rows)
+
+
+if __name__ == "__main__":
+    main()
