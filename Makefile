@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test test-gpu lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/lmkiln demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest -m gpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

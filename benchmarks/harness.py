@@ -34,14 +34,16 @@ def run_python(*arguments: object, env: Mapping[str, str] | None = None) -> Resu
     return {**json.loads(process.stdout), "process_seconds": seconds}
 
 
-def run_lmkiln(*flags: object, cached_tokens: bool = True, **settings: object) -> Result:
+def run_lmkiln(
+    *flags: object, cached_tokens: bool = True, out: str | None = None, **settings: object
+) -> Result:
     """`lmkiln train` on the CPU. A setting's keyword is its key, with `__` for the dot."""
     settings = {"train__device": "cpu", **settings}
     overrides = [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
     with tempfile.TemporaryDirectory() as folder:
         env = {} if cached_tokens else {"LMKILN_CACHE": f"{folder}/cache"}
-        out = ["--out", f"{folder}/run", "--json"]
-        return run_python("-m", "lmkiln", "train", *flags, *overrides, *out, env=env)
+        last = ["--out", out or f"{folder}/run", "--json"]
+        return run_python("-m", "lmkiln", "train", *flags, *overrides, *last, env=env)
 
 
 def run_peer(**options: object) -> Result:

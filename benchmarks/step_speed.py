@@ -20,7 +20,7 @@ from time_to_loss import NO_DROPOUT
 from lmkiln.models.families import config_from_hf
 from lmkiln.ops.hardware import has_bf16
 from lmkiln.readers.corpus import Corpus
-from lmkiln.store.prepare import Sources, survey, tokenize
+from lmkiln.store.prepare import Sources, build_vocabulary, survey, tokenize
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ def best_peer(shape: Shape, peer: Callable[..., harness.Result]) -> tuple[str, R
 
 def compare(shape: Shape, data: Path, rounds: int, folder: Path) -> None:
     sources = Sources(Corpus((data,)), held_out=0.0)
-    store = tokenize(sources, survey(sources), "bpe", shape.vocab_size)
+    found = survey(sources)
+    store = tokenize(sources, found, build_vocabulary(sources, found, "bpe", shape.vocab_size))
     np.save(folder / "ids.npy", store.parts["train"].ids.astype(np.int32))
     (folder / "config.json").write_text(json.dumps(shape.config))
 
@@ -77,14 +78,17 @@ def compare(shape: Shape, data: Path, rounds: int, folder: Path) -> None:
         "lmkiln, short run (not compiled)": partial(ours, train__compile="false"),
         "lmkiln, long run (compiled)": partial(ours, train__compile="true"),
     }
-    results = harness.alternate(runners, rounds)
+    results = harness.alternate(
+        runners | {"limit": lambda: {"flops": harness.matmul_limit()}}, rounds
+    )
+    limit = max(run["flops"] for run in results.pop("limit"))
     if len({(run["parameters"], run["tokens"]) for runs in results.values() for run in runs}) > 1:
         sys.exit(f"The models or the batches differ: {results}")
-    show(shape, results)
+    show(shape, results, limit)
 
 
-def show(shape: Shape, results: dict[str, list[harness.Result]]) -> None:
-    limit, tokens = harness.matmul_limit(), shape.rows * shape.context
+def show(shape: Shape, results: dict[str, list[harness.Result]], limit: float) -> None:
+    tokens = shape.rows * shape.context
     flops = tokens * config_from_hf(shape.config, "the shape").flops_a_token
     seconds = {name: harness.median(runs, "step_seconds") for name, runs in results.items()}
     defaults, best, *_ = seconds.values()

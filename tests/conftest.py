@@ -1,8 +1,10 @@
+import csv
 import json
 import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -92,6 +94,56 @@ def command():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def outcome():
+    """What must not differ between a run that was interrupted and one that was not."""
+
+    def read(folder):
+        return (folder / "model/model.safetensors").read_bytes(), (
+            folder / "metrics.csv"
+        ).read_text()
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def column():
+    def read(folder, name="loss"):
+        with (folder / "metrics.csv").open() as stream:
+            return [float(row[name]) for row in csv.DictReader(stream) if row[name]]
+
+    return read
+
+
+@pytest.fixture
+def start():
+    """Starts `lmkiln train`, and returns its process once `ready()` is true or it has ended."""
+    processes = []
+
+    def run(*arguments, ready):
+        words = [sys.executable, "-m", "lmkiln", "train", *map(str, arguments)]
+        processes.append(subprocess.Popen(words, stderr=subprocess.PIPE, encoding="utf-8"))
+        while processes[-1].poll() is None and not ready():
+            time.sleep(0.001)
+        return processes[-1]
+
+    yield run
+    for process in processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def past():
+    """A `ready` for `start`: the run has logged that step."""
+
+    def make(folder, step):
+        path = folder / "metrics.csv"
+        return lambda: path.exists() and path.read_bytes().count(b"\n") > step
+
+    return make
 
 
 @pytest.fixture(scope="session")

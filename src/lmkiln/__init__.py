@@ -1,6 +1,6 @@
 """Pre-trains transformer language models on your own files, with your own vocabulary.
 
-The names in `__all__` are the whole public interface. Every submodule is private.
+The names in `__all__` and `lmkiln.compat` are public. Every other submodule is private.
 """
 
 import importlib
@@ -8,24 +8,41 @@ from typing import TYPE_CHECKING
 
 from lmkiln.errors import UserError
 
-__all__ = ["LanguageModel", "Run", "UserError", "load", "pretrain"]
+__all__ = [
+    "Callback",
+    "LanguageModel",
+    "Progress",
+    "Run",
+    "TrainConfig",
+    "Trainer",
+    "UserError",
+    "load",
+    "pretrain",
+]
 
 if TYPE_CHECKING:
     from lmkiln.pipeline.language_model import LanguageModel, load
     from lmkiln.pipeline.pretrain import Run, pretrain
+    from lmkiln.pipeline.trainer import Trainer
+    from lmkiln.pipeline.trainer_config import TrainConfig
+    from lmkiln.train.progress import Callback, Progress
 else:
     # Imported on first use, so that the command line starts without torch.
     _MODULES = {
-        "LanguageModel": "language_model",
-        "load": "language_model",
-        "Run": "pretrain",
-        "pretrain": "pretrain",
+        "Callback": "train.progress",
+        "LanguageModel": "pipeline.language_model",
+        "Progress": "train.progress",
+        "Run": "pipeline.pretrain",
+        "TrainConfig": "pipeline.trainer_config",
+        "Trainer": "pipeline.trainer",
+        "load": "pipeline.language_model",
+        "pretrain": "pipeline.pretrain",
     }
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'lmkiln' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"lmkiln.pipeline.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(f"lmkiln.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -18,21 +18,19 @@ def atomic(target: Path) -> Iterator[Path]:
 
     A file replaces the one at `target`. A folder needs `target` absent or empty.
     """
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    draft = _draft_of(target)
     try:
         yield draft
         for path in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
-            _flush(path)
+            flush(path)
         draft.replace(target)
-        _flush(target.parent)
+        flush(target.parent)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
-        elif draft.exists():
-            draft.unlink()
+        _discard(draft)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Makes a file, or the names in a folder, survive a power cut."""
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -40,6 +38,29 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def remove(folder: Path) -> None:
+    """Takes a folder away in one move, so that a kill cannot leave half of it under its name."""
+    shutil.rmtree(folder.rename(_draft_of(folder)), ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clears away what killed writers left in `folder`. No writer may be at work there."""
+    for draft in folder.glob(".*tmp*"):
+        if draft.name.endswith(".tmp") or draft.name.startswith(".tmp"):  # Ours, and safetensors'.
+            _discard(draft)
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def _discard(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft, ignore_errors=True)
+    elif draft.exists():
+        draft.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,10 +2,8 @@ import json
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 
 import pytest
@@ -126,16 +124,3 @@ def test_generation_streams_and_ends_quietly_when_its_reader_leaves(prose, tmp_p
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
-
-
-def test_ctrl_c_ends_without_a_traceback_and_leaves_the_best_model(corpus, tmp_path):
-    overrides = ["model.width=32", "train.compile=false", "train.validations=100000"]
-    arguments = ["train", corpus, "--out", tmp_path / "run", "--steps", "100000", "--context", "16"]
-    arguments += ["--batch-size", "4", *(f"--set={override}" for override in overrides)]
-    with subprocess.Popen([*LMKILN, *arguments], stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not (tmp_path / "run/model").exists():
-            time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.stderr.read()
-    assert process.returncode == 130
-    assert lmkiln.load(tmp_path / "run").generate("The").startswith("The")

@@ -31,14 +31,17 @@ def test_onednn_can_be_asked_about_bf16_and_turned_off():
         assert not hardware._onednn_takes_bf16()
 
 
-@pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp32")])
+@pytest.mark.parametrize(("capability", "precision"), [(8, "bf16"), (7, "fp16"), (6, "fp32")])
 def test_a_gpu_is_preferred_and_uses_bf16_unless_it_would_be_emulated(
-    monkeypatch, native, precision
+    monkeypatch, capability, precision
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(
-        torch.cuda, "is_bf16_supported", lambda including_emulation: native or including_emulation
+        torch.cuda,
+        "is_bf16_supported",
+        lambda including_emulation: capability >= 8 or including_emulation,
     )
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
     assert Backend.choose() == Backend(torch.device("cuda"), precision)
 
 

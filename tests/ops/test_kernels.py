@@ -10,7 +10,7 @@ from lmkiln.ops import attention, hardware, norm, updates
 from lmkiln.ops.loss import IGNORED, OutputLayer
 
 # Of the largest value. bf16 keeps 8 bits, and a result passes through a few roundings.
-TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2}
+TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
 
 
 def assert_same(fast, plain, inputs, device, precision="fp32"):
@@ -33,7 +33,7 @@ def plain_attention(q, k, v):
 
 
 @pytest.mark.parametrize("kernel", [attention.fused_attention, attention.explicit_attention])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(("queries", "kv_heads"), [(19, 4), (19, 2), (1, 2), (5, 4)])
 def test_attention(device, kernel, precision, queries, kv_heads):
     inputs = [torch.randn(2, 4, queries, 8), *torch.randn(2, 2, kv_heads, 19, 8)]
@@ -56,7 +56,7 @@ class Loss(OutputLayer):
     forward = OutputLayer.loss
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(("rows", "vocab_size"), [(7, 11), (650, 4100)], ids=["whole", "chunks"])
 def test_chunked_loss(device, precision, rows, vocab_size):
     targets = torch.randint(vocab_size, (2, rows))

@@ -1,11 +1,13 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from lmkiln.models.families import config_from_hf
 from lmkiln.ops import compilation, hardware
-from lmkiln.pipeline.plan import Planner
+from lmkiln.pipeline.planner import Planner
 from lmkiln.pipeline.recipe import read_recipe
 from lmkiln.store.tokens import Tokens, TokenStore
 from lmkiln.train.backend import Backend
@@ -18,10 +20,11 @@ def tokens(length):
 
 def plan(corpus=10**10, held=10**5, overrides=None, **flags):
     recipe = read_recipe("causal", flags, overrides or {})
-    seconds = recipe.budget.minutes and 60 * recipe.budget.minutes
     parts = {"train": tokens(corpus), "validation": tokens(held)}
     store = TokenStore(Path(), build_characters(["abc"], None), parts)
-    return Planner(recipe, Backend(torch.device("cpu"), "fp32"), seconds).plan(store, False)
+    planned = Planner(recipe, Backend(torch.device("cpu"), "fp32")).plan(store, False)
+    config = config_from_hf(planned.recipe.model.config, "the plan")
+    return SimpleNamespace(**vars(planned), **vars(planned.recipe.train), config=config)
 
 
 def weights(planned):

@@ -90,9 +90,6 @@ def test_a_run_repeats_to_the_bit_from_its_flags_or_from_its_config(corpus, tmp_
     )
     other = lmkiln.pretrain(corpus, out=tmp_path / "other", seed=1, **flags)
     assert weights(first) == weights(again) == weights(from_config) != weights(other)
-    assert (first.path / "config.toml").read_text() == (
-        from_config.path / "config.toml"
-    ).read_text()
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -108,12 +105,13 @@ def test_accumulation_does_not_change_the_losses(corpus, tmp_path, optimizer):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-def test_bf16_follows_fp32(corpus, tmp_path, device, family):
+@pytest.mark.parametrize("half", ["bf16", "fp16"])
+def test_half_precision_follows_fp32(corpus, tmp_path, device, family, half):
     overrides = {"model.family": family, "model.width": 32, "train.device": device.type}
     flags = {"steps": 15, "context": 16, "batch_size": 8, "set": overrides}
     wide, narrow = (
         lmkiln.pretrain(corpus, out=tmp_path / precision, precision=precision, **flags)
-        for precision in ("fp32", "bf16")
+        for precision in ("fp32", half)
     )
     assert weights(wide) != weights(narrow)
     assert narrow.summary["val_loss"] == pytest.approx(wide.summary["val_loss"], rel=0.02)

@@ -7,12 +7,13 @@ from tokenizers import Tokenizer
 
 from lmkiln import UserError
 from lmkiln.readers.corpus import Corpus
-from lmkiln.store.prepare import Sources, survey, tokenize
+from lmkiln.store.prepare import Sources, build_vocabulary, survey, tokenize
 
 
 def prepare(path, kind="bpe", size=400, **options):
     sources = Sources(Corpus((path,)), **options)
-    return tokenize(sources, survey(sources), kind, size)
+    found = survey(sources)
+    return tokenize(sources, found, build_vocabulary(sources, found, kind, size))
 
 
 def write_documents(path, texts):
@@ -84,7 +85,10 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, prose, capsys):
     assert len({first, *others, prepare(path).folder}) == 4
 
 
-@pytest.mark.parametrize("name", ["train.bin", "store.json", "tokenizer.json", "../survey.json"])
+@pytest.mark.parametrize(
+    "name",
+    ["train.bin", "store.json", "tokenizer.json", "../survey.json", "../bpe-400/tokenizer.json"],
+)
 def test_a_damaged_cache_is_made_again(tmp_path, prose, name):
     (tmp_path / "a.txt").write_text(prose(200), encoding="utf-8")
     store = prepare(tmp_path / "a.txt")

@@ -8,7 +8,9 @@ from lmkiln.ops.loss import IGNORED
 from lmkiln.store.tokens import Tokens
 from lmkiln.tasks.causal import CausalTask, OrderedWindows, ShuffledWindows, Window
 from lmkiln.train.backend import Backend
-from lmkiln.train.batches import Batches
+from lmkiln.train.batches import MicroBatch, SeekableBatches
+from lmkiln.train.replica import Replica
+from lmkiln.train.task import Loss
 
 
 def counting(length):
@@ -34,15 +36,17 @@ def test_each_epoch_cuts_the_text_at_other_places():
 @given(st.integers(1, 12), st.integers(0, 10**9))
 def test_a_step_has_the_same_rows_for_any_micro_batch(micro_batch, step):
     windows = ShuffledWindows(counting(500), 8, seed=0)
-    (whole,) = Batches(windows, 12, 12).at(step)
-    parts = Batches(windows, 12, micro_batch).at(step)
-    assert torch.equal(torch.cat([part.ids for part in parts]), whole.ids)
+    (whole,) = SeekableBatches(windows, 12).at(step, 12)
+    parts = SeekableBatches(windows, 12).at(step, micro_batch)
+    assert torch.equal(torch.cat([part.batch.ids for part in parts]), whole.batch.ids)
 
 
 @given(st.integers(1, 200), st.integers(1, 30), st.integers(1, 5))
 def test_scoring_takes_every_token_once(length, context, rows):
     tokens = counting(length)
-    batches = list(Batches(OrderedWindows(tokens, context), rows, rows))
+    batches = [
+        part.batch for part in SeekableBatches(OrderedWindows(tokens, context), 1).whole(rows)
+    ]
     ids, targets = (torch.cat(part) for part in zip(*batches, strict=True))
     assert targets[targets != IGNORED].tolist() == tokens.ids[1:].tolist()
     assert ids[targets != IGNORED].tolist() == tokens.ids[:-1].tolist()
@@ -62,7 +66,9 @@ def test_accumulating_uneven_rows_gives_the_gradient_of_the_mean(random_model, s
     expected = torch.autograd.grad(mean, list(model.parameters()))
 
     task, parts = CausalTask(counting(9)), list(map(Window, ids.split(sizes), targets.split(sizes)))
-    loss = task.accumulate(model, parts, Backend.choose("cpu", "fp32"))
+    parts = [*map(MicroBatch, parts), MicroBatch(parts[-1], real=False)]
+    replica, counts = Replica(model, Backend.choose("cpu", "fp32")), task.count(parts)
+    loss = Loss(task.accumulate(replica, parts, counts, scale=1), counts)
     assert task.metrics(loss)["loss"] == pytest.approx(mean.item(), rel=1e-6)
-    assert task.tokens(loss) == 3 * 16 + 3 + 9
+    assert counts["tokens"] == 3 * 16 + 3 + 9
     torch.testing.assert_close([weight.grad for weight in model.parameters()], expected)

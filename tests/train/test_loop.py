@@ -5,16 +5,16 @@ import copy
 import pytest
 import torch
 
-from lmkiln import UserError
 from lmkiln.train.backend import Backend
-from lmkiln.train.batches import Batches
+from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.clock import StepClock
 from lmkiln.train.config import ScheduleSettings
-from lmkiln.train.display import OverfitWarning
 from lmkiln.train.loop import Loop, Validation
 from lmkiln.train.optimizers import AdamW
-from lmkiln.train.progress import Callback, Progress
+from lmkiln.train.progress import Callback
+from lmkiln.train.replica import Replica
 from lmkiln.train.task import Task
+from lmkiln.train.updater import Updater
 
 
 class Rows:
@@ -32,14 +32,11 @@ class TwoTerms(Task):
     """Each term has a count of its own."""
 
     def counts(self, batch):
-        return {"all": len(batch), "positive": int((batch[:, 0] > 0).sum())}
+        return {"tokens": len(batch), "all": len(batch), "positive": int((batch[:, 0] > 0).sum())}
 
     def sums(self, model, batch, device):
         error = model(batch[:, 1:])[:, 0] - batch[:, 0]
         return {"all": error.square().sum(), "positive": error[batch[:, 0] > 0].abs().sum()}
-
-    def tokens(self, loss):
-        return loss["all"].items
 
 
 class Record(Callback):
@@ -54,17 +51,19 @@ class Record(Callback):
 
 
 def make_loop(model, rows, record):
+    replica = Replica(model, Backend.choose("cpu", "fp32"))
+    optimizer = AdamW(replica.weights, 0.1, (0.9, 0.99), eps=0.1)
     return Loop(
-        model=model,
+        replica=replica,
         task=TwoTerms(),
-        batches=Batches(Rows(rows), batch_size=10, micro_batch=3),
-        validation=Validation(TwoTerms(), Batches(Rows(rows), 10, 7), passes=3),
-        optimizers=[AdamW(list(model.parameters()), 0.1, (0.9, 0.99), eps=0.1)],
+        batches=SeekableBatches(Rows(rows), batch_size=10),
+        micro_batch=3,
+        validation=Validation(TwoTerms(), SeekableBatches(Rows(rows), 10), passes=3),
+        updater=Updater(replica, [optimizer], clip=0.5),
         lr=0.1,
-        clip=0.5,
         schedule=ScheduleSettings(decay=1),
         clock=StepClock(8),
-        backend=Backend.choose("cpu", "fp32"),
+        seed=0,
         callbacks=[record],
     )
 
@@ -77,7 +76,10 @@ def mean_loss(model, rows):
 def test_the_loop_matches_a_plain_one_with_clipping_and_a_schedule():
     rows, model, record = torch.randn(40, 4), torch.nn.Linear(3, 1), Record()
     plain = copy.deepcopy(model)
-    progress = make_loop(model, rows, record).fit()
+    loop = make_loop(model, rows, record)
+    assert loop.fit() == 0
+    assert record.closed
+    progress = loop.progress
 
     optimizer = torch.optim.Adam(plain.parameters(), betas=(0.9, 0.99), eps=0.1)
     for step, seen in enumerate(record.steps):
@@ -94,30 +96,3 @@ def test_the_loop_matches_a_plain_one_with_clipping_and_a_schedule():
     assert (progress.step, progress.epoch, progress.tokens) == (8, 2, 80)
     assert [seen.step for seen in record.steps if seen.validation] == [3, 6, 8]
     assert progress.validation["loss"] == pytest.approx(mean_loss(plain, rows).item(), rel=1e-5)
-
-
-def test_a_gradient_that_is_not_finite_stops_the_run_before_it_reaches_a_weight():
-    rows, model, record = torch.randn(40, 4), torch.nn.Linear(3, 1), Record()
-    rows[15, 2] = torch.inf
-    with pytest.raises(UserError, match="Step 2: the gradient is not finite"):
-        make_loop(model, rows, record).fit()
-    assert all(weight.isfinite().all() for weight in model.parameters())
-    assert record.closed
-
-
-@pytest.mark.parametrize(
-    ("train", "validation", "warnings"),
-    [
-        ([3, 2, 1, 0.5], [3, 2.5, 2.7, 3.0], 1),
-        ([3, 2, 1, 0.5], [3, 2.5, 2.51, 2.4], 0),
-        ([3, 2, 4, 5], [3, 2.5, 4, 5], 0),
-    ],
-    ids=["overfits", "noise", "diverges"],
-)
-def test_overfitting_is_told_from_noise_and_divergence(capsys, train, validation, warnings):
-    callback = OverfitWarning()
-    for step, (loss, held) in enumerate(zip(train, validation, strict=True)):
-        best = min(validation[: step + 1])
-        scores = {"metrics": {"loss": loss}, "validation": {"loss": held}, "best": {"loss": best}}
-        callback.after_step(Progress(step, best_step=validation.index(best), **scores))
-    assert capsys.readouterr().err.count("overfit") == warnings

@@ -3,18 +3,22 @@ import copy
 import pytest
 import torch
 
-from lmkiln.train.optimizers import AdamW, Muon, parameter_kinds
+from lmkiln.train.optimizers import AdamW, Muon
+from lmkiln.train.parameters import parameter_kinds
+from lmkiln.train.ranks import Ranks
 
 
 def moves(weights, ours, theirs):
     """How far each optimizer takes a copy of the weights, under changing rates and clipping."""
     mine, stock = copy.deepcopy(weights), copy.deepcopy(weights)
-    ours, theirs = ours(mine), theirs(stock)
+    ours, theirs = ours(dict(enumerate(mine))), theirs(stock)
     for step in range(1, 9):
         clip_scale = 1.0 if step % 2 else 0.05
         for a, b in zip(mine, stock, strict=True):
             a.grad = torch.randn_like(a)
             b.grad = a.grad * clip_scale
+        if step == 3:  # As for a layer that this step did not use.
+            mine[0].grad = stock[0].grad = None
         ours.step(1 / step, clip_scale)
         theirs.param_groups[0]["lr"] = theirs.defaults["lr"] / step
         theirs.step()
@@ -34,7 +38,9 @@ def test_muon_is_pytorchs_up_to_its_bf16_rounding(device, dtype):
     weights = [torch.randn(shape, device=device) for shape in [(48, 16), (16, 48), (48, 16)]]
     options = {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.1}
     pairs = moves(
-        weights, lambda w: Muon(w, **options, dtype=dtype), lambda w: torch.optim.Muon(w, **options)
+        weights,
+        lambda w: Muon(w, **options, dtype=dtype, ranks=Ranks()),
+        lambda w: torch.optim.Muon(w, **options),
     )
     for ours, theirs in pairs:
         assert (ours - theirs).norm() < 0.03 * theirs.norm()
@@ -48,5 +54,25 @@ def test_parameters_are_sorted_by_what_they_are(random_model, family, expected):
     model = random_model(family=family)
     kinds = parameter_kinds(model)
     assert tuple(len(kinds[k]) for k in ("matrix", "embedding", "head", "vector")) == expected
-    assert model.head.weight in set(kinds["head"])
-    assert sum(weight.numel() for weight in kinds["matrix"]) == 2 * model.config.block_weights
+    assert model.head.weight in set(kinds["head"].values())
+    assert (
+        sum(weight.numel() for weight in kinds["matrix"].values()) == 2 * model.config.block_weights
+    )
+
+
+def test_only_the_weights_of_matmuls_are_matrices_whatever_they_are_called():
+    model = torch.nn.Module()
+    model.positions = torch.nn.Parameter(torch.zeros(5, 4))
+    model.bias = torch.nn.Linear(4, 4)
+    model.dense = torch.nn.LayerNorm((4, 4))
+    model.linear = torch.nn.Embedding(4, 4)
+    model.conv = torch.nn.Conv1d(4, 4, 3)
+    model.attention = torch.nn.MultiheadAttention(4, 2)
+    model.frozen = torch.nn.Linear(4, 4).requires_grad_(False)
+    expected = [
+        "bias.weight",
+        "conv.weight",
+        "attention.in_proj_weight",
+        "attention.out_proj.weight",
+    ]
+    assert list(parameter_kinds(model)["matrix"]) == expected

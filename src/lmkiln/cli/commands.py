@@ -1,6 +1,7 @@
 """The subcommands. Their signatures are the flags and their docstrings are the help."""
 
 import json as json_format
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -54,6 +55,8 @@ def train(
     dropout: float | None = None,
     seed: int | None = None,
     precision: str | None = None,
+    devices: int | None = None,
+    save_every: int | None = None,
     set: list[str] | None = None,
     json: _Json = False,
 ) -> None:
@@ -62,7 +65,7 @@ def train(
     Parameters
     ----------
     out
-        The run folder: new, or empty.
+        The run folder. The same command again resumes the run there.
     recipe
         A built-in recipe, or a TOML file.
     steps
@@ -94,7 +97,11 @@ def train(
     seed
         Decides the first weights and the order of examples. By default 0.
     precision
-        auto (the default), fp32 or bf16.
+        auto (the default), fp32, bf16 or fp16.
+    devices
+        Processes to train in: one on each GPU, or else on the CPU. By default 1.
+    save_every
+        Steps between checkpoints. By default they go by the clock.
     set
         Any other setting, as section.key=value. May be repeated.
     """
@@ -119,9 +126,11 @@ def train(
         dropout=dropout,
         seed=seed,
         precision=precision,
+        devices=devices,
+        save_every=save_every,
         set=dict(map(parse_override, set or [])),
     )
-    if json:
+    if json and os.environ.get("RANK", "0") == "0":
         print(json_format.dumps(run.summary))
 
 

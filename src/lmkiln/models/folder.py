@@ -1,26 +1,37 @@
 """A model as a Hugging Face folder: config.json, model.safetensors and the tokenizer's files."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from torch import Tensor
 
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json, write_json
 from lmkiln.models.causal import CausalModel
 from lmkiln.models.families import build_model, config_from_hf, config_to_hf
+from lmkiln.ops.tensor_files import write_tensors
 from lmkiln.vocab.vocabulary import Vocabulary
 
 FORMAT = 1
 _WEIGHTS = "model.safetensors"
 
 
-def save_model(folder: Path, model: CausalModel, vocabulary: Vocabulary) -> None:
-    """Creates the folder in one move; later calls replace its weights in one move."""
+def save_model(
+    folder: Path,
+    model: CausalModel,
+    vocabulary: Vocabulary,
+    weights: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Creates the folder in one move; later calls replace its weights in one move.
+
+    `weights` stand in for the model's own, which may be sharded or changing.
+    """
+    views = model.hf_views(weights or model.state_dict())
     if folder.exists():
         with atomic(folder / _WEIGHTS) as draft:
-            _save_weights(draft, model)
+            write_tensors(draft, views)
         return
     token_ids = {
         "bos_token_id": vocabulary.boundary_id,
@@ -32,7 +43,7 @@ def save_model(folder: Path, model: CausalModel, vocabulary: Vocabulary) -> None
         draft.mkdir()
         write_json(draft / "config.json", config)
         vocabulary.save(draft)
-        _save_weights(draft / _WEIGHTS, model)
+        write_tensors(draft / _WEIGHTS, views)
 
 
 def load_model(folder: Path) -> tuple[CausalModel, Vocabulary]:
@@ -56,13 +67,3 @@ def load_model(folder: Path) -> tuple[CausalModel, Vocabulary]:
     except (OSError, SafetensorError) as error:
         raise UserError(f"{path}: cannot read the weights ({error}).") from error
     return model.eval(), vocabulary
-
-
-def _save_weights(path: Path, model: CausalModel) -> None:
-    views = model.hf_views(model.state_dict())
-    try:
-        save_file({name: view.contiguous() for name, view in views.items()}, path, {"format": "pt"})
-    except SafetensorError as error:
-        raise UserError(f"{path.parent}: cannot write the weights ({error}).") from error
-    # safetensors makes its files private, whatever the umask; the folder's mode follows the umask.
-    path.chmod(path.parent.stat().st_mode & 0o666)

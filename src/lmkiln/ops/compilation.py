@@ -35,7 +35,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 class TrainingCompiler:
-    """Compiles a model's `Compilable` parts for training steps alone.
+    """Compiles a model's `Compilable` parts, or else all of it, for training steps alone.
 
     Validation and sampling stay uncompiled: each of their shapes would cost another compilation.
     If compiling fails, it says so once and all parts run uncompiled.
@@ -43,9 +43,9 @@ class TrainingCompiler:
 
     def __init__(self, model: nn.Module) -> None:
         self.active = True
-        for part in model.modules():
-            if isinstance(part, Compilable):
-                part.forward = self._wrap(part)
+        parts: list[nn.Module] = [part for part in model.modules() if isinstance(part, Compilable)]
+        for part in parts or [model]:
+            part.forward = self._wrap(part)
 
     def _wrap(self, part: nn.Module) -> Callable[..., Any]:
         from torch._dynamo.exc import BackendCompilerFailed  # Importing the compiler takes seconds.
@@ -53,14 +53,14 @@ class TrainingCompiler:
         plain = part.forward
         compiled = torch.compile(plain, dynamic=False)
 
-        def forward(*arguments: Any) -> Any:
+        def forward(*arguments: Any, **keywords: Any) -> Any:
             if self.active and part.training:
                 try:
-                    return compiled(*arguments)
+                    return compiled(*arguments, **keywords)
                 except BackendCompilerFailed as error:
                     self.active = False
                     reason = str(error.inner_exception).strip().partition("\n")[0]
                     warn(f"Running uncompiled, which is slower: compiling failed ({reason}).")
-            return plain(*arguments)
+            return plain(*arguments, **keywords)
 
         return forward

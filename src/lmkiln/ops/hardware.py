@@ -8,7 +8,7 @@ import torch
 
 from lmkiln.errors import UserError
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
@@ -18,6 +18,13 @@ def choose_device(wanted: str = "auto") -> torch.device:
     if not present[wanted]:
         raise UserError(f'PyTorch finds no {wanted} device here. Leave the device at "auto".')
     return torch.device(wanted)
+
+
+def best_precision(device: torch.device) -> str:
+    if has_bf16(device):
+        return "bf16"
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return "fp16" if has_tensor_cores else "fp32"
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -65,8 +72,8 @@ def describe(device: torch.device) -> str:
 def nominal_flops(device: torch.device, precision: str) -> float:
     """Roughly the matmul rate, in FLOP/s, for choices that must not use a timer."""
     if device.type == "cpu":
-        return torch.get_num_threads() * (8e10 if precision == "fp32" else 3e11)
-    return 2e14 if device.type == "cuda" and precision == "bf16" else 1e13
+        return 1.6e11 if precision == "fp32" else 6e11  # Of two cores.
+    return 2e14 if device.type == "cuda" and precision != "fp32" else 1e13
 
 
 def measure_flops(device: torch.device, precision: str, size: int, repeats: int = 5) -> float:

@@ -25,7 +25,10 @@ class OutputLayer(nn.Linear):
         """The summed loss of [..., W] states against [...] targets."""
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
         logits_a_chunk = 2**21 if hidden.device.type == "cpu" else 2**28  # A CPU's fit its cache.
-        chunks = -(-len(targets) // max(_FEWEST_ROWS, logits_a_chunk // self.out_features))
+        rows = max(_FEWEST_ROWS, logits_a_chunk // self.out_features)
+        if matmul_dtype(hidden) == torch.float16:  # A chunk's summed gradient must stay in range.
+            rows = min(rows, 2048)
+        chunks = -(-len(targets) // rows)
         return _ChunkedLoss.apply(
             hidden, self.weight, targets, chunks, self.softmax, torch.is_grad_enabled()
         )

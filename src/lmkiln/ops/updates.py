@@ -35,28 +35,28 @@ def adamw(
     gradients: list[Tensor],
     means: list[Tensor],
     squares: list[Tensor],
+    steps: list[Tensor],
     *,
-    step: int,
     lr: float,
     betas: tuple[float, float],
     eps: float,
     weight_decay: float,
-    clip_scale: float,
+    gradient_scale: float,
 ) -> None:
     """PyTorch's fused kernel. `torch.optim` would first spend 2 s importing the compiler."""
     device = weights[0].device
     divisor = None
-    if clip_scale < 1 and device.type == "mps":  # Its kernel takes no scale.
-        torch._foreach_mul_(gradients, clip_scale)
-    elif clip_scale < 1:
-        divisor = torch.full((), 1 / clip_scale, device=device)
+    if gradient_scale != 1 and device.type == "mps":  # Its kernel takes no scale.
+        torch._foreach_mul_(gradients, gradient_scale)
+    elif gradient_scale != 1:
+        divisor = torch.full((), 1 / gradient_scale, device=device)
     torch._fused_adamw_(
         weights,
         gradients,
         means,
         squares,
         [],
-        [torch.full((), float(step), device=device)] * len(weights),
+        steps,
         lr=lr,
         beta1=betas[0],
         beta2=betas[1],

@@ -21,8 +21,9 @@ from lmkiln.store.tokens import Tokens, open_store, write_store
 from lmkiln.tasks.causal import CausalTask, OrderedWindows
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
-from lmkiln.train.batches import Batches
+from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.config import TrainSettings
+from lmkiln.train.replica import Replica
 from lmkiln.vocab.vocabulary import Vocabulary
 
 
@@ -93,9 +94,13 @@ class LanguageModel:
             )
         config, task = self._model.config, CausalTask(tokens)
         rows = costs.rows_that_fit(config, self._backend)
-        batches = Batches(OrderedWindows(tokens, config.context), rows, rows)
-        loss = task.evaluate(self._model, batches, self._backend)
-        counts = {"tokens": task.tokens(loss), "bytes": tokens.bytes, "documents": tokens.documents}
+        batches = SeekableBatches(OrderedWindows(tokens, config.context), rows).whole(rows)
+        loss = task.evaluate(Replica(self._model, self._backend), batches)
+        counts = {
+            "tokens": loss.counts["tokens"],
+            "bytes": tokens.bytes,
+            "documents": tokens.documents,
+        }
         return task.metrics(loss) | counts
 
 

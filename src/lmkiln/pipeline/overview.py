@@ -6,24 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from lmkiln.models.causal import CausalModel
-from lmkiln.pipeline.plan import Plan
-from lmkiln.pipeline.run_folder import RunFolder
+from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.store.tokens import TokenStore
 from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
-from lmkiln.train.optimizers import parameter_kinds
+from lmkiln.train.parameters import parameter_kinds
 
 
 def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backend) -> None:
-    recipe, config, train = plan.recipe, plan.config, store.parts["train"]
+    recipe, config, train = plan.recipe, model.config, store.parts["train"]
     total = sum(weight.numel() for weight in model.parameters())
-    hidden = sum(weight.numel() for weight in parameter_kinds(model)["matrix"])
-    tokens = plan.steps * plan.batch_size * config.context
-    passes = math.ceil(plan.batch_size / plan.micro_batch)
+    hidden = sum(weight.numel() for weight in parameter_kinds(model)["matrix"].values())
+    rows = recipe.train.batch_size or 1
+    tokens = plan.steps * rows * config.context
+    passes = math.ceil(rows / backend.ranks.size / (recipe.train.micro_batch or rows))
     about = f"{recipe.budget.minutes:g} min: about " if recipe.budget.minutes else ""
     lines = {
         "Data": f"{len(train):,} tokens in {train.documents:,} document(s)",
-        "Validation": _validation(plan, store),
+        "Validation": _validation(plan, store, config.context),
         "Vocabulary": f"{len(store.vocabulary):,} tokens ({recipe.vocab.kind}), "
         f"{train.bytes / len(train):.2f} bytes a token",
         "Model": f"{config.model_type}, {config.layers} layers, width {config.width}, "
@@ -31,7 +31,7 @@ def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backen
         "Parameters": f"{total:,}, of which {hidden:,} are in the blocks' matrices",
         "Budget": f"{about}{plan.steps:,} steps, {tokens:,} tokens, "
         f"{tokens / len(train):.2f} epochs",
-        "Step": f"{plan.batch_size} rows{f' in {passes} passes' if passes > 1 else ''}, "
+        "Step": f"{rows} rows{f' in {passes} passes' if passes > 1 else ''}, "
         f"{recipe.optimizer.name} at {recipe.optimizer.lr:g}, {recipe.schedule.name} schedule",
         "Hardware": f"{backend}, "
         + ("compiled (the first step takes longer)" if recipe.train.compile else "not compiled"),
@@ -48,11 +48,11 @@ def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backen
             warn(f"{part.unknown:,} character(s) of the {name} part are not in the vocabulary.")
 
 
-def _validation(plan: Plan, store: TokenStore) -> str:
+def _validation(plan: Plan, store: TokenStore, context: int) -> str:
     if (held := store.parts.get("validation")) is None:
         return "none"
-    line = f"{len(held):,} tokens, scored {plan.validations} time(s)"
-    if (scored := plan.validation_rows * plan.config.context) < len(held):
+    line = f"{len(held):,} tokens, scored {plan.recipe.train.validations} time(s)"
+    if (scored := plan.validation_rows * context) < len(held):
         line += f" on a fixed sample of {scored:,}, to save time"
     return line
 

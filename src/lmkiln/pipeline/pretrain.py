@@ -1,5 +1,6 @@
 """`lmkiln.pretrain`: checks all that can be checked without torch, then trains."""
 
+import functools
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -7,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmkiln.pipeline.recipe import DEFAULT, DataSettings, read_recipe
+from lmkiln.errors import UserError
+from lmkiln.pipeline.launcher import launch
+from lmkiln.pipeline.recipe import DEFAULT, DataSettings, Recipe, read_recipe
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import Data, find_files
-from lmkiln.store.prepare import Sources, survey
+from lmkiln.store.prepare import Sources
 from lmkiln.terminal import say, warn
 
 
@@ -46,11 +49,14 @@ def pretrain(
     dropout: float | None = None,
     seed: int | None = None,
     precision: str | None = None,
+    devices: int | None = None,
+    save_every: int | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> Run:
     """Trains a language model on `data`: a file, a folder, a glob, or a list of them.
 
     The keywords are the flags of `lmkiln train`; `set` maps `"section.key"` to a value.
+    The same call again resumes the run, or returns it if it has finished.
     Raises `lmkiln.UserError` for bad data or settings, before anything is written to `out`.
     """
     started = time.monotonic()
@@ -69,16 +75,23 @@ def pretrain(
         "dropout": dropout,
         "seed": seed,
         "precision": precision,
+        "devices": devices,
+        "save_every": save_every,
     }
     settings = read_recipe(recipe, flags, set or {})
     folder = RunFolder(Path(out).expanduser())
-    folder.check_free()
-    sources = _sources(data, val, settings.data)
-    found = survey(sources)
+    folder.check_usable()
+    work = functools.partial(_train, settings, _sources(data, val, settings.data), folder, started)
+    count, launched = settings.train.devices, os.environ.get("WORLD_SIZE")
+    if count and launched and count != int(launched):
+        raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
+    return Run(folder.path, launch(work, count) if count and count > 1 and not launched else work())
 
-    from lmkiln.pipeline.training import train  # Imports torch, which takes seconds.
 
-    return Run(folder.path, train(settings, sources, found, folder, started))
+def _train(recipe: Recipe, sources: Sources, folder: RunFolder, started: float) -> dict[str, Any]:
+    from lmkiln.pipeline.training import train  # Imports torch, which a launcher does not need.
+
+    return train(recipe, sources, folder, started)
 
 
 def _sources(data: Data, val: Data | None, settings: DataSettings) -> Sources:

@@ -2,10 +2,11 @@
 user's file, the flags, `--set`.
 """
 
+import operator
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,13 @@ from lmkiln import settings
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
 from lmkiln.settings import BelowOne, Count
-from lmkiln.train.config import Budget, OptimizerSettings, ScheduleSettings, TrainSettings
+from lmkiln.train.config import (
+    Budget,
+    CheckpointSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    TrainSettings,
+)
 
 DEFAULT = "causal"
 RECORD = "run"  # The table of a run's config.toml that holds facts instead of settings.
@@ -33,7 +40,9 @@ _FLAGS = {
     "batch_size": "train.batch_size",
     "seed": "train.seed",
     "precision": "train.precision",
+    "devices": "train.devices",
     "lr": "optimizer.lr",
+    "save_every": "checkpoint.every",
 }
 
 
@@ -71,16 +80,17 @@ class Recipe:
     train: TrainSettings = field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
 
 
-_Layer = dict[str, tuple[Any, str]]  # For each dotted key, its value and where it was set.
+Layer = dict[str, tuple[Any, str]]  # For each dotted key, its value and where it was set.
 
 
 def read_recipe(
     name: str | os.PathLike[str], flags: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> Recipe:
     """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys."""
-    given: _Layer = {
+    given: Layer = {
         _FLAGS[key]: (
             read_json(Path(value)) if key == "model_config" else value,
             settings.flag(key),
@@ -89,8 +99,16 @@ def read_recipe(
         if value is not None
     }
     given |= {key: (value, f"--set {key}") for key, value in overrides.items()}
-    merged: _Layer = {}
-    for layer in (_read_file(DEFAULT), _read_file(os.fspath(name)), given):
+    return merge([_read_file(DEFAULT), _read_file(os.fspath(name)), given])
+
+
+def recipe_from_tables(tables: Mapping[str, Any], source: str) -> Recipe:
+    return merge([_layer(tables, source)])
+
+
+def merge(layers: Iterable[Layer]) -> Recipe:
+    merged: Layer = {}
+    for layer in layers:
         if budgets := [where for key, (_, where) in layer.items() if _is_budget(key)]:
             if len(budgets) > 1:
                 raise UserError(f"{' and '.join(budgets)}: give only one budget.")
@@ -100,8 +118,36 @@ def read_recipe(
     for key, (value, where) in merged.items():
         settings.check_key(Recipe, key, where)
         section, _, setting = key.partition(".")
-        tables.setdefault(section, {})[setting] = value
-    return settings.decode(Recipe, tables, where=lambda key: merged[key][1])
+        tables.setdefault(section, {})[setting] = _without_nulls(value)
+    recipe = settings.decode(Recipe, tables, where=lambda key: merged[key][1])
+    if not any(vars(recipe.budget).values()):
+        raise UserError("The budget is unset. Give steps, epochs, tokens or minutes.")
+    if recipe.schedule.units == "run" and (recipe.schedule.warmup or 0) > 1:
+        raise UserError(
+            f"{merged['schedule.warmup'][1]}: expected a share of the run, from 0 to 1. "
+            'To count in steps, set schedule.unit to "steps".'
+        )
+    return recipe
+
+
+def dotted(recipe: Recipe) -> dict[str, Any]:
+    return {key: operator.attrgetter(key)(recipe) for key in settings.keys(Recipe)}
+
+
+def with_settings(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    for key, value in changes.items():
+        section, _, setting = key.partition(".")
+        recipe = replace(recipe, **{section: replace(getattr(recipe, section), **{setting: value})})
+    return recipe
+
+
+def _without_nulls(value: Any) -> Any:
+    """A config.json has them, and TOML cannot."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and None in value:
+        return [item for item in value if item is not None]
+    return value
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -119,7 +165,7 @@ def _is_budget(key: str) -> bool:
     return key.startswith("budget.") and key in _FLAGS.values()
 
 
-def _read_file(name: str) -> _Layer:
+def _read_file(name: str) -> Layer:
     folder = resources.files(__package__) / "recipes"
     built_in = {entry.name.removesuffix(".toml"): entry for entry in folder.iterdir()}
     if name not in built_in and not os.path.isfile(name):
@@ -130,7 +176,11 @@ def _read_file(name: str) -> _Layer:
         raise UserError(f"{name}: cannot be read as TOML ({error}).") from error
     if isinstance(record := tables.get(RECORD), dict) and "format" in record:
         del tables[RECORD]
-    return {key: (value, f"{name}, {key}") for key, value in _flatten(tables)}
+    return _layer(tables, name)
+
+
+def _layer(tables: Mapping[str, Any], source: str) -> Layer:
+    return {key: (value, f"{source}, {key}") for key, value in _flatten(tables)}
 
 
 def _flatten(tables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,20 +1,46 @@
 """The folder that a run writes, and its format."""
 
 import os
-from collections.abc import Mapping
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from lmkiln.errors import UserError
-from lmkiln.files import write_text
-from lmkiln.pipeline.recipe import RECORD, Recipe
+from lmkiln.files import read_json, write_json, write_text
+from lmkiln.pipeline.recipe import RECORD, Recipe, recipe_from_tables
+from lmkiln.readers.corpus import fingerprint
 from lmkiln.readers.paths import OUTPUT_MARKER
 from lmkiln.settings import encode
 
 FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is decided once, when a run begins."""
+
+    recipe: Recipe  # With its automatic settings resolved.
+    steps: int  # An estimate, where the budget is in minutes.
+    seconds: float = 0.0  # The whole time, where the budget is in minutes.
+    validation_rows: int = 0  # The most that a validation scores; 0 is all.
+    epoch_steps: int = 0  # Where they had to be counted.
+
+    @property
+    def horizon(self) -> str:
+        return f"{self.seconds} seconds" if self.seconds else f"{self.steps} steps"
+
+
+@dataclass(frozen=True)
+class Record:
+    plan: Plan
+    given: Recipe  # As the user gave it.
+    data: Mapping[str, str]  # A fingerprint for each thing trained on, in order.
 
 
 @dataclass(frozen=True)
@@ -26,8 +52,16 @@ class RunFolder:
         return self.path / "config.toml"
 
     @property
+    def vocabulary(self) -> Path:
+        return self.path / "vocabulary"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
 
     @property
     def metrics(self) -> Path:
@@ -41,12 +75,20 @@ class RunFolder:
     def summary(self) -> Path:
         return self.path / "summary.json"
 
-    def check_free(self) -> None:
-        """Refuses a path that holds anything, or that cannot be written. Changes nothing."""
+    @property
+    def is_run(self) -> bool:
+        """By its marker, or by its config where a copy has left hidden files behind."""
+        names = {path.name for path in self.path.glob("*")}
+        return OUTPUT_MARKER in names or {"config.toml", "data.json", "checkpoints"} <= names
+
+    def check_usable(self) -> None:
+        """Refuses a path that holds anything but a run, or cannot be made. Changes nothing."""
+        if self.is_run:
+            return
         if self.path.is_dir() and (entries := sorted(self.path.iterdir())):
-            held = "a run" if (self.path / OUTPUT_MARKER).exists() else entries[0].name
             raise UserError(
-                f"--out {self.path}: already holds {held}. Choose a new or empty folder."
+                f"{self.path}: already holds {entries[0].name}, and is not a run. "
+                "Choose a new or empty folder for --out."
             )
         existing = next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
         if not existing.is_dir():
@@ -54,10 +96,54 @@ class RunFolder:
         if not os.access(existing, os.W_OK | os.X_OK):
             raise UserError(f"--out {self.path}: {existing} is not writable. Choose another path.")
 
-    def create(self, recipe: Recipe, record: Mapping[str, Any]) -> None:
-        self.check_free()  # Preparing the data may have taken long.
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder if need be. The system frees the lock however the process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / OUTPUT_MARKER).touch(exist_ok=False)  # Of two processes, one fails here.
-        write_text(
-            self.config, tomli_w.dumps({RECORD: {"format": FORMAT, **record}} | encode(recipe))
-        )
+        with (self.path / OUTPUT_MARKER).open("a") as marker:
+            try:
+                _lock(marker.fileno())
+            except (BlockingIOError, PermissionError) as error:
+                raise UserError(
+                    f"{self.path}: another process is training this run. "
+                    "Wait for it, stop it, or choose another --out."
+                ) from error
+            yield
+
+    def write(self, record: Record) -> None:
+        """config.toml comes last: with it, the run exists."""
+        write_json(self.path / "data.json", record.data)
+        facts = {"format": FORMAT, "lmkiln": version("lmkiln"), **encode(record.plan)}
+        settings = facts.pop("recipe")
+        facts |= {
+            "data_fingerprint": fingerprint(record.data.values()),
+            "given": encode(record.given),
+        }
+        write_text(self.config, tomli_w.dumps(settings | {RECORD: facts}))
+
+    def read(self) -> Record:
+        try:
+            tables = tomllib.loads(self.config.read_text(encoding="utf-8"))
+            facts = tables.pop(RECORD)
+            if facts["format"] != FORMAT:
+                raise UserError(
+                    f"{self.path}: a later version of lmkiln wrote this. Upgrade lmkiln."
+                )
+            numbers = (facts[key] for key in ("steps", "seconds", "validation_rows", "epoch_steps"))
+            plan = Plan(recipe_from_tables(tables, str(self.config)), *numbers)
+            given = recipe_from_tables(facts["given"], str(self.config))
+        except (ValueError, KeyError) as error:
+            raise UserError(f"{self.config}: damaged, or not a run's ({error}).") from error
+        return Record(plan, given, read_json(self.path / "data.json"))
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Unlike flock, this is not inherited by DataLoader workers, which may outlive a killed run.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -3,9 +3,10 @@
 docs/sizing.md states the rule and how it was checked. It is arithmetic alone.
 """
 
-import dataclasses
 import math
+from dataclasses import replace
 
+from lmkiln.pipeline.recipe import Recipe
 from lmkiln.train.config import OptimizerSettings
 
 # Layers and width. A narrower model than the first would not be much quicker.
@@ -55,7 +56,18 @@ def vocab_size(width: int, corpus_bytes: int) -> int:
     return max(512, _power_of_two(min(32 * width, corpus_bytes / 200)))
 
 
-def rates(given: OptimizerSettings, width: int, steps: int, epochs: float) -> OptimizerSettings:
+def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:
+    """Fills in the optimizer and the warm-up."""
+    schedule = recipe.schedule
+    if schedule.warmup is None and schedule.units == "run":
+        # Muon's updates have a fixed size from the first step, so it needs little.
+        schedule = replace(schedule, warmup=0.01 if recipe.optimizer.name == "muon" else 0.05)
+    return replace(
+        recipe, optimizer=_rates(recipe.optimizer, width, steps, epochs), schedule=schedule
+    )
+
+
+def _rates(given: OptimizerSettings, width: int, steps: int, epochs: float) -> OptimizerSettings:
     """Fills in what is unset. A given `lr` moves the other rates with it."""
     if given.name == "muon":
         lr = given.lr or 0.02
@@ -65,7 +77,7 @@ def rates(given: OptimizerSettings, width: int, steps: int, epochs: float) -> Op
     else:
         lr = embedding_lr = head_lr = given.lr or _rounded(0.4 / width)
         betas, weight_decay = (0.9, 0.95), 0.1
-    return dataclasses.replace(
+    return replace(
         given,
         lr=lr,
         embedding_lr=given.embedding_lr or _rounded(embedding_lr, digits=6),
@@ -73,11 +85,6 @@ def rates(given: OptimizerSettings, width: int, steps: int, epochs: float) -> Op
         betas=given.betas or betas,
         weight_decay=_rounded(weight_decay) if given.weight_decay is None else given.weight_decay,
     )
-
-
-def warmup(optimizer: str) -> float:
-    """Muon's updates have a fixed size from the first step, so it needs little."""
-    return 0.01 if optimizer == "muon" else 0.05
 
 
 def _power_of_two(value: float) -> int:

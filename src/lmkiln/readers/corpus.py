@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,14 +33,18 @@ class Corpus:
         more = len(self.files) - 1
         return f"{self.files[0]} and {more} more" if more else str(self.files[0])
 
-    def fingerprint(self) -> str:
-        """Changes with the files' content and with how they are read, but not with their place."""
-        digest = hashlib.sha256(json.dumps(self.text_field).encode())
+    def digests(self) -> dict[Path, str]:
+        """Each changes with a file's content and with how it is read, but not with its place."""
+        digests = {}
         for path in self.files:
-            digest.update(b"jsonl" if _is_jsonl(path) else b"text")
+            reading = f"jsonl {self.text_field}" if _is_jsonl(path) else "text"
             with path.open("rb") as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").digest())
-        return digest.hexdigest()
+                digests[path] = f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {reading}"
+        return digests
+
+
+def fingerprint(parts: Iterable[object]) -> str:
+    return hashlib.sha256(json.dumps(list(parts)).encode()).hexdigest()
 
 
 def _is_jsonl(path: Path) -> bool:

@@ -1,18 +1,22 @@
 """The order of examples: a pure function of seed and position, in constant time and memory."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 _ROUNDS = 6
 
 
-def shuffled(positions: range, size: int, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def shuffled(
+    positions: Sequence[int], size: int, seed: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The epoch and the example at each position. Each epoch holds each of `size` examples once.
 
     An epoch's order is a Feistel network over the next power of four. A result that falls outside
     `size` is fed through again, which keeps the mapping one to one.
     """
-    epochs, places = np.divmod(np.arange(positions.start, positions.stop, positions.step), size)
+    epochs, places = np.divmod(np.array(positions, dtype=np.int64), size)
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = _mix(noise(epochs, seed) + np.arange(_ROUNDS, dtype=np.uint64)[:, None])

@@ -1,21 +1,21 @@
-"""From files to a token store, in two stages that are cached under a hash of all they depend on.
+"""From files to a token store, in three stages that are cached under a hash of all they depend on.
 
 The survey comes first, because the size of the corpus has a say in the size of the vocabulary.
 """
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, write_text
-from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.corpus import Corpus, fingerprint
 from lmkiln.readers.passages import Passage
 from lmkiln.store.split import Split, choose_split, take_census
 from lmkiln.store.tokens import FORMAT, TokenStore, open_store, pieces, write_store
@@ -34,10 +34,17 @@ class Sources:
     validation: Corpus | None = None
     held_out: float | None = None  # The share of `train` to validate on, where there is no other.
 
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """What identifies each file and its part."""
+        held = self.validation.digests() if self.validation else {}
+        files = {str(path): digest for path, digest in self.train.digests().items()}
+        return files | {f"--val {path}": f"{digest} held out" for path, digest in held.items()}
+
 
 @dataclass(frozen=True)
 class Survey:
-    fingerprint: str
+    key: str
     characters: int
     bytes: int
     split: Split
@@ -46,23 +53,39 @@ class Survey:
 def survey(sources: Sources) -> Survey:
     """Reads every record, so that a bad one is found before any work is done."""
     share = 0.0 if sources.validation else sources.held_out
-    corpora = [corpus.fingerprint() for corpus in (sources.train, sources.validation) if corpus]
-    fingerprint = hashlib.sha256(repr((corpora, share)).encode()).hexdigest()
-    path = _folder(fingerprint) / "survey.json"
+    key = fingerprint([*sources.files.values(), share])
+    path = _folder(key) / "survey.json"
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=Survey)
     census = take_census(sources.train)
     if sources.validation:
         take_census(sources.validation)
-    found = Survey(fingerprint, census.characters, census.bytes, choose_split(census, share))
+    found = Survey(key, census.characters, census.bytes, choose_split(census, share))
     with _writing(path):
         write_text(path, msgspec.json.encode(found).decode())
     return found
 
 
-def tokenize(sources: Sources, found: Survey, kind: str, size: int | None) -> TokenStore:
-    """The store, with a vocabulary of `kind` and at most `size` tokens from its training part."""
-    folder = _folder(found.fingerprint) / f"{kind}-{size or 'all'}"
+def build_vocabulary(sources: Sources, found: Survey, kind: str, size: int | None) -> Vocabulary:
+    """A vocabulary of `kind` and at most `size` tokens, from the training part."""
+    folder = _folder(found.key) / f"{kind}-{size or 'all'}"
+    with suppress(UserError):
+        return Vocabulary.load(folder)
+    text = found.split.read(sources.train, "train")
+    if kind == "char":
+        vocabulary = build_characters((passage.text for passage in text), size)
+    else:
+        assert size is not None
+        say(f"Learning a vocabulary of up to {size:,} tokens.")
+        share = min(size * _SAMPLE_A_TOKEN, _LARGEST_SAMPLE) / found.characters
+        vocabulary = build_bpe(_sample(text, share), size)
+    with _writing(folder / "tokenizer.json"):
+        vocabulary.save(folder)
+    return vocabulary
+
+
+def tokenize(sources: Sources, found: Survey, vocabulary: Vocabulary) -> TokenStore:
+    folder = _folder(found.key) / f"tokens-{fingerprint([vocabulary.to_json()])[:16]}"
     if folder.exists():
         try:
             return open_store(folder)
@@ -70,8 +93,6 @@ def tokenize(sources: Sources, found: Survey, kind: str, size: int | None) -> To
             warn(f"The cached tokens are damaged and will be made again. {error}")
             shutil.rmtree(folder)
     say(f"Tokenizing {found.characters:,} characters.")
-    text = found.split.read(sources.train, "train")
-    vocabulary = _build_vocabulary(text, found.characters, kind, size)
     parts: dict[str, Iterable[Passage]] = {"train": found.split.read(sources.train, "train")}
     if sources.validation:
         parts["validation"] = sources.validation
@@ -83,10 +104,10 @@ def tokenize(sources: Sources, found: Survey, kind: str, size: int | None) -> To
     return open_store(folder)
 
 
-def _folder(fingerprint: str) -> Path:
+def _folder(key: str) -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(os.environ.get("LMKILN_CACHE") or shared / "lmkiln")
-    return cache / f"stores-{FORMAT}" / fingerprint[:32]
+    return cache / f"stores-{FORMAT}" / key[:32]
 
 
 @contextmanager
@@ -100,15 +121,6 @@ def _writing(path: Path) -> Iterator[None]:
                 f"{path.parent}: cannot write the token store ({error.strerror}). "
                 "Set LMKILN_CACHE to a folder with room for it."
             ) from error
-
-
-def _build_vocabulary(
-    text: Iterable[Passage], characters: int, kind: str, size: int | None
-) -> Vocabulary:
-    if kind == "char":
-        return build_characters((passage.text for passage in text), size)
-    assert size is not None
-    return build_bpe(_sample(text, min(size * _SAMPLE_A_TOKEN, _LARGEST_SAMPLE) / characters), size)
 
 
 def _sample(text: Iterable[Passage], share: float) -> Iterator[str]:

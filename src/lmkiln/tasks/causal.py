@@ -1,7 +1,7 @@
 """Predicting the next token, in windows over packed documents."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class ShuffledWindows:
     def __len__(self) -> int:
         return math.ceil(len(self.tokens) / self.context)
 
-    def batch(self, positions: range) -> Window:
+    def batch(self, positions: Sequence[int]) -> Window:
         epochs, windows = shuffled(positions, len(self), self.seed)
         cuts = (noise(epochs, self.seed) % np.uint64(len(self.tokens))).astype(np.int64)
         places = (cuts + windows * self.context)[:, None] + np.arange(self.context + 1)
@@ -58,7 +58,7 @@ class OrderedWindows:
     def __len__(self) -> int:
         return min(self.whole, self.limit or self.whole)
 
-    def batch(self, positions: range) -> Window:
+    def batch(self, positions: Sequence[int]) -> Window:
         windows = np.array(positions) * self.whole // len(self)
         places = windows[:, None] * self.context + np.arange(self.context + 1)
         rows = torch.from_numpy(self.tokens.ids.take(places, mode="clip").astype(np.int64))
@@ -73,13 +73,10 @@ class CausalTask(Task[Window]):
         self._tokens_a_byte = len(tokens) / max(1, tokens.bytes)
 
     def counts(self, batch: Window) -> Mapping[str, int]:
-        return {"next_token": int((batch.targets != IGNORED).sum())}
+        return {"tokens": int((batch.targets != IGNORED).sum())}
 
     def sums(self, model: nn.Module, batch: Window, device: torch.device) -> Mapping[str, Tensor]:
-        return {"next_token": model(batch.ids.to(device), batch.targets.to(device))}
-
-    def tokens(self, loss: Loss) -> int:
-        return loss["next_token"].items
+        return {"tokens": model(batch.ids.to(device), batch.targets.to(device))}
 
     def metrics(self, loss: Loss) -> dict[str, float]:
         """Bits per byte is exact over all the tokens, and an estimate over some of them."""

@@ -1,36 +1,83 @@
-"""Cuts examples into steps and micro-batches. A step's rows depend on its number alone."""
+"""Cuts examples into steps, ranks and micro-batches. A step's rows depend on its number alone."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from lmkiln.train.progress import Stateful
+from lmkiln.train.ranks import Ranks
 
 Batch_co = TypeVar("Batch_co", covariant=True)
+Batch = TypeVar("Batch")
+Row = TypeVar("Row")
+
+
+class MicroBatch(NamedTuple, Generic[Batch_co]):
+    batch: Batch_co
+    real: bool = True  # A rank that has run out of rows keeps in step with ones that count nothing.
+
+
+class Batches(Stateful, Generic[Batch_co]):
+    """The source of one rank's micro-batches."""
+
+    def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Batch_co]]:
+        """Steps are asked for in order, and one may be asked for again in smaller parts."""
+        raise NotImplementedError
+
+    def epochs_after(self, steps: int) -> float:
+        raise NotImplementedError
+
+    def whole(self, micro_batch: int) -> Iterator[MicroBatch[Batch_co]]:
+        """Every example once, over all ranks."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Ends any worker processes."""
 
 
 class Examples(Protocol[Batch_co]):
     def __len__(self) -> int:
         """Examples in an epoch."""
 
-    def batch(self, positions: range) -> Batch_co:
+    def batch(self, positions: Sequence[int]) -> Batch_co:
         """Positions count on from one epoch to the next."""
 
 
-@dataclass(frozen=True)
-class Batches(Generic[Batch_co]):
+@dataclass
+class SeekableBatches(Batches[Batch_co]):
+    """Every step is full: one may end an epoch and begin the next."""
+
     examples: Examples[Batch_co]
     batch_size: int
-    micro_batch: int
+    ranks: Ranks = field(default_factory=Ranks)
 
-    def at(self, step: int) -> list[Batch_co]:
-        return list(self._split(range(step * self.batch_size, (step + 1) * self.batch_size)))
+    def positions(self, step: int) -> range:
+        return range(step * self.batch_size, (step + 1) * self.batch_size)
+
+    def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Batch_co]]:
+        return list(self._parts(self.positions(step), micro_batch))
 
     def epochs_after(self, steps: int) -> float:
-        return steps * self.batch_size / len(self.examples)
+        return self.positions(steps).start / len(self.examples)
 
-    def __iter__(self) -> Iterator[Batch_co]:
-        """Every example once."""
-        return self._split(range(len(self.examples)))
+    def whole(self, micro_batch: int) -> Iterator[MicroBatch[Batch_co]]:
+        return self._parts(range(len(self.examples)), micro_batch)
 
-    def _split(self, positions: range) -> Iterator[Batch_co]:
-        for start in range(0, len(positions), self.micro_batch):
-            yield self.examples.batch(positions[start : start + self.micro_batch])
+    def _parts(self, positions: range, micro_batch: int) -> Iterator[MicroBatch[Batch_co]]:
+        share = self.ranks.share(len(positions))
+        most = -(-len(positions) // self.ranks.size)
+        own = positions[share.start : share.stop]
+        return micro_batches(own, most, micro_batch, positions[:2], self.examples.batch)
+
+
+def micro_batches(
+    own: Sequence[Row],
+    most: int,
+    micro_batch: int,
+    filler: Sequence[Row],
+    collate: Callable[[Sequence[Row]], Batch],
+) -> Iterator[MicroBatch[Batch]]:
+    """As many as the rank with the `most` rows has: under FSDP2, all take part in every pass."""
+    for start in range(0, most, micro_batch):
+        rows = own[start : start + micro_batch]
+        yield MicroBatch(collate(rows or filler[:micro_batch]), real=bool(rows))

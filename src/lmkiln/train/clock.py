@@ -1,30 +1,39 @@
 """Clocks tell how much of the run each step stands for, by counting steps or by a deadline."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from lmkiln.train.progress import Progress
+from lmkiln.train.progress import Progress, Timing
+from lmkiln.train.ranks import Ranks
 
 
 class Span(NamedTuple):
-    """A step's stretch of the run, which goes from 0 to 1."""
+    """A step's stretch of the run, which goes from 0 to 1; or of its steps, epochs or tokens."""
 
     start: float
     end: float
 
+    def crosses_whole(self, times: float = 1) -> bool:
+        """Whether `times` the position passes a whole number, or reaches one at the end."""
+        return int(self.start * times + 1e-9) < int(self.end * times + 1e-9)
+
 
 class Clock(Protocol):
-    def next_span(self, progress: Progress) -> Span: ...
+    def next_span(self, progress: Progress, timing: Timing) -> Span: ...
+
+    def share_used(self, progress: Progress, timing: Timing) -> float:
+        """Places a run that began under another budget in this one."""
 
 
 @dataclass(frozen=True)
 class StepClock:
     steps: int
 
-    def next_span(self, progress: Progress) -> Span:
+    def next_span(self, progress: Progress, timing: Timing) -> Span:
         return Span(progress.step / self.steps, (progress.step + 1) / self.steps)
+
+    def share_used(self, progress: Progress, timing: Timing) -> float:
+        return progress.step / self.steps
 
 
 @dataclass(frozen=True)
@@ -34,16 +43,19 @@ class DeadlineClock:
     So the schedule never goes back, and is complete at the deadline whatever happens to the speed.
     """
 
-    deadline: float
+    seconds: float
     expected_steps: int
     validation_steps: float  # What a validation should cost, in steps, until one has been timed.
-    now: Callable[[], float] = time.monotonic
+    ranks: Ranks = field(default_factory=Ranks)
 
-    def next_span(self, progress: Progress) -> Span:
-        left = self.deadline - self.now()
-        if pace := progress.pace:
-            steps = (left - (progress.validation_seconds or self.validation_steps * pace)) / pace
+    def next_span(self, progress: Progress, timing: Timing) -> Span:
+        left, start = self.seconds - timing.elapsed, progress.done
+        if pace := timing.pace:
+            steps = (left - (timing.last_validation or self.validation_steps * pace)) / pace
         else:
-            steps = max(self.expected_steps, 3) if left > 0 else 1
-        start = progress.done
-        return Span(start, 1.0 if steps < 1.5 else start + (1 - start) / steps)
+            steps = max((1 - start) * self.expected_steps, 3) if left > 0 else 1
+        (end,) = self.ranks.max(1.0 if steps < 1.5 else start + (1 - start) / steps)
+        return Span(start, end)
+
+    def share_used(self, progress: Progress, timing: Timing) -> float:
+        return min(0.99, timing.elapsed / self.seconds)

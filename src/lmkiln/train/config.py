@@ -1,9 +1,9 @@
-"""The settings of training. A value of None is chosen by the pipeline's sizing rule."""
+"""The settings of training. A value of None is chosen by the pipeline."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from lmkiln.settings import Betas, Count, Natural, NonNegative, Positive, Share
+from lmkiln.settings import BelowOne, Betas, Count, Natural, NonNegative, Positive, Share
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,27 @@ class Budget:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    batch_size: Count | None = None  # Rows a step.
+    batch_size: Count | None = None  # Rows a step, over all ranks.
     micro_batch: Count | None = None  # Rows a forward pass.
     validations: Count | None = None  # Spread evenly; the last is at the end.
+    patience: Count | None = None  # Validations without a new lowest loss that finish the run.
     clip: NonNegative = 1.0  # The largest gradient norm; 0 does not clip.
     seed: Natural = 0
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool | None = None
+    devices: Count | None = None  # Local processes to start.
+    shard: bool = False  # FSDP2, instead of DDP.
+    activation_checkpointing: bool = False
+    wandb: str | None = None  # A Weights & Biases project to log to.
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every: Count | None = None  # Steps. Unset, by the clock.
+    keep: Count = 2  # The newest; the best, and the last before the decay, are kept besides.
+    every_epoch: bool = False  # Also saves and keeps one at the end of each epoch.
+    background: bool = True
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,7 @@ class OptimizerSettings:
     lr: Positive | None = None  # Of the hidden matrices.
     embedding_lr: Positive | None = None
     head_lr: Positive | None = None  # Also of gains, biases, and embeddings where the head is tied.
-    momentum: Share = 0.9  # Muon's.
+    momentum: BelowOne = 0.9  # Muon's.
     betas: Betas | None = None
     eps: Positive = 1e-8
     weight_decay: NonNegative | None = None  # Of the hidden matrices.
@@ -42,7 +55,21 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    name: Literal["wsd", "cosine"] = "wsd"
-    warmup: Share | None = None  # Of the run.
-    decay: Share = 0.7  # Of the run; for wsd.
-    floor: Share = 0.0  # The last rate, over the peak.
+    name: Literal["wsd", "cosine", "linear", "constant", "token_cosine", "ramp"] = "wsd"
+    unit: Literal["run", "steps", "epochs", "tokens"] | None = None  # Of the next three.
+    warmup: NonNegative | None = None
+    length: Positive | None = None  # Where the floor is reached. Unset, at the end of the run.
+    sustain: NonNegative = 0.0  # For ramp: how long the peak is held.
+    decay: Share = 0.7  # For wsd: the share of the length that decays.
+    factor: Share = 0.8  # For ramp: what is left of the height after each further unit.
+    floor: Share | None = None  # The lowest rate, over the peak.
+
+    @property
+    def units(self) -> str:
+        return self.unit or {"token_cosine": "tokens", "ramp": "epochs"}.get(self.name, "run")
+
+    @property
+    def lowest(self) -> float:
+        if self.floor is None:
+            return 0.1 if self.name in ("token_cosine", "ramp") else 0.0
+        return self.floor

@@ -1,21 +1,24 @@
 """What the user sees of the loop: a progress bar on a terminal, and plain lines elsewhere."""
 
+import math
 import statistics
 import time
 from collections import deque
 from datetime import timedelta
+from typing import Any
 
 from rich import progress as bars
 
 from lmkiln.terminal import console, say, warn
-from lmkiln.train.progress import Callback, Progress
+from lmkiln.train.progress import Callback, Progress, Timing
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
 _OVERFIT_MARGIN = 1.01  # A rise smaller than this is within the noise of a constant rate.
 
 
 class ProgressDisplay(Callback):
-    def __init__(self) -> None:
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
         self._bar = bars.Progress(
             bars.BarColumn(bar_width=None),
             bars.TextColumn("{task.description}", markup=False),
@@ -35,7 +38,8 @@ class ProgressDisplay(Callback):
             self._bar.start()
 
     def after_step(self, progress: Progress) -> None:
-        self._losses.append(progress.metrics["loss"])
+        if math.isfinite(loss := progress.metrics["loss"]):
+            self._losses.append(loss)
         if time.monotonic() >= self._due or progress.done == 1:
             self._due = time.monotonic() + (_BAR_SECONDS if self._live else _LINE_SECONDS)
             status = self._status(progress)
@@ -57,11 +61,10 @@ class ProgressDisplay(Callback):
             self._bar.stop()
 
     def _status(self, progress: Progress) -> str:
-        loss = statistics.fmean(self._losses)
-        status = (
-            f"{progress.done:4.0%}  step {progress.step:,}  loss {loss:.3f}  lr {progress.lr:.2g}"
-        )
-        if pace := progress.pace:
+        loss = statistics.fmean(self._losses or [math.nan])
+        status = f"{progress.done:4.0%}  epoch {progress.epoch:.2f}  step {progress.step:,}"
+        status += f"  loss {loss:.3f}  lr {progress.lr:.2g}"
+        if pace := self._timing.pace:
             tokens, done = self._before
             left = timedelta(seconds=round(pace * (1 - progress.done) / (progress.done - done)))
             status += f"  {(progress.tokens - tokens) / pace:,.0f} tokens/s  {left} left"
@@ -76,11 +79,18 @@ class OverfitWarning(Callback):
         self._loss_at_best = 0.0
         self._warned = False
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"loss_at_best": self._loss_at_best, "warned": self._warned}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loss_at_best, self._warned = state["loss_at_best"], state["warned"]
+
     def after_step(self, progress: Progress) -> None:
-        self._losses.append(progress.metrics["loss"])
+        if math.isfinite(loss := progress.metrics["loss"]):
+            self._losses.append(loss)
         if not progress.validation or not progress.best or self._warned:
             return
-        loss = statistics.fmean(self._losses)
+        loss = statistics.fmean(self._losses or [math.nan])
         self._losses.clear()
         now, best = progress.validation["loss"], progress.best["loss"]
         if progress.best_step == progress.step:

@@ -1,12 +1,22 @@
-"""Writes the metrics of every step to metrics.csv and to TensorBoard."""
+"""Writes the metrics of every step to metrics.csv, to TensorBoard and to Weights & Biases."""
 
 import csv
+import importlib
+import os
 import statistics
 import time
+import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from lmkiln.errors import UserError
+from lmkiln.terminal import warn
 from lmkiln.train.progress import Callback, Progress
 
 
@@ -16,14 +26,22 @@ def _row(progress: Progress) -> dict[str, float]:
 
 
 class CsvLog(Callback):
-    """A row a step. A step without a validation leaves those columns empty."""
+    """A row a step. Its state is its length, to which a resumed run cuts it back."""
 
     def __init__(self, path: Path, metrics: Sequence[str]) -> None:
         own = [column for name in metrics if name != "loss" for column in (name, f"val_{name}")]
-        columns = ["step", "epoch", "tokens", "lr", "loss", "val_loss", *own, "gradient_norm"]
-        self._stream = path.open("x", newline="", encoding="utf-8")
-        self._writer = csv.DictWriter(self._stream, columns, lineterminator="\n")
-        self._writer.writeheader()
+        self._columns = ["step", "epoch", "tokens", "lr", "loss", "val_loss", *own, "gradient_norm"]
+        self._path, self._length = path, 0
+
+    def start(self, progress: Progress) -> None:
+        self._stream = self._path.open("a", newline="", encoding="utf-8")
+        if self._stream.tell() < self._length:
+            warn(f"{self._path} has lost rows. It goes on from step {progress.step + 1:,}.")
+            self._length = self._path.read_bytes().rfind(b"\n") + 1
+        self._stream.truncate(self._length)
+        self._writer = csv.DictWriter(self._stream, self._columns, lineterminator="\n")
+        if not self._length:
+            self._writer.writeheader()
 
     def after_step(self, progress: Progress) -> None:
         place = {
@@ -34,17 +52,21 @@ class CsvLog(Callback):
         self._writer.writerow(place | _row(progress))
         self._stream.flush()
 
+    def state_dict(self) -> dict[str, Any]:
+        os.fsync(self._stream.fileno())
+        return {"length": self._path.stat().st_size}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._length = state["length"]
+
     def close(self) -> None:
         self._stream.close()
 
 
-class TensorBoardLog(Callback):
+class _Chart(Callback):
     """At most a point a second, each the mean since the last; and every validation."""
 
-    def __init__(self, folder: Path) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self._writer = SummaryWriter(str(folder), flush_secs=10)
+    def __init__(self) -> None:
         self._values: dict[str, list[float]] = defaultdict(list)
         self._due = 0.0
 
@@ -52,10 +74,72 @@ class TensorBoardLog(Callback):
         for name, value in _row(progress).items():
             self._values[name].append(value)
         if progress.validation or progress.done == 1 or time.monotonic() >= self._due:
-            for name, values in self._values.items():
-                self._writer.add_scalar(name, statistics.fmean(values), progress.step)
+            self._plot(
+                progress.step, {name: statistics.fmean(v) for name, v in self._values.items()}
+            )
             self._values.clear()
             self._due = time.monotonic() + 1
 
+    def _plot(self, step: int, values: Mapping[str, float]) -> None:
+        raise NotImplementedError
+
+
+class TensorBoardLog(_Chart):
+    """Writes in the caller's thread: TensorBoard's own writer would hide a full disk in another."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def start(self, progress: Progress) -> None:
+        self._folder.mkdir(exist_ok=True)
+        path = self._folder / f"events.out.tfevents.{time.time():.6f}.lmkiln"
+        self._records = RecordWriter(path.open("xb"))
+        self._write(file_version="brain.Event:2")
+        # Tells TensorBoard to drop the points that an earlier launch wrote after its checkpoint.
+        self._write(step=progress.step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def _plot(self, step: int, values: Mapping[str, float]) -> None:
+        points = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._write(step=step, summary=Summary(value=points))
+
+    def _write(self, **fields: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._records.flush()
+
     def close(self) -> None:
-        self._writer.close()
+        self._records.close()
+
+
+def import_wandb() -> Any:
+    try:
+        return importlib.import_module("wandb")
+    except ImportError as error:
+        raise UserError(
+            "Logging to Weights & Biases needs its client: pip install wandb"
+        ) from error
+
+
+class WandbLog(_Chart):
+    """A resumed run goes on in the same W&B run."""
+
+    def __init__(self, project: str, folder: Path | None, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._options = {"project": project, "dir": folder, "config": config, "resume": "allow"}
+        self._id = uuid.uuid4().hex[:12]
+
+    def start(self, progress: Progress) -> None:
+        self._run = import_wandb().init(id=self._id, allow_val_change=True, **self._options)
+        self._run.define_metric("*", step_metric="step")
+
+    def _plot(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self._id}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._id = state["id"]
+
+    def close(self) -> None:
+        self._run.finish()

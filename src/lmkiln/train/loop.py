@@ -2,103 +2,149 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Generic
+from typing import Generic, TypeVar
 
-from torch import nn
+import torch
 
+from lmkiln import signals
 from lmkiln.errors import UserError
-from lmkiln.ops.updates import gradient_norm
+from lmkiln.terminal import warn
 from lmkiln.train import schedules
-from lmkiln.train.backend import Backend
 from lmkiln.train.batches import Batches
 from lmkiln.train.clock import Clock, Span
 from lmkiln.train.config import ScheduleSettings
-from lmkiln.train.optimizers import Optimizer, gradients
-from lmkiln.train.progress import Callback, Progress
-from lmkiln.train.task import Batch, Task
+from lmkiln.train.progress import Callback, Progress, Timing
+from lmkiln.train.replica import Replica
+from lmkiln.train.saving import Saver
+from lmkiln.train.seeding import reseed
+from lmkiln.train.task import Batch, Loss, Task
+from lmkiln.train.updater import Updater
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Validation(Generic[Batch]):
     task: Task[Batch]
-    batches: Iterable[Batch]
-    passes: int  # Spread evenly over the run; the last is at its end.
-
-    def is_due(self, span: Span) -> bool:
-        return int(span.start * self.passes) < int(span.end * self.passes)
+    batches: Batches[Batch]
+    passes: float  # Spread evenly over the run. There is always one at its end.
 
 
 @dataclass(kw_only=True)
 class Loop(Generic[Batch]):
-    model: nn.Module
+    replica: Replica
     task: Task[Batch]
     batches: Batches[Batch]
+    micro_batch: int
     validation: Validation[Batch] | None
-    optimizers: Sequence[Optimizer]
+    updater: Updater
     lr: float  # The peak rate, as it is logged.
-    clip: float
     schedule: ScheduleSettings
     clock: Clock
-    backend: Backend
+    seed: int
+    saver: Saver | None = None
     callbacks: Sequence[Callback] = ()
     progress: Progress = field(default_factory=Progress)
+    timing: Timing = field(default_factory=Timing)
 
-    def fit(self) -> Progress:
-        progress = self.progress
-        self.model.train()
-        with ExitStack() as stack:
-            for callback in self.callbacks:
-                stack.callback(callback.close)
-                callback.start(progress)
-            while progress.done < 1:
-                began = time.perf_counter()
-                span = self.clock.next_span(progress)
-                self._step(span)
-                if self.validation and self.validation.is_due(span):
+    def fit(self) -> int:
+        """Returns the signal that stopped the run, or 0 if it finished."""
+        progress, timing, request = self.progress, self.timing, signals.StopRequest()
+        stopped_by = 0
+        self.replica.model.train()
+        with signals.handling(request), self._started():
+            while progress.done < 1 and not progress.stop and not stopped_by:
+                began, validations = time.perf_counter(), timing.validations
+                spans = self._step(self.clock.next_span(progress, timing))
+                if self.validation and (
+                    progress.done == 1 or spans["run"].crosses_whole(self.validation.passes)
+                ):
                     self._validate(self.validation)
-                    began += progress.validation_seconds
                 for callback in self.callbacks:
                     callback.after_step(progress)
-                progress.step_seconds.append(time.perf_counter() - began)
-        return progress
+                votes = request.signal, progress.stop, bool(self.saver and self.saver.wants_turn())
+                stopped_by, stop, save = map(int, self.replica.ranks.max(*votes))
+                progress.stop = bool(stop)
+                timing.recent.append(
+                    time.perf_counter() - began - (timing.validations - validations)
+                )
+                timing.steps += timing.recent[-1]
+                if self.saver:
+                    self.saver.after_step(spans, now=bool(save), leaving=bool(stopped_by))
+        return stopped_by if progress.done < 1 and not progress.stop else 0
 
-    def _step(self, span: Span) -> None:
-        progress = self.progress
-        loss = self.task.accumulate(self.model, self.batches.at(progress.step), self.backend)
-        multiplier = schedules.multiplier(self.schedule, span)
-        norm = self._update(multiplier)
-        progress.step += 1
-        progress.done = span.end
-        progress.epoch = self.batches.epochs_after(progress.step)
-        progress.tokens += self.task.tokens(loss)
-        progress.lr = self.lr * multiplier
-        progress.metrics = self.task.metrics(loss) | {"gradient_norm": norm}
-        progress.validation = {}
+    def _step(self, span: Span) -> Mapping[str, Span]:
+        progress, ranks, step = self.progress, self.replica.ranks, self.progress.step
+        parts = {self.micro_batch: self.batches.at(step, self.micro_batch)}
+        counts = ranks.sum(self.task.count(parts[self.micro_batch]))
+        undo = self.replica.undo_point()
 
-    def _update(self, multiplier: float) -> float:
-        weights = list(self.model.parameters())
-        norm = gradient_norm(gradients(weights)).item()
-        if not math.isfinite(norm):
-            raise UserError(
-                f"Step {self.progress.step + 1}: the gradient is not finite, so training stopped. "
-                "Lower --lr, or try --precision fp32."
-            )
-        clip_scale = self.clip / norm if 0 < self.clip < norm else 1.0
-        for optimizer in self.optimizers:
-            optimizer.step(multiplier, clip_scale)
-        for weight in weights:
-            weight.grad = None
-        return norm
+        def accumulate() -> Mapping[str, float]:
+            undo()
+            own = parts.pop(self.micro_batch, None) or self.batches.at(step, self.micro_batch)
+            reseed(self.seed, step, ranks.rank, device=self.replica.backend.device)
+            return self.task.accumulate(self.replica, own, counts, self.updater.loss_scale)
+
+        metrics = self.task.metrics(Loss(ranks.sum(self._within_memory(accumulate)), counts))
+        spans = {
+            "run": span,
+            "steps": Span(step, step + 1),
+            "epochs": Span(progress.epoch, self.batches.epochs_after(step + 1)),
+            "tokens": Span(progress.tokens, progress.tokens + counts["tokens"]),
+        }
+        multiplier, norm = schedules.multiplier(self.schedule, spans), self.updater.gradient_norm()
+        if self.saver:
+            self.saver.release_weights()
+        if not self.updater.update(step + 1, metrics["loss"], norm, multiplier):
+            undo()
+        progress.step, progress.done, progress.epoch = step + 1, span.end, spans["epochs"].end
+        progress.tokens, progress.lr = int(spans["tokens"].end), self.lr * multiplier
+        progress.metrics, progress.validation = metrics | {"gradient_norm": norm}, {}
+        return spans
 
     def _validate(self, validation: Validation[Batch]) -> None:
         progress, began = self.progress, time.perf_counter()
-        self.model.eval()
-        loss = validation.task.evaluate(self.model, validation.batches, self.backend)
-        self.model.train()
-        progress.validation = validation.task.metrics(loss)
-        progress.validation_seconds = time.perf_counter() - began
+        task, batches = validation.task, validation.batches
+        reseed(self.seed, "validation", device=self.replica.backend.device)
+        progress.validation = task.metrics(
+            task.evaluate(self.replica, batches.whole(self.micro_batch))
+        )
         if progress.validation["loss"] < progress.best.get("loss", math.inf):
             progress.best, progress.best_step = progress.validation, progress.step
+        self.timing.last_validation = time.perf_counter() - began
+        self.timing.validations += self.timing.last_validation
+
+    def _within_memory(self, passes: Callable[[], T]) -> T:
+        """Repeats `passes` with half the micro-batch until the device has room for them."""
+        while True:
+            try:
+                return passes()
+            except RuntimeError as error:
+                if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+                    raise
+                if self.micro_batch == 1:
+                    raise UserError(
+                        "Out of device memory with one row a pass. Use a smaller model or context, "
+                        "train.activation_checkpointing, or train.shard over several devices."
+                    ) from error
+                self.micro_batch = math.ceil(self.micro_batch / 2)
+                if self.replica.exchanging:
+                    raise UserError(
+                        "Out of device memory while the ranks were exchanging tensors. Run it "
+                        f"again with train.micro_batch={self.micro_batch}, and it will resume."
+                    ) from error
+            warn(f"Out of device memory. The batch stays, at {self.micro_batch} row(s) a pass.")
+
+    def _started(self) -> ExitStack:
+        with ExitStack() as stack:
+            stack.callback(self.batches.close)
+            for callback in self.callbacks:
+                callback.start(self.progress)
+                stack.callback(callback.close)
+            if self.saver:
+                self.saver.start()
+                stack.callback(self.saver.finish)
+            return stack.pop_all()

@@ -1,66 +1,46 @@
-"""AdamW, and Muon for hidden matrices with Adam for the rest."""
+"""AdamW, and Muon for hidden matrices with Adam for the rest. Each keeps state for local rows."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmkiln.ops import updates
 from lmkiln.train.config import OptimizerSettings
-
-Kind = Literal["matrix", "embedding", "head", "vector"]
+from lmkiln.train.parameters import Weights, parameter_kinds
+from lmkiln.train.ranks import Ranks
+from lmkiln.train.replica import Replica, local
 
 
 class Optimizer(Protocol):
-    def step(self, multiplier: float, clip_scale: float) -> None:
-        """Updates at `multiplier` times the peak rate, with gradients times `clip_scale`."""
+    def step(self, multiplier: float, gradient_scale: float) -> None:
+        """Updates at `multiplier` times the peak rate, with gradients times `gradient_scale`."""
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, as "weight:what". All but scalars have their weight's local shape."""
 
 
-def build_optimizers(
-    model: nn.Module, settings: OptimizerSettings, dtype: torch.dtype
-) -> list[Optimizer]:
-    """`settings` has no unset value. `dtype` is that of Muon's matmuls."""
-    kinds = parameter_kinds(model)
+def build_optimizers(replica: Replica, settings: OptimizerSettings) -> list[Optimizer]:
+    """`settings` has no unset value."""
+    kinds = parameter_kinds(replica.model)
     assert settings.lr and settings.embedding_lr and settings.head_lr
     assert settings.betas and settings.weight_decay is not None
     betas, eps, decay = settings.betas, settings.eps, settings.weight_decay
+    dtype = torch.bfloat16 if replica.backend.precision == "bf16" else torch.float32
     return [
-        Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype)
+        Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, replica.ranks)
         if settings.name == "muon"
         else AdamW(kinds["matrix"], settings.lr, betas, eps, decay),
         AdamW(kinds["embedding"], settings.embedding_lr, betas, eps),
-        AdamW(kinds["head"] + kinds["vector"], settings.head_lr, betas, eps),
+        AdamW(kinds["head"] | kinds["vector"], settings.head_lr, betas, eps),
     ]
-
-
-def parameter_kinds(model: nn.Module) -> dict[Kind, list[Tensor]]:
-    """Sorts parameters by what they are, never by their names."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    heads = set(head.parameters()) if head else set()
-    tables = {part.weight for part in model.modules() if isinstance(part, nn.Embedding)}
-    if heads & tables:  # A tied table has the scale of a head, and so have those added to it.
-        heads |= tables
-    kinds: dict[Kind, list[Tensor]] = defaultdict(list)
-    for weight in model.parameters():
-        if weight.ndim < 2:
-            kinds["vector"].append(weight)
-        elif weight in heads:
-            kinds["head"].append(weight)
-        else:
-            kinds["embedding" if weight in tables else "matrix"].append(weight)
-    return kinds
-
-
-def gradients(weights: Sequence[Tensor]) -> list[Tensor]:
-    return [weight.grad for weight in weights if weight.grad is not None]
 
 
 class AdamW:
     def __init__(
         self,
-        weights: list[Tensor],
+        weights: Weights,
         lr: float,
         betas: tuple[float, float],
         eps: float,
@@ -68,55 +48,87 @@ class AdamW:
     ) -> None:
         self.weights, self.lr, self.betas, self.eps = weights, lr, betas, eps
         self.weight_decay = weight_decay
-        self.means = [torch.zeros_like(weight) for weight in weights]
-        self.squares = [torch.zeros_like(weight) for weight in weights]
-        self.steps = 0
+        self.means = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
+        self.squares = {name: torch.zeros_like(mean) for name, mean in self.means.items()}
+        self.steps = {
+            name: torch.zeros((), device=mean.device) for name, mean in self.means.items()
+        }
 
-    @torch.no_grad()
-    def step(self, multiplier: float, clip_scale: float) -> None:
-        self.steps += 1
-        if self.weights:
+    def step(self, multiplier: float, gradient_scale: float) -> None:
+        gradients = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
+        if not gradients:
+            return
+        torch._foreach_add_([self.steps[name] for name in gradients], 1)
+        if names := [name for name in gradients if self.means[name].numel()]:
             updates.adamw(
-                self.weights,
-                gradients(self.weights),
-                self.means,
-                self.squares,
-                step=self.steps,
+                [local(self.weights[name]) for name in names],
+                [local(gradients[name]) for name in names],
+                *(
+                    [part[name] for name in names]
+                    for part in (self.means, self.squares, self.steps)
+                ),
                 lr=self.lr * multiplier,
                 betas=self.betas,
                 eps=self.eps,
                 weight_decay=self.weight_decay,
-                clip_scale=clip_scale,
+                gradient_scale=gradient_scale,
             )
+
+    def state(self) -> dict[str, Tensor]:
+        parts = {"mean": self.means, "square": self.squares, "step": self.steps}
+        return {f"{name}:{what}": part[name] for what, part in parts.items() for name in part}
 
 
 class Muon:
-    """Nesterov momentum, orthogonalised. Matrices of one shape go through it as one batch."""
+    """Nesterov momentum, orthogonalised. Matrices of one shape go through it as one stack.
+
+    A sharded stack is made whole first. The ranks then divide its matrices among them.
+    """
 
     def __init__(
         self,
-        weights: list[Tensor],
+        weights: Weights,
         lr: float,
         momentum: float,
         weight_decay: float,
         dtype: torch.dtype,
+        ranks: Ranks,
     ) -> None:
-        self.lr, self.momentum, self.weight_decay, self.dtype = lr, momentum, weight_decay, dtype
-        by_shape = defaultdict(list)
-        for weight in weights:
-            by_shape[weight.shape].append(weight)
-        self.groups = list(by_shape.values())
-        self.means = [group[0].new_zeros(len(group), *group[0].shape) for group in self.groups]
+        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
+        self.dtype, self.ranks = dtype, ranks
+        self.means = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
+        self.stacks: dict[torch.Size, Weights] = defaultdict(dict)
+        for name, weight in weights.items():
+            self.stacks[weight.shape][name] = weight
 
-    @torch.no_grad()
-    def step(self, multiplier: float, clip_scale: float) -> None:
+    def step(self, multiplier: float, gradient_scale: float) -> None:
         lr = self.lr * multiplier
-        for weights, mean in zip(self.groups, self.means, strict=True):
-            gradient = torch.stack(gradients(weights)).mul_(clip_scale)  # [N, rows, columns]
-            mean.lerp_(gradient, 1 - self.momentum)
-            update = updates.orthogonalise(gradient.lerp_(mean, self.momentum), self.dtype)
+        for shape, stack in self.stacks.items():
+            gradients = {name: local(w.grad) for name, w in stack.items() if w.grad is not None}
+            if not gradients:
+                continue
+            weights = [local(stack[name]) for name in gradients]
+            means = [self.means[name] for name in gradients]
+            update = torch.stack(list(gradients.values())).mul_(gradient_scale)  # [N, rows, ...]
+            torch._foreach_lerp_(means, update.unbind(), 1 - self.momentum)
+            torch._foreach_lerp_(update.unbind(), means, self.momentum)
+            sharded = any(hasattr(weight, "to_local") for weight in stack.values())
+            update = self._orthogonalise(update, shape[0], sharded)
             # A tall matrix spreads each input over more outputs, so it takes a longer step.
-            stretch = max(1, mean.size(1) / mean.size(2)) ** 0.5
+            stretch = max(1, shape[0] / shape[1:].numel()) ** 0.5
             if self.weight_decay:
                 torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
             torch._foreach_add_(weights, update.unbind(), alpha=-lr * stretch)
+
+    def _orthogonalise(self, stack: Tensor, rows: int, sharded: bool) -> Tensor:
+        ranks = self.ranks
+        if sharded:
+            stack = ranks.join_shares(stack, rows, dim=1)
+        mine = ranks.share(len(stack))
+        done = updates.orthogonalise(stack[mine.start : mine.stop].flatten(2), self.dtype)
+        whole = ranks.join_shares(done, len(stack)).view(stack.shape)
+        kept = ranks.share(rows) if sharded else range(rows)
+        return whole[:, kept.start : kept.stop]
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"{name}:mean": mean for name, mean in self.means.items()}

@@ -4,12 +4,15 @@ import statistics
 from array import array
 from collections.abc import MutableSequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
 class Progress:
+    """The same on every rank, apart from `rank` and the times. Callbacks set only `stop`."""
+
     step: int = 0  # Steps done.
-    done: float = 0.0  # The share of the run done.
+    done: float = 0.0  # The share of the budget used.
     epoch: float = 0.0
     tokens: int = 0
     lr: float = 0.0
@@ -17,22 +20,66 @@ class Progress:
     validation: dict[str, float] = field(default_factory=dict)  # Of the last step, if it had one.
     best: dict[str, float] = field(default_factory=dict)  # The validation with the lowest loss.
     best_step: int | None = None
-    step_seconds: MutableSequence[float] = field(default_factory=lambda: array("f"))
-    validation_seconds: float = 0.0  # Of the last one.
+    stop: bool = False  # True on any rank finishes the run after this step.
+    rank: int = 0
+
+
+@dataclass
+class Timing:
+    """In seconds."""
+
+    startup: float = 0.0  # Of the first launch.
+    steps: float = 0.0
+    validations: float = 0.0
+    last_validation: float = 0.0
+    recent: MutableSequence[float] = field(default_factory=lambda: array("f"))  # Of this launch.
+
+    @property
+    def elapsed(self) -> float:
+        return self.startup + self.steps + self.validations
 
     @property
     def pace(self) -> float | None:
         """Seconds a step, of late. The first step does not count: it compiles and allocates."""
-        recent = self.step_seconds[max(1, len(self.step_seconds) - 15) :]
+        recent = self.recent[max(1, len(self.recent) - 15) :]
         return statistics.median(recent) if recent else None
 
 
-class Callback:
+class Stateful:
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs: numbers, strings, bytes, tensors, arrays, and nests of them."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called when a run resumes, before it starts."""
+
+
+class Callback(Stateful):
+    """Override any of these. A callback runs on every rank, and each rank's state is saved."""
+
     def start(self, progress: Progress) -> None:
-        """Called before the first step."""
+        """Called before the first step of each launch."""
 
     def after_step(self, progress: Progress) -> None:
-        """Called after the step's validation, if it has one."""
+        """Called after the step's validation, if it has one, and before its checkpoint."""
 
     def close(self) -> None:
-        """Called however the run ends."""
+        """Called however the launch ends."""
+
+
+class EarlyStopping(Callback):
+    """Finishes the run after `patience` validations in a row without a new lowest loss."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience, self._waited = patience, 0
+
+    def after_step(self, progress: Progress) -> None:
+        if progress.validation:
+            self._waited = 0 if progress.best_step == progress.step else self._waited + 1
+            progress.stop |= self._waited >= self._patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._waited = state["waited"]

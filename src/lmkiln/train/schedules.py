@@ -1,21 +1,49 @@
-"""Learning-rate schedules, as functions of the share of the run that is done."""
+"""Learning-rate schedules, as functions of the run's share, steps, epochs or tokens."""
 
 import math
+from collections.abc import Mapping
 
 from lmkiln.train.clock import Span
 from lmkiln.train.config import ScheduleSettings
 
 
-def multiplier(schedule: ScheduleSettings, span: Span) -> float:
-    """The factor on the peak rate. Warm-up goes by a step's end and decay by its start, so that
-    neither the first step nor the last is wasted at a rate of zero.
+def multiplier(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
+    """The factor on the peak rate, for a step with these spans by unit.
+
+    Warm-up goes by a step's end and decay by its start, so that neither the first step nor the
+    last is wasted at a rate of zero.
     """
-    warmup = schedule.warmup or 0.0
-    if span.start < warmup:
+    span, warmup, floor = spans[schedule.units], schedule.warmup or 0.0, schedule.lowest
+    if schedule.name == "ramp":  # UniASM's. It changes only at whole units.
+        whole = int(span.start + 1e-9)
+        falls = max(0.0, whole - warmup - schedule.sustain)
+        return floor + (1 - floor) * (whole / warmup if whole < warmup else schedule.factor**falls)
+    place = span.end if schedule.name == "token_cosine" else span.start
+    if place < warmup:
         return min(1.0, span.end / warmup)
-    if schedule.name == "cosine":
-        height = (1 + math.cos(math.pi * (span.start - warmup) / (1 - warmup))) / 2
-    else:
-        decay = min(schedule.decay, 1 - warmup)
-        height = min(1.0, (1 - span.start) / decay) if decay else 1.0
-    return schedule.floor + (1 - schedule.floor) * height
+    length = _length(schedule, spans)
+    fallen = min(1.0, (place - warmup) / (length - warmup)) if length > warmup else 1.0
+    cosine = (1 + math.cos(math.pi * fallen)) / 2
+    if schedule.name == "token_cosine":  # minGPT's. It is cut off at the floor, not scaled to it.
+        return max(floor, cosine)
+    decay = min(schedule.decay * length, length - warmup)
+    heights = {
+        "constant": 1.0,
+        "linear": 1 - fallen,
+        "cosine": cosine,
+        "wsd": min(1.0, max(0.0, length - place) / decay) if decay > 0 else 1.0,
+    }
+    return floor + (1 - floor) * heights[schedule.name]
+
+
+def stable_span(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> Span | None:
+    """The step's span of the part before a wsd schedule decays. Others have no such part."""
+    stable = (1 - schedule.decay) * _length(schedule, spans)
+    if schedule.name != "wsd" or stable <= 0:
+        return None
+    return Span(*(place / stable for place in spans[schedule.units]))
+
+
+def _length(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
+    """Unless it is given, that of the run, going by the part so far."""
+    return schedule.length or spans[schedule.units].end / spans["run"].end

@@ -1,83 +1,76 @@
 """What the loop asks of an objective. It never looks inside a batch."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from lmkiln.train.backend import Backend
+from lmkiln.train.batches import MicroBatch
+from lmkiln.train.replica import Replica, Sums
 
 Batch = TypeVar("Batch")
+Counts = Mapping[str, float]
 
 
-class Term(NamedTuple):
-    """One part of a loss. Sums and counts add up over any split of a batch; means do not."""
+class Loss(NamedTuple):
+    """Named terms. Sums and counts add up over any split of a batch; means do not."""
 
-    total: float
-    items: int
-
-
-Loss = Mapping[str, Term]
+    sums: Mapping[str, float]
+    counts: Counts  # For each term, and "tokens".
 
 
 class Task(ABC, Generic[Batch]):
-    @abstractmethod
-    def counts(self, batch: Batch) -> Mapping[str, int]:
-        """How many items each term of the loss sums over."""
+    metric_names: ClassVar[tuple[str, ...]] = ("loss",)
 
     @abstractmethod
-    def sums(self, model: nn.Module, batch: Batch, device: torch.device) -> Mapping[str, Tensor]:
+    def counts(self, batch: Batch) -> Counts:
+        """How many items each term of the loss sums over, and how many "tokens" there are."""
+
+    @abstractmethod
+    def sums(self, model: nn.Module, batch: Batch, device: torch.device) -> Sums:
         """Each term of the loss, summed over the batch."""
 
-    @abstractmethod
-    def tokens(self, loss: Loss) -> int:
-        """How many tokens went into a loss."""
-
     def metrics(self, loss: Loss) -> dict[str, float]:
-        return {"loss": sum(term.total / term.items for term in loss.values() if term.items)}
+        return {"loss": sum(total / max(1, loss.counts[name]) for name, total in loss.sums.items())}
+
+    def count(self, parts: Iterable[MicroBatch[Batch]]) -> Counts:
+        """This rank's counts."""
+        totals: dict[str, float] = {}
+        for batch, real in parts:
+            for name, count in self.counts(batch).items():
+                totals[name] = totals.get(name, 0) + real * count
+        return totals
 
     def accumulate(
-        self, model: nn.Module, micro_batches: Sequence[Batch], backend: Backend
-    ) -> Loss:
-        """Leaves in `model` the gradient of the step's loss, each term divided by its whole count.
+        self, replica: Replica, parts: Sequence[MicroBatch[Batch]], counts: Counts, scale: float
+    ) -> Mapping[str, float]:
+        """Leaves the gradient of `scale` times the step's loss, and returns this rank's sums.
 
-        A task whose terms span micro-batches overrides this.
+        `counts` are those of all ranks. A task whose terms span micro-batches overrides this.
         """
-        counts, totals = Counter[str](), _Totals()
-        for batch in micro_batches:
-            counts.update(self.counts(batch))
-        for batch in micro_batches:
-            with backend.autocast():
-                sums = self.sums(model, batch, backend.device)
-            torch.stack([sums[name] / max(1, counts[name]) for name in sums]).sum().backward()
-            totals.add(sums)
-        return totals.over(counts)
+        sums = []
+        for number, (batch, real) in enumerate(parts, start=1):
+            forward = functools.partial(self.sums, batch=batch, device=replica.backend.device)
+            scales = {name: real * scale / max(1, count) for name, count in counts.items()}
+            found = replica.backward(forward, scales, last=number == len(parts))
+            sums.append({name: real * value.detach() for name, value in found.items()})
+        return _add_up(sums)
 
-    @torch.no_grad()
-    def evaluate(self, model: nn.Module, batches: Iterable[Batch], backend: Backend) -> Loss:
-        counts, totals = Counter[str](), _Totals()
-        for batch in batches:
-            counts.update(self.counts(batch))
-            with backend.autocast():
-                totals.add(self.sums(model, batch, backend.device))
-        return totals.over(counts)
+    def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[Batch]]) -> Loss:
+        """Over all ranks."""
+        sums, counts = [], []
+        with replica.evaluating():
+            for part in parts:
+                found = self.sums(replica.model, part.batch, replica.backend.device)
+                sums.append({name: part.real * value for name, value in found.items()})
+                counts.append(self.count([part]))
+        total = {name: sum(count[name] for count in counts) for name in counts[0]}
+        return Loss(replica.ranks.sum(_add_up(sums)), replica.ranks.sum(total))
 
 
-class _Totals:
-    """Sums that stay on the device until they are read, then add up in double precision."""
-
-    def __init__(self) -> None:
-        self._parts: dict[str, list[Tensor]] = {}
-
-    def add(self, sums: Mapping[str, Tensor]) -> None:
-        for name, value in sums.items():
-            self._parts.setdefault(name, []).append(value.detach())
-
-    def over(self, counts: Mapping[str, int]) -> Loss:
-        return {
-            name: Term(sum(torch.stack(parts).tolist()), counts[name])
-            for name, parts in self._parts.items()
-        }
+def _add_up(sums: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+    """Reads each term from the device once, and adds in double precision."""
+    return {name: sum(torch.stack([part[name] for part in sums]).tolist()) for name in sums[0]}

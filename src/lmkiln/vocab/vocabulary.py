@@ -28,6 +28,9 @@ class Vocabulary:
         self.padding_id: int = special[PADDING]
         self.unknown_id: int | None = special.get(UNKNOWN)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Vocabulary, (self._tokenizer,)  # A copied tokenizer loses what __init__ sets.
+
     def __len__(self) -> int:
         return int(self._tokenizer.get_vocab_size())
 
@@ -74,8 +77,12 @@ class Vocabulary:
         table[[ord(token) for token in tokens]] = [ids[token] for token in tokens]
         return table
 
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
+
     def save(self, folder: Path) -> None:
-        write_text(folder / "tokenizer.json", self._tokenizer.to_str())
+        folder.mkdir(exist_ok=True)
+        write_text(folder / "tokenizer.json", self.to_json())
         config = {
             # Without this, transformers picks a class by model type, which gives other ids.
             "tokenizer_class": "PreTrainedTokenizerFast",

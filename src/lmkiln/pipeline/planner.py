@@ -9,24 +9,15 @@ from lmkiln.models.families import config_to_hf
 from lmkiln.ops import compilation, hardware
 from lmkiln.pipeline import costs, sizing
 from lmkiln.pipeline.architecture import Architecture
-from lmkiln.pipeline.recipe import ModelSettings, Recipe
+from lmkiln.pipeline.recipe import Recipe, with_settings
+from lmkiln.pipeline.run_folder import Plan
 from lmkiln.store.tokens import Tokens, TokenStore
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
 
 _FEWEST_HELD_OUT = 16  # Tokens.
 _MOST_VALIDATIONS = 20
-
-
-@dataclass(frozen=True)
-class Plan:
-    recipe: Recipe  # With no automatic setting left.
-    config: CausalConfig
-    steps: int  # An estimate, where the budget is in minutes.
-    batch_size: int
-    micro_batch: int
-    validations: int
-    validation_rows: int
+_LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however slow the start was.
 
 
 @dataclass(frozen=True)
@@ -41,14 +32,15 @@ class _Size:
 
 
 class Planner:
-    """`seconds` is the time that training may take, where the budget is in minutes."""
+    """Only a budget in minutes lets the speed or the number of devices decide what is trained."""
 
-    def __init__(self, recipe: Recipe, backend: Backend, seconds: float | None) -> None:
-        self.recipe, self.backend, self.seconds = recipe, backend, seconds
+    def __init__(self, recipe: Recipe, backend: Backend) -> None:
+        self.recipe, self.backend = recipe, backend
+        self.seconds = 60 * (recipe.budget.minutes or 0.0)  # Left for training.
         self.architecture = Architecture.from_settings(recipe.model)
         self.matmul_flops = (
-            costs.measured_flops(backend)
-            if seconds
+            costs.measured_flops(backend) * backend.ranks.size
+            if self.seconds
             else hardware.nominal_flops(backend.device, backend.precision)
         )
 
@@ -65,7 +57,9 @@ class Planner:
             size = sizing.vocab_size(width, corpus_bytes)
         return size
 
-    def plan(self, store: TokenStore, given_validation: bool) -> Plan:
+    def plan(self, store: TokenStore, given_validation: bool, spent: float = 0) -> Plan:
+        """`spent` is the seconds that the command has taken so far."""
+        whole_seconds = self._spend(spent)
         train, validation = store.parts["train"], store.parts.get("validation")
         if validation is not None and not given_validation and len(validation) < _FEWEST_HELD_OUT:
             raise UserError(
@@ -79,14 +73,35 @@ class Planner:
                 f"The corpus is too small: its {len(train):,} training tokens do not fill one row "
                 f"of {size.config.context:,}. Give more text, or a smaller --context."
             )
-        given = self.recipe.train
-        micro_batch = given.micro_batch or costs.micro_batch(size.config, size.rows, self.backend)
-        micro_batch = min(micro_batch, size.rows)
         validations, validation_rows = self._validation(size, validation)
-        recipe = self._resolved(size, len(train), micro_batch, validations)
-        return Plan(
-            recipe, size.config, size.steps, size.rows, micro_batch, validations, validation_rows
-        )
+        rows_a_rank = math.ceil(size.rows / self.backend.ranks.size)
+        micro_batch = costs.micro_batch(size.config, rows_a_rank, self.backend)
+        chosen = {
+            "model.config": config_to_hf(size.config),
+            "train.batch_size": size.rows,
+            "train.micro_batch": self.recipe.train.micro_batch or micro_batch,
+            "train.validations": validations or None,
+            "train.precision": self.backend.precision,
+            "train.compile": self._compiles(size),
+        }
+        recipe = with_settings(self.recipe, chosen)
+        recipe = sizing.with_rates(recipe, size.config.width, size.steps, size.tokens / len(train))
+        return Plan(recipe, size.steps, whole_seconds, validation_rows)
+
+    def lengthened(self, plan: Plan, store: TokenStore) -> Plan:
+        """The same plan under this planner's budget."""
+        size = self._size(len(store.parts["train"]), len(store.vocabulary))
+        return replace(plan, steps=size.steps, seconds=self.seconds)
+
+    def _spend(self, seconds: float) -> float:
+        """Takes start-up off the time for training, and returns the time for the whole run."""
+        if not self.seconds:
+            return 0.0
+        whole = max(self.seconds, seconds + _LEAST_TRAINING * self.seconds)
+        if whole > self.seconds:
+            warn("Starting up took most of --minutes, so this run will be late.")
+        self.seconds = whole - seconds
+        return whole
 
     def _size(self, corpus_tokens: float, vocab_size: int) -> _Size:
         """The rule gives a size for a number of tokens, but how many tokens the budget buys depends
@@ -140,7 +155,9 @@ class Planner:
     def _compiles(self, size: _Size) -> bool:
         wanted = self.recipe.train.compile
         if wanted is None:
-            seconds = self.seconds or size.steps * self._step_seconds(size)
+            seconds = (
+                self.seconds or size.steps * self._step_seconds(size) / self.backend.nominal_devices
+            )
             wanted = self.backend.device.type != "mps" and costs.repays_compiling(
                 seconds, self.backend
             )
@@ -148,27 +165,3 @@ class Planner:
             warn(f"Running uncompiled, which is slower: {obstacle}.")
             return False
         return wanted
-
-    def _resolved(
-        self, size: _Size, corpus_tokens: int, micro_batch: int, validations: int
-    ) -> Recipe:
-        recipe, epochs = self.recipe, size.tokens / corpus_tokens
-        warmup = recipe.schedule.warmup
-        return replace(
-            recipe,
-            model=ModelSettings(config=config_to_hf(size.config)),
-            train=replace(
-                recipe.train,
-                batch_size=size.rows,
-                micro_batch=micro_batch,
-                validations=validations or None,
-                device=self.backend.device.type,  # type: ignore[arg-type]
-                precision=self.backend.precision,  # type: ignore[arg-type]
-                compile=self._compiles(size),
-            ),
-            optimizer=sizing.rates(recipe.optimizer, size.config.width, size.steps, epochs),
-            schedule=replace(
-                recipe.schedule,
-                warmup=sizing.warmup(recipe.optimizer.name) if warmup is None else warmup,
-            ),
-        )

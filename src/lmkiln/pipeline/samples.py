@@ -1,32 +1,17 @@
-"""The callbacks that know that the model is a language model."""
+"""Shows what a language model writes as it learns."""
 
 import itertools
 import textwrap
 from dataclasses import dataclass
-from pathlib import Path
 
 from lmkiln.infer.config import Sampling
 from lmkiln.infer.decoding import continuation
 from lmkiln.models.causal import CausalModel
-from lmkiln.models.folder import save_model
 from lmkiln.terminal import say
 from lmkiln.train.progress import Callback, Progress
 from lmkiln.vocab.vocabulary import Vocabulary
 
 _SAMPLES = 4
-
-
-@dataclass
-class BestModel(Callback):
-    """Keeps the weights of the lowest validation loss; the last, if there was no validation."""
-
-    folder: Path
-    model: CausalModel
-    vocabulary: Vocabulary
-
-    def after_step(self, progress: Progress) -> None:
-        if progress.best_step == progress.step or (progress.done == 1 and not progress.best):
-            save_model(self.folder, self.model, self.vocabulary)
 
 
 @dataclass
@@ -37,6 +22,9 @@ class Samples(Callback):
     vocabulary: Vocabulary
     prompt: list[int]
     shown: int = 0
+
+    def start(self, progress: Progress) -> None:
+        self.shown = int(progress.done * _SAMPLES)
 
     def after_step(self, progress: Progress) -> None:
         if (due := int(progress.done * _SAMPLES)) == self.shown:

@@ -1,0 +1,1 @@
+"""The interfaces of the programs that lmkiln replaces, translated onto its engine."""

@@ -1,0 +1,223 @@
+"""Runs a plan, for any model and task: builds the loop, resumes it, and writes the summary."""
+
+import errno
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic
+
+import torch
+from torch import nn
+
+from lmkiln import signals
+from lmkiln.errors import UserError
+from lmkiln.files import read_json, write_json
+from lmkiln.ops import memory
+from lmkiln.ops.compilation import TrainingCompiler
+from lmkiln.pipeline.recipe import Recipe
+from lmkiln.pipeline.run_folder import Plan, RunFolder
+from lmkiln.settings import encode
+from lmkiln.terminal import say, warn
+from lmkiln.train import loggers
+from lmkiln.train.backend import Backend
+from lmkiln.train.batches import Batches
+from lmkiln.train.checkpoints import Checkpoints
+from lmkiln.train.clock import Clock, DeadlineClock, StepClock
+from lmkiln.train.display import OverfitWarning, ProgressDisplay
+from lmkiln.train.loop import Loop, Validation
+from lmkiln.train.optimizers import build_optimizers
+from lmkiln.train.progress import Callback, EarlyStopping, Progress, Stateful, Timing
+from lmkiln.train.ranks import Ranks
+from lmkiln.train.replica import Replica
+from lmkiln.train.saving import Export, Saver
+from lmkiln.train.state import MODEL, TrainingState
+from lmkiln.train.task import Batch, Task
+from lmkiln.train.updater import Updater
+
+_FULL_DISK = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Generic[Batch]):
+    plan: Plan
+    folder: RunFolder | None  # None writes nothing.
+    backend: Backend
+    model: nn.Module
+    task: Task[Batch]
+    batches: Batches[Batch]
+    validation: Validation[Batch] | None
+    export: Export
+    callbacks: Sequence[Callback]
+    started: float  # When the command began, by `time.monotonic`.
+
+
+def backend_for(given: Recipe, plan: Plan | None, ranks: Ranks) -> Backend:
+    """A run keeps the precision that it began in, unless it was chosen for other hardware."""
+    if given.train.wandb:
+        loggers.import_wandb()
+    backend = Backend.choose(given.train.device, given.train.precision, ranks)
+    if plan is None or plan.recipe.train.precision == backend.precision:
+        return backend
+    if plan.recipe.train.precision == "fp32":
+        return replace(backend, precision="fp32")
+    if ranks.is_first:
+        began = plan.recipe.train.precision
+        warn(f"The run began in {began}. On this device it goes on in {backend.precision}.")
+    return backend
+
+
+def fit(job: Job[Batch]) -> dict[str, Any]:
+    """Returns the summary on every rank. A signal saves the run, and then ends the program."""
+    folder, ranks = job.folder, job.backend.ranks
+    loop, state = _build(job)
+    resumed_from = _resume(job, loop, state) if folder else None
+    if (
+        folder
+        and ranks.first(folder.summary.exists)
+        and (loop.progress.done == 1 or loop.progress.stop)
+    ):
+        return ranks.first(lambda: finished_summary(folder))
+    if resumed_from is None:
+        loop.timing.startup = time.monotonic() - job.started
+    elif ranks.is_first:
+        say(f"Resuming from step {resumed_from:,}.")
+    try:
+        if stopped_by := loop.fit():
+            if ranks.is_first and folder:
+                say(f"Stopped and saved at step {loop.progress.step:,}. Run it again to resume.")
+            signals.leave(stopped_by)
+        summary = ranks.first(lambda: _summary(job, state) | {"resumed_from": resumed_from})
+        if folder:
+            ranks.first(lambda: write_json(folder.summary, summary))
+    except OSError as error:
+        if folder and (cause := next((text for text in _FULL_DISK if text in str(error)), None)):
+            raise UserError(
+                f"{folder.path}: the disk is full ({cause}). The checkpoints already saved are "
+                "whole. Free some space, then run it again to resume."
+            ) from error
+        raise
+    return summary
+
+
+def finished_summary(folder: RunFolder) -> dict[str, Any]:
+    say(f"{folder.path} has already finished. Give a larger budget to continue it.")
+    return read_json(folder.summary)
+
+
+def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
+    recipe, backend = job.plan.recipe, job.backend
+    train, progress, timing = recipe.train, Progress(rank=backend.ranks.rank), Timing()
+    if backend.device.type == "cuda" and backend.ranks.size == 1 < (
+        gpus := torch.cuda.device_count()
+    ):
+        say(f"{gpus - 1} of {gpus} GPUs are idle. To use all: torchrun --nproc-per-node {gpus} ...")
+    memory.keep_freed_memory()
+    if train.compile:
+        TrainingCompiler(job.model)
+    replica = Replica(job.model, backend, train.shard, train.activation_checkpointing)
+    updater = Updater(replica, build_optimizers(replica, recipe.optimizer), train.clip)
+    callbacks = _callbacks(job, timing)
+    parts: dict[str, Stateful] = {"batches": job.batches, "updater": updater, **callbacks}
+    state = TrainingState(replica, updater.optimizers, parts, progress, timing)
+    saver = None
+    if job.folder:
+        checkpoints, horizon = Checkpoints(job.folder.checkpoints), job.plan.horizon
+        saver = Saver(checkpoints, state, recipe.checkpoint, recipe.schedule, job.export, horizon)
+    assert recipe.optimizer.lr and train.micro_batch
+    loop = Loop(
+        replica=replica,
+        task=job.task,
+        batches=job.batches,
+        micro_batch=train.micro_batch,
+        validation=job.validation,
+        updater=updater,
+        lr=recipe.optimizer.lr,
+        schedule=recipe.schedule,
+        clock=_clock(job),
+        seed=train.seed,
+        saver=saver,
+        callbacks=list(callbacks.values()),
+        progress=progress,
+        timing=timing,
+    )
+    return loop, state
+
+
+def _clock(job: Job[Batch]) -> Clock:
+    plan = job.plan
+    if not plan.seconds:
+        return StepClock(plan.steps)
+    validation_steps = plan.validation_rows / (plan.recipe.train.batch_size or 1) / 3
+    return DeadlineClock(plan.seconds, plan.steps, validation_steps, job.backend.ranks)
+
+
+def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
+    """By the names that their state has in a checkpoint."""
+    train, folder, named = job.plan.recipe.train, job.folder, dict[str, Callback]()
+    if train.patience:
+        named["early stopping"] = EarlyStopping(train.patience)
+    if job.backend.ranks.is_first:
+        if folder:
+            named["metrics"] = loggers.CsvLog(folder.metrics, job.task.metric_names)
+            named["tensorboard"] = loggers.TensorBoardLog(folder.tensorboard)
+        if train.wandb:
+            named["wandb"] = loggers.WandbLog(
+                train.wandb, folder.path if folder else None, encode(job.plan.recipe)
+            )
+        named |= {"display": ProgressDisplay(timing), "overfitting": OverfitWarning()}
+    kinds = [type(callback).__name__ for callback in job.callbacks]
+    for n, callback in enumerate(job.callbacks):
+        named[f"callback {kinds[n]} {kinds[:n].count(kinds[n]) + 1}"] = callback
+    return named
+
+
+def _resume(job: Job[Batch], loop: Loop[Batch], state: TrainingState) -> int | None:
+    """Loads the newest whole checkpoint, and returns its step."""
+    assert loop.saver and job.folder
+    ranks, checkpoints, progress = job.backend.ranks, loop.saver.checkpoints, loop.progress
+    checkpoint = ranks.first(checkpoints.newest_whole)
+    if checkpoint is None:
+        if ranks.first(job.folder.summary.exists):
+            raise UserError(
+                f"{checkpoints.folder}: empty, but the run has finished. Choose another --out."
+            )
+        return None
+    ranks.gather(lambda: checkpoint.load_into(state.tensors(), state.first_rows()))
+    saved = checkpoint.state()
+    state.load_values(saved["ranks"][ranks.rank if ranks.rank < len(saved["ranks"]) else 0])
+    if saved["budget"] != job.plan.horizon:
+        progress.done, progress.stop = loop.clock.share_used(progress, loop.timing), False
+
+    def restore_model() -> bool:
+        """The killed launch may have put later weights there, or none."""
+        best = checkpoints.at(progress.best_step or checkpoint.step)
+        if best != checkpoint and best.damage():
+            warn(
+                f"The checkpoint of the best step, {best.step:,}, is not kept. "
+                "The next validation counts as the best."
+            )
+            return False
+        job.export(best.whole_tensors(MODEL))
+        return True
+
+    if not ranks.first(restore_model) and progress.done < 1:
+        progress.best, progress.best_step = {}, None
+    return checkpoint.step
+
+
+def _summary(job: Job[Batch], state: TrainingState) -> dict[str, Any]:
+    progress, timing = state.progress, state.timing
+    return {
+        "steps": progress.step,
+        "tokens": progress.tokens,
+        "epochs": progress.epoch,
+        "parameters": sum(weight.numel() for weight in job.model.parameters()),
+        **{f"val_{name}": progress.best.get(name) for name in job.task.metric_names},
+        "best_step": progress.best_step,
+        "stopped_early": progress.done < 1,
+        "train_seconds": timing.steps + timing.validations,
+        "step_seconds": state.median_step_seconds(),
+        "tokens_per_second": progress.tokens / timing.steps,
+        "peak_memory_bytes": memory.peak_bytes(job.backend.device),
+    }

@@ -1,0 +1,190 @@
+"""`lmkiln.Trainer`: the engine, for any module and dataset."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from lmkiln.errors import UserError
+from lmkiln.files import atomic
+from lmkiln.ops.tensor_files import write_tensors
+from lmkiln.pipeline import sizing
+from lmkiln.pipeline.fitting import Job, backend_for, fit
+from lmkiln.pipeline.recipe import Recipe, with_settings
+from lmkiln.pipeline.resuming import Claim
+from lmkiln.pipeline.run_folder import Plan, RunFolder
+from lmkiln.pipeline.trainer_config import TrainConfig, recipe_of
+from lmkiln.tasks.datasets import Loading, MapBatches, fingerprint
+from lmkiln.tasks.streams import StreamBatches
+from lmkiln.tasks.supervised import SupervisedTask
+from lmkiln.train.backend import Backend
+from lmkiln.train.loop import Validation
+from lmkiln.train.progress import Callback
+from lmkiln.train.ranks import Ranks
+
+_ASSUMED_WIDTH = 400  # For the sizing rule's rates. It gives AdamW 1e-3.
+_VALIDATIONS = 10  # Where the budget is not in epochs.
+
+
+class Trainer:
+    """Trains any module, on one device or on all that `torchrun` starts it on.
+
+    An example is a tuple of arguments, a mapping of keywords or a tensor. The module returns a
+    loss, `(logits, loss)` or something with a `loss`. Or else pass `loss(output, target)`, and the
+    last item of each example, or its `"labels"`, is the target. `collate` turns a list of examples
+    into a batch.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train_set: Any,
+        val_set: Any = None,
+        config: TrainConfig | None = None,
+        *,
+        loss: Callable[[Any, Any], Tensor] | None = None,
+        collate: Callable[[list[Any]], Any] = default_collate,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self._model, self._train_set, self._val_set = model, train_set, val_set
+        self._config, self._collate, self._callbacks = config or TrainConfig(), collate, callbacks
+        self._recipe, self._task = recipe_of(self._config), SupervisedTask(loss)
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise UserError("The model has no trainable parameters.")
+
+    def fit(self) -> dict[str, Any]:
+        """Trains, or resumes the run in `out`, and returns what summary.json holds.
+
+        The module is left with its last weights. The best are in `out/model/model.safetensors`.
+        """
+        started, config, recipe, ranks = time.monotonic(), self._config, self._recipe, Ranks.join()
+        folder = None if config.out is None else RunFolder(Path(config.out).expanduser())
+        backend, train = backend_for(recipe, None, ranks), recipe.train
+        assert train.batch_size
+        loading = Loading(
+            train.batch_size, self._collate, config.shuffle, train.seed, config.workers, ranks
+        )
+        batches = _batches("The training set", self._train_set, loading)
+        data = {
+            "the model": _shapes(self._model),
+            "the training set": _identity(self._train_set, batches),
+        }
+        data["shuffle"] = str(config.shuffle)
+        held = None
+        if self._val_set is not None:
+            held = _batches("The validation set", self._val_set, replace(loading, shuffle=False))
+            data["the validation set"] = f"{_identity(self._val_set, held)}, held out"
+        with ExitStack() as stack:
+            plan = self._open(folder, data, batches, backend, stack)
+            passes = train.validations or plan.recipe.budget.epochs or _VALIDATIONS
+            return fit(
+                Job(
+                    plan=plan,
+                    folder=folder,
+                    backend=backend_for(recipe, plan, ranks),
+                    model=self._model,
+                    task=self._task,
+                    batches=batches,
+                    validation=Validation(self._task, held, passes) if held else None,
+                    export=lambda weights: _export(folder, weights),
+                    callbacks=self._callbacks,
+                    started=started,
+                )
+            )
+
+    def _open(
+        self,
+        folder: RunFolder | None,
+        data: Mapping[str, str],
+        batches: MapBatches | StreamBatches,
+        backend: Backend,
+        stack: ExitStack,
+    ) -> Plan:
+        recipe, ranks = self._recipe, backend.ranks
+        if recipe.budget.epochs and isinstance(batches, StreamBatches):
+            counted = ranks.first(
+                lambda: folder and folder.config.exists() and folder.read().plan.epoch_steps
+            )
+            batches.epoch_steps = counted or batches.count_epoch_steps()
+
+        def decide() -> Plan:
+            claim = folder and Claim(folder, recipe, data, stack)
+            if claim and (
+                plan := claim.recorded_plan(
+                    lambda old: _plan(old.recipe, batches.epoch_steps, backend)
+                )
+            ):
+                return plan
+            plan = _plan(recipe, batches.epoch_steps, backend)
+            if claim:
+                claim.begin(plan)
+            return plan
+
+        return ranks.first(decide)
+
+
+def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
+    budget, train = recipe.budget, recipe.train
+    seconds = 60 * (budget.minutes or 0.0)
+    steps = budget.steps or math.ceil((budget.epochs or 0) * epoch_steps or 10 * seconds)
+    if not steps:
+        raise UserError("The training set is empty.")
+    recipe = with_settings(
+        recipe,
+        {
+            "train.micro_batch": train.micro_batch or train.batch_size,
+            "train.precision": backend.precision,
+        },
+    )
+    return Plan(
+        sizing.with_rates(recipe, _ASSUMED_WIDTH, steps, epochs=1),
+        steps,
+        seconds,
+        epoch_steps=epoch_steps,
+    )
+
+
+def _batches(name: str, dataset: Any, loading: Loading) -> MapBatches | StreamBatches:
+    if isinstance(dataset, DataLoader):
+        raise UserError(
+            f"{name} is a DataLoader. Pass its dataset; TrainConfig has the batch size."
+        )
+    if isinstance(dataset, Sized) and not len(dataset):
+        raise UserError(f"{name} is empty.")
+    if (
+        isinstance(dataset, Sized)
+        and hasattr(dataset, "__getitem__")
+        and not isinstance(dataset, IterableDataset)
+    ):
+        return MapBatches(dataset, loading)
+    if isinstance(dataset, Iterable):
+        return StreamBatches(dataset, loading)
+    raise UserError(f"{name} needs __len__ and __getitem__, or __iter__.")
+
+
+def _identity(dataset: Any, batches: MapBatches | StreamBatches) -> str:
+    """Its length and a sample of its content: reading all of it could take as long as an epoch."""
+    if isinstance(batches, StreamBatches):
+        return f"a stream that begins with {batches.fingerprint}"
+    places = sorted({n * (len(dataset) - 1) // 31 for n in range(32)})
+    return f"{len(dataset)} examples, {fingerprint(lambda: [dataset[n] for n in places])}"
+
+
+def _shapes(model: nn.Module) -> str:
+    weights = [(name, tuple(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+    buffers = [(name, tuple(buffer.shape)) for name, buffer in model.named_buffers()]
+    return hashlib.sha256(repr((weights, buffers)).encode()).hexdigest()[:16]
+
+
+def _export(folder: RunFolder | None, weights: Mapping[str, Tensor]) -> None:
+    assert folder
+    folder.model.mkdir(exist_ok=True)
+    with atomic(folder.model / "model.safetensors") as draft:
+        write_tensors(draft, weights)

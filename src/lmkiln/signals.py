@@ -1,0 +1,40 @@
+"""A signal only asks for a stop. The run saves at the end of its step, and then stops."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+STOPS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
+]
+
+
+@contextmanager
+def handling(handler: Callable[[int], None]) -> Iterator[None]:
+    """Passes the stop signals to `handler`. Outside the main thread it does nothing."""
+    stops = STOPS if threading.current_thread() is threading.main_thread() else []
+    previous = {number: signal.signal(number, lambda got, _: handler(got)) for number in stops}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal = 0
+
+    def __call__(self, number: int) -> None:
+        if self.signal == number == signal.SIGINT:  # A second Ctrl-C does not wait.
+            raise KeyboardInterrupt
+        self.signal = number
+
+
+def leave(number: int) -> NoReturn:
+    """Ends as the signal would have, so that no caller takes the run for finished."""
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    raise SystemExit(128 + number)

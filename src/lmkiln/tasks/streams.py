@@ -1,0 +1,167 @@
+"""A user's iterable dataset as batches.
+
+If it has `state_dict` and `load_state_dict`, resuming is a seek. Otherwise it is replayed.
+"""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from lmkiln.errors import UserError
+from lmkiln.tasks.datasets import Loading, fingerprint, in_workers
+from lmkiln.tasks.supervised import Rows
+from lmkiln.train.batches import Batches, MicroBatch, micro_batches
+from lmkiln.train.seeding import reseed
+
+
+class _Place(NamedTuple):
+    epoch: int = 0
+    chunks: int = 0  # Read in this epoch.
+    state: Any = None  # The dataset's own, after them.
+
+
+@dataclass
+class _Chunks(IterableDataset[tuple[list[Any], _Place]]):
+    """Yields `size` examples at a time from `start`, for ever. An empty chunk ends an epoch."""
+
+    dataset: Any
+    size: int
+    seed: int
+    first_state: Any
+    start: _Place = _Place()  # noqa: RUF009
+
+    def __iter__(self) -> Iterator[tuple[list[Any], _Place]]:
+        stateful = self.first_state is not None
+        epoch, number = self.start[:2] if stateful else (0, 0)
+        if stateful:
+            self.dataset.load_state_dict(copy.deepcopy(self.start.state or self.first_state))
+        while True:
+            for rows in self._epoch(epoch, number):
+                number += 1
+                if (epoch, number) > self.start[:2]:
+                    yield rows, _Place(epoch, number, _state(self.dataset))
+            epoch, number = epoch + 1, 0
+
+    def _epoch(self, epoch: int, first: int) -> Iterator[list[Any]]:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        reseed(self.seed, "stream", epoch)
+        examples = iter(self.dataset)
+        for number in itertools.count(first):
+            reseed(self.seed, "stream", epoch, number)
+            rows = list(itertools.islice(examples, self.size))
+            if not rows and number == 0 and self.first_state is not None:  # It stays at its end.
+                self.dataset.load_state_dict(copy.deepcopy(self.first_state))
+                rows = list(itertools.islice(examples := iter(self.dataset), self.size))
+            yield rows
+            if not rows:
+                return
+
+
+class StreamBatches(Batches[Rows]):
+    """Where all ranks read the same stream, each keeps its share of every batch. Where they read
+    different ones, each uses all of its own, and an epoch ends when the longest does.
+    """
+
+    def __init__(self, dataset: Any, loading: Loading) -> None:
+        ranks, self._loading, self._first_state = loading.ranks, loading, _state(dataset)
+        self._dataset, self._once = dataset, isinstance(dataset, Iterator) and not self._first_state
+        if self._once:
+            reseed("fingerprint")
+            opening = list(itertools.islice(dataset, 4))
+            self._dataset = itertools.chain(opening, dataset)
+        starts = ranks.gather(
+            lambda: fingerprint(
+                lambda: opening if self._once else list(itertools.islice(self._spare(), 4))
+            )
+        )
+        self._own = ranks.size > 1 and (None in starts or len(set(starts)) > 1)
+        self.fingerprint = " ".join(str(start) for start in dict.fromkeys(starts))
+        size = math.ceil(loading.batch_size / ranks.size) if self._own else loading.batch_size
+        self._chunks = _Chunks(self._dataset, size, loading.seed, self._first_state)
+        self._reader: Iterator[tuple[list[Any], _Place]] | None = None
+        self._place, self._step, self._ended, self.epoch_steps = _Place(), -1, False, 0
+        self._rows: list[Any] = []
+        self._filler: list[Any] = []
+        self._most = 0
+
+    def count_epoch_steps(self) -> int:
+        if self._once:
+            raise UserError("An iterator can be read only once. Give the budget in steps.")
+        known = isinstance(self._dataset, Sized) and not self._own
+        rows = len(self._dataset) if known else sum(1 for _ in self._spare())
+        return math.ceil(max(self._loading.ranks.gather(lambda: rows)) / self._chunks.size)
+
+    def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Rows]]:
+        if step != self._step and not (self._advance() or self._advance()):
+            raise UserError(f"The dataset ran out at step {step + 1:,}, and does not start again.")
+        self._step = step
+        return list(self._parts(micro_batch))
+
+    def epochs_after(self, steps: int) -> float:
+        return steps / self.epoch_steps if self.epoch_steps else self._place.epoch
+
+    def whole(self, micro_batch: int) -> Iterator[MicroBatch[Rows]]:
+        if self._once:
+            raise UserError("An iterator can be read only once. For validation, pass a list of it.")
+        self.close()
+        self._place = _Place()
+        while self._advance():
+            yield from self._parts(micro_batch)
+        self.close()
+
+    def close(self) -> None:
+        self._reader = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._place._asdict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._place = _Place(**state)
+
+    def _advance(self) -> bool:
+        """Reads the next step's rows. False, on all ranks together, at the end of an epoch."""
+        if self._reader is None:
+            chunks = replace(self._chunks, start=self._place)
+            # More than one worker would each read the whole stream.
+            self._reader = in_workers(chunks, 1) if self._loading.workers else iter(chunks)
+        self._rows, place = ([], None) if self._ended else next(self._reader)
+        if self._rows and place:
+            self._place, self._filler = place, self._rows[:2]
+        (most,) = self._loading.ranks.max(len(self._rows))
+        self._most, self._ended = int(most), bool(most and not self._rows)
+        return bool(most)
+
+    def _parts(self, micro_batch: int) -> Iterator[MicroBatch[Rows]]:
+        rows, most, ranks = self._rows, self._most, self._loading.ranks
+        if not self._own:
+            share = ranks.share(len(rows))
+            rows, most = rows[share.start : share.stop], math.ceil(most / ranks.size)
+        if not self._filler:  # It has resumed after its own stream's end, or that is empty.
+            self._filler = list(itertools.islice(self._spare(), 2))
+        if not self._filler:
+            raise UserError(f"The dataset has no examples at all on rank {ranks.rank}.")
+        return micro_batches(rows, most, micro_batch, self._filler, self._loading.rows)
+
+    def _spare(self) -> Iterator[Any]:
+        """A pass from the start that leaves the dataset's place as it is."""
+        state = _state(self._dataset)
+        spare = copy.copy(self._dataset)
+        if state is not None:
+            spare.load_state_dict(copy.deepcopy(self._first_state))
+        try:
+            yield from spare
+        finally:
+            if state is not None:  # The copy is shallow.
+                self._dataset.load_state_dict(state)
+
+
+def _state(dataset: Any) -> Any:
+    if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
+        return copy.deepcopy(dataset.state_dict())
+    return None

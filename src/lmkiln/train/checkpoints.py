@@ -1,0 +1,164 @@
+"""Checkpoints on disk. A folder `step-N` is renamed into place when it is whole and durable.
+
+rank-R.safetensors  The rows that rank R held. Without sharding there is only rank 0's.
+state.json          The format, why it was saved, and each rank's other state.
+checksums.json      The CRC-32 of each of the others.
+"""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from lmkiln.errors import UserError
+from lmkiln.files import flush, read_json, remove, write_json
+from lmkiln.terminal import warn
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
+
+    @property
+    def draft(self) -> Path:
+        """Where the ranks write. It has one name, so that they need not agree on one."""
+        return self.path.with_name(f".{self.path.name}.tmp")
+
+    def commit(self, state: Mapping[str, Any], checksums: Mapping[str, int]) -> None:
+        """`checksums` are those of the ranks' files, which are already durable in the draft."""
+        path = self.draft / "state.json"
+        path.write_text(json.dumps({"format": FORMAT, **state}), encoding="utf-8")
+        write_json(self.draft / "checksums.json", {**checksums, path.name: seal(path)})
+        self.draft.rename(self.path)
+        flush(self.path.parent)
+
+    def state(self) -> dict[str, Any]:
+        return read_json(self.path / "state.json")
+
+    def tags(self) -> list[str]:
+        try:
+            return list(self.state().get("tags", []))
+        except UserError:
+            return []
+
+    def damage(self) -> str | None:
+        """What is wrong with the files, if anything is."""
+        try:
+            checksums = read_json(self.path / "checksums.json")
+            for name in {*checksums, "state.json", *(path.name for path in self._shards())}:
+                if _checksum(self.path / name) != checksums.get(name):
+                    return f"{name} does not match its checksum"
+        except (UserError, FileNotFoundError):
+            return "a file is missing or cannot be read"
+        if self.state()["format"] != FORMAT:
+            raise UserError(f"{self.path}: a later version of lmkiln wrote this. Upgrade lmkiln.")
+        return None
+
+    def load_into(self, tensors: Mapping[str, Tensor], first_rows: Mapping[str, int]) -> None:
+        """Fills each tensor with its rows, from however many ranks' files hold them."""
+        with ExitStack() as stack:
+            shards = self._open(stack)
+            for name, tensor in tensors.items():
+                if not tensor.ndim:
+                    tensor.copy_(shards[0][0].get_tensor(name))
+                    continue
+                start = first_rows.get(name, 0)  # From the start of the next file's rows.
+                for rows in (shard.get_slice(name) for shard, names in shards if name in names):
+                    held = rows.get_shape()[0]
+                    low, high = max(0, start), min(held, start + len(tensor))
+                    if low < high:
+                        tensor[low - start : high - start].copy_(rows[low:high])
+                    start -= held
+
+    def whole_tensors(self, prefix: str) -> dict[str, Tensor]:
+        """Those whose names begin with `prefix`, named without it."""
+        with ExitStack() as stack:
+            shards, found = self._open(stack), {}
+            for name in sorted(name for name in shards[0][1] if name.startswith(prefix)):
+                parts = [shard.get_tensor(name) for shard, names in shards if name in names]
+                found[name.removeprefix(prefix)] = torch.cat(parts) if parts[1:] else parts[0]
+            return found
+
+    def _shards(self) -> list[Path]:
+        paths = self.path.glob("rank-*.safetensors")
+        return sorted(paths, key=lambda path: (len(path.name), path.name))
+
+    def _open(self, stack: ExitStack) -> list[tuple[Any, set[str]]]:
+        if not (paths := self._shards()):
+            raise UserError(f"{self.path}: not on this machine. All ranks need the run folder.")
+        shards = [stack.enter_context(safe_open(path, framework="pt")) for path in paths]
+        return [(shard, set(shard.keys())) for shard in shards]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.folder / f"step-{step}")
+
+    def all(self) -> list[Checkpoint]:
+        """The oldest first."""
+        paths = (path for path in self.folder.glob("*") if re.fullmatch(r"step-\d+", path.name))
+        return sorted(map(Checkpoint, paths), key=lambda checkpoint: checkpoint.step)
+
+    def newest_whole(self) -> Checkpoint | None:
+        """Sets damaged ones aside, with a notice. If all are, changes nothing and raises."""
+        damaged = []
+        for checkpoint in reversed(self.all()):
+            if damage := checkpoint.damage():
+                damaged.append((checkpoint.path, damage))
+                continue
+            for path, damage in damaged:
+                warn(f"{path} is damaged: {damage}. Falling back to step {checkpoint.step:,}.")
+                shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+                path.rename(aside)
+            return checkpoint
+        if damaged:
+            path, damage = damaged[0]
+            raise UserError(
+                f"{path} is damaged: {damage}, and no earlier checkpoint is whole. Restore one, or "
+                f"remove {self.folder} to train from the start."
+            )
+        return None
+
+    def prune(self, keep: int, best_step: int | None) -> None:
+        checkpoints = self.all()
+        tags = {checkpoint: checkpoint.tags() for checkpoint in checkpoints}
+        stable = [checkpoint for checkpoint in checkpoints if "stable" in tags[checkpoint]]
+        for checkpoint in checkpoints[:-keep]:
+            if not (
+                checkpoint.step == best_step
+                or checkpoint in stable[-1:]
+                or "epoch" in tags[checkpoint]
+            ):
+                remove(checkpoint.path)
+
+
+def seal(path: Path) -> int:
+    """Makes a file durable, and returns its checksum."""
+    flush(path)
+    return _checksum(path)
+
+
+def _checksum(path: Path) -> int:
+    checksum, block = 0, memoryview(bytearray(2**20))
+    with path.open("rb", buffering=0) as stream:
+        while size := stream.readinto(block):
+            checksum = zlib.crc32(block[:size], checksum)
+    return checksum

@@ -1,0 +1,46 @@
+"""Sorts parameters by what they are, never by their names."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+Kind = Literal["matrix", "embedding", "head", "vector"]
+Weights = dict[str, Tensor]
+
+_TABLES = nn.Embedding, nn.EmbeddingBag
+_NORMS = nn.LayerNorm, nn.RMSNorm  # Their gains may have several dimensions.
+_CONVOLUTIONS = nn.modules.conv._ConvNd, nn.Bilinear
+
+
+def parameter_kinds(model: nn.Module) -> dict[Kind, Weights]:
+    """The trainable ones, by name. A "matrix" is the weight of a hidden matmul or convolution."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    heads = set(head.parameters()) if head else set()
+    tables = {part.weight for part in model.modules() if isinstance(part, _TABLES)}
+    if heads & tables:  # A tied table has the scale of a head, and so have those added to it.
+        heads |= tables
+    matrices = {
+        weight
+        for part in model.modules()
+        for weight in part.parameters(recurse=False)
+        if _multiplies(part, weight)
+    }
+    kinds: dict[Kind, Weights] = {"matrix": {}, "embedding": {}, "head": {}, "vector": {}}
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad:
+            continue
+        if weight in heads and weight.ndim > 1:
+            kinds["head"][name] = weight
+        elif weight in tables:
+            kinds["embedding"][name] = weight
+        else:
+            kinds["matrix" if weight in matrices else "vector"][name] = weight
+    return kinds
+
+
+def _multiplies(owner: nn.Module, weight: Tensor) -> bool:
+    """A parameter that a module holds beside its layers is a position table or the like."""
+    if isinstance(owner, _CONVOLUTIONS):
+        return weight.ndim > 1
+    is_layer = isinstance(owner, nn.MultiheadAttention) or not any(True for _ in owner.children())
+    return weight.ndim == 2 and is_layer and not isinstance(owner, _NORMS)

@@ -1,0 +1,72 @@
+"""Turns a step's gradients into new weights, unless they are not finite."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lmkiln.errors import UserError
+from lmkiln.ops.updates import gradient_norm
+from lmkiln.terminal import warn
+from lmkiln.train.optimizers import Optimizer
+from lmkiln.train.progress import Stateful
+from lmkiln.train.replica import Replica
+
+_MOST_BAD_STEPS = 5
+_FIRST_LOSS_SCALE, _GROWTH_STEPS = 2.0**16, 2000  # Those of PyTorch's GradScaler.
+
+
+class Updater(Stateful):
+    """In fp16 the loss is scaled, so that small gradients do not vanish. The scale is halved when
+    they overflow, which is expected now and then, and doubled after a long stretch without.
+    """
+
+    def __init__(self, replica: Replica, optimizers: Sequence[Optimizer], clip: float) -> None:
+        self.replica, self.optimizers, self._clip = replica, optimizers, clip
+        self._scales = replica.backend.precision == "fp16"
+        self.loss_scale = _FIRST_LOSS_SCALE if self._scales else 1.0
+        self._good_steps = self._bad_steps = 0  # In a row.
+
+    def gradient_norm(self) -> float:
+        gradients = self.replica.gradients()
+        if not gradients:
+            raise UserError("The loss depends on no trainable parameter.")
+        norm = gradient_norm(gradients).item() / self.loss_scale
+        if self.replica.sharded:
+            return math.sqrt(self.replica.ranks.sum({"square": norm * norm})["square"])
+        return norm
+
+    def update(self, step: int, loss: float, norm: float, multiplier: float) -> bool:
+        """Whether the weights changed."""
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            self._skip(step, loss)
+            return False
+        clipping = self._clip / norm if 0 < self._clip < norm else 1.0
+        for optimizer in self.optimizers:
+            optimizer.step(multiplier, clipping / self.loss_scale)
+        self.replica.clear_gradients()
+        self._good_steps, self._bad_steps = self._good_steps + 1, 0
+        if self._scales and self._good_steps % _GROWTH_STEPS == 0:
+            self.loss_scale *= 2
+        return True
+
+    def _skip(self, step: int, loss: float) -> None:
+        self._good_steps = 0
+        if math.isfinite(loss) and self.loss_scale > 1:
+            self.loss_scale /= 2
+            return
+        self._bad_steps += 1
+        if self._bad_steps >= _MOST_BAD_STEPS:
+            raise UserError(
+                f"Step {step:,}: {self._bad_steps} steps in a row were NaN or infinite, so "
+                "training stopped. None of them changed a weight. Check the data, or start a new "
+                "run with a lower learning rate or in fp32."
+            )
+        if self.replica.ranks.is_first:
+            warn(f"Step {step:,}: the loss or gradient is NaN or infinite, so it was skipped.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"loss_scale": self.loss_scale, "good": self._good_steps, "bad": self._bad_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loss_scale = state["loss_scale"] if self._scales else 1.0
+        self._good_steps, self._bad_steps = state["good"], state["bad"]

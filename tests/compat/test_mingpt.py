@@ -1,0 +1,109 @@
+import copy
+import logging
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from lmkiln.compat.mingpt import Trainer, TrainerConfig
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tok_emb, self.pos_emb = nn.Embedding(7, 8), nn.Parameter(torch.randn(1, 3, 8))
+        self.ln_f, self.head = nn.LayerNorm(8), nn.Linear(8, 7)
+
+    def forward(self, x, y):
+        logits = self.head(self.ln_f(self.tok_emb(x) + self.pos_emb))
+        return logits, nn.functional.cross_entropy(logits.mT, y)
+
+
+class Seen(list):
+    """A dataset that notes what is read, and can fail like a machine."""
+
+    def __init__(self, count):
+        super().__init__(
+            (x, torch.tensor([-100, x[0], x[1]])) for x in torch.randint(7, (count, 3))
+        )
+        self.read, self.fail_after = [], math.inf
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        if len(self.read) > self.fail_after:
+            raise RuntimeError("power cut")
+        return super().__getitem__(index)
+
+
+def test_it_is_the_originals_recipe_with_its_bugs_fixed(tmp_path, caplog):
+    model, train, test = Model(), Seen(10), Seen(5)
+    plain = copy.deepcopy(model)
+    options = {"lr_decay": True, "warmup_tokens": 20, "final_tokens": 50, "weight_decay": 0.5}
+    config = TrainerConfig(
+        max_epochs=4,
+        batch_size=4,
+        learning_rate=0.05,
+        ckpt_path=tmp_path / "m.pt",
+        mine=1,
+        **options,
+    )
+    trainer = Trainer(model, train, test, config)
+    with caplog.at_level(logging.INFO):
+        trainer.train()
+
+    epochs = [train.read[-40:][n : n + 10] for n in range(0, 40, 10)]
+    assert all(sorted(order) == list(range(10)) for order in epochs)
+    assert len({tuple(order) for order in epochs}) == 4
+
+    rest = [weight for weight in plain.parameters() if weight is not plain.head.weight]
+    groups = [{"params": [plain.head.weight]}, {"params": rest, "weight_decay": 0}]
+    optimizer, tokens = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.5), 0
+    for rows in (order[n : n + 4] for order in epochs for n in (0, 4, 8)):
+        tokens += 2 * len(rows)
+        cosine = max(0.1, (1 + math.cos(math.pi * min(1, (tokens - 20) / 30))) / 2)
+        for group in optimizer.param_groups:
+            group["lr"] = 0.05 * (tokens / 20 if tokens < 20 else cosine)
+        optimizer.zero_grad()
+        plain(*torch.utils.data.default_collate([train[n] for n in rows]))[1].backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+    saved = torch.load(tmp_path / "m.pt", map_location="cpu")
+    torch.testing.assert_close(saved, plain.state_dict(), atol=1e-4, rtol=0)
+    assert (trainer.tokens, trainer.config.mine, trainer.model) == (80, 1, model)
+
+    logged = [record.args[0] for record in caplog.records if "test loss" in record.msg]
+    assert len(logged) == 4
+    whole = plain(*torch.utils.data.default_collate(list(test)))[1].item()
+    assert logged[-1] == pytest.approx(whole, abs=1e-4)
+
+
+def test_a_run_resumes_and_other_settings_begin_a_new_one(tmp_path, capsys):
+    data, first = Seen(200), Model()
+
+    def train(name, **options):
+        model = copy.deepcopy(first)
+        config = TrainerConfig(max_epochs=3, batch_size=50, ckpt_path=tmp_path / name, **options)
+        Trainer(model, data, list(data)[:9], config).train()
+        return model.state_dict()
+
+    expected = train("whole.pt")
+    data.read, data.fail_after = [], 550
+    with pytest.raises(RuntimeError, match="power cut"):
+        train("cut.pt")
+    data.fail_after = math.inf
+    torch.testing.assert_close(train("cut.pt"), expected, atol=0, rtol=0)
+    assert "Resuming from step 8" in capsys.readouterr().err
+
+    assert not torch.equal(train("cut.pt", learning_rate=0.1)["head.bias"], expected["head.bias"])
+    assert "this is a new run" in capsys.readouterr().err
+
+
+def test_without_a_path_nothing_is_written_and_each_call_trains_more(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = Trainer(Model(), Seen(10), None, TrainerConfig(max_epochs=1))
+    trainer.train()
+    once = trainer.model.head.bias.clone()
+    trainer.train()
+    assert not torch.equal(trainer.model.head.bias, once)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,51 @@
+"""`lmkiln.Trainer` under torchrun, against itself in one process."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+PROGRAM = Path(__file__).with_name("rank_program.py")
+
+
+def run(folder, kind, ranks):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+    words = [sys.executable, *(torchrun if ranks > 1 else []), PROGRAM, folder, kind]
+    env = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    result = subprocess.run(words, capture_output=True, text=True, timeout=300, env=env)
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def one(tmp_path_factory, kind, need):
+    return run(tmp_path_factory.mktemp("one"), kind, 1)
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def several(request, tmp_path_factory, kind, need):
+    need(request.param)
+    return run(tmp_path_factory.mktemp("several"), kind, request.param)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["adamw", "adamw-sharded", "muon", "muon-sharded", "stream", "memory", "stopped", "mingpt.run"],
+)
+def test_ranks_agree_with_one_process(one, several, column, name):
+    assert len(column(one / name)) == {"stopped": 3, "mingpt.run": 10}.get(name, 9)
+    for what in ("loss", "val_loss", "gradient_norm", "tokens"):
+        assert column(several / name, what) == pytest.approx(column(one / name, what), abs=1e-4)
+    weights = [load_file(folder / name / "model/model.safetensors") for folder in (one, several)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+def test_streams_of_uneven_length_hang_nothing_and_lose_nothing(several):
+    summary = json.loads((several / "uneven/summary.json").read_text())
+    assert (summary["tokens"], summary["epochs"]) == (3 * 17, 3)
