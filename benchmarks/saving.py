@@ -1,7 +1,8 @@
 """How long a checkpoint holds training up, in the background and blocking, at 110M parameters.
 
-A save's stall is the time of the three steps after it, less that of three undisturbed steps. So it
-counts waiting, and also the cores and memory that the writing thread takes from training.
+The stall is the time that the loop spends in a save or waiting for one. The whole cost also counts
+the cores that the writing thread takes: it is the time of the three steps after a save, less that of
+three undisturbed steps.
 """
 
 import argparse
@@ -10,8 +11,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import harness
 import torch
@@ -19,6 +22,7 @@ from step_speed import SHAPES
 
 import lmkiln
 from lmkiln.models.families import build_model, config_from_hf
+from lmkiln.train.saving import Saver
 
 EVERY, DISTURBED, SAVES = 6, 3, 3
 
@@ -26,9 +30,21 @@ EVERY, DISTURBED, SAVES = 6, 3, 3
 class Stopwatch(lmkiln.Callback):
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.in_saver: list[float] = [0.0]  # After each step.
+        Saver.after_step = self._timed(Saver.after_step)
+        Saver.release_weights = self._timed(Saver.release_weights)
+
+    def _timed(self, method: Callable[..., None]) -> Callable[..., None]:
+        def timed(*arguments: Any, **keywords: Any) -> None:
+            start = time.perf_counter()
+            method(*arguments, **keywords)
+            self.in_saver[-1] += time.perf_counter() - start
+
+        return timed
 
     def after_step(self, progress: lmkiln.Progress) -> None:
         self.times.append(time.perf_counter())
+        self.in_saver.append(0.0)
 
 
 def measure(background: bool) -> harness.Result:
@@ -48,12 +64,12 @@ def measure(background: bool) -> harness.Result:
         config = lmkiln.TrainConfig(out=folder, steps=steps, batch_size=1, **options)
         summary = lmkiln.Trainer(model, rows, config=config, callbacks=[stopwatch]).fit()
     seconds = [0.0, *(end - start for start, end in pairwise(stopwatch.times))]
-    stalls = [
+    costs = [
         sum(seconds[save : save + DISTURBED])
         - DISTURBED * statistics.median(seconds[save - DISTURBED : save])
         for save in range(EVERY, steps, EVERY)
     ]
-    return summary | {"stalls": stalls}
+    return summary | {"stalls": stopwatch.in_saver[EVERY:steps:EVERY], "costs": costs}
 
 
 def main() -> None:
@@ -69,19 +85,27 @@ def main() -> None:
         for way in ("blocking", "background")
     }
     results = harness.alternate(ways, arguments.rounds)
-    stalls = {way: [s for run in runs for s in run["stalls"]] for way, runs in results.items()}
-    rows = [
-        [
-            way,
-            f"{harness.median(runs, 'step_seconds'):.2f}",
-            harness.spread(stalls[way], ".2f"),
-            f"{statistics.median(stalls[way]) / statistics.median(stalls['blocking']):.0%}",
-            f"{harness.median(runs, 'peak_memory_bytes') / 2**20:,.0f}",
-        ]
-        for way, runs in results.items()
-    ]
+    rows = []
+    for way, runs in results.items():
+        row = [way, f"{harness.median(runs, 'step_seconds'):.2f}"]
+        for key in ("stalls", "costs"):
+            own, blocking = ([s for run in results[w] for s in run[key]] for w in (way, "blocking"))
+            row += [
+                harness.spread(own, ".2f"),
+                f"{statistics.median(own) / statistics.median(blocking):.0%}",
+            ]
+        rows.append([*row, f"{harness.median(runs, 'peak_memory_bytes') / 2**20:,.0f}"])
     print(harness.machine(), end="\n\n")
-    harness.print_table(["Save", "Step, s", "Stall, s", "Of blocking", "Peak MiB"], rows)
+    header = [
+        "Save",
+        "Step, s",
+        "Stall, s",
+        "Of blocking",
+        "Whole cost, s",
+        "Of blocking",
+        "Peak MiB",
+    ]
+    harness.print_table(header, rows)
 
 
 if __name__ == "__main__":

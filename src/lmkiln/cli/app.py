@@ -1,5 +1,7 @@
 """The `lmkiln` command: its subcommands, and how it ends."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib.metadata import version
@@ -26,6 +28,10 @@ app.command(commands.evaluate, name="eval", sort_key=3)
 
 
 def main() -> None:
+    # Torch's million objects live to the end. Searching them for cycles, as they are made and
+    # again at exit, takes most of a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app(exit_on_error=False, print_error=False)
     except (CycloptsError, UserError) as error:

@@ -2,13 +2,12 @@
 
 rank-R.safetensors  The rows that rank R held. Without sharding there is only rank 0's.
 state.json          The format, why it was saved, and each rank's other state.
-checksums.json      The CRC-32 of each of the others.
+checksums.json      The 64-bit XXH3 hash of each of the others.
 """
 
 import json
 import re
 import shutil
-import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
@@ -39,7 +39,7 @@ class Checkpoint:
         """Where the ranks write. It has one name, so that they need not agree on one."""
         return self.path.with_name(f".{self.path.name}.tmp")
 
-    def commit(self, state: Mapping[str, Any], checksums: Mapping[str, int]) -> None:
+    def commit(self, state: Mapping[str, Any], checksums: Mapping[str, str]) -> None:
         """`checksums` are those of the ranks' files, which are already durable in the draft."""
         path = self.draft / "state.json"
         path.write_text(json.dumps({"format": FORMAT, **state}), encoding="utf-8")
@@ -150,15 +150,15 @@ class Checkpoints:
                 remove(checkpoint.path)
 
 
-def seal(path: Path) -> int:
+def seal(path: Path) -> str:
     """Makes a file durable, and returns its checksum."""
     flush(path)
     return _checksum(path)
 
 
-def _checksum(path: Path) -> int:
-    checksum, block = 0, memoryview(bytearray(2**20))
+def _checksum(path: Path) -> str:
+    checksum, block = xxhash.xxh3_64(), memoryview(bytearray(2**22))
     with path.open("rb", buffering=0) as stream:
         while size := stream.readinto(block):
-            checksum = zlib.crc32(block[:size], checksum)
-    return checksum
+            checksum.update(block[:size])
+    return checksum.hexdigest()

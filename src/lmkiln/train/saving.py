@@ -130,7 +130,7 @@ class Saver:
     ) -> None:
         began, sharded = time.monotonic(), self._state.replica.sharded
 
-        def write_own() -> dict[str, int]:
+        def write_own() -> dict[str, str]:
             path = checkpoint.draft / f"rank-{self._ranks.rank}.safetensors"
             if not tensors:
                 self._weights_free.set()
@@ -146,7 +146,7 @@ class Saver:
             return {path.name: seal(path)}
 
         def commit() -> None:
-            checkpoint.commit(values, {name: crc for part in files for name, crc in part.items()})
+            checkpoint.commit(values, dict(item for part in files for item in part.items()))
             if export and sharded:
                 self._export(checkpoint.whole_tensors(MODEL))
             self.checkpoints.prune(self._settings.keep, values["ranks"][0]["progress"]["best_step"])
