@@ -1,8 +1,8 @@
 """How long a checkpoint holds training up, in the background and blocking, at 110M parameters.
 
 The stall is the time that the loop spends in a save or waiting for one. The whole cost also counts
-the cores that the writing thread takes: it is the time of the three steps after a save, less that of
-three undisturbed steps.
+the cores that the writing thread takes: it is the time of the three steps after a save, less that
+of three undisturbed steps.
 """
 
 import argparse
