@@ -52,8 +52,7 @@ def check(kind: type, table: Mapping[str, Any], where: Callable[[str], str]) -> 
             values[name] = _decode_section(name, types[name], value, where)
             continue
         try:
-            plain = value.item() if isinstance(value, np.generic) else value
-            values[name] = msgspec.convert(plain, types[name])
+            values[name] = msgspec.convert(_plain(value), types[name])
         except msgspec.ValidationError as error:
             expected = _meaning(types[name])
             raise UserError(f"{where(name)}: expected {expected}, not {value!r}.") from error
@@ -78,6 +77,12 @@ def encode(settings: object) -> dict[str, Any]:
         for name in _types(settings)
         if (value := getattr(settings, name)) is not None
     }
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers as Python's, and 1e6 as a whole number."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _types(kind: Any) -> dict[str, Any]:

@@ -64,9 +64,9 @@ def test_each_token_is_read_once_until_the_context_is_full_and_then_it_goes_on(
         assert model(torch.tensor([ids[start:end]]))[0, -1].argmax() == ids[end]
 
 
-def test_padding_unknown_and_spare_rows_are_never_sampled(random_model):
+def test_padding_unknown_and_spare_rows_are_never_sampled(random_model, device):
     bias = torch.tensor([-1e9, 50, 50] + [0] * 17 + [50] * 10)
-    model = with_bias(random_model(30), bias)
+    model = with_bias(random_model(30).to(device), bias.to(device))
     new = list(continuation(model, VOCABULARY, [4] * 100, Sampling(50, seed=0)))
     assert len(new) == 50
     assert set(new) <= set(range(3, 20))

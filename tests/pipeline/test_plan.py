@@ -5,13 +5,19 @@ import numpy as np
 import pytest
 import torch
 
+from lmkiln import UserError
 from lmkiln.models.families import config_from_hf
-from lmkiln.ops import compilation, hardware
+from lmkiln.ops import compilation, hardware, memory
 from lmkiln.pipeline.planner import Planner
 from lmkiln.pipeline.recipe import read_recipe
 from lmkiln.store.tokens import Tokens, TokenStore
 from lmkiln.train.backend import Backend
 from lmkiln.vocab.build import build_characters
+
+
+@pytest.fixture(autouse=True)
+def a_large_machine(monkeypatch):
+    monkeypatch.setattr(memory, "total_bytes", lambda device: 2**36)
 
 
 def tokens(length):
@@ -31,7 +37,7 @@ def weights(planned):
     return planned.config.layers * planned.config.block_weights
 
 
-@pytest.mark.parametrize("budget", [1, 10**3, 307_200, 10**7, 10**10])
+@pytest.mark.parametrize("budget", [1, 1e3, 307_200, 10**7, 10**10])
 def test_a_budget_in_tokens_is_met_to_within_a_step(budget):
     planned = plan(tokens=budget)
     a_step = planned.batch_size * planned.config.context
@@ -91,3 +97,14 @@ def test_a_large_batch_is_split_into_equal_passes():
 def test_validation_is_whole_unless_it_would_dwarf_the_run():
     assert plan(tokens=300_000, context=64, held=64_000).validation_rows == 1000
     assert plan(tokens=300_000, context=64, held=64 * 10**7).validation_rows < 10**5
+
+
+def test_many_epochs_bring_more_validations_but_no_larger_batch():
+    few, many = (plan(corpus=10**6, epochs=epochs) for epochs in (8, 100))
+    assert (few.batch_size, few.config) == (many.batch_size, many.config)
+    assert (few.validations, many.validations) == (20, 100)
+
+
+def test_a_model_that_cannot_fit_is_refused():
+    with pytest.raises(UserError, match="the device has 64"):
+        plan(steps=1, overrides={"model.width": 8192, "model.layers": 40})

@@ -169,3 +169,8 @@ def test_tiny_shakespeare_reaches_nanogpts_loss_in_a_fifth_of_its_tokens(shared_
     ids = tokenizer(text[cut : cut + 64], return_tensors="pt").input_ids
     assert ids[0].tolist() == ours._vocabulary.encode(text[cut : cut + 64])
     torch.testing.assert_close(ours._model(ids), model(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_a_run_that_diverges_ends_with_advice(corpus, tmp_path):
+    with pytest.raises(lmkiln.UserError, match="lower learning rate"):
+        lmkiln.pretrain(corpus, out=tmp_path, steps=12, lr=1e30, precision="fp32")

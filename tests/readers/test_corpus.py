@@ -56,9 +56,10 @@ def test_a_bad_record_is_named_by_file_and_line(tmp_path, line, message):
     [
         ("a.txt", b"fine\r\n" * 9000 + "红楼梦".encode("gbk"), "line 9001: not valid UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "zero bytes"),
+        ("a.txt", '["An article.\\n"]\n', "line 1: expected a string"),
         ("a.csv", "id,text\n1,a\n", r"not \.csv files"),
     ],
-    ids=["gbk", "utf-16", "csv"],
+    ids=["gbk", "utf-16", "arrays", "csv"],
 )
 def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):

@@ -114,3 +114,9 @@ def test_memory_does_not_grow_with_an_unbroken_line(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 13_000_000  # Half of what was added.
+
+
+def test_a_few_short_documents_beside_long_ones_are_still_trained_on(tmp_path, prose):
+    short = [f"Note {n}. {prose(20, n)}" for n in range(30)]
+    store = prepare(write_documents(tmp_path / "a.jsonl", [prose(3000, 1), prose(3000, 2), *short]))
+    assert sum(text.startswith("Note") for text in documents(store, "train")) == 30

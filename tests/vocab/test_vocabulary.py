@@ -53,3 +53,13 @@ def test_a_size_keeps_the_most_frequent_characters():
 def test_a_size_below_the_alphabet_is_refused():
     with pytest.raises(UserError, match="at least 258"):
         build_bpe([TEXT], 100)
+
+
+def test_truncation_and_padding_that_transformers_saved_are_not_applied(saved, tmp_path):
+    saved[0].save(tmp_path)
+    stock = AutoTokenizer.from_pretrained(tmp_path)
+    stock(TEXT, truncation=True, padding="max_length", max_length=5)
+    stock.save_pretrained(tmp_path)
+    assert [Vocabulary.load(tmp_path).encode(x) for x in (TEXT, "e")] == [
+        saved[0].encode(x) for x in (TEXT, "e")
+    ]

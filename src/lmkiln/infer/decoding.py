@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from lmkiln.errors import UserError
 from lmkiln.infer.config import Sampling
 from lmkiln.infer.sampling import probabilities
 from lmkiln.models.causal import CausalModel
@@ -29,6 +30,8 @@ def continuation(
             cache, unread = model.new_cache(), ids[-max(1, context * 3 // 4) :]
         # A model may have more rows than its vocabulary has tokens.
         logits = model(torch.tensor([unread], device=device), cache=cache)[0, -1, : len(vocabulary)]
+        if not logits.isfinite().all():
+            raise UserError("The model gives NaN or infinite logits: its training has diverged.")
         logits[vocabulary.unsampled_ids] = -torch.inf
         token = int(
             torch.multinomial(probabilities(logits, seen, sampling), 1, generator=generator)

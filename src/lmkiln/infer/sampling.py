@@ -10,7 +10,7 @@ from lmkiln.infer.config import Sampling
 
 def probabilities(logits: Tensor, seen: Collection[int], sampling: Sampling) -> Tensor:
     """[V]: after the penalty, the temperature, top-k and top-p, in that order."""
-    logits = logits.to("cpu", torch.float64, copy=True)
+    logits = logits.cpu().to(torch.float64, copy=True)  # Apple's GPUs have no float64.
     if sampling.repetition_penalty != 1:
         repeats, penalty = torch.tensor(list(seen), dtype=torch.long), sampling.repetition_penalty
         old = logits[repeats]

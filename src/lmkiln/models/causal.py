@@ -44,6 +44,11 @@ class CausalConfig:
         raise NotImplementedError
 
     @property
+    def weights(self) -> int:
+        """The size of all matrices and token tables."""
+        return self.layers * self.block_weights + (2 - self.tied) * self.vocab_size * self.width
+
+    @property
     def flops_a_token(self) -> int:
         """Of a training step: 6 for each weight in a matmul, and attention over the context."""
         weights = self.layers * self.block_weights + self.vocab_size * self.width
@@ -51,6 +56,7 @@ class CausalConfig:
 
 
 class CausalModel(nn.Module, ABC):
+    forward_changes_weights = False  # So a checkpoint can be written from them during a pass.
     config: CausalConfig
     head: OutputLayer
 

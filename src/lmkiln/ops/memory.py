@@ -1,6 +1,7 @@
 """How much memory there is, how much was used, and keeping it from one step to the next."""
 
 import ctypes
+import os
 import platform
 import re
 import sys
@@ -22,13 +23,20 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def total_bytes(device: torch.device) -> int | None:
+    """None where the system does not say."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else None
+
+
 def activation_budget(device: torch.device, state_bytes: int) -> int:
     """Bytes that the activations of a micro-batch may take, beside weights and optimizer state."""
-    if device.type == "cuda":
-        return (torch.cuda.get_device_properties(device).total_memory - state_bytes) // 2
-    if device.type == "mps":
-        return (torch.mps.recommended_max_memory() - state_bytes) // 2
-    return 2**27 * max(2, torch.get_num_threads())  # Beyond this, a CPU gains nothing.
+    if device.type == "cpu":
+        return 2**27 * max(2, torch.get_num_threads())  # Beyond this, a CPU gains nothing.
+    return ((total_bytes(device) or 0) - state_bytes) // 2
 
 
 def peak_bytes(device: torch.device) -> int | None:

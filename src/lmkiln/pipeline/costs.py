@@ -2,6 +2,7 @@
 
 import math
 
+from lmkiln.errors import UserError
 from lmkiln.models.causal import CausalConfig
 from lmkiln.ops import hardware, memory
 from lmkiln.train.backend import Backend
@@ -25,15 +26,27 @@ def measured_flops(backend: Backend) -> float:
 def repays_compiling(seconds: float, backend: Backend) -> bool:
     """Compiling takes about 20 s. It saves a smaller share of a step where matmuls are slow."""
     slow_matmuls = backend.device.type == "cpu" and backend.precision == "fp32"
-    return seconds >= (150 if slow_matmuls else 50)
+    return seconds >= (150 if slow_matmuls else 75)
+
+
+def check_room(config: CausalConfig, backend: Backend, sharded: bool) -> None:
+    """Refuses a model whose weights, gradients and one moment alone exceed the device's memory."""
+    needed = 12 * config.weights // (backend.ranks.size if sharded else 1)
+    if (total := memory.total_bytes(backend.device)) and needed > total:
+        raise UserError(
+            f"A model of {config.layers} layers and width {config.width} needs over "
+            f"{needed / 2**30:,.0f} GiB, and the device has {total / 2**30:,.0f}. Set a smaller "
+            "model.width and model.layers, or train.shard=true with several devices."
+        )
 
 
 def rows_that_fit(config: CausalConfig, backend: Backend) -> int:
     """The rows of a forward and backward pass that the device has room for."""
-    weights = config.layers * config.block_weights + 2 * config.vocab_size * config.width
-    values_a_token = config.layers * (12 * config.width + 3 * config.inner_width)
-    row_bytes = config.context * values_a_token * backend.dtype.itemsize
-    return max(1, memory.activation_budget(backend.device, 16 * weights) // row_bytes)
+    values = 12 * config.width + 3 * config.inner_width  # For a token, in a layer.
+    if backend.device.type == "cpu" and (config.attention_dropout or backend.precision != "fp32"):
+        values += config.heads * config.context * (3 if config.attention_dropout else 1)  # Scores.
+    row_bytes = config.context * config.layers * values * backend.dtype.itemsize
+    return max(1, memory.activation_budget(backend.device, 16 * config.weights) // row_bytes)
 
 
 def micro_batch(config: CausalConfig, rows: int, backend: Backend) -> int:

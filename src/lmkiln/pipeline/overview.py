@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from lmkiln.models.causal import CausalModel
+from lmkiln.ops.hardware import best_precision
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.store.tokens import TokenStore
 from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
 from lmkiln.train.parameters import parameter_kinds
+
+_MANY_EPOCHS = 20
 
 
 def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backend) -> None:
@@ -38,6 +41,16 @@ def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backen
     }
     for label, line in lines.items():
         say(f"{label:<11} {line}")
+    if tokens > _MANY_EPOCHS * len(train) and not config.residual_dropout:
+        warn(
+            f"This budget goes over the corpus {tokens / len(train):,.0f} times, so the model will "
+            "likely overfit. --epochs 8, --dropout 0.1 or more text would suit it better."
+        )
+    if backend.device.type == "cpu" and backend.precision not in (
+        "fp32",
+        best_precision(backend.device),
+    ):
+        warn(f"This CPU may have to emulate {backend.precision}, which is far slower than fp32.")
     if config.vocab_size > len(store.vocabulary):
         warn(
             f"The model has {config.vocab_size:,} rows for {len(store.vocabulary):,} tokens. "

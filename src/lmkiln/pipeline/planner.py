@@ -16,7 +16,7 @@ from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
 
 _FEWEST_HELD_OUT = 16  # Tokens.
-_MOST_VALIDATIONS = 20
+_VALIDATIONS = 20, 200  # At most one an epoch, within these: a small corpus overfits early.
 _LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however slow the start was.
 
 
@@ -73,7 +73,8 @@ class Planner:
                 f"The corpus is too small: its {len(train):,} training tokens do not fill one row "
                 f"of {size.config.context:,}. Give more text, or a smaller --context."
             )
-        validations, validation_rows = self._validation(size, validation)
+        costs.check_room(size.config, self.backend, self.recipe.train.shard)
+        validations, validation_rows = self._validation(size, validation, size.tokens / len(train))
         rows_a_rank = math.ceil(size.rows / self.backend.ranks.size)
         micro_batch = costs.micro_batch(size.config, rows_a_rank, self.backend)
         chosen = {
@@ -119,7 +120,9 @@ class Planner:
 
     def _size_for(self, tokens: float, corpus_tokens: float, vocab_size: int) -> _Size:
         config = self.architecture.config(tokens, corpus_tokens, vocab_size)
-        rows = self.recipe.train.batch_size or sizing.batch_size(tokens, config.context)
+        rows = self.recipe.train.batch_size or sizing.batch_size(
+            tokens, corpus_tokens, config.context
+        )
         budget = self.recipe.budget
         steps: float
         if budget.steps:
@@ -133,7 +136,7 @@ class Planner:
             steps = self.seconds / costs.step_seconds(config, rows, self.matmul_flops, self.backend)
         return _Size(config, rows, math.ceil(min(steps, 2**53)))
 
-    def _validation(self, size: _Size, tokens: Tokens | None) -> tuple[int, int]:
+    def _validation(self, size: _Size, tokens: Tokens | None, epochs: float) -> tuple[int, int]:
         """How many validations, and the most rows in one. Each scores the same rows.
 
         Together they take about a tenth of the run. All rows are scored unless a single pass would
@@ -146,7 +149,8 @@ class Planner:
         longest = max(run_seconds / 6, 0 if self.seconds else 10)
         rows = min(math.ceil(len(tokens) / size.config.context), math.ceil(longest / row_seconds))
         affordable = int(max(run_seconds / 10, 0 if self.seconds else 0.5) / (rows * row_seconds))
-        passes = self.recipe.train.validations or max(1, min(affordable, _MOST_VALIDATIONS))
+        wanted = min(max(int(epochs), _VALIDATIONS[0]), _VALIDATIONS[1])
+        passes = self.recipe.train.validations or max(1, min(affordable, wanted))
         return passes, rows
 
     def _step_seconds(self, size: _Size) -> float:

@@ -1,9 +1,9 @@
 """Shows what a language model writes as it learns."""
 
-import itertools
 import textwrap
 from dataclasses import dataclass
 
+from lmkiln.errors import UserError
 from lmkiln.infer.config import Sampling
 from lmkiln.infer.decoding import continuation
 from lmkiln.models.causal import CausalModel
@@ -34,7 +34,11 @@ class Samples(Callback):
         length = max(8, min(64, progress.step // due))
         self.model.eval()
         new = continuation(self.model, self.vocabulary, self.prompt, Sampling(length, 0.8, seed=0))
-        text = self.vocabulary.decode(list(itertools.chain(self.prompt, new)))
-        self.model.train()
+        try:
+            text = self.vocabulary.decode([*self.prompt, *new])
+        except UserError:  # The model has diverged, which the loop reports.
+            return
+        finally:
+            self.model.train()
         say(f"step {progress.step:,}  sample", style="cyan")
         say(textwrap.indent(text, "  | ", lambda line: True))

@@ -17,14 +17,14 @@ _SHAPES = [
 ]
 _REFERENCE_TOKENS = 300_000  # Each power law passes through the run of this size.
 _TOKENS_A_WEIGHT = 10
-_USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model.
+_USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model or batch.
 
 BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
 
 
 def shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:
     """Layers and width."""
-    weights = min(tokens, _USEFUL_EPOCHS * corpus_tokens) / _TOKENS_A_WEIGHT
+    weights = _useful(tokens, corpus_tokens) / _TOKENS_A_WEIGHT
     return min(_SHAPES, key=lambda size: abs(math.log(12 * size[0] * size[1] ** 2 / weights)))
 
 
@@ -40,13 +40,13 @@ def gated_feed_forward(width: int) -> int:
 
 
 def context(tokens: float, corpus_tokens: float) -> int:
-    wanted = _power_of_two(64 * (tokens / _REFERENCE_TOKENS) ** (1 / 3))
+    wanted = _power_of_two(64 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** (1 / 3))
     return max(16, min(max(64, wanted), 2048, _power_of_two(corpus_tokens / 8)))
 
 
-def batch_size(tokens: float, context: int) -> int:
+def batch_size(tokens: float, corpus_tokens: float, context: int) -> int:
     """Rows a step. The number has at most two significant bits, so that it divides well."""
-    rows = max(512, 768 * (tokens / _REFERENCE_TOKENS) ** 0.5) / context
+    rows = max(512, 768 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** 0.5) / context
     unit = 2 ** max(0, int(math.log2(rows)) - 1)
     return int(unit * max(1, round(rows / unit)))
 
@@ -85,6 +85,10 @@ def _rates(given: OptimizerSettings, width: int, steps: int, epochs: float) -> O
         betas=given.betas or betas,
         weight_decay=_rounded(weight_decay) if given.weight_decay is None else given.weight_decay,
     )
+
+
+def _useful(tokens: float, corpus_tokens: float) -> float:
+    return min(tokens, _USEFUL_EPOCHS * corpus_tokens)
 
 
 def _power_of_two(value: float) -> int:

@@ -48,7 +48,7 @@ def fingerprint(parts: Iterable[object]) -> str:
 
 
 def _is_jsonl(path: Path) -> bool:
-    """By the suffix, or else by a first line that is a whole JSON object."""
+    """By the suffix, or else by a first line that is a JSON object, or an array of texts or objects."""
     suffix = path.suffix.lower()
     if suffix in _UNREAD:
         raise UserError(f"{path}: lmkiln reads plain text and JSON Lines, not {suffix} files.")
@@ -60,4 +60,6 @@ def _is_jsonl(path: Path) -> bool:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return False
+    if isinstance(record, list):
+        return bool(record) and isinstance(record[0], str | dict)
     return isinstance(record, dict) and bool(record)

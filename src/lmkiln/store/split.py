@@ -21,26 +21,24 @@ _ENOUGH_DOCUMENTS = 4
 class Census:
     """What one pass over a corpus finds."""
 
-    documents: int
     characters: int
     bytes: int  # As UTF-8.
     buckets: Counter[int]  # Characters, by a 16-bit hash of their document.
 
 
 def take_census(corpus: Corpus) -> Census:
-    documents, size, buckets = 0, 0, Counter[int]()
+    size, buckets = 0, Counter[int]()
     for bucket, passage in _bucketed(corpus):
         buckets[bucket] += len(passage.text)
         size += len(passage.text.encode())
-        documents += passage.ends_document
-    if not documents:
+    if not size:
         raise UserError(f"{corpus}: empty, apart from white space.")
-    return Census(documents, buckets.total(), size, buckets)
+    return Census(buckets.total(), size, buckets)
 
 
 @dataclass(frozen=True)
 class Split:
-    """Whole documents by their hash, so that copies stay on one side; or else their ends."""
+    """Whole documents by their hash, so that copies stay on one side; or else passages' ends."""
 
     buckets: tuple[int, ...] = ()
     tail: float = 0.0
@@ -53,7 +51,7 @@ class Split:
                 latest = len(text) - int(len(text) * self.tail)
                 cut = word_end(text, max(0, latest - 20), latest) if latest < len(text) else latest
                 if part == "train":
-                    yield Passage(text[:cut], ends_document)
+                    yield Passage(text[:cut], ends_document or cut < len(text))
                 elif cut < len(text):
                     yield Passage(text[cut:], ends_document=True)
             elif (bucket in held) == (part == "validation"):
@@ -72,7 +70,13 @@ def choose_split(census: Census, share: float | None) -> Split:
         if held + characters <= min(1.25 * wanted, census.characters - 1):
             chosen.append(bucket)
             held += characters
-    if len(chosen) >= _ENOUGH_DOCUMENTS and held >= 0.75 * wanted:
+    # Otherwise the few short documents of a corpus of long ones would all be held out.
+    eligible = sum(size for size in census.buckets.values() if size <= 1.25 * wanted)
+    if (
+        len(chosen) >= _ENOUGH_DOCUMENTS
+        and held >= 0.75 * wanted
+        and 2 * eligible >= census.characters
+    ):
         return Split(buckets=tuple(chosen))
     return Split(tail=share)
 

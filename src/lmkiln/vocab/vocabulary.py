@@ -22,6 +22,8 @@ _CODE_POINTS = 0x110000
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text.
+        tokenizer.no_truncation()  # transformers saves these with the tokenizer.
+        tokenizer.no_padding()
         self._tokenizer = tokenizer
         special = {token.content: n for n, token in tokenizer.get_added_tokens_decoder().items()}
         self.boundary_id: int = special[BOUNDARY]
