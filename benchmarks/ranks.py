@@ -1,19 +1,27 @@
 """Two one-thread ranks against one: tokens a second, and what each rank holds under FSDP2.
 
-The model and the global batch are the same throughout.
+The model and the global batch are the same throughout. Two unrelated runs at once, which exchange
+nothing, show the most that the machine's two cores can give.
 """
 
 import argparse
 import os
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import harness
 
-SPEED = {"model__layers": 4, "model__width": 256, "train__batch_size": 16, "budget__steps": 8}
+SPEED = {"model__layers": 4, "model__width": 256, "train__batch_size": 16, "budget__steps": 11}
 MEMORY = {"model__layers": 12, "model__width": 768, "train__batch_size": 2, "budget__steps": 2}
-COMMON = {"vocab__size": 8192, "data__held_out": 0, "train__compile": "false"}
+COMMON = {
+    "vocab__size": 8192,
+    "data__held_out": 0,
+    "train__compile": "false",
+    "schedule__name": "constant",
+}
 WAYS = {
     "One rank": {},
     "Two ranks, DDP": {"train__devices": 2},
@@ -21,9 +29,18 @@ WAYS = {
 }
 
 
+def two_at_once(train: Callable[[], harness.Result]) -> harness.Result:
+    with ThreadPoolExecutor() as pool:
+        runs = [future.result() for future in [pool.submit(train), pool.submit(train)]]
+    return runs[0] | {"step_seconds": 1 / sum(1 / run["step_seconds"] for run in runs)}
+
+
 def speed(data: Path, rounds: int) -> None:
     train = partial(harness.run_lmkiln, data, "--context", 256, **SPEED, **COMMON)
-    results = harness.alternate({way: partial(train, **WAYS[way]) for way in WAYS}, rounds)
+    runners = {way: partial(train, **WAYS[way]) for way in WAYS}
+    results = harness.alternate(
+        runners | {"Two unrelated runs": partial(two_at_once, train)}, rounds
+    )
     alone = harness.median(results["One rank"], "step_seconds")
     rows = [
         [

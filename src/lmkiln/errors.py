@@ -11,6 +11,20 @@ class UserError(Exception):
     """
 
 
+class SmallerPassesError(UserError):
+    """One rank ran out of memory where the others cannot wait for it to try again."""
+
+    def __init__(self, micro_batch: int) -> None:
+        super().__init__(micro_batch)
+        self.micro_batch = micro_batch
+
+    def __str__(self) -> str:
+        return (
+            "Out of device memory while the ranks were exchanging tensors. The run resumes with "
+            f"train.micro_batch = {self.micro_batch} when it is started again."
+        )
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to `word`, or all of them where none is near."""
     known = sorted(choices)

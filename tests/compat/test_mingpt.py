@@ -70,6 +70,7 @@ def test_it_is_the_originals_recipe_with_its_bugs_fixed(tmp_path, caplog):
         optimizer.step()
     saved = torch.load(tmp_path / "m.pt", map_location="cpu")
     torch.testing.assert_close(saved, plain.state_dict(), atol=1e-4, rtol=0)
+    assert not model.training
     assert (trainer.tokens, trainer.config.mine, trainer.model) == (80, 1, model)
 
     logged = [record.args[0] for record in caplog.records if "test loss" in record.msg]
@@ -81,9 +82,11 @@ def test_it_is_the_originals_recipe_with_its_bugs_fixed(tmp_path, caplog):
 def test_a_run_resumes_and_other_settings_begin_a_new_one(tmp_path, capsys):
     data, first = Seen(200), Model()
 
-    def train(name, **options):
+    def train(name, epochs=3, **options):
         model = copy.deepcopy(first)
-        config = TrainerConfig(max_epochs=3, batch_size=50, ckpt_path=tmp_path / name, **options)
+        config = TrainerConfig(
+            max_epochs=epochs, batch_size=50, ckpt_path=tmp_path / name, **options
+        )
         Trainer(model, data, list(data)[:9], config).train()
         return model.state_dict()
 
@@ -95,15 +98,25 @@ def test_a_run_resumes_and_other_settings_begin_a_new_one(tmp_path, capsys):
     torch.testing.assert_close(train("cut.pt"), expected, atol=0, rtol=0)
     assert "Resuming from step 8" in capsys.readouterr().err
 
-    assert not torch.equal(train("cut.pt", learning_rate=0.1)["head.bias"], expected["head.bias"])
-    assert "this is a new run" in capsys.readouterr().err
+    assert not torch.equal(
+        train("cut.pt", 4, learning_rate=0.1)["head.bias"], expected["head.bias"]
+    )
+    assert "now it is 0.1. Beginning a new run" in capsys.readouterr().err
 
 
-def test_without_a_path_nothing_is_written_and_each_call_trains_more(tmp_path, monkeypatch):
+@pytest.mark.parametrize("path", [None, "m.pt"])
+def test_each_call_trains_more_in_another_order(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
-    trainer = Trainer(Model(), Seen(10), None, TrainerConfig(max_epochs=1))
-    trainer.train()
-    once = trainer.model.head.bias.clone()
-    trainer.train()
-    assert not torch.equal(trainer.model.head.bias, once)
-    assert not list(tmp_path.iterdir())
+    model, data, biases, orders = Model(), Seen(10), set(), set()
+    for _ in range(3):
+        Trainer(model, data, None, TrainerConfig(max_epochs=1, ckpt_path=path)).train()
+        biases.add(model.head.bias[0].item())
+        orders.add(tuple(data.read[-10:]))
+    assert len(biases) == len(orders) == 3
+    assert len(list(tmp_path.iterdir())) == (3 if path else 0)
+
+
+def test_idle_gpus_are_pointed_out(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    Trainer(Model(), Seen(10), None, TrainerConfig(max_epochs=1)).train()
+    assert "3 of 4 GPUs are idle" in capsys.readouterr().err

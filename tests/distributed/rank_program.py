@@ -1,5 +1,6 @@
 """Trains small modules in each rank that it is started as. Takes a folder and a device type."""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -71,6 +72,11 @@ def main(folder, device):
     own = Stream(ROWS[cuts[ranks.rank] : cuts[ranks.rank + 1]])
     fit("uneven", own, own)
 
+    try:
+        fit("split", ROWS[ranks.rank :])
+    except lmkiln.UserError as error:
+        (folder / f"refused-{ranks.rank}").write_text(str(error))
+
     class Pair(Network):
         def forward(self, x, y):
             return None, super().forward(x)
@@ -78,6 +84,10 @@ def main(folder, device):
     torch.manual_seed(0)
     config = mingpt.TrainerConfig(max_epochs=2, batch_size=4, ckpt_path=folder / "mingpt")
     mingpt.Trainer(Pair(), [(row[:2], row[:2]) for row in ROWS], None, config).train()
+    fit("fp16", precision="fp16", shard=True)
+    if ranks.size > 1:
+        with contextlib.suppress(lmkiln.UserError):
+            fit("tight", room=2, shard=True)
 
 
 if __name__ == "__main__":

@@ -132,6 +132,28 @@ def test_however_three_ranks_are_stopped_all_end_and_resume_to_the_bit(
     assert outcome(run) == expected
 
 
+SHORT_OF_MEMORY = """
+import os
+
+if os.environ.get("RANK") == "1":
+    import torch
+
+    def check(module, inputs):
+        if hasattr(module, "head") and len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError("out of memory")
+
+    torch.nn.modules.module.register_module_forward_pre_hook(check)
+"""
+
+
+def test_sharded_ranks_start_again_with_smaller_passes(command, arguments, one, agree, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SHORT_OF_MEMORY)
+    flags = ["--devices=2", "--set=train.shard=true"]
+    result = command("train", *arguments, *flags, env={"PYTHONPATH": str(tmp_path)})
+    assert "Starting again at 2 row(s) a pass" in result.stderr
+    agree(tmp_path / "run", one)
+
+
 def test_a_mistake_found_in_a_rank_is_told_once(command, tmp_path):
     (tmp_path / "a.jsonl").write_text("{")
     flags = ["--out", "run", "--devices", 2, "--set", "train.device=cpu"]

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,17 @@ def test_ranks_agree_with_one_process(one, several, column, name):
 def test_streams_of_uneven_length_hang_nothing_and_lose_nothing(several):
     summary = json.loads((several / "uneven/summary.json").read_text())
     assert (summary["tokens"], summary["epochs"]) == (3 * 17, 3)
+
+
+def test_ranks_with_different_datasets_are_refused(several):
+    assert "disagree on the training set" in (several / "refused-1").read_text()
+    assert not (several / "split").exists()
+
+
+def test_sharded_ranks_scale_an_fp16_loss_together(one, several, column):
+    assert column(several / "fp16")[0] == pytest.approx(column(one / "adamw")[0], rel=0.01)
+    assert column(several / "fp16", "val_loss")[-1] < column(several / "fp16")[0]
+
+
+def test_sharded_ranks_out_of_memory_record_the_half_to_resume_with(several):
+    assert tomllib.loads((several / "tight/config.toml").read_text())["train"]["micro_batch"] == 2

@@ -1,10 +1,13 @@
 import collections
 import errno
 import json
+import multiprocessing
+import os
 import random
 import signal
 import sys
 import threading
+import time
 import types
 
 import numpy as np
@@ -15,6 +18,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lmkiln import Callback, TrainConfig, Trainer, UserError
+from lmkiln.ops.tensor_files import write_tensors
 from lmkiln.train import checkpoints, saving
 
 X = torch.randn(23, 4, generator=torch.Generator().manual_seed(0))
@@ -115,7 +119,16 @@ class Seekable:
         self.place = state["place"]
 
 
-@pytest.mark.parametrize("dataset", [Augmented, Replayed, Seekable])
+class Resetting(Seekable):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        yield from ((x + self.epoch, y) for x, y in super().__iter__())
+        self.place = 0
+
+
+@pytest.mark.parametrize("dataset", [Augmented, Replayed, Seekable, Resetting])
 @pytest.mark.parametrize(("step", "workers"), [(7, 0), (10, 0), (12, 2)])
 def test_any_dataset_resumes_to_the_bit_with_or_without_workers(
     tmp_path, outcome, dataset, step, workers
@@ -206,24 +219,36 @@ def test_with_no_interval_it_saves_by_the_clock(tmp_path, monkeypatch):
 def test_training_goes_on_while_a_save_is_flushed_and_the_save_is_of_its_own_step(
     tmp_path, monkeypatch
 ):
-    went_on, model, seen = threading.Event(), network(noisy=True), {}
+    went_on, model = threading.Event(), network(noisy=True)
 
     def slow_seal(path):
         assert went_on.wait(60)
         return checkpoints.seal(path)
 
-    monkeypatch.setattr(saving, "seal", slow_seal)
-    note = At(5, lambda: seen.update({name: x.clone() for name, x in model.state_dict().items()}))
+    def slow_write(path, tensors):
+        time.sleep(0.3)  # Time enough for steps that did not wait.
+        write_tensors(path, tensors)
+
     fit(
-        tmp_path,
-        model,
-        steps=10,
-        save_every=5,
+        tmp_path / "blocking",
+        network(noisy=True),
+        steps=5,
         schedule="constant",
-        callbacks=[note, At(9, went_on.set)],
+        set={"schedule.warmup": 0},
     )
-    saved = checkpoints.Checkpoint(tmp_path / "checkpoints/step-5").whole_tensors("model.")
-    torch.testing.assert_close(saved, seen, atol=0, rtol=0)
+    monkeypatch.setattr(saving, "seal", slow_seal)
+    monkeypatch.setattr(saving, "write_tensors", slow_write)
+    options = {
+        "schedule": "constant",
+        "set": {"schedule.warmup": 0},
+        "callbacks": [At(9, went_on.set)],
+    }
+    fit(tmp_path / "run", model, steps=10, save_every=5, **options)
+    saved = [
+        load_file(tmp_path / run / "checkpoints/step-5/rank-0.safetensors")
+        for run in ("run", "blocking")
+    ]
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -246,8 +271,9 @@ def test_several_bad_steps_in_a_row_stop_the_run():
         fit(None, data=[(x * torch.nan, y) for x, y in DATA], epochs=3)
 
 
-def test_fp16_lowers_its_loss_scale_quietly_and_resumes_with_it(tmp_path, outcome, column, capsys):
+def test_fp16_lowers_its_loss_scale_quietly_and_resumes_with_it(tmp_path, column, capsys, device):
     options = {"data": [(x, 20 * y) for x, y in DATA], "steps": 30, "precision": "fp16"}
+    options["set"] = {"train.device": device.type}
     fit(tmp_path / "whole", **options)
     norms = np.array(column(tmp_path / "whole", "gradient_norm"))
     assert not np.isfinite(norms[0])
@@ -255,7 +281,7 @@ def test_fp16_lowers_its_loss_scale_quietly_and_resumes_with_it(tmp_path, outcom
     assert "Warning" not in capsys.readouterr().err
     interrupt(15, tmp_path / "cut", **options)
     fit(tmp_path / "cut", **options)
-    assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
+    assert column(tmp_path / "cut") == pytest.approx(column(tmp_path / "whole"))
 
 
 def with_room_for(rows, in_backward=False):
@@ -365,3 +391,63 @@ def test_weights_and_biases_gets_one_run_across_a_resume(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="pip install wandb"):
         fit(tmp_path / "other", **options)
     assert not (tmp_path / "other").exists()
+
+
+def test_the_callers_random_numbers_go_on_as_if_it_had_not_trained():
+    def draw(model, trains):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(5)
+        if trains:
+            fit(None, model)
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    assert draw(network(), True) == draw(network(), False)
+
+
+@pytest.mark.parametrize("dataset", [Augmented, Replayed, Resetting])
+def test_drop_last_spares_batchnorm_a_single_row(dataset):
+    summary = fit(None, network(noisy=True), dataset(), batch_size=11, epochs=3, drop_last=True)
+    assert (summary["steps"], summary["tokens"], summary["epochs"]) == (6, 66, 3)
+
+
+def test_a_sigterm_to_every_process_still_saves(tmp_path):
+    def signal_all():
+        for worker in multiprocessing.active_children():
+            os.kill(worker.pid, signal.SIGTERM)
+        time.sleep(0.3)
+        signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"):
+        fit(tmp_path, steps=9, workers=1, callbacks=[At(3, signal_all)])
+    assert fit(tmp_path, steps=9)["resumed_from"] == 3
+
+
+def test_structured_and_strided_examples_reach_the_model_as_they_are(device):
+    pair, table = collections.namedtuple("Pair", "x y"), torch.randn(5, 9).T
+
+    class Nested(Returning):
+        def forward(self, row):
+            return super().forward(row.x, row.y)
+
+    data = [(pair(row[:4], row[4:]),) for row in table]
+    model = Nested(lambda output, loss: loss)
+    assert fit(None, model, data, loss=None, set={"train.device": device.type})["steps"] == 2
+
+
+def test_validation_halves_the_micro_batch_too():
+    assert fit(None, with_room_for(3), DATA[:2], DATA)["val_loss"] > 0
+
+
+def test_resuming_late_reads_no_more_than_resuming_early(tmp_path):
+    class Counting(Augmented):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    datasets = {10: Counting(), 300: Counting()}
+    for step, data in datasets.items():
+        interrupt(step, tmp_path / str(step), data=Augmented(), steps=step + 1)
+        assert fit(tmp_path / str(step), data=data, steps=step + 1)["resumed_from"] == step
+    assert datasets[10].reads == datasets[300].reads

@@ -2,16 +2,17 @@
 
 import logging
 import os
-import time
+import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from lmkiln.files import atomic
+from lmkiln.files import atomic, remove
 from lmkiln.pipeline import trainer
 from lmkiln.pipeline.resuming import ChangedRunError
+from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.pipeline.trainer_config import TrainConfig
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
@@ -21,6 +22,8 @@ from lmkiln.train.ranks import Ranks
 __all__ = ["Trainer", "TrainerConfig"]
 
 _logger = logging.getLogger(__name__)
+# How often each model has been trained. As the seed, it gives each round an order of its own.
+_rounds = weakref.WeakKeyDictionary[nn.Module, int]()
 
 
 class TrainerConfig:
@@ -48,7 +51,7 @@ class Trainer:
     def __init__(
         self, model: nn.Module, train_dataset: Any, test_dataset: Any, config: TrainerConfig
     ) -> None:
-        self._ranks, self._has_trained = Ranks.join(), False
+        self._ranks = Ranks.join()
         self.device = Backend.choose(ranks=self._ranks).device
         self.model, self.config, self.tokens = model.to(self.device), config, 0
         self.train_dataset, self.test_dataset = train_dataset, test_dataset
@@ -57,14 +60,18 @@ class Trainer:
         if not self.config.max_epochs:
             return
         out = Path(f"{self.config.ckpt_path}.run") if self.config.ckpt_path else None
-        if self._has_trained:  # The original goes on from the model's present weights.
-            self._ranks.first(lambda: _set_aside(out, "train() was called again"))
+        # The original trains whenever it is called. Only an unfinished or longer run resumes.
+        if self._ranks.first(lambda: out and _has_finished(out, self.config)):
+            self._ranks.first(lambda: _set_aside(out))
         try:
             self._fit(out)
-        except ChangedRunError:  # The original would start again, so this is no reason to stop.
-            self._ranks.first(lambda: _set_aside(out, "The model, data or settings have changed"))
+        except ChangedRunError as error:
+            if self._ranks.is_first:
+                warn(f"{error.change}. Beginning a new run.")
+            self._ranks.first(lambda: _set_aside(out))
             self._fit(out)
-        self._has_trained = True
+        _rounds[self.model] = _rounds.get(self.model, 0) + 1
+        self.model.train(self.test_dataset is None)  # The original ends with the test pass.
         self.save_checkpoint()
 
     def save_checkpoint(self) -> None:
@@ -86,6 +93,7 @@ class Trainer:
             lr=config.learning_rate,
             weight_decay=config.weight_decay,
             schedule="token_cosine" if config.lr_decay else "constant",
+            seed=_rounds.get(self.model, 0),
             workers=config.num_workers,
             set=settings,
         )
@@ -106,7 +114,15 @@ class _Epochs(Callback):
             self._owner.save_checkpoint()
 
 
-def _set_aside(out: Path | None, reason: str) -> None:
-    if out and out.exists():
-        aside = out.rename(out.with_name(f"{out.name}.{time.time_ns()}"))
-        warn(f"{reason}, so this is a new run. The last one has moved to {aside}.")
+def _has_finished(out: Path, config: TrainerConfig) -> bool:
+    folder = RunFolder(out)
+    epochs = folder.read().plan.recipe.budget.epochs if folder.summary.exists() else None
+    return epochs is not None and epochs >= config.max_epochs
+
+
+def _set_aside(out: Path | None) -> None:
+    assert out
+    aside = out.with_suffix(".previous-run")
+    if RunFolder(aside).is_run:
+        remove(aside)
+    out.rename(aside)

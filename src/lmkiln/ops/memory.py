@@ -9,18 +9,19 @@ from pathlib import Path
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from handing freed blocks back to the kernel, for the rest of the process.
+def tune_allocator(frugal: bool) -> None:
+    """Tells glibc what to do with freed blocks, for the rest of the process.
 
-    Every step allocates the same large tensors, and would otherwise fault their pages in anew.
+    It keeps them all: every step allocates the same large tensors, and would otherwise fault their
+    pages in anew. If `frugal`, it gives large ones back, as FSDP2's passing buffers would pile up.
     """
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        options = {_M_MMAP_THRESHOLD: 2**23} if frugal else {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def total_bytes(device: torch.device) -> int | None:

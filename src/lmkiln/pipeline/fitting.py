@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from lmkiln import signals
-from lmkiln.errors import UserError
+from lmkiln.errors import SmallerPassesError, UserError
 from lmkiln.files import read_json, write_json
 from lmkiln.ops import memory
 from lmkiln.ops.compilation import TrainingCompiler
-from lmkiln.pipeline.recipe import Recipe
+from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.settings import encode
 from lmkiln.terminal import say, warn
@@ -31,7 +31,7 @@ from lmkiln.train.progress import Callback, EarlyStopping, Progress, Stateful, T
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.replica import Replica
 from lmkiln.train.saving import Export, Saver
-from lmkiln.train.state import MODEL, TrainingState
+from lmkiln.train.state import MODEL, OTHER, TrainingState
 from lmkiln.train.task import Batch, Task
 from lmkiln.train.updater import Updater
 
@@ -72,11 +72,7 @@ def fit(job: Job[Batch]) -> dict[str, Any]:
     folder, ranks = job.folder, job.backend.ranks
     loop, state = _build(job)
     resumed_from = _resume(job, loop, state) if folder else None
-    if (
-        folder
-        and ranks.first(folder.summary.exists)
-        and (loop.progress.done == 1 or loop.progress.stop)
-    ):
+    if folder and ranks.first(folder.summary.exists):
         return ranks.first(lambda: finished_summary(folder))
     if resumed_from is None:
         loop.timing.startup = time.monotonic() - job.started
@@ -90,6 +86,11 @@ def fit(job: Job[Batch]) -> dict[str, Any]:
         summary = ranks.first(lambda: _summary(job, state) | {"resumed_from": resumed_from})
         if folder:
             ranks.first(lambda: write_json(folder.summary, summary))
+    except SmallerPassesError as error:
+        if folder:
+            recipe = with_settings(job.plan.recipe, {"train.micro_batch": error.micro_batch})
+            folder.write(replace(folder.read(), plan=replace(job.plan, recipe=recipe)))
+        raise
     except OSError as error:
         if folder and (cause := next((text for text in _FULL_DISK if text in str(error)), None)):
             raise UserError(
@@ -108,11 +109,13 @@ def finished_summary(folder: RunFolder) -> dict[str, Any]:
 def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
     recipe, backend = job.plan.recipe, job.backend
     train, progress, timing = recipe.train, Progress(rank=backend.ranks.rank), Timing()
-    if backend.device.type == "cuda" and backend.ranks.size == 1 < (
-        gpus := torch.cuda.device_count()
-    ):
-        say(f"{gpus - 1} of {gpus} GPUs are idle. To use all: torchrun --nproc-per-node {gpus} ...")
-    memory.keep_freed_memory()
+    gpus = torch.cuda.device_count()
+    if train.device != "cpu" and backend.ranks.size == 1 < gpus:
+        say(
+            f"{gpus - 1} of {gpus} GPUs are idle. To use them all, pass --devices {gpus} to lmkiln "
+            f"train, or start your script with torchrun --nproc-per-node {gpus}."
+        )
+    memory.tune_allocator(frugal=train.shard and backend.ranks.size > 1)
     if train.compile:
         TrainingCompiler(job.model)
     replica = Replica(job.model, backend, train.shard, train.activation_checkpointing)
@@ -185,7 +188,8 @@ def _resume(job: Job[Batch], loop: Loop[Batch], state: TrainingState) -> int | N
         return None
     ranks.gather(lambda: checkpoint.load_into(state.tensors(), state.first_rows()))
     saved = checkpoint.state()
-    state.load_values(saved["ranks"][ranks.rank if ranks.rank < len(saved["ranks"]) else 0])
+    rank = ranks.rank if ranks.rank < len(saved["ranks"]) else 0
+    state.load_values(saved["ranks"][rank], checkpoint.whole_tensors(f"{OTHER}{rank}."))
     if saved["budget"] != job.plan.horizon:
         progress.done, progress.stop = loop.clock.share_used(progress, loop.timing), False
 

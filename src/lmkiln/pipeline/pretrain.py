@@ -1,16 +1,16 @@
 """`lmkiln.pretrain`: checks all that can be checked without torch, then trains."""
 
-import functools
 import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmkiln.errors import UserError
+from lmkiln.errors import SmallerPassesError, UserError
 from lmkiln.pipeline.launcher import launch
-from lmkiln.pipeline.recipe import DEFAULT, DataSettings, Recipe, read_recipe
+from lmkiln.pipeline.recipe import DEFAULT, DataSettings, Recipe, read_recipe, with_settings
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import Data, find_files
@@ -81,11 +81,20 @@ def pretrain(
     settings = read_recipe(recipe, flags, set or {})
     folder = RunFolder(Path(out).expanduser())
     folder.check_usable()
-    work = functools.partial(_train, settings, _sources(data, val, settings.data), folder, started)
-    count, launched = settings.train.devices, os.environ.get("WORLD_SIZE")
-    if count and launched and count != int(launched):
+    sources = _sources(data, val, settings.data)
+    count, launched = settings.train.devices or 1, os.environ.get("WORLD_SIZE")
+    if launched and settings.train.devices not in (None, int(launched)):
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
-    return Run(folder.path, launch(work, count) if count and count > 1 and not launched else work())
+    if launched or count == 1:
+        return Run(folder.path, _train(settings, sources, folder, started))
+    while True:
+        try:
+            return Run(
+                folder.path, launch(partial(_train, settings, sources, folder, started), count)
+            )
+        except SmallerPassesError as error:
+            warn(f"Out of device memory. Starting again at {error.micro_batch} row(s) a pass.")
+            settings = with_settings(settings, {"train.micro_batch": error.micro_batch})
 
 
 def _train(recipe: Recipe, sources: Sources, folder: RunFolder, started: float) -> dict[str, Any]:

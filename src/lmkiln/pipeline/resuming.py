@@ -19,11 +19,17 @@ _FREE = (
     *("train.activation_checkpointing", "train.wandb", "train.patience", "checkpoint."),
 )
 _KEPT_UNLESS_GIVEN = "train.micro_batch", "train.compile"
-_ADVICE = "Put that back to resume it, or choose another --out for a new run."
 
 
 class ChangedRunError(UserError):
     """The folder holds a run of other data or settings."""
+
+    def __init__(self, change: str) -> None:
+        super().__init__(change)
+        self.change = change
+
+    def __str__(self) -> str:
+        return f"{self.change}. Put that back to resume it, or choose another --out for a new run."
 
 
 @dataclass
@@ -68,13 +74,13 @@ class Claim:
         if self.folder.config.exists():
             raise UserError(f"{self.folder.path}: another process has just begun a run there.")
         write_more()
-        self.folder.checkpoints.mkdir(exist_ok=True)
         self.folder.write(Record(plan, self.given, self.data))
 
     def _lock(self) -> None:
         folder = self.folder
         self.stack.enter_context(folder.locked())
         self._locked = True
+        folder.checkpoints.mkdir(exist_ok=True)
         for place in (folder.path, folder.checkpoints, folder.model, folder.vocabulary):
             remove_drafts(place)
 
@@ -88,14 +94,10 @@ class Claim:
             and (value is None or value != resolved[key])
         ]
         if changes:
-            raise ChangedRunError(
-                f"{self.folder.path} was begun with {'; '.join(changes)}. {_ADVICE}"
-            )
+            raise ChangedRunError(f"{self.folder.path} was begun with {'; '.join(changes)}")
         if list(self.data.values()) != list(record.data.values()):
             change = _data_change(record.data, self.data)
-            raise ChangedRunError(
-                f"{self.folder.path} was begun on other data: {change}. {_ADVICE}"
-            )
+            raise ChangedRunError(f"{self.folder.path} was begun on other data: {change}")
 
     def _lengthen(self, old: Plan, new: Plan) -> Plan:
         if new.horizon == old.horizon:
@@ -110,8 +112,7 @@ class Claim:
             budget = {k: v for k, v in dotted(old.recipe).items() if k.startswith("budget.") and v}
             (key, value), *_ = budget.items()
             raise ChangedRunError(
-                f"{self.folder.path} was begun with {key} = {value}, and a budget can only grow. "
-                + _ADVICE
+                f"{self.folder.path} was begun with {key} = {value}, and a budget can only grow"
             )
         if newest is None and self.folder.summary.exists():
             raise UserError(f"{self.folder.checkpoints}: empty, so the run cannot be continued.")

@@ -21,13 +21,16 @@ from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.resuming import Claim
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.trainer_config import TrainConfig, recipe_of
-from lmkiln.tasks.datasets import Loading, MapBatches, fingerprint
+from lmkiln.tasks.datasets import Loading, MapBatches
 from lmkiln.tasks.streams import StreamBatches
 from lmkiln.tasks.supervised import SupervisedTask
 from lmkiln.train.backend import Backend
 from lmkiln.train.loop import Validation
 from lmkiln.train.progress import Callback
 from lmkiln.train.ranks import Ranks
+from lmkiln.train.seeding import own_randomness
+
+_Batches = MapBatches | StreamBatches
 
 _ASSUMED_WIDTH = 400  # For the sizing rule's rates. It gives AdamW 1e-3.
 _VALIDATIONS = 10  # Where the budget is not in epochs.
@@ -64,24 +67,11 @@ class Trainer:
 
         The module is left with its last weights. The best are in `out/model/model.safetensors`.
         """
-        started, config, recipe, ranks = time.monotonic(), self._config, self._recipe, Ranks.join()
-        folder = None if config.out is None else RunFolder(Path(config.out).expanduser())
-        backend, train = backend_for(recipe, None, ranks), recipe.train
-        assert train.batch_size
-        loading = Loading(
-            train.batch_size, self._collate, config.shuffle, train.seed, config.workers, ranks
-        )
-        batches = _batches("The training set", self._train_set, loading)
-        data = {
-            "the model": _shapes(self._model),
-            "the training set": _identity(self._train_set, batches),
-        }
-        data["shuffle"] = str(config.shuffle)
-        held = None
-        if self._val_set is not None:
-            held = _batches("The validation set", self._val_set, replace(loading, shuffle=False))
-            data["the validation set"] = f"{_identity(self._val_set, held)}, held out"
-        with ExitStack() as stack:
+        started, recipe, ranks = time.monotonic(), self._recipe, Ranks.join()
+        out, train, backend = self._config.out, recipe.train, backend_for(recipe, None, ranks)
+        folder = None if out is None else RunFolder(Path(out).expanduser())
+        with ExitStack() as stack, own_randomness():
+            batches, held, data = self._data(ranks)
             plan = self._open(folder, data, batches, backend, stack)
             passes = train.validations or plan.recipe.budget.epochs or _VALIDATIONS
             return fit(
@@ -99,11 +89,32 @@ class Trainer:
                 )
             )
 
+    def _data(self, ranks: Ranks) -> tuple[_Batches, _Batches | None, dict[str, str]]:
+        """The training and validation batches, and what identifies all that is trained on."""
+        config, train = self._config, self._recipe.train
+        assert train.batch_size
+        order = config.shuffle, train.seed, config.drop_last
+        loading = Loading(train.batch_size, self._collate, *order, config.workers, ranks)
+        batches, held = _batches("The training set", self._train_set, loading), None
+        data = {"the model": _shapes(self._model), "the training set": batches.identity}
+        data |= {name: f"{name} = {getattr(config, name)}" for name in ("shuffle", "drop_last")}
+        if self._val_set is not None:
+            in_order = replace(loading, shuffle=False, drop_last=False)
+            held = _batches("The validation set", self._val_set, in_order)
+            data["the validation set"] = f"{held.identity}, held out"
+        for other in ranks.gather(lambda: data):
+            if differing := [name for name in data | other if data.get(name) != other.get(name)]:
+                raise UserError(
+                    f"The ranks disagree on {differing[0]}. Give each the whole of it, and seed "
+                    "any random split: lmkiln shares out the rows."
+                )
+        return batches, held, data
+
     def _open(
         self,
         folder: RunFolder | None,
         data: Mapping[str, str],
-        batches: MapBatches | StreamBatches,
+        batches: _Batches,
         backend: Backend,
         stack: ExitStack,
     ) -> Plan:
@@ -114,17 +125,15 @@ class Trainer:
             )
             batches.epoch_steps = counted or batches.count_epoch_steps()
 
+        def plan_for(settings: Recipe) -> Plan:
+            return _plan(settings, batches.epoch_steps, backend)
+
         def decide() -> Plan:
-            claim = folder and Claim(folder, recipe, data, stack)
-            if claim and (
-                plan := claim.recorded_plan(
-                    lambda old: _plan(old.recipe, batches.epoch_steps, backend)
-                )
-            ):
-                return plan
-            plan = _plan(recipe, batches.epoch_steps, backend)
-            if claim:
-                claim.begin(plan)
+            if folder is None:
+                return plan_for(recipe)
+            claim = Claim(folder, recipe, data, stack)
+            if not (plan := claim.recorded_plan(lambda old: plan_for(old.recipe))):
+                claim.begin(plan := plan_for(recipe))
             return plan
 
         return ranks.first(decide)
@@ -135,23 +144,16 @@ def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
     seconds = 60 * (budget.minutes or 0.0)
     steps = budget.steps or math.ceil((budget.epochs or 0) * epoch_steps or 10 * seconds)
     if not steps:
-        raise UserError("The training set is empty.")
+        raise UserError("The training set is empty, or drop_last leaves nothing of it.")
+    rows = train.micro_batch or math.ceil((train.batch_size or 1) / backend.ranks.size)
     recipe = with_settings(
-        recipe,
-        {
-            "train.micro_batch": train.micro_batch or train.batch_size,
-            "train.precision": backend.precision,
-        },
+        recipe, {"train.micro_batch": rows, "train.precision": backend.precision}
     )
-    return Plan(
-        sizing.with_rates(recipe, _ASSUMED_WIDTH, steps, epochs=1),
-        steps,
-        seconds,
-        epoch_steps=epoch_steps,
-    )
+    recipe = sizing.with_rates(recipe, _ASSUMED_WIDTH, steps, epochs=1)
+    return Plan(recipe, steps, seconds, epoch_steps=epoch_steps)
 
 
-def _batches(name: str, dataset: Any, loading: Loading) -> MapBatches | StreamBatches:
+def _batches(name: str, dataset: Any, loading: Loading) -> _Batches:
     if isinstance(dataset, DataLoader):
         raise UserError(
             f"{name} is a DataLoader. Pass its dataset; TrainConfig has the batch size."
@@ -163,18 +165,12 @@ def _batches(name: str, dataset: Any, loading: Loading) -> MapBatches | StreamBa
         and hasattr(dataset, "__getitem__")
         and not isinstance(dataset, IterableDataset)
     ):
+        if loading.drop_last and len(dataset) < loading.batch_size:
+            raise UserError(f"{name} is smaller than a batch, so drop_last leaves nothing of it.")
         return MapBatches(dataset, loading)
     if isinstance(dataset, Iterable):
         return StreamBatches(dataset, loading)
     raise UserError(f"{name} needs __len__ and __getitem__, or __iter__.")
-
-
-def _identity(dataset: Any, batches: MapBatches | StreamBatches) -> str:
-    """Its length and a sample of its content: reading all of it could take as long as an epoch."""
-    if isinstance(batches, StreamBatches):
-        return f"a stream that begins with {batches.fingerprint}"
-    places = sorted({n * (len(dataset) - 1) // 31 for n in range(32)})
-    return f"{len(dataset)} examples, {fingerprint(lambda: [dataset[n] for n in places])}"
 
 
 def _shapes(model: nn.Module) -> str:

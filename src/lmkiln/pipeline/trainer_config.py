@@ -46,13 +46,14 @@ class TrainConfig:
     precision: str = "fp32"
     seed: int = 0
     shuffle: bool = True
+    drop_last: bool = False  # Leaves out an epoch's last step, if it is short.
     workers: Natural = 0
     save_every: int | None = None
     set: Mapping[str, Any] = field(default_factory=dict)  # Any other setting, by "section.key".
 
 
 def recipe_of(config: TrainConfig) -> Recipe:
-    loading = {"shuffle": config.shuffle, "workers": config.workers}
+    loading = {name: getattr(config, name) for name in ("shuffle", "drop_last", "workers")}
     settings.check(TrainConfig, loading, where=lambda name: f"TrainConfig.{name}")
     given: Layer = {
         key: (value, f"TrainConfig.{name}")

@@ -27,6 +27,7 @@ from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.loop import Validation
 from lmkiln.train.ranks import Ranks
+from lmkiln.train.seeding import own_randomness
 from lmkiln.vocab.vocabulary import Vocabulary
 
 
@@ -41,7 +42,7 @@ def train(recipe: Recipe, sources: Sources, folder: RunFolder, started: float) -
     """Returns the run's summary. `started` is when --minutes began, by `time.monotonic`."""
     ranks = Ranks.join()
     backend = backend_for(recipe, None, ranks)
-    with ExitStack() as stack:
+    with ExitStack() as stack, own_randomness():
         prepared = ranks.first(
             lambda: _prepare(Claim(folder, recipe, sources.files, stack), sources, backend, started)
         )
@@ -52,9 +53,8 @@ def train(recipe: Recipe, sources: Sources, folder: RunFolder, started: float) -
         def tokens() -> TokenStore:
             return tokenize(sources, prepared.survey, prepared.vocabulary)
 
-        ranks.gather(
-            lambda: ranks.local_rank == 0 and bool(tokens())
-        )  # Fills each machine's cache.
+        # One rank on each machine fills its cache, and the others then find the tokens there.
+        ranks.gather(lambda: ranks.local_rank == 0 and bool(tokens()))
         store = tokens()
         torch.manual_seed(recipe.train.seed)
         model = build_model(config_from_hf(plan.recipe.model.config or {}, str(folder.config)))
@@ -101,11 +101,8 @@ def _job(
     started: float,
 ) -> Job[Window]:
     settings, ranks, vocabulary = plan.recipe.train, backend.ranks, store.vocabulary
-    context, tokens, held = (
-        model.config.context,
-        store.parts["train"],
-        store.parts.get("validation"),
-    )
+    context = model.config.context
+    tokens, held = store.parts["train"], store.parts.get("validation")
     assert settings.batch_size
     validation = None
     if held:

@@ -48,7 +48,7 @@ def fingerprint(parts: Iterable[object]) -> str:
 
 
 def _is_jsonl(path: Path) -> bool:
-    """By the suffix, or else by a first line that is a JSON object, or an array of texts or objects."""
+    """By the suffix, or else by a first line that is a JSON object or an array of records."""
     suffix = path.suffix.lower()
     if suffix in _UNREAD:
         raise UserError(f"{path}: lmkiln reads plain text and JSON Lines, not {suffix} files.")

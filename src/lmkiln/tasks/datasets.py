@@ -5,6 +5,8 @@ import itertools
 import math
 import os
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +32,22 @@ class Loading:
     collate: Collate
     shuffle: bool
     seed: int
+    drop_last: bool
     workers: int
     ranks: Ranks
+
+    def epoch_steps(self, rows: int, size: int) -> int:
+        return rows // size if self.drop_last else math.ceil(rows / size)
+
+    def fingerprint(self, read: Callable[[], list[Any]]) -> str | None:
+        """A hash of some examples, read under a fixed seed; None if they differ each time."""
+        hashes = set()
+        for _ in range(2):
+            reseed("fingerprint")
+            examples = read()
+            collated = [self.collate([example]) for example in examples]  # Sees into any object.
+            hashes.add(hashlib.sha256(b"\0".join(_content([examples, collated]))).hexdigest()[:16])
+        return hashes.pop() if len(hashes) == 1 else None
 
     def rows(self, examples: Sequence[Any]) -> Rows:
         return Rows(self.collate(list(examples)), len(examples))
@@ -58,12 +74,11 @@ class _Examples:
         return self.loading.rows(examples)
 
 
+@dataclass(kw_only=True)
 class _EpochBatches(SeekableBatches[Rows]):
-    """An epoch ends with a short step, instead of running into the next."""
+    """An epoch ends with a step, which may be short, instead of running into the next."""
 
-    @property
-    def epoch_steps(self) -> int:
-        return math.ceil(len(self.examples) / self.batch_size)
+    epoch_steps: int
 
     def positions(self, step: int) -> range:
         epoch, start = divmod(step, self.epoch_steps)
@@ -82,10 +97,14 @@ class _Steps(Dataset[Sequence[MicroBatch[Rows]]]):
 
 class MapBatches(Batches[Rows]):
     def __init__(self, dataset: Any, loading: Loading) -> None:
-        self._batches = _EpochBatches(
-            _Examples(dataset, loading), loading.batch_size, loading.ranks
-        )
-        self._workers, self.epoch_steps = loading.workers, self._batches.epoch_steps
+        size, self._workers = loading.batch_size, loading.workers
+        self.epoch_steps = loading.epoch_steps(len(dataset), size)
+        examples = _Examples(dataset, loading)
+        self._batches = _EpochBatches(examples, size, loading.ranks, epoch_steps=self.epoch_steps)
+        # Reading every example could take as long as an epoch.
+        places = sorted({n * (len(dataset) - 1) // 31 for n in range(32)})
+        content = loading.fingerprint(lambda: [dataset[n] for n in places])
+        self.identity = f"{len(dataset)} examples, {content}"
         self._ahead: Iterator[Sequence[MicroBatch[Rows]]] = iter(())
         self._expected: tuple[int, int] | None = None
 
@@ -129,21 +148,23 @@ def _unchanged(item: Any) -> Any:
 
 
 def _leave_signals(worker: int) -> None:
-    """A stop is for the main process, which still needs its workers for the step in hand."""
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
+    """A stop is for the main process, which still needs its workers for the step in hand.
+
+    A terminal or a scheduler signals every process. Only the parent's SIGTERM ends a worker.
+    """
     for number in signals.STOPS:
-        if number != signal.SIGTERM:  # With that one, PyTorch ends a worker.
+        if number != signal.SIGTERM:
             signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        parent = os.getppid()
 
+        def obey_parent() -> None:
+            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+                pass
+            os._exit(0)
 
-def fingerprint(read: Callable[[], Any]) -> str | None:
-    """A hash of what `read` gives under a fixed seed; None if it gives something else each time."""
-    hashes = set()
-    for _ in range(2):
-        reseed("fingerprint")
-        hashes.add(hashlib.sha256(b"\0".join(_content(read()))).hexdigest()[:16])
-    return hashes.pop() if len(hashes) == 1 else None
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=obey_parent, daemon=True).start()
 
 
 def _content(value: Any) -> Iterator[bytes]:
@@ -153,7 +174,15 @@ def _content(value: Any) -> Iterator[bytes]:
         for item in value:
             yield from _content(item)
     elif isinstance(value, Tensor) and value.layout == torch.strided:
-        yield value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        yield (
+            value.detach()
+            .cpu()
+            .flatten()
+            .clone(memory_format=torch.contiguous_format)
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
+        )
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         yield value.tobytes()
     else:  # The repr of anything else may hold an address.

@@ -4,17 +4,21 @@ If it has `state_dict` and `load_state_dict`, resuming is a seek. Otherwise it i
 """
 
 import copy
+import io
 import itertools
 import math
+import pickle
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from lmkiln.errors import UserError
-from lmkiln.tasks.datasets import Loading, fingerprint, in_workers
+from lmkiln.tasks.datasets import Loading, in_workers
 from lmkiln.tasks.supervised import Rows
+from lmkiln.terminal import say
 from lmkiln.train.batches import Batches, MicroBatch, micro_batches
 from lmkiln.train.seeding import reseed
 
@@ -23,44 +27,68 @@ class _Place(NamedTuple):
     epoch: int = 0
     chunks: int = 0  # Read in this epoch.
     state: Any = None  # The dataset's own, after them.
+    exhausted: bool = False  # A short chunk has run into the end, where a dataset may reset itself.
 
 
 @dataclass
-class _Chunks(IterableDataset[tuple[list[Any], _Place]]):
+class _Chunks:
     """Yields `size` examples at a time from `start`, for ever. An empty chunk ends an epoch."""
 
     dataset: Any
     size: int
-    seed: int
+    loading: Loading
     first_state: Any
-    start: _Place = _Place()  # noqa: RUF009
+    start: _Place
 
     def __iter__(self) -> Iterator[tuple[list[Any], _Place]]:
         stateful = self.first_state is not None
         epoch, number = self.start[:2] if stateful else (0, 0)
         if stateful:
             self.dataset.load_state_dict(copy.deepcopy(self.start.state or self.first_state))
+        if stateful and self.start.exhausted:
+            yield [], self.start
+            epoch, number = epoch + 1, 0
         while True:
             for rows in self._epoch(epoch, number):
                 number += 1
                 if (epoch, number) > self.start[:2]:
-                    yield rows, _Place(epoch, number, _state(self.dataset))
+                    yield rows, _Place(epoch, number, _state(self.dataset), len(rows) < self.size)
             epoch, number = epoch + 1, 0
 
     def _epoch(self, epoch: int, first: int) -> Iterator[list[Any]]:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
-        reseed(self.seed, "stream", epoch)
+        _set_epoch(self.dataset, epoch)
+        reseed(self.loading.seed, "stream", epoch)
         examples = iter(self.dataset)
         for number in itertools.count(first):
-            reseed(self.seed, "stream", epoch, number)
+            reseed(self.loading.seed, "stream", epoch, number)
             rows = list(itertools.islice(examples, self.size))
             if not rows and number == 0 and self.first_state is not None:  # It stays at its end.
                 self.dataset.load_state_dict(copy.deepcopy(self.first_state))
                 rows = list(itertools.islice(examples := iter(self.dataset), self.size))
-            yield rows
-            if not rows:
+            if len(rows) < self.size:
+                yield from [rows, []] if rows and not self.loading.drop_last else [[]]
                 return
+            yield rows
+
+
+@dataclass
+class _AsBytes(IterableDataset[bytes]):
+    """Sent as they are, every example's tensors would each hold a file descriptor."""
+
+    chunks: _Chunks
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self.chunks:
+            _TensorPickler(stream := io.BytesIO()).dump(chunk)
+            yield stream.getvalue()
+
+
+class _TensorPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row of a large tensor would otherwise bring all of it along."""
+        if isinstance(value, Tensor):
+            return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
 
 
 class StreamBatches(Batches[Rows]):
@@ -75,15 +103,20 @@ class StreamBatches(Batches[Rows]):
             reseed("fingerprint")
             opening = list(itertools.islice(dataset, 4))
             self._dataset = itertools.chain(opening, dataset)
-        starts = ranks.gather(
-            lambda: fingerprint(
-                lambda: opening if self._once else list(itertools.islice(self._spare(), 4))
-            )
-        )
+
+        def begin() -> list[Any]:
+            return opening if self._once else list(itertools.islice(self._spare(), 4))
+
+        starts = ranks.gather(lambda: loading.fingerprint(begin))
         self._own = ranks.size > 1 and (None in starts or len(set(starts)) > 1)
-        self.fingerprint = " ".join(str(start) for start in dict.fromkeys(starts))
+        if self._own and ranks.is_first:
+            say(
+                "The ranks' streams begin differently, so each is used whole, as that rank's part "
+                "of the data. If they are meant to be one stream, seed its shuffling."
+            )
+        self.identity = f"a stream that begins with {list(dict.fromkeys(starts))}"
         size = math.ceil(loading.batch_size / ranks.size) if self._own else loading.batch_size
-        self._chunks = _Chunks(self._dataset, size, loading.seed, self._first_state)
+        self._chunks = _Chunks(self._dataset, size, loading, self._first_state, _Place())
         self._reader: Iterator[tuple[list[Any], _Place]] | None = None
         self._place, self._step, self._ended, self.epoch_steps = _Place(), -1, False, 0
         self._rows: list[Any] = []
@@ -94,8 +127,12 @@ class StreamBatches(Batches[Rows]):
         if self._once:
             raise UserError("An iterator can be read only once. Give the budget in steps.")
         known = isinstance(self._dataset, Sized) and not self._own
+        if not known and self._loading.ranks.is_first:
+            say("Counting an epoch's examples. If they have no end, give steps or minutes instead.")
         rows = len(self._dataset) if known else sum(1 for _ in self._spare())
-        return math.ceil(max(self._loading.ranks.gather(lambda: rows)) / self._chunks.size)
+        return self._loading.epoch_steps(
+            max(self._loading.ranks.gather(lambda: rows)), self._chunks.size
+        )
 
     def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Rows]]:
         if step != self._step and not (self._advance() or self._advance()):
@@ -128,8 +165,9 @@ class StreamBatches(Batches[Rows]):
         """Reads the next step's rows. False, on all ranks together, at the end of an epoch."""
         if self._reader is None:
             chunks = replace(self._chunks, start=self._place)
-            # More than one worker would each read the whole stream.
-            self._reader = in_workers(chunks, 1) if self._loading.workers else iter(chunks)
+            self._reader = iter(chunks)
+            if self._loading.workers:  # More than one would each read the whole stream.
+                self._reader = map(pickle.loads, in_workers(_AsBytes(chunks), 1))
         self._rows, place = ([], None) if self._ended else next(self._reader)
         if self._rows and place:
             self._place, self._filler = place, self._rows[:2]
@@ -154,11 +192,17 @@ class StreamBatches(Batches[Rows]):
         spare = copy.copy(self._dataset)
         if state is not None:
             spare.load_state_dict(copy.deepcopy(self._first_state))
+        _set_epoch(spare, 0)
         try:
             yield from spare
         finally:
             if state is not None:  # The copy is shallow.
                 self._dataset.load_state_dict(state)
+
+
+def _set_epoch(dataset: Any, epoch: int) -> None:
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
 
 
 def _state(dataset: Any) -> Any:

@@ -73,10 +73,11 @@ def _returned_loss(output: Any) -> Tensor:
 
 
 def _on_device(data: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return data
+    if hasattr(data, "to"):
+        return data.to(device)
     if isinstance(data, Mapping):
         return {key: _on_device(value, device) for key, value in data.items()}
     if isinstance(data, tuple | list):
-        return [_on_device(value, device) for value in data]
-    return data.to(device, non_blocking=device.type == "cuda") if hasattr(data, "to") else data
+        moved = [_on_device(value, device) for value in data]
+        return type(data)(*moved) if hasattr(data, "_fields") else type(data)(moved)
+    return data

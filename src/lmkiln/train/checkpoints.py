@@ -1,6 +1,7 @@
 """Checkpoints on disk. A folder `step-N` is renamed into place when it is whole and durable.
 
-rank-R.safetensors  The rows that rank R held. Without sharding there is only rank 0's.
+rank-R.safetensors  The rows that rank R held, and its callbacks' tensors. What is not sharded
+                        is in rank 0's.
 state.json          The format, why it was saved, and each rank's other state.
 checksums.json      The 64-bit XXH3 hash of each of the others.
 """
@@ -89,7 +90,7 @@ class Checkpoint:
         """Those whose names begin with `prefix`, named without it."""
         with ExitStack() as stack:
             shards, found = self._open(stack), {}
-            for name in sorted(name for name in shards[0][1] if name.startswith(prefix)):
+            for name in sorted({n for _, names in shards for n in names if n.startswith(prefix)}):
                 parts = [shard.get_tensor(name) for shard, names in shards if name in names]
                 found[name.removeprefix(prefix)] = torch.cat(parts) if parts[1:] else parts[0]
             return found

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Generic, TypeVar
 import torch
 
 from lmkiln import signals
-from lmkiln.errors import UserError
+from lmkiln.errors import SmallerPassesError, UserError
 from lmkiln.terminal import warn
 from lmkiln.train import schedules
 from lmkiln.train.batches import Batches
@@ -32,6 +33,9 @@ class Validation(Generic[Batch]):
     batches: Batches[Batch]
     passes: float  # Spread evenly over the run. There is always one at its end.
 
+    def is_due(self, span: Span) -> bool:
+        return span.end == 1 or span.crosses_whole(self.passes)
+
 
 @dataclass(kw_only=True)
 class Loop(Generic[Batch]):
@@ -52,39 +56,41 @@ class Loop(Generic[Batch]):
 
     def fit(self) -> int:
         """Returns the signal that stopped the run, or 0 if it finished."""
-        progress, timing, request = self.progress, self.timing, signals.StopRequest()
-        stopped_by = 0
+        progress, request, stopped_by = self.progress, signals.StopRequest(), 0
         self.replica.model.train()
         with signals.handling(request), self._started():
-            while progress.done < 1 and not progress.stop and not stopped_by:
-                began, validations = time.perf_counter(), timing.validations
-                spans = self._step(self.clock.next_span(progress, timing))
-                if self.validation and (
-                    progress.done == 1 or spans["run"].crosses_whole(self.validation.passes)
-                ):
-                    self._validate(self.validation)
-                for callback in self.callbacks:
-                    callback.after_step(progress)
-                votes = request.signal, progress.stop, bool(self.saver and self.saver.wants_turn())
-                stopped_by, stop, save = map(int, self.replica.ranks.max(*votes))
-                progress.stop = bool(stop)
-                timing.recent.append(
-                    time.perf_counter() - began - (timing.validations - validations)
-                )
-                timing.steps += timing.recent[-1]
+            while not (self._finished or stopped_by):
+                with self.timing.step():
+                    spans = self._step(self.clock.next_span(progress, self.timing))
+                    if self.validation and self.validation.is_due(spans["run"]):
+                        self._validate(self.validation)
+                    for callback in self.callbacks:
+                        callback.after_step(progress)
+                    stopped_by, save = self._vote(request.signal)
                 if self.saver:
-                    self.saver.after_step(spans, now=bool(save), leaving=bool(stopped_by))
-        return stopped_by if progress.done < 1 and not progress.stop else 0
+                    self.saver.after_step(spans, now=save, leaving=bool(stopped_by))
+        return 0 if self._finished else stopped_by
+
+    @property
+    def _finished(self) -> bool:
+        return self.progress.done == 1 or self.progress.stop
+
+    def _vote(self, signal: int) -> tuple[int, bool]:
+        """What any rank wants, all do, so that none is left waiting."""
+        votes = signal, self.progress.stop, bool(self.saver and self.saver.wants_turn())
+        agreed_signal, stop, save = self.replica.ranks.max(*votes)
+        self.progress.stop = bool(stop)
+        return int(agreed_signal), bool(save)
 
     def _step(self, span: Span) -> Mapping[str, Span]:
         progress, ranks, step = self.progress, self.replica.ranks, self.progress.step
-        parts = {self.micro_batch: self.batches.at(step, self.micro_batch)}
-        counts = ranks.sum(self.task.count(parts[self.micro_batch]))
+        parts = functools.cache(functools.partial(self.batches.at, step))  # By micro-batch.
+        counts = ranks.sum(self.task.count(parts(self.micro_batch)))
         undo = self.replica.undo_point()
 
         def accumulate() -> Mapping[str, float]:
             undo()
-            own = parts.pop(self.micro_batch, None) or self.batches.at(step, self.micro_batch)
+            own = parts(self.micro_batch)
             reseed(self.seed, step, ranks.rank, device=self.replica.backend.device)
             return self.task.accumulate(self.replica, own, counts, self.updater.loss_scale)
 
@@ -109,9 +115,10 @@ class Loop(Generic[Batch]):
         progress, began = self.progress, time.perf_counter()
         task, batches = validation.task, validation.batches
         reseed(self.seed, "validation", device=self.replica.backend.device)
-        progress.validation = task.metrics(
-            task.evaluate(self.replica, batches.whole(self.micro_batch))
+        loss = self._within_memory(
+            lambda: task.evaluate(self.replica, batches.whole(self.micro_batch))
         )
+        progress.validation = task.metrics(loss)
         if progress.validation["loss"] < progress.best.get("loss", math.inf):
             progress.best, progress.best_step = progress.validation, progress.step
         self.timing.last_validation = time.perf_counter() - began
@@ -132,10 +139,7 @@ class Loop(Generic[Batch]):
                     ) from error
                 self.micro_batch = math.ceil(self.micro_batch / 2)
                 if self.replica.exchanging:
-                    raise UserError(
-                        "Out of device memory while the ranks were exchanging tensors. Run it "
-                        f"again with train.micro_batch={self.micro_batch}, and it will resume."
-                    ) from error
+                    raise SmallerPassesError(self.micro_batch) from error
             warn(f"Out of device memory. The batch stays, at {self.micro_batch} row(s) a pass.")
 
     def _started(self) -> ExitStack:

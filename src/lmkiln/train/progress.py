@@ -1,8 +1,10 @@
 """Where a run stands, and the callbacks that are told of it."""
 
 import statistics
+import time
 from array import array
-from collections.abc import MutableSequence
+from collections.abc import Iterator, MutableSequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +35,14 @@ class Timing:
     validations: float = 0.0
     last_validation: float = 0.0
     recent: MutableSequence[float] = field(default_factory=lambda: array("f"))  # Of this launch.
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Times a step, without any validation in it."""
+        began, before = time.perf_counter(), self.validations
+        yield
+        self.recent.append(time.perf_counter() - began - (self.validations - before))
+        self.steps += self.recent[-1]
 
     @property
     def elapsed(self) -> float:

@@ -45,6 +45,7 @@ class Replica:
                 init_sync=False,
                 broadcast_buffers=False,
                 find_unused_parameters=True,
+                gradient_as_bucket_view=True,
             )
         self.weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._statistics = [
@@ -75,11 +76,14 @@ class Replica:
         modes = [(part, part.training) for part in self.model.modules()]
         for buffer in self._statistics:
             self.ranks.broadcast(buffer)
+        self.exchanging = self.ranks.size > 1  # A stream's ranks agree on each batch.
         self.model.eval()
-        with torch.no_grad(), self.backend.autocast():
-            yield
-        for part, training in modes:
-            part.training = training
+        try:
+            with torch.no_grad(), self.backend.autocast():
+                yield
+        finally:
+            for part, training in modes:
+                part.training = training
         if self.sharded:
             self.model.reshard()  # type: ignore[operator]
 

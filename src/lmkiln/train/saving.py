@@ -10,10 +10,12 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from lmkiln.errors import UserError
 from lmkiln.ops.tensor_files import write_tensors
 from lmkiln.train import schedules
 from lmkiln.train.checkpoints import Checkpoint, Checkpoints, seal
@@ -26,23 +28,17 @@ Export = Callable[[Mapping[str, Tensor]], None]  # Writes the model for use, fro
 _INTERVAL_SECONDS = 30, 900  # By the clock: a tenth of the run so far, within these.
 
 
+@dataclass
 class Saver:
-    def __init__(
-        self,
-        checkpoints: Checkpoints,
-        state: TrainingState,
-        settings: CheckpointSettings,
-        schedule: ScheduleSettings,
-        export: Export,
-        budget: str,
-    ) -> None:
-        self.checkpoints, self._state, self._ranks = checkpoints, state, state.replica.ranks
-        self._settings, self._schedule, self._export, self._budget = (
-            settings,
-            schedule,
-            export,
-            budget,
-        )
+    checkpoints: Checkpoints
+    state: TrainingState
+    settings: CheckpointSettings
+    schedule: ScheduleSettings
+    export: Export
+    budget: str
+
+    def __post_init__(self) -> None:
+        self._ranks = self.state.replica.ranks
         self._thread = ThreadPoolExecutor(1, "lmkiln-save")
         self._saving: Future[None] | None = None
         self._weights_free = threading.Event()
@@ -50,8 +46,17 @@ class Saver:
         self._saved_at, self._write_seconds = time.monotonic(), 0.0
 
     def start(self) -> None:
-        """Finds state that cannot be saved now, rather than after the first minutes of work."""
-        self._ranks.gather(self._state.values)
+        """Finds what would keep a save from working now, rather than after minutes of training."""
+
+        def check() -> None:
+            self.state.values()
+            if not self.checkpoints.folder.is_dir():
+                raise UserError(
+                    f"{self.checkpoints.folder}: rank {self._ranks.rank} cannot see this folder. "
+                    "Put the run on a file system that all machines share."
+                )
+
+        self._ranks.gather(check)
 
     def wants_turn(self) -> bool:
         """Whether the clock calls for a save, or the last one failed and must be heard of."""
@@ -59,50 +64,48 @@ class Saver:
             return False
         shortest, longest = _INTERVAL_SECONDS
         interval = max(
-            shortest, min(longest, self._state.timing.elapsed / 10), 20 * self._write_seconds
+            shortest, min(longest, self.state.timing.elapsed / 10), 20 * self._write_seconds
         )
-        by_clock = not self._settings.every and time.monotonic() - self._saved_at >= interval
+        by_clock = not self.settings.every and time.monotonic() - self._saved_at >= interval
         return by_clock or bool(self._saving and self._saving.exception())
 
     def after_step(self, spans: Mapping[str, Span], now: bool, leaving: bool) -> None:
         """Saves if there is a reason to. Every rank passes the same arguments."""
-        progress, every = self._state.progress, self._settings.every
-        stable = schedules.stable_span(self._schedule, spans)
+        progress, every = self.state.progress, self.settings.every
+        stable = schedules.stable_span(self.schedule, spans)
         tags = {
             "stable": stable is not None and stable.start < 1 - 1e-9,
-            "epoch": self._settings.every_epoch and spans["epochs"].crosses_whole(),
+            "epoch": self.settings.every_epoch and spans["epochs"].crosses_whole(),
         }
         last = leaving or progress.stop or progress.done == 1
         is_best = progress.best_step == progress.step
         decay_is_next = tags["stable"] and stable is not None and stable.crosses_whole()
-        if (
-            now
-            or last
-            or is_best
-            or decay_is_next
-            or tags["epoch"]
-            or (every and progress.step % every == 0)
-        ):
-            began = time.perf_counter()
-            self.save(
-                [tag for tag in tags if tags[tag]], export=is_best or (last and not progress.best)
-            )
-            self._state.timing.steps += time.perf_counter() - began
+        by_interval = now or (every and progress.step % every == 0)
+        if by_interval or last or is_best or decay_is_next or tags["epoch"]:
+            began, export = time.perf_counter(), is_best or (last and not progress.best)
+            self._save([tag for tag in tags if tags[tag]], export)
+            self.state.timing.steps += time.perf_counter() - began
 
-    def save(self, tags: list[str], export: bool) -> None:
+    def _save(self, tags: list[str], export: bool) -> None:
         self.wait()
-        state = self._state
-        tensors = state.tensors()
+        state, replica = self.state, self.state.replica
+        live = state.tensors()
         if not self._ranks.is_first:  # The first rank writes whatever is not sharded.
-            tensors = {name: tensors[name] for name in state.first_rows()}
-        # A GPU's tensors have to be copied to the host, and a forward pass may change a buffer.
-        buffers = {MODEL + name for name, _ in state.replica.model.named_buffers()}
-        tensors = {name: tensor.to("cpu", copy=name in buffers) for name, tensor in tensors.items()}
-        values = {"tags": tags, "budget": self._budget, "ranks": self._ranks.gather(state.values)}
-        self._weights_free.clear()
+            live = {name: live[name] for name in state.first_rows()}
+        # A user's forward pass may update buffers or clamp weights, so those are copied.
+        changes = getattr(replica.model, "forward_changes_weights", True)
+        tensors = {
+            name: x.to("cpu", copy=changes and name.startswith(MODEL)) for name, x in live.items()
+        }
+        own, others = state.values()
+        values = {"tags": tags, "budget": self.budget, "ranks": self._ranks.gather(lambda: own)}
+        if replica.backend.device.type == "cpu":  # From a GPU, all are copies.
+            self._weights_free.clear()
         checkpoint = self.checkpoints.at(state.progress.step)
-        self._saving = self._thread.submit(self._write, checkpoint, tensors, values, export)
-        if not self._settings.background:
+        self._saving = self._thread.submit(
+            self._write, checkpoint, tensors | others, values, export
+        )
+        if not self.settings.background:
             self.wait()
 
     def release_weights(self) -> None:
@@ -128,17 +131,17 @@ class Saver:
         values: dict[str, Any],
         export: bool,
     ) -> None:
-        began, sharded = time.monotonic(), self._state.replica.sharded
+        began, sharded = time.monotonic(), self.state.replica.sharded
 
         def write_own() -> dict[str, str]:
             path = checkpoint.draft / f"rank-{self._ranks.rank}.safetensors"
             if not tensors:
                 self._weights_free.set()
                 return {}
-            checkpoint.draft.mkdir(parents=True, exist_ok=True)
+            checkpoint.draft.mkdir(exist_ok=True)
             write_tensors(path, tensors)
             if export and not sharded:
-                self._export(
+                self.export(
                     {k.removeprefix(MODEL): v for k, v in tensors.items() if k.startswith(MODEL)}
                 )
             tensors.clear()
@@ -148,8 +151,8 @@ class Saver:
         def commit() -> None:
             checkpoint.commit(values, dict(item for part in files for item in part.items()))
             if export and sharded:
-                self._export(checkpoint.whole_tensors(MODEL))
-            self.checkpoints.prune(self._settings.keep, values["ranks"][0]["progress"]["best_step"])
+                self.export(checkpoint.whole_tensors(MODEL))
+            self.checkpoints.prune(self.settings.keep, values["ranks"][0]["progress"]["best_step"])
 
         try:
             files = self._ranks.gather(write_own, saving=True)

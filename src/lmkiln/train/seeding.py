@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -15,3 +17,16 @@ def reseed(*place: int | str, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def own_randomness() -> Iterator[None]:
+    """Gives the caller's generators back as they were, or all that it drew next would repeat."""
+    python, numpy = random.getstate(), np.random.get_state()
+    in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(in_use):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

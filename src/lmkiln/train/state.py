@@ -3,11 +3,10 @@
 import base64
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from lmkiln.train.optimizers import Optimizer
 from lmkiln.train.progress import Progress, Stateful, Timing
 from lmkiln.train.replica import Replica, local
 
-MODEL = "model."  # The prefix of the model's tensors.
+MODEL, OTHER = "model.", "other."  # Prefixes of tensors' names.
 
 
 @dataclass
@@ -52,25 +51,28 @@ class TrainingState:
     def median_step_seconds(self) -> float | None:
         return statistics.median(self.timing.recent) if self.timing.recent else self.step_seconds
 
-    def values(self) -> dict[str, Any]:
-        """This rank's state apart from `tensors`, for JSON."""
+    def values(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """This rank's other state: JSON, and copies of the tensors that it refers to."""
+        packer = _Packer(f"{OTHER}{self.replica.ranks.rank}.")
         timing = {name: value for name, value in vars(self.timing).items() if name != "recent"}
         return {
             "progress": asdict(self.progress),
             "timing": timing | {"median": self.median_step_seconds()},
-            "parts": {name: _pack(part.state_dict(), name) for name, part in self.parts.items()},
-            "extra": _pack(self._extra(), "the model"),
-        }
+            "parts": {
+                name: packer.pack(part.state_dict(), name) for name, part in self.parts.items()
+            },
+            "extra": packer.pack(self._extra(), "the model"),
+        }, packer.tensors
 
-    def load_values(self, values: Mapping[str, Any]) -> None:
+    def load_values(self, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         vars(self.progress).update(values["progress"], rank=self.progress.rank)
         timing = dict(values["timing"])
         self.step_seconds = timing.pop("median")
         vars(self.timing).update(timing)
         for name, part in self.parts.items():
             if name in values["parts"]:
-                part.load_state_dict(_unpack(values["parts"][name]))
-        if extra := _unpack(values["extra"]):
+                part.load_state_dict(_unpack(values["parts"][name], tensors))
+        if extra := _unpack(values["extra"], tensors):
             self.replica.model.load_state_dict(extra, strict=False)
 
     def _model(self) -> dict[str, Tensor]:
@@ -84,37 +86,43 @@ class TrainingState:
         return {name: value for name, value in state.items() if name.endswith("_extra_state")}
 
 
-def _pack(value: Any, owner: str) -> Any:
-    """JSON that gives back the same types. Every object in it is a tag, so no key can clash."""
-    match value:
-        case np.generic():
-            return _pack(value.item(), owner)
-        case None | bool() | int() | float() | str():
-            return value
-        case list():
-            return [_pack(item, owner) for item in value]
-        case tuple():
-            return {"tuple": _pack(list(value), owner)}
-        case set():
-            return {"set": _pack(list(value), owner)}
-        case Mapping():
-            return {"dict": [_pack(list(item), owner) for item in value.items()]}
-        case bytes():
-            return {"bytes": base64.b64encode(value).decode()}
-        case Tensor():
-            stored = safetensors.torch.save({"value": value.detach().cpu().contiguous()})
-            return {"tensor": _pack(stored, owner)}
-        case np.ndarray():
-            return {"array": _pack(torch.from_numpy(value.copy()), owner)}
-    raise UserError(
-        f"The state of {owner} holds a {type(value).__name__}, which cannot be saved without "
-        "pickle. Use numbers, strings, bytes, tensors, arrays, lists, tuples, sets and dicts."
-    )
+@dataclass
+class _Packer:
+    prefix: str
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    def pack(self, value: Any, owner: str) -> Any:
+        """JSON that gives back the same types. Every object in it is a tag, so no key can clash."""
+        match value:
+            case np.generic():
+                return self.pack(value.item(), owner)
+            case None | bool() | int() | float() | str():
+                return value
+            case list():
+                return [self.pack(item, owner) for item in value]
+            case tuple():
+                return {"tuple": self.pack(list(value), owner)}
+            case set():
+                return {"set": self.pack(list(value), owner)}
+            case Mapping():
+                return {"dict": [self.pack(list(item), owner) for item in value.items()]}
+            case bytes():
+                return {"bytes": base64.b64encode(value).decode()}
+            case Tensor():
+                number = str(len(self.tensors))
+                self.tensors[self.prefix + number] = value.detach().to("cpu", copy=True)
+                return {"tensor": number}
+            case np.ndarray() if value.dtype.kind in "biuf":
+                return {"array": self.pack(torch.from_numpy(value.copy()), owner)}
+        raise UserError(
+            f"The state of {owner} holds a {type(value).__name__}, which cannot be saved without "
+            "pickle. Use numbers, strings, bytes, tensors, arrays, lists, tuples, sets and dicts."
+        )
 
 
-def _unpack(value: Any) -> Any:
+def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if isinstance(value, list):
-        return [_unpack(item) for item in value]
+        return [_unpack(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
@@ -123,7 +131,7 @@ def _unpack(value: Any) -> Any:
         "set": set,
         "dict": dict,
         "bytes": base64.b64decode,
-        "tensor": lambda stored: safetensors.torch.load(stored)["value"],
+        "tensor": lambda number: tensors[number].clone(),  # Apart from the file, which may go.
         "array": Tensor.numpy,
     }
-    return builders[tag](_unpack(content))
+    return builders[tag](_unpack(content, tensors))
