@@ -71,7 +71,9 @@ def spread(values: Sequence[float], form: str) -> str:
 
 def matmul_limit() -> float:
     """FLOP/s, in the precision that lmkiln chooses here."""
-    return hardware.measure_flops(CPU, "bf16" if hardware.has_bf16(CPU) else "fp32", 2048, 20)
+    return hardware.measure_flops(
+        CPU, "bf16" if hardware.has_bf16(CPU) else "fp32", 2048, seconds=2
+    )
 
 
 def machine() -> str:

@@ -41,9 +41,10 @@ def test_json_lines_are_recognised_without_their_suffix(tmp_path):
         ('{"title": "x", "body": "a long text"}', r"found: title, body\). Pass --text-field body"),
         ('{"text": null}', "holds null"),
         ('{"text": "cut', "not valid JSON"),
-        ("[1]", "expected a string, or an object"),
+        ("1", "expected a string, or an object"),
+        ("[", "a JSON array"),
         ('"\\ud800"', "surrogate"),
-        pytest.param("[" * 200_000, "nested too deeply", id="deep"),
+        pytest.param('{"a":' * 200_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_record_is_named_by_file_and_line(tmp_path, line, message):
@@ -56,7 +57,7 @@ def test_a_bad_record_is_named_by_file_and_line(tmp_path, line, message):
     [
         ("a.txt", b"fine\r\n" * 9000 + "红楼梦".encode("gbk"), "line 9001: not valid UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "zero bytes"),
-        ("a.txt", '["An article.\\n"]\n', "line 1: expected a string"),
+        ("a.txt", '["An article.\\n"]\n', "line 1: a JSON array"),
         ("a.csv", "id,text\n1,a\n", r"not \.csv files"),
     ],
     ids=["gbk", "utf-16", "arrays", "csv"],

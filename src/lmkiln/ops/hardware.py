@@ -76,12 +76,15 @@ def nominal_flops(device: torch.device, precision: str) -> float:
     return 2e14 if device.type == "cuda" and precision != "fp32" else 1e13
 
 
-def measure_flops(device: torch.device, precision: str, size: int, repeats: int = 5) -> float:
-    """The best rate, in FLOP/s, at which two square matrices of `size` were multiplied."""
+def measure_flops(device: torch.device, precision: str, size: int, seconds: float = 0.4) -> float:
+    """The best rate, in FLOP/s, at which square matrices of `size` were multiplied in `seconds`.
+
+    The first tenth of a second or so runs at half speed, until new threads have spread out.
+    """
     matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
-    seconds = []
-    for _ in range(repeats + 1):
+    times: list[float] = []
+    while sum(times[1:]) < seconds:
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)

@@ -22,6 +22,8 @@ def read_jsonl(path: Path, text_field: str) -> Iterator[Passage]:
 
 
 def _text(line: str, field: str) -> str:
+    if line.lstrip().startswith("["):
+        raise UserError("a JSON array. Write JSON Lines instead: a string or an object a line.")
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
