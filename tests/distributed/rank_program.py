@@ -87,7 +87,7 @@ def main(folder, device):
     fit("fp16", precision="fp16", shard=True)
     if ranks.size > 1:
         with contextlib.suppress(lmkiln.UserError):
-            fit("tight", room=2, shard=True)
+            fit("tight", room=1, shard=True)
 
 
 if __name__ == "__main__":

@@ -122,6 +122,7 @@ def test_however_three_ranks_are_stopped_all_end_and_resume_to_the_bit(
     assert process.returncode == 2
     assert "Rank 1 was ended by SIGKILL" in shown
     assert "Traceback" not in shown
+    assert "Warning" not in shown
 
     process = start(*arguments, ready=past(run, 42))
     process.kill()

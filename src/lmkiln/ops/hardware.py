@@ -79,7 +79,7 @@ def nominal_flops(device: torch.device, precision: str) -> float:
 def measure_flops(device: torch.device, precision: str, size: int, seconds: float = 0.4) -> float:
     """The best rate, in FLOP/s, at which square matrices of `size` were multiplied in `seconds`.
 
-    The first tenth of a second or so runs at half speed, until new threads have spread out.
+    A timing of a few milliseconds can fall on a busy moment, and find half the rate.
     """
     matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
     times: list[float] = []

@@ -1,6 +1,7 @@
 """One rank's copy or shard of a model. Parallelism is applied here, from outside the model."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,6 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from lmkiln.train.backend import Backend
 
 Sums = Mapping[str, Tensor]
+
+# A collective in the forward pass would keep a rank from repeating one that ran out of memory.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_NO_BUFFER_SYNC: dict[str, Any] = {
+    "forward_sync_buffers" if _RENAMED else "broadcast_buffers": False
+}
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -43,9 +50,9 @@ class Replica:
                 self._call,
                 process_group=self.ranks.tensor_group(backend.device),
                 init_sync=False,
-                broadcast_buffers=False,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
+                **_NO_BUFFER_SYNC,
             )
         self.weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._statistics = [
