@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -19,6 +20,7 @@ T = TypeVar("T")
 # A rank that dies closes its sockets, which the others notice at once. These bound a silent hang.
 _SETUP_TIMEOUT = timedelta(days=30)  # Tokenizing, or writing a checkpoint, may take any time.
 _STEP_TIMEOUT = timedelta(hours=1)
+_PARTING_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Ranks:
                 timeout=_SETUP_TIMEOUT,
             )
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        # Gloo's threads take the GIL to free the last collective's tensors. One that asks for it
+        # after Python has begun to shut down aborts the process, so they are given their turn.
+        atexit.register(time.sleep, _PARTING_SECONDS)
         timeouts = _STEP_TIMEOUT, _SETUP_TIMEOUT, _SETUP_TIMEOUT
         groups = [dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts]
         local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
