@@ -20,7 +20,8 @@ from time_to_loss import NO_DROPOUT
 from lmkiln.models.families import config_from_hf
 from lmkiln.ops.hardware import has_bf16
 from lmkiln.readers.corpus import Corpus
-from lmkiln.store.prepare import Sources, build_vocabulary, survey, tokenize
+from lmkiln.store.prepare import build_vocabulary, tokenize
+from lmkiln.store.survey import Sources, survey
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def best_peer(shape: Shape, peer: Callable[..., harness.Result]) -> tuple[str, R
 
 
 def compare(shape: Shape, data: Path, rounds: int, folder: Path) -> None:
-    sources = Sources(Corpus((data,)), held_out=0.0)
+    sources = Sources((Corpus((data,)),), held_out=0.0)
     found = survey(sources)
     store = tokenize(sources, found, build_vocabulary(sources, found, "bpe", shape.vocab_size))
     np.save(folder / "ids.npy", store.parts["train"].ids.astype(np.int32))

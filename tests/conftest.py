@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 import lmkiln
@@ -41,6 +42,12 @@ def shared_data():
         end = pytest.fail if os.environ.get("CI") else pytest.skip
         end(f"The public corpora are not in {folder}. Set LMKILN_TEST_DATA.")
     return folder
+
+
+@pytest.fixture(scope="session")
+def reference(shared_data):
+    """Weights and outputs of the original programs."""
+    return shared_data.parent / "reference"
 
 
 @pytest.fixture(scope="session")
@@ -168,3 +175,12 @@ def device(request):
     if not getattr(torch, request.param).is_available():
         pytest.skip(f"There is no {request.param} device.")
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """For tests that download small models."""
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"The Hub is out of reach: {error}")

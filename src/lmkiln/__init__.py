@@ -16,12 +16,18 @@ __all__ = [
     "TrainConfig",
     "Trainer",
     "UserError",
+    "export",
+    "inspect",
     "load",
+    "prepare",
     "pretrain",
 ]
 
 if TYPE_CHECKING:
+    from lmkiln.pipeline.export import export
+    from lmkiln.pipeline.inspection import inspect
     from lmkiln.pipeline.language_model import LanguageModel, load
+    from lmkiln.pipeline.preparing import prepare
     from lmkiln.pipeline.pretrain import Run, pretrain
     from lmkiln.pipeline.trainer import Trainer
     from lmkiln.pipeline.trainer_config import TrainConfig
@@ -35,7 +41,10 @@ else:
         "Run": "pipeline.pretrain",
         "TrainConfig": "pipeline.trainer_config",
         "Trainer": "pipeline.trainer",
+        "export": "pipeline.export",
+        "inspect": "pipeline.inspection",
         "load": "pipeline.language_model",
+        "prepare": "pipeline.preparing",
         "pretrain": "pipeline.pretrain",
     }
 

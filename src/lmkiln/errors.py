@@ -1,7 +1,9 @@
 """The error that a user can mend."""
 
+import importlib
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class UserError(Exception):
@@ -31,3 +33,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest := known if len(known) == 1 else get_close_matches(word, known, n=1):
         return f'Did you mean "{nearest[0]}"?'
     return f"Choose from: {', '.join(known)}."
+
+
+def import_extra(module: str, purpose: str) -> Any:
+    """A package that lmkiln does not install by itself."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{purpose} needs one more package: pip install {module}") from error

@@ -40,6 +40,20 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def check_vacant(folder: Path, what: str) -> None:
+    """Refuses an --out that holds anything, or cannot be made. Changes nothing."""
+    if folder.is_dir() and (entries := sorted(folder.iterdir())):
+        raise UserError(
+            f"{folder}: already holds {entries[0].name}, and is not {what}. "
+            "Choose a new or empty folder for --out."
+        )
+    existing = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+    if not existing.is_dir():
+        raise UserError(f"--out {folder}: {existing} is not a folder. Choose another path.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UserError(f"--out {folder}: {existing} is not writable. Choose another path.")
+
+
 def remove(folder: Path) -> None:
     """Takes a folder away in one move, so that a kill cannot leave half of it under its name."""
     shutil.rmtree(folder.rename(_draft_of(folder)), ignore_errors=True)

@@ -1,9 +1,11 @@
 """Turns the tables of a TOML or JSON file into frozen dataclasses, and back."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 import numpy as np
@@ -19,6 +21,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 NonNegative = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 BelowOne = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+Word = Annotated[str, msgspec.Meta(min_length=1)]
 Betas = tuple[BelowOne, BelowOne]
 
 _MEANINGS: dict[object, str] = {
@@ -31,12 +34,13 @@ _MEANINGS: dict[object, str] = {
     Betas: "two numbers from 0 to below 1, as in [0.9, 0.95]",
     bool: "true or false",
     str: "text",
+    Word: "text that is not empty",
 }
 
 
 def flag(key: str) -> str:
     """The command line's spelling of a keyword argument."""
-    return "--" + key.replace("_", "-")
+    return "--" + key.rstrip("_").replace("_", "-")
 
 
 def decode(kind: type[T], table: Mapping[str, Any], where: Callable[[str], str] = flag) -> T:
@@ -52,7 +56,7 @@ def check(kind: type, table: Mapping[str, Any], where: Callable[[str], str]) -> 
             values[name] = _decode_section(name, types[name], value, where)
             continue
         try:
-            values[name] = msgspec.convert(_plain(value), types[name])
+            values[name] = msgspec.convert(_plain(value, types[name]), types[name])
         except msgspec.ValidationError as error:
             expected = _meaning(types[name])
             raise UserError(f"{where(name)}: expected {expected}, not {value!r}.") from error
@@ -79,8 +83,12 @@ def encode(settings: object) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's numbers as Python's, and 1e6 as a whole number."""
+def _plain(value: Any, kind: object = None) -> Any:
+    """NumPy's numbers as Python's, paths as text, 1e6 as a whole number, one item as a list."""
+    if get_args(kind)[1:] == (...,):
+        return [_plain(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     value = value.item() if isinstance(value, np.generic) else value
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -96,8 +104,10 @@ def _decode_section(
 
 
 def _meaning(kind: object) -> str:
-    if type(None) in get_args(kind):
-        kind = get_args(kind)[0]
+    if get_origin(kind) in (Union, UnionType):
+        return ", or ".join(_meaning(part) for part in get_args(kind) if part is not type(None))
+    if get_args(kind)[1:] == (...,):
+        return f"a list, each {_meaning(get_args(kind)[0])}"
     if get_origin(kind) is Literal:
         return " or ".join(map(str, get_args(kind)))
     return _MEANINGS.get(kind, "a table")

@@ -1,4 +1,7 @@
-"""Messages for the user. All go to standard error, and whatever they quote stays text."""
+"""Messages, on standard error, and results, on standard output. What they quote stays text."""
+
+import sys
+from collections.abc import Iterable
 
 from rich.console import Console
 
@@ -20,3 +23,15 @@ def say(message: str, style: str | None = None) -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}", style="yellow")
+
+
+def show(pieces: Iterable[str]) -> None:
+    """Prints each piece as it comes, then ends the line."""
+    encoding = sys.stdout.encoding or "utf-8"
+    for piece in pieces:
+        print(
+            printable(piece).encode(encoding, "backslashreplace").decode(encoding),
+            end="",
+            flush=True,
+        )
+    print()

@@ -3,14 +3,22 @@ import math
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, Qwen3Config
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen3Config
 
 from lmkiln import UserError
-from lmkiln.models.folder import load_model, save_model
+from lmkiln.models.folder import save_model
+from lmkiln.pipeline.origin import find_model
 from lmkiln.vocab.build import build_characters
 
 VOCABULARY = build_characters(["abc"], None)
 ROPE = {"rope_type": "default", "rope_theta": 500.0}
+STRETCH = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 VARIANTS = {
     "qwen3": {"family": "qwen3"},
     "qwen3, grouped and tied": {
@@ -22,6 +30,16 @@ VARIANTS = {
             tie_word_embeddings=True,
             rms_norm_eps=1e-3,
             rope_parameters=ROPE,
+        ).to_dict()
+    },
+    "llama": {"family": "llama"},
+    "llama 3": {
+        "config": LlamaConfig(
+            vocab_size=50,
+            num_key_value_heads=1,
+            head_dim=16,
+            intermediate_size=40,
+            rope_parameters=ROPE | STRETCH,
         ).to_dict()
     },
     "gpt2": {"family": "gpt2"},
@@ -60,7 +78,7 @@ def test_a_folder_saved_again_by_transformers_loads_the_same(model, tmp_path):
     save_model(tmp_path / "model", model, VOCABULARY)
     AutoModelForCausalLM.from_pretrained(tmp_path / "model").save_pretrained(tmp_path / "again")
     VOCABULARY.save(tmp_path / "again")
-    loaded, _ = load_model(tmp_path / "again")
+    loaded = find_model(tmp_path / "again").build()
     assert loaded.config == model.config
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
 
@@ -77,6 +95,19 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(model, device):
     for start, end in [(0, 5), (5, 6), (6, 15), (15, 16)]:
         got = model(ids[:, start:end], cache=cache)
         torch.testing.assert_close(got, whole[:, end - 1 : end], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1e-12], ids=["fused", "explicit"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_an_isolated_document_has_the_logits_that_it_has_alone(random_model, family, dropout):
+    model, ids = random_model(family=family, dropout=dropout), torch.randint(50, (2, 16))
+    cuts, begins = [[5, 1, 10], [16]], torch.zeros(2, 16, dtype=torch.bool)
+    begins[0, [5, 6]] = True
+    alone = [
+        [model(part[None])[0] for part in row.split(n)] for row, n in zip(ids, cuts, strict=True)
+    ]
+    expected = torch.stack([torch.cat(parts) for parts in alone])
+    torch.testing.assert_close(model(ids, begins=begins), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
@@ -115,7 +146,7 @@ def test_a_model_that_would_compute_wrongly_is_refused(random_model, tmp_path, c
     config = tmp_path / "model/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(UserError, match=message):
-        load_model(tmp_path / "model")
+        find_model(tmp_path / "model").build()
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json"])
@@ -124,4 +155,4 @@ def test_a_cut_file_is_named(random_model, tmp_path, name):
     path = tmp_path / "model" / name
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(UserError, match=name):
-        load_model(tmp_path / "model")
+        find_model(tmp_path / "model").build()

@@ -28,7 +28,7 @@ def plan(corpus=10**10, held=10**5, overrides=None, **flags):
     recipe = read_recipe("causal", flags, overrides or {})
     parts = {"train": tokens(corpus), "validation": tokens(held)}
     store = TokenStore(Path(), build_characters(["abc"], None), parts)
-    planned = Planner(recipe, Backend(torch.device("cpu"), "fp32")).plan(store, False)
+    planned = Planner(recipe, Backend(torch.device("cpu"), "fp32")).plan(store)
     config = config_from_hf(planned.recipe.model.config, "the plan")
     return SimpleNamespace(**vars(planned), **vars(planned.recipe.train), config=config)
 

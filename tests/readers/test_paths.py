@@ -48,6 +48,17 @@ def test_a_source_without_data_is_named(tree, name, message):
     assert name in str(error.value)
 
 
+def test_what_a_job_leaves_beside_its_parts_is_passed_over(tmp_path):
+    for name in ["part-00001", "part-00000", "_notes", "_committed_12", "a.crc", "_temporary/0"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    for name in ["_SUCCESS", "part-00002"]:
+        (tmp_path / name).touch()
+    expected = ["_notes", "part-00000", "part-00001"]
+    assert names(tmp_path) == expected
+    assert names(sorted(filter(os.path.isfile, tmp_path.iterdir()))) == expected  # As a shell does.
+
+
 def test_a_broken_link_is_not_passed_over(tree):
     (tree / "lost.txt").symlink_to(tree / "gone")
     with pytest.raises(UserError, match=r"lost\.txt: a broken link"):

@@ -7,11 +7,12 @@ from tokenizers import Tokenizer
 
 from lmkiln import UserError
 from lmkiln.readers.corpus import Corpus
-from lmkiln.store.prepare import Sources, build_vocabulary, survey, tokenize
+from lmkiln.store.prepare import build_vocabulary, tokenize
+from lmkiln.store.survey import Sources, survey
 
 
 def prepare(path, kind="bpe", size=400, **options):
-    sources = Sources(Corpus((path,)), **options)
+    sources = Sources((Corpus((path,)),), **options)
     found = survey(sources)
     return tokenize(sources, found, build_vocabulary(sources, found, kind, size))
 
@@ -50,7 +51,7 @@ def test_a_few_long_documents_each_give_their_end(tmp_path, prose):
 def test_the_vocabulary_does_not_see_the_held_out_part(tmp_path):
     (tmp_path / "a.txt").write_text("ab " * 300 + "Z" * 20)
     store = prepare(tmp_path / "a.txt", "char", None)
-    assert store.vocabulary.unknown_characters("ab Z") == ["Z"]
+    assert store.vocabulary.unknown_parts("ab Z") == ["Z"]
     assert store.parts["validation"].unknown == 20
 
 
@@ -87,7 +88,7 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, prose, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["train.bin", "store.json", "tokenizer.json", "../survey.json", "../bpe-400/tokenizer.json"],
+    ["train.bin", "store.json", "tokenizer.json", "../survey.msgpack", "../bpe-400/tokenizer.json"],
 )
 def test_a_damaged_cache_is_made_again(tmp_path, prose, name):
     (tmp_path / "a.txt").write_text(prose(200), encoding="utf-8")

@@ -1,9 +1,13 @@
 import copy
+import json
 
 import pytest
 import torch
 
-from lmkiln.train.optimizers import AdamW, Muon
+from lmkiln.train import schedules
+from lmkiln.train.clock import Span
+from lmkiln.train.config import ScheduleSettings
+from lmkiln.train.optimizers import AdamW, Muon, RectifiedAdam
 from lmkiln.train.parameters import parameter_kinds
 from lmkiln.train.ranks import Ranks
 
@@ -76,3 +80,30 @@ def test_only_the_weights_of_matmuls_are_matrices_whatever_they_are_called():
         "attention.out_proj.weight",
     ]
     assert list(parameter_kinds(model)["matrix"]) == expected
+
+
+def rectified_path(start, gradients, lr, schedule):
+    weight = torch.nn.Parameter(torch.tensor(start))
+    optimizer, path = RectifiedAdam({"w": weight}, lr, (0.9, 0.999), 1e-7), []
+    for step, gradient in enumerate(gradients):
+        weight.grad = torch.tensor(gradient)
+        run = Span(step / len(gradients), (step + 1) / len(gradients))
+        optimizer.step(schedules.multiplier(schedule, {"run": run}), 1.0)
+        path.append(weight.tolist())
+    return torch.tensor(path)
+
+
+def test_rectified_adam_and_its_schedule_follow_tensorflow_addons(reference):
+    expected = json.loads((reference / "radam.json").read_text())
+    schedule = ScheduleSettings("radam", warmup=0.1, floor=1e-6 / 0.1)
+    path = rectified_path(expected["start"], expected["gradients"], 0.1, schedule)
+    torch.testing.assert_close(path, torch.tensor(expected["parameters"]), atol=1e-5, rtol=0)
+
+
+def test_rectified_adam_decays_weights_at_the_full_rate():
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = RectifiedAdam({"w": weight}, 0.1, (0.9, 0.999), 1e-7, weight_decay=0.5)
+    for _ in range(10):
+        weight.grad = torch.zeros(2)
+        optimizer.step(1.0, 1.0)
+    assert weight.tolist() == pytest.approx([0.95**10] * 2)

@@ -4,16 +4,17 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lmkiln import UserError
-from lmkiln.vocab.build import build_bpe, build_characters
+from lmkiln.vocab.build import build_bpe, build_characters, build_unigram, build_words
 from lmkiln.vocab.vocabulary import Vocabulary
 
 TEXT = "The kiln's  hot .\r\n\t红楼梦，🙂 é e\u0301 \0 <|endoftext|> <|unk|> <|pad|>\n"
 known_text = st.lists(st.sampled_from([*TEXT, "<|endoftext|>", " kiln"])).map("".join)
 
 
-@pytest.fixture(scope="module", params=["char", "bpe"])
+@pytest.fixture(scope="module", params=["char", "bpe", "unigram"])
 def saved(request, tmp_path_factory):
-    built = build_characters([TEXT], None) if request.param == "char" else build_bpe([TEXT], 300)
+    build = {"char": build_characters, "bpe": build_bpe, "unigram": build_unigram}[request.param]
+    built = build([TEXT], 300)
     folder = tmp_path_factory.mktemp("vocabulary")
     built.save(folder)
     return built, Vocabulary.load(folder), AutoTokenizer.from_pretrained(folder)
@@ -47,7 +48,7 @@ def test_a_stream_that_ends_inside_a_character_shows_that():
 def test_a_size_keeps_the_most_frequent_characters():
     vocabulary = build_characters(["abbccc", "dddd"], 5)
     assert len(vocabulary) == 5
-    assert vocabulary.unknown_characters("abcda") == ["a", "b"]
+    assert vocabulary.unknown_parts("abcda") == ["a", "b"]
 
 
 def test_a_size_below_the_alphabet_is_refused():
@@ -63,3 +64,18 @@ def test_truncation_and_padding_that_transformers_saved_are_not_applied(saved, t
     assert [Vocabulary.load(tmp_path).encode(x) for x in (TEXT, "e")] == [
         saved[0].encode(x) for x in (TEXT, "e")
     ]
+
+
+@pytest.mark.parametrize("separator", [None, "#", ", ", "|"])
+def test_words_stay_exact_and_never_become_a_special_token(tmp_path, separator):
+    words = ["007", "7", "18446744073709551615", "红楼", "a.b"] + ["New York"] * bool(separator)
+    join = (separator or " ").join
+    built = build_words([join([*words, "<|endoftext|>"])], None, separator)
+    built.save(tmp_path)
+    stock, ids = AutoTokenizer.from_pretrained(tmp_path), built.encode(join(words))
+    assert len(built) == len(set(ids)) + 3 == len(words) + 3
+    assert built.decode(ids) == stock.decode(ids) == join(words)
+    assert "".join(built.decode_stream(ids[2:], after=ids[:2])) == join(["", *words[2:]])
+    odd = join(["<|endoftext|>", "<|pad|>", "07"]) + "\n7"
+    expected = [built.unknown_id] * 3 + [ids[1]]
+    assert Vocabulary.load(tmp_path).encode(odd) == stock(odd)["input_ids"] == expected

@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from lmkiln.cli import commands
+from lmkiln.cli import data, training, using
+from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import UserError
 from lmkiln.terminal import say
 
@@ -21,10 +22,24 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-app.command(commands.demo, sort_key=0)
-app.command(commands.train, sort_key=1)
-app.command(commands.generate, sort_key=2)
-app.command(commands.evaluate, name="eval", sort_key=3)
+app.command(training.demo, sort_key=0)
+app.command(training.train, sort_key=1)
+app.command(using.generate, sort_key=2)
+app.command(using.evaluate, name="eval", sort_key=3)
+app.command(data.inspect, sort_key=4)
+app.command(data.prepare, sort_key=5)
+app.command(using.export, sort_key=6)
+
+compat = App(
+    name="compat",
+    help="The scripts of the Chinese GPT-2, flag for flag.",
+    default_parameter=Parameter(name_transform=lambda name: name),
+    sort_key=7,
+)
+compat.command(gpt2_chinese.prepare, name="gpt2-prepare", sort_key=0)
+compat.command(gpt2_chinese.train, name="gpt2-train", sort_key=1)
+compat.command(gpt2_chinese.generate, name="gpt2-generate", sort_key=2)
+app.command(compat)
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lmkiln.settings import Natural, NonNegative, Positive, Share
+from lmkiln.settings import Count, Natural, NonNegative, Positive, Share
 
 
 @dataclass(frozen=True)
@@ -13,3 +13,5 @@ class Sampling:
     top_p: Share = 1.0
     repetition_penalty: Positive = 1.0
     seed: Natural | None = None
+    window: Count | None = None  # If set, each token follows from just this many before it.
+    stops: bool = True  # Whether the end of a document may be picked, which ends the text.

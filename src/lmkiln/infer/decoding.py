@@ -22,17 +22,26 @@ def continuation(
     """
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
-    context, device = model.config.context, model.head.weight.device
-    ids = list(prompt) or [vocabulary.boundary_id]
-    seen, cache, unread = set(prompt), model.new_cache(), ids[-context:]
+    config, device = model.config, model.head.weight.device
+    context = min(sampling.window or config.context, config.positions)
+    kept = context if sampling.window else max(1, context * 3 // 4)
+    ids = list(prompt)
+    if vocabulary.first_id is not None and (not ids or vocabulary.opening_id is not None):
+        ids.insert(0, vocabulary.first_id)
+    if not ids:
+        raise UserError("This model has no token that begins a document. Give a --prompt.")
+    barred = vocabulary.unsampled_ids
+    if not sampling.stops and vocabulary.boundary_id is not None:
+        barred = [*barred, vocabulary.boundary_id]
+    seen, cache, unread = set(prompt), model.new_cache(context), ids[-context:]
     for _ in range(sampling.max_tokens):
         if cache[0].length == context:
-            cache, unread = model.new_cache(), ids[-max(1, context * 3 // 4) :]
+            cache, unread = model.new_cache(context), ids[-kept:]
         # A model may have more rows than its vocabulary has tokens.
         logits = model(torch.tensor([unread], device=device), cache=cache)[0, -1, : len(vocabulary)]
         if not logits.isfinite().all():
             raise UserError("The model gives NaN or infinite logits: its training has diverged.")
-        logits[vocabulary.unsampled_ids] = -torch.inf
+        logits[barred] = -torch.inf
         token = int(
             torch.multinomial(probabilities(logits, seen, sampling), 1, generator=generator)
         )

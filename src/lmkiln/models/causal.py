@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from lmkiln.models.cache import LayerCache
@@ -20,6 +21,7 @@ class CausalConfig:
     architecture: ClassVar[str]
     hf_names: ClassVar[Mapping[str, str]]  # The key in config.json for each field.
     hf_constants: ClassVar[Mapping[str, Any]]  # Keys for which only this value is implemented.
+    learned_positions: ClassVar[bool] = False
 
     vocab_size: Count
     positions: Count  # The most that the architecture takes.
@@ -33,6 +35,12 @@ class CausalConfig:
     attention_dropout: BelowOne
     residual_dropout: BelowOne
     embedding_dropout: BelowOne
+    isolate_documents: bool | None = None  # Whether packed documents are hidden from each other.
+
+    @classmethod
+    def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """What `transformers` takes for keys that a config.json lacks, given those it has."""
+        return {}
 
     @property
     def inner_width(self) -> int:
@@ -58,31 +66,48 @@ class CausalConfig:
 class CausalModel(nn.Module, ABC):
     forward_changes_weights = False  # So a checkpoint can be written from them during a pass.
     config: CausalConfig
+    embedding: nn.Embedding
     head: OutputLayer
 
     def forward(
-        self, ids: Tensor, targets: Tensor | None = None, cache: Sequence[LayerCache] | None = None
+        self,
+        ids: Tensor,
+        targets: Tensor | None = None,
+        cache: Sequence[LayerCache] | None = None,
+        begins: Tensor | None = None,
     ) -> Tensor:
         """For [B, T] ids: with `targets`, the summed loss; otherwise logits, [B, T, V].
 
         With a `cache`, the ids continue those in it, and only the last one's logits are computed.
+        Without one, [B, T] `begins` may mark ids that begin a document and see nothing before.
         """
         start = cache[0].length if cache else 0
-        hidden = self.hidden_states(ids, start, cache or [None] * self.config.layers)
+        places, unseen = torch.arange(start, start + ids.size(1), device=ids.device)[None], None
+        if begins is not None:
+            firsts = (places * begins).cummax(1).values  # [B, T]
+            unseen = (places[:, None] < firsts[:, :, None])[:, None]  # [B, 1, T, T]
+            places = places - firsts
+        hidden = self.hidden_states(ids, places, unseen, cache or [None] * self.config.layers)
         if targets is not None:
             return self.head.loss(hidden, targets)
         return self.head(hidden[:, -1:] if cache else hidden)
 
-    def new_cache(self) -> list[LayerCache]:
-        return [LayerCache(self.config.context) for _ in range(self.config.layers)]
+    def new_cache(self, capacity: int | None = None) -> list[LayerCache]:
+        return [LayerCache(capacity or self.config.context) for _ in range(self.config.layers)]
+
+    def token_tables(self) -> dict[str, Tensor]:
+        """The weights that have a row for each token."""
+        return {"embedding.weight": self.embedding.weight, "head.weight": self.head.weight}
 
     def get_output_embeddings(self) -> nn.Module:
         """The name is `transformers`'. The optimizer asks it to tell the head from other layers."""
         return self.head
 
     @abstractmethod
-    def hidden_states(self, ids: Tensor, start: int, cache: Sequence[LayerCache | None]) -> Tensor:
-        """[B, T, W], for ids whose first is at position `start`."""
+    def hidden_states(
+        self, ids: Tensor, places: Tensor, unseen: Tensor | None, cache: Sequence[LayerCache | None]
+    ) -> Tensor:
+        """[B, T, W], for ids at [B or 1, T] `places`. `unseen` is as attention takes it."""
 
     @abstractmethod
     def initialise(self) -> None:

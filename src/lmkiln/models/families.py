@@ -7,14 +7,17 @@ from typing import Any
 from lmkiln.errors import UserError, suggest
 from lmkiln.models.causal import CausalConfig, CausalModel
 from lmkiln.models.gpt2 import GPT2, GPT2Config
+from lmkiln.models.llama import LlamaConfig
 from lmkiln.models.qwen3 import Qwen3, Qwen3Config
 from lmkiln.settings import check, encode
 
 _MODELS: dict[type[CausalConfig], Callable[[Any], CausalModel]] = {
     Qwen3Config: Qwen3,
+    LlamaConfig: Qwen3,
     GPT2Config: GPT2,
 }
 FAMILIES = {config.model_type: config for config in _MODELS}
+LONGEST_IMPLIED_CONTEXT = 2048  # A config.json that allows more says what may be, not what to do.
 
 
 def build_model(config: CausalConfig) -> CausalModel:
@@ -30,7 +33,9 @@ def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[CausalConfi
         raise UserError(f"{source}: lmkiln has no model_type {model_type!r}. {advice}")
     family = FAMILIES[model_type]
     if isinstance(rope := hf.get("rope_parameters"), Mapping):  # Where transformers 5 puts them.
-        hf = {**hf, **rope}
+        stretch = {key: value for key, value in rope.items() if key != "rope_theta"}
+        is_plain = rope.get("rope_type", "default") == "default"
+        hf = {**hf, **rope, "rope_scaling": None if is_plain else stretch}
     for key, value in family.hf_constants.items():
         if hf.get(key, value) != value:
             raise UserError(f"{source}: lmkiln has only {key} = {value!r}, not {hf[key]!r}.")
@@ -40,8 +45,9 @@ def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[CausalConfi
 
 def config_from_hf(hf: Mapping[str, Any], source: str) -> CausalConfig:
     family, fields = fields_from_hf(hf, source)
+    fields = family.implied(fields) | fields
     if "positions" in fields:
-        fields["context"] = min(fields["positions"], fields.get("context", fields["positions"]))
+        fields["context"] = min(fields["positions"], fields.get("context", LONGEST_IMPLIED_CONTEXT))
     for field in dataclasses.fields(family):
         if field.name not in fields and field.default is dataclasses.MISSING:
             raise UserError(f'{source}: "{family.hf_names[field.name]}" is missing.')

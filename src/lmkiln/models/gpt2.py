@@ -36,18 +36,22 @@ class GPT2Config(CausalConfig):
         "attention_dropout": "attn_pdrop",
         "residual_dropout": "resid_pdrop",
         "embedding_dropout": "embd_pdrop",
+        "init": "initialisation",
+        "isolate_documents": "isolate_documents",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
     }
+    learned_positions: ClassVar[bool] = True
 
     feed_forward: Count | None = None
     tied: bool = True
     norm_eps: Positive = 1e-5
     activation: Literal["gelu_new", "gelu_pytorch_tanh", "gelu"] = "gelu_new"
     init_std: Positive = 0.02
+    init: Literal["scaled", "truncated"] | None = None
     attention_dropout: BelowOne = 0.1
     residual_dropout: BelowOne = 0.1
     embedding_dropout: BelowOne = 0.1
@@ -73,18 +77,19 @@ class Block(Compilable):
         self.down = nn.Linear(config.inner_width, config.width)
         self.dropout = nn.Dropout(config.residual_dropout)
 
-    def forward(self, x: Tensor, cache: LayerCache | None) -> Tensor:
-        x = x + self.dropout(self.attention_out(self.attend(self.attention_norm(x), cache)))
+    def forward(self, x: Tensor, unseen: Tensor | None, cache: LayerCache | None) -> Tensor:
+        attended = self.attend(self.attention_norm(x), unseen, cache)
+        x = x + self.dropout(self.attention_out(attended))
         inner = gelu(self.up(self.feed_forward_norm(x)), exact=self.config.activation == "gelu")
         return x + self.dropout(self.down(inner))
 
-    def attend(self, x: Tensor, cache: LayerCache | None) -> Tensor:
+    def attend(self, x: Tensor, unseen: Tensor | None, cache: LayerCache | None) -> Tensor:
         qkv = self.qkv(x).unflatten(-1, (3, self.config.heads, -1))  # [B, T, 3, H, D]
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B, H, T, D]
         if cache:
             k, v = cache.extend(k, v)
         dropout = self.config.attention_dropout if self.training else 0.0
-        return causal_attention(q, k, v, dropout).transpose(1, 2).flatten(2)
+        return causal_attention(q, k, v, dropout, unseen).transpose(1, 2).flatten(2)
 
 
 _HF_LAYERS = {
@@ -112,19 +117,26 @@ class GPT2(CausalModel):
         if config.tied:
             self.head.weight = self.embedding.weight
 
-    def hidden_states(self, ids: Tensor, start: int, cache: Sequence[LayerCache | None]) -> Tensor:
+    def hidden_states(
+        self, ids: Tensor, places: Tensor, unseen: Tensor | None, cache: Sequence[LayerCache | None]
+    ) -> Tensor:
         x = embed(ids, self.embedding.weight, self.config.tied)  # [B, T, W]
-        x = self.dropout(x + self.positions.weight[start : start + ids.size(1)])
+        x = self.dropout(x + self.positions(places))
         for block, layer_cache in zip(self.blocks, cache, strict=True):
-            x = block(x, layer_cache)
+            x = block(x, unseen, layer_cache)
         return self.norm(x)
 
     def initialise(self) -> None:
-        """As in the paper: layers that write to the residual stream start smaller, by depth."""
+        """As in the paper, layers that write to the residual stream start smaller, by depth.
+
+        "truncated" is Keras's way instead: one spread for all, cut off at twice that.
+        """
         std = self.config.init_std
         for name, weight in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(weight)
+            elif weight.ndim == 2 and self.config.init == "truncated":
+                nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
             elif name.endswith(("attention_out.weight", "down.weight")):
                 nn.init.normal_(weight, std=std * (2 * self.config.layers) ** -0.5)
             elif weight.ndim == 2:

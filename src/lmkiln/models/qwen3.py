@@ -38,9 +38,10 @@ class Qwen3Config(CausalConfig):
         "norm_eps": "rms_norm_eps",
         "rope_theta": "rope_theta",
         "attention_dropout": "attention_dropout",
-        # transformers has no such dropout, and passes over these two keys.
+        # transformers has no such dropout, and passes over these keys.
         "residual_dropout": "residual_dropout",
         "embedding_dropout": "embedding_dropout",
+        "isolate_documents": "isolate_documents",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "hidden_act": "silu",
@@ -49,6 +50,7 @@ class Qwen3Config(CausalConfig):
         "rope_type": "default",
         "rope_scaling": None,
     }
+    qk_norm: ClassVar[bool] = True
 
     kv_heads: Count
     head_size: Count
@@ -64,6 +66,9 @@ class Qwen3Config(CausalConfig):
             raise UserError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads.")
         if self.head_size % 2:
             raise UserError(f"Rotary positions need heads of an even size, not {self.head_size}.")
+
+    def rotary_rates(self, plain: Tensor) -> Tensor:
+        return plain
 
     @property
     def block_weights(self) -> int:
@@ -89,10 +94,12 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(config.width, config.kv_heads * self.size, bias=False)
         self.v_proj = nn.Linear(config.width, config.kv_heads * self.size, bias=False)
         self.o_proj = nn.Linear(config.heads * self.size, config.width, bias=False)
-        self.q_norm = RMSNorm(self.size, config.norm_eps)
-        self.k_norm = RMSNorm(self.size, config.norm_eps)
+        self.q_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, unseen: Tensor | None, cache: LayerCache | None
+    ) -> Tensor:
         x = x.to(matmul_dtype(x))  # Once, where autocast would cast it for each layer.
         q, k, v = (
             layer(x).unflatten(-1, (-1, self.size))  # [B, T, H, D]
@@ -103,7 +110,7 @@ class Attention(nn.Module):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, D]
         if cache:
             k, v = cache.extend(k, v)
-        attended = causal_attention(q, k, v, self.dropout if self.training else 0.0)
+        attended = causal_attention(q, k, v, self.dropout if self.training else 0.0, unseen)
         return self.o_proj(attended.transpose(1, 2).flatten(2))
 
 
@@ -130,8 +137,10 @@ class Block(Compilable):
         self.mlp = FeedForward(config)
         self.dropout = nn.Dropout(config.residual_dropout)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache | None) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.input_layernorm(x), cos, sin, cache))
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, unseen: Tensor | None, cache: LayerCache | None
+    ) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), cos, sin, unseen, cache))
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
 
@@ -149,14 +158,16 @@ class Qwen3(CausalModel):
         if config.tied:
             self.head.weight = self.embedding.weight
 
-    def hidden_states(self, ids: Tensor, start: int, cache: Sequence[LayerCache | None]) -> Tensor:
+    def hidden_states(
+        self, ids: Tensor, places: Tensor, unseen: Tensor | None, cache: Sequence[LayerCache | None]
+    ) -> Tensor:
         size = self.config.head_size
         rates = 1 / self.config.rope_theta ** (torch.arange(0, size, 2, device=ids.device) / size)
-        places = torch.arange(start, start + ids.size(1), device=ids.device)
-        cos, sin = rotation(places[:, None, None] * rates)  # [T, 1, D]
+        angles = places[..., None, None] * self.config.rotary_rates(rates)
+        cos, sin = rotation(angles)  # [B or 1, T, 1, D]
         x = self.dropout(embed(ids, self.embedding.weight, self.config.tied))  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
-            x = block(x, cos, sin, layer_cache)
+            x = block(x, cos, sin, unseen, layer_cache)
         return self.norm(x)
 
     def initialise(self) -> None:

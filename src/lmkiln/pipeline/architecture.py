@@ -5,14 +5,13 @@ from typing import Any
 
 from lmkiln.errors import UserError
 from lmkiln.models.causal import CausalConfig
-from lmkiln.models.families import FAMILIES, fields_from_hf
+from lmkiln.models.families import FAMILIES, LONGEST_IMPLIED_CONTEXT, fields_from_hf
 from lmkiln.models.qwen3 import Qwen3Config
 from lmkiln.pipeline import sizing
 from lmkiln.pipeline.recipe import ModelSettings
 from lmkiln.settings import encode
 
 _DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout")
-_LONGEST_IMPLIED_CONTEXT = 2048  # A config.json that allows more says what may be, not what to do.
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Architecture:
         if model.dropout is not None:
             fixed |= dict.fromkeys(_DROPOUTS, model.dropout)
         fixed |= {key: value for key, value in encode(model).items() if key in family.hf_names}
-        if "positions" in fixed and fixed["positions"] <= _LONGEST_IMPLIED_CONTEXT:
+        if "positions" in fixed and fixed["positions"] <= LONGEST_IMPLIED_CONTEXT:
             fixed.setdefault("context", fixed["positions"])
         return cls(family, fixed)
 
@@ -47,7 +46,7 @@ class Architecture:
         fields.setdefault("heads", sizing.heads(fields["width"]))
         fields["vocab_size"] = max(vocab_size, fields.get("vocab_size", 0))
         fields["positions"] = max(fields["context"], fields.get("positions", 0))
-        if self.family is Qwen3Config:
+        if issubclass(self.family, Qwen3Config):
             fields.setdefault("kv_heads", fields["heads"])
             fields.setdefault("head_size", 2 * max(1, fields["width"] // fields["heads"] // 2))
             fields.setdefault("feed_forward", sizing.gated_feed_forward(fields["width"]))

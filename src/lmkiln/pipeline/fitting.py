@@ -52,16 +52,19 @@ class Job(Generic[Batch]):
     started: float  # When the command began, by `time.monotonic`.
 
 
-def backend_for(given: Recipe, plan: Plan | None, ranks: Ranks) -> Backend:
-    """A run keeps the precision that it began in, unless it was chosen for other hardware."""
-    if given.train.wandb:
+def backend_for(given: Recipe, ranks: Ranks) -> Backend:
+    if given.train.wandb:  # Before any work is done.
         loggers.import_wandb()
-    backend = Backend.choose(given.train.device, given.train.precision, ranks)
-    if plan is None or plan.recipe.train.precision == backend.precision:
+    return Backend.choose(given.train.device, given.train.precision, ranks)
+
+
+def in_planned_precision(backend: Backend, plan: Plan) -> Backend:
+    """A run keeps the precision that it began in, unless it was chosen for other hardware."""
+    if plan.recipe.train.precision == backend.precision:
         return backend
     if plan.recipe.train.precision == "fp32":
         return replace(backend, precision="fp32")
-    if ranks.is_first:
+    if backend.ranks.is_first:
         began = plan.recipe.train.precision
         warn(f"The run began in {began}. On this device it goes on in {backend.precision}.")
     return backend
@@ -115,7 +118,7 @@ def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
             f"{gpus - 1} of {gpus} GPUs are idle. To use them all, pass --devices {gpus} to lmkiln "
             f"train, or start your script with torchrun --nproc-per-node {gpus}."
         )
-    memory.tune_allocator(frugal=train.shard and backend.ranks.size > 1)
+    memory.tune_allocator(frugal=train.shards_over(backend.ranks.size))
     if train.compile:
         TrainingCompiler(job.model)
     replica = Replica(job.model, backend, train.shard, train.activation_checkpointing)

@@ -1,24 +1,26 @@
 """`lmkiln.load`: a trained model, to generate with and to score text."""
 
 import itertools
-import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from lmkiln import settings
 from lmkiln.errors import UserError
 from lmkiln.infer.config import Sampling
 from lmkiln.infer.decoding import continuation
 from lmkiln.models.causal import CausalModel
-from lmkiln.models.folder import load_model
 from lmkiln.pipeline import costs
-from lmkiln.pipeline.run_folder import RunFolder
+from lmkiln.pipeline.origin import Location, find_model
+from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, read_recipe
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import Data, find_files
-from lmkiln.store.tokens import Tokens, open_store, write_store
-from lmkiln.tasks.causal import CausalTask, OrderedWindows
+from lmkiln.store.census import Census
+from lmkiln.store.survey import check_ids
+from lmkiln.store.tokens import Tokens, open_store
+from lmkiln.store.writing import write_store
+from lmkiln.tasks.causal import CausalTask, OrderedWindows, isolating_id
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
@@ -30,9 +32,11 @@ from lmkiln.vocab.vocabulary import Vocabulary
 class Generation:
     """Text as it is generated. Iterate for the prompt and then each new piece."""
 
-    def __init__(self, prompt: str, ids: Iterator[int], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, prompt: str, ids: list[int], new: Iterator[int], vocabulary: Vocabulary
+    ) -> None:
         self.tokens = 0  # New ones, so far.
-        self._pieces = itertools.chain([prompt], vocabulary.decode_stream(self._counted(ids)))
+        self._pieces = itertools.chain([prompt], vocabulary.decode_stream(self._counted(new), ids))
 
     def __iter__(self) -> Iterator[str]:
         return self._pieces
@@ -64,14 +68,24 @@ class LanguageModel:
         sampling = Sampling(max_tokens, temperature, top_k, top_p, repetition_penalty, seed)
         return "".join(self._stream(prompt, sampling))
 
-    def evaluate(self, data: Data, *, text_field: str = "text") -> dict[str, Any]:
+    def evaluate(
+        self, data: Data, *, set: Mapping[str, Any] | None = None, **reading: Unpack[ReadingFlags]
+    ) -> dict[str, Any]:
         """Scores every token of `data` once, and returns what `lmkiln eval --json` prints."""
-        corpus = Corpus(tuple(find_files(data)), text_field)
+        given = read_recipe(DEFAULT, {}, set or {}, reading).data
+        corpus, census = Corpus(tuple(find_files(data)), given.reading), Census()
+        for _ in census.count(corpus):
+            pass
+        for notice in census.notices:
+            warn(notice)
+        check_ids(census, len(self._vocabulary))
+        # Without a boundary token, packed documents would run into each other.
+        packed = given.pack and self._vocabulary.boundary_id is not None
         with tempfile.TemporaryDirectory(prefix="lmkiln-", ignore_cleanup_errors=True) as folder:
-            write_store(Path(folder), self._vocabulary, {"all": corpus})
-            tokens = open_store(Path(folder)).parts["all"]
-            if not tokens.documents:
-                raise UserError(f"{corpus}: empty, apart from white space.")
+            routed = (("all", passage) for passage in corpus)
+            write_store(Path(folder), self._vocabulary, ["all"], [routed], packed=packed)
+            if not (tokens := open_store(Path(folder)).parts["all"]):
+                raise UserError(f"{corpus}: has no token to predict.")
             return self._score(tokens)
 
     def _stream(self, prompt: str, sampling: Sampling) -> Generation:
@@ -80,21 +94,24 @@ class LanguageModel:
             prompt.encode()
         except UnicodeEncodeError as error:
             raise UserError("--prompt: not valid UTF-8. Check the terminal's encoding.") from error
-        if unknown := self._vocabulary.unknown_characters(prompt):
-            warn(f"The prompt has unknown characters, not in the vocabulary: {''.join(unknown)!r}.")
+        if unknown := self._vocabulary.unknown_parts(prompt):
+            what = "words" if self._vocabulary.kind == "words" else "characters"
+            warn(f"The prompt has unknown {what}, not in the vocabulary: {' '.join(unknown)!r}.")
         ids = self._vocabulary.encode(prompt)
         new = continuation(self._model, self._vocabulary, ids, sampling)
-        return Generation(prompt, new, self._vocabulary)
+        return Generation(prompt, ids, new, self._vocabulary)
 
     def _score(self, tokens: Tokens) -> dict[str, Any]:
         if tokens.unknown:
             warn(
-                f"{tokens.unknown:,} character(s) are not in the vocabulary. "
+                f"{tokens.unknown:,} character(s) or word(s) are not in the vocabulary. "
                 "Each is scored as the unknown token."
             )
-        config, task = self._model.config, CausalTask(tokens)
+        config = self._model.config
+        task = CausalTask(tokens, isolating_id(config, self._vocabulary))
         rows = costs.rows_that_fit(config, self._backend)
-        batches = SeekableBatches(OrderedWindows(tokens, config.context), rows).whole(rows)
+        windows = OrderedWindows(tokens, tokens.row_length(config.context))
+        batches = SeekableBatches(windows, rows).whole(rows)
         loss = task.evaluate(Replica(self._model, self._backend), batches)
         counts = {
             "tokens": loss.counts["tokens"],
@@ -104,15 +121,11 @@ class LanguageModel:
         return task.metrics(loss) | counts
 
 
-def load(model: str | os.PathLike[str], *, device: str = "auto") -> LanguageModel:
-    """Opens a run folder or a model folder. It computes in fp32, on `cpu`, `cuda` or `mps`."""
+def load(model: Location, *, vocab: Location | None = None, device: str = "auto") -> LanguageModel:
+    """Opens a run, a model folder, a checkpoint or a Hub name. `vocab` replaces its vocabulary.
+
+    It computes in fp32, on `cpu`, `cuda` or `mps`.
+    """
     backend = Backend.choose(settings.decode(TrainSettings, {"device": device}).device, "fp32")
-    path = Path(model).expanduser()
-    run = RunFolder(path)
-    if run.model.is_dir():
-        path = run.model
-    elif run.config.is_file():
-        raise UserError(f"{path}: this run has no model yet. One is saved at its first validation.")
-    elif not (path / "config.json").is_file():
-        raise UserError(f"{path}: not a run folder or a model folder.")
-    return LanguageModel(*load_model(path), backend)
+    origin = find_model(model).with_vocabulary(vocab)
+    return LanguageModel(origin.build(), origin.vocabulary, backend)

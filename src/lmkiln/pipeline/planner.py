@@ -44,12 +44,7 @@ class Planner:
             else hardware.nominal_flops(backend.device, backend.precision)
         )
 
-    def vocab_size(self, corpus_bytes: int) -> int | None:
-        vocab = self.recipe.vocab
-        if vocab.size or vocab.kind == "char":
-            return vocab.size
-        if rows := self.architecture.fixed.get("vocab_size"):
-            return int(rows)
+    def vocab_size(self, corpus_bytes: int) -> int:
         # A first pass finds the width, and a second allows for the output layer that it implies.
         size = 512
         for _ in range(2):
@@ -57,18 +52,26 @@ class Planner:
             size = sizing.vocab_size(width, corpus_bytes)
         return size
 
-    def plan(self, store: TokenStore, given_validation: bool, spent: float = 0) -> Plan:
+    def plan(self, store: TokenStore, spent: float = 0) -> Plan:
         """`spent` is the seconds that the command has taken so far."""
         whole_seconds = self._spend(spent)
         train, validation = store.parts["train"], store.parts.get("validation")
-        if validation is not None and not given_validation and len(validation) < _FEWEST_HELD_OUT:
+        if validation is not None and store.given_validation and not len(validation):
+            raise UserError("--val: has no token to predict.")
+        if (
+            validation is not None
+            and not store.given_validation
+            and len(validation) < _FEWEST_HELD_OUT
+        ):
             raise UserError(
                 f"The corpus is too small to split: {len(validation)} tokens would be held out, "
                 f"of {len(train) + len(validation):,}. Give more text, pass --val, or train "
                 "without validation with --set data.held_out=0."
             )
-        size = self._size(len(train), len(store.vocabulary))
-        if len(train) < size.config.context:
+        if not all(train.by_source() if store.weights else [train]):
+            raise UserError("The data, or one of its sources, leaves no token to train on.")
+        size = self._size_on(store)
+        if train.ends is None and len(train) < size.config.context:
             raise UserError(
                 f"The corpus is too small: its {len(train):,} training tokens do not fill one row "
                 f"of {size.config.context:,}. Give more text, or a smaller --context."
@@ -91,7 +94,7 @@ class Planner:
 
     def lengthened(self, plan: Plan, store: TokenStore) -> Plan:
         """The same plan under this planner's budget."""
-        size = self._size(len(store.parts["train"]), len(store.vocabulary))
+        size = self._size_on(store)
         return replace(plan, steps=size.steps, seconds=self.seconds)
 
     def _spend(self, seconds: float) -> float:
@@ -103,6 +106,15 @@ class Planner:
             warn("Starting up took most of --minutes, so this run will be late.")
         self.seconds = whole - seconds
         return whole
+
+    def _size_on(self, store: TokenStore) -> _Size:
+        train = store.parts["train"]
+        size = self._size(len(train), len(store.vocabulary))
+        if epochs := self.recipe.budget.epochs:  # Documents that are not packed take more rows.
+            size = replace(
+                size, steps=math.ceil(epochs * train.rows(size.config.context) / size.rows)
+            )
+        return size
 
     def _size(self, corpus_tokens: float, vocab_size: int) -> _Size:
         """The rule gives a size for a number of tokens, but how many tokens the budget buys depends
@@ -147,7 +159,7 @@ class Planner:
         run_seconds = size.steps * self._step_seconds(size)
         row_seconds = self._step_seconds(size) / size.rows / 3  # No backward pass.
         longest = max(run_seconds / 6, 0 if self.seconds else 10)
-        rows = min(math.ceil(len(tokens) / size.config.context), math.ceil(longest / row_seconds))
+        rows = min(tokens.rows(size.config.context), math.ceil(longest / row_seconds))
         affordable = int(max(run_seconds / 10, 0 if self.seconds else 0.5) / (rows * row_seconds))
         wanted = min(max(int(epochs), _VALIDATIONS[0]), _VALIDATIONS[1])
         passes = self.recipe.train.validations or max(1, min(affordable, wanted))

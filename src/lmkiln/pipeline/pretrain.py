@@ -2,20 +2,27 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from lmkiln.errors import SmallerPassesError, UserError
+from lmkiln.pipeline.data import Files, Store, files_of
 from lmkiln.pipeline.launcher import launch
-from lmkiln.pipeline.recipe import DEFAULT, DataSettings, Recipe, read_recipe, with_settings
+from lmkiln.pipeline.recipe import (
+    DEFAULT,
+    DataSettings,
+    ReadingFlags,
+    Recipe,
+    VocabSettings,
+    read_recipe,
+    with_settings,
+)
 from lmkiln.pipeline.run_folder import RunFolder
-from lmkiln.readers.corpus import Corpus
-from lmkiln.readers.paths import Data, find_files
-from lmkiln.store.prepare import Sources
-from lmkiln.terminal import say, warn
+from lmkiln.readers.paths import Data, is_store, names_of
+from lmkiln.terminal import warn
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,13 @@ def pretrain(
     tokens: int | None = None,
     minutes: float | None = None,
     val: Data | None = None,
-    text_field: str | None = None,
-    vocab: str | None = None,
+    deduplicate: bool | None = None,
+    weights: Sequence[float] | None = None,
+    vocab: str | os.PathLike[str] | None = None,
     vocab_size: int | None = None,
+    separator: str | None = None,
+    add_tokens: Sequence[str] | None = None,
+    from_: str | os.PathLike[str] | None = None,
     model_config: str | os.PathLike[str] | None = None,
     context: int | None = None,
     batch_size: int | None = None,
@@ -52,22 +63,27 @@ def pretrain(
     devices: int | None = None,
     save_every: int | None = None,
     set: Mapping[str, Any] | None = None,
+    **reading: Unpack[ReadingFlags],
 ) -> Run:
-    """Trains a language model on `data`: a file, a folder, a glob, or a list of them.
+    """Trains a language model on `data`: a file, a folder, a glob, a list of them, or a store.
 
-    The keywords are the flags of `lmkiln train`; `set` maps `"section.key"` to a value.
+    The keywords are the flags of `lmkiln train`; `from_` is `--from`, and `set` maps
+    `"section.key"` to a value.
     The same call again resumes the run, or returns it if it has finished.
     Raises `lmkiln.UserError` for bad data or settings, before anything is written to `out`.
     """
-    started = time.monotonic()
     flags = {
         "steps": steps,
         "epochs": epochs,
         "tokens": tokens,
         "minutes": minutes,
-        "text_field": text_field,
+        "deduplicate": deduplicate,
+        "weights": weights,
         "vocab": vocab,
         "vocab_size": vocab_size,
+        "separator": separator,
+        "add_tokens": add_tokens,
+        "from_": from_,
         "model_config": model_config,
         "context": context,
         "batch_size": batch_size,
@@ -78,44 +94,42 @@ def pretrain(
         "devices": devices,
         "save_every": save_every,
     }
-    settings = read_recipe(recipe, flags, set or {})
-    folder = RunFolder(Path(out).expanduser())
+    settings = read_recipe(recipe, flags, set or {}, reading)
+    return run_recipe(settings, data, val, RunFolder(Path(out).expanduser()))
+
+
+def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) -> Run:
+    started = time.monotonic()
     folder.check_usable()
-    sources = _sources(data, val, settings.data)
-    count, launched = settings.train.devices or 1, os.environ.get("WORLD_SIZE")
-    if launched and settings.train.devices not in (None, int(launched)):
+    names = names_of(data)
+    if len(names) == 1 and is_store(place := Path(names[0]).expanduser()):
+        found: Files | Store = _store(place, val, recipe)
+    else:
+        found = files_of(names, val, recipe.data)
+    count, launched = recipe.train.devices or 1, os.environ.get("WORLD_SIZE")
+    if launched and recipe.train.devices not in (None, int(launched)):
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
     if launched or count == 1:
-        return Run(folder.path, _train(settings, sources, folder, started))
+        return Run(folder.path, _train(recipe, found, folder, started))
     while True:
         try:
-            return Run(
-                folder.path, launch(partial(_train, settings, sources, folder, started), count)
-            )
+            return Run(folder.path, launch(partial(_train, recipe, found, folder, started), count))
         except SmallerPassesError as error:
             warn(f"Out of device memory. Starting again at {error.micro_batch} row(s) a pass.")
-            settings = with_settings(settings, {"train.micro_batch": error.micro_batch})
+            recipe = with_settings(recipe, {"train.micro_batch": error.micro_batch})
 
 
-def _train(recipe: Recipe, sources: Sources, folder: RunFolder, started: float) -> dict[str, Any]:
+def _train(
+    recipe: Recipe, data: Files | Store, folder: RunFolder, started: float
+) -> dict[str, Any]:
     from lmkiln.pipeline.training import train  # Imports torch, which a launcher does not need.
 
-    return train(recipe, sources, folder, started)
+    return train(recipe, data, folder, started)
 
 
-def _sources(data: Data, val: Data | None, settings: DataSettings) -> Sources:
-    files, validation = find_files(data), None
+def _store(folder: Path, val: Data | None, recipe: Recipe) -> Store:
     if val is not None:
-        validation = Corpus(tuple(find_files(val)), settings.text_field)
-        files = _without(files, validation.files)
-    return Sources(Corpus(tuple(files), settings.text_field), validation, settings.held_out)
-
-
-def _without(files: list[Path], validation: Iterable[Path]) -> list[Path]:
-    held = {path.resolve() for path in validation}
-    rest = [path for path in files if path.resolve() not in held]
-    if not rest:
-        warn("--val is the training data itself, so the validation loss cannot show overfitting.")
-    elif len(rest) < len(files):
-        say(f"{len(files) - len(rest)} file(s) of --val are left out of training.")
-    return rest or files
+        raise UserError(f"--val: {folder} has its own validation part. Pass it to lmkiln prepare.")
+    if (recipe.data, recipe.vocab) != (DataSettings(), VocabSettings()):
+        warn(f"{folder} is already prepared, so the data and vocab settings have no effect.")
+    return Store(folder)

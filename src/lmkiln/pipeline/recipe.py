@@ -5,16 +5,17 @@ user's file, the flags, `--set`.
 import operator
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from lmkiln import settings
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
-from lmkiln.settings import BelowOne, Count
+from lmkiln.readers.config import Reading
+from lmkiln.settings import BelowOne, Count, Positive, Word
 from lmkiln.train.config import (
     Budget,
     CheckpointSettings,
@@ -31,9 +32,13 @@ _FLAGS = {
     "epochs": "budget.epochs",
     "tokens": "budget.tokens",
     "minutes": "budget.minutes",
-    "text_field": "data.text_field",
+    "deduplicate": "data.deduplicate",
+    "weights": "data.weights",
     "vocab": "vocab.kind",
     "vocab_size": "vocab.size",
+    "separator": "vocab.separator",
+    "add_tokens": "vocab.add",
+    "from_": "model.start",
     "model_config": "model.config",
     "context": "model.context",
     "dropout": "model.dropout",
@@ -46,21 +51,41 @@ _FLAGS = {
 }
 
 
+class ReadingFlags(TypedDict, total=False):
+    """The keywords of every function that reads data."""
+
+    text_field: str
+    encoding: str | Sequence[str]
+    documents: str
+    format: str
+    header: bool
+    skip_bad: bool
+
+
 @dataclass(frozen=True)
-class DataSettings:
-    text_field: str = "text"
+class DataSettings(Reading):
     held_out: BelowOne | None = None  # A share of the characters; 0 trains without validation.
+    deduplicate: bool = False
+    weights: tuple[Positive, ...] = ()
+    pack: bool = True  # Otherwise a row holds one document, or a part of one, and padding.
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**{key.name: getattr(self, key.name) for key in fields(Reading)})
 
 
 @dataclass(frozen=True)
 class VocabSettings:
-    kind: Literal["bpe", "char"] = "bpe"
+    kind: str = "bpe"  # One to build, or the place of one to load.
     size: Count | None = None
+    separator: Word | None = None
+    add: tuple[Word, ...] = ()
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    family: Literal["qwen3", "gpt2"] | None = None
+    start: Word | None = None  # The model to continue.
+    family: Literal["qwen3", "llama", "gpt2"] | None = None
     layers: Count | None = None
     width: Count | None = None
     heads: Count | None = None
@@ -68,6 +93,8 @@ class ModelSettings:
     context: Count | None = None
     dropout: BelowOne | None = None
     tied: bool | None = None
+    init: Literal["scaled", "truncated"] | None = None  # GPT-2's.
+    isolate_documents: bool | None = None
     config: dict[str, Any] | None = None  # A Hugging Face config.json, which the above override.
 
 
@@ -87,15 +114,20 @@ Layer = dict[str, tuple[Any, str]]  # For each dotted key, its value and where i
 
 
 def read_recipe(
-    name: str | os.PathLike[str], flags: Mapping[str, Any], overrides: Mapping[str, Any]
+    name: str | os.PathLike[str],
+    flags: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    reading: ReadingFlags | None = None,
 ) -> Recipe:
     """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys."""
+    if unknown := set(reading or ()) - ReadingFlags.__optional_keys__:
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     given: Layer = {
-        _FLAGS[key]: (
+        _FLAGS.get(key, f"data.{key}"): (
             read_json(Path(value)) if key == "model_config" else value,
             settings.flag(key),
         )
-        for key, value in flags.items()
+        for key, value in {**flags, **(reading or {})}.items()
         if value is not None
     }
     given |= {key: (value, f"--set {key}") for key, value in overrides.items()}
@@ -113,6 +145,8 @@ def merge(layers: Iterable[Layer]) -> Recipe:
             if len(budgets) > 1:
                 raise UserError(f"{' and '.join(budgets)}: give only one budget.")
             merged = {key: entry for key, entry in merged.items() if not _is_budget(key)}
+        if "model.start" in layer:  # It brings its own architecture.
+            merged.pop("model.config", None)
         merged |= layer
     tables: dict[str, Any] = {}
     for key, (value, where) in merged.items():
@@ -122,6 +156,8 @@ def merge(layers: Iterable[Layer]) -> Recipe:
     recipe = settings.decode(Recipe, tables, where=lambda key: merged[key][1])
     if not any(vars(recipe.budget).values()):
         raise UserError("The budget is unset. Give steps, epochs, tokens or minutes.")
+    if recipe.vocab.separator and "\n" in recipe.vocab.separator:
+        raise UserError("--separator: a line end always separates words. Name something else.")
     if recipe.schedule.units == "run" and (recipe.schedule.warmup or 0) > 1:
         raise UserError(
             f"{merged['schedule.warmup'][1]}: expected a share of the run, from 0 to 1. "

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from lmkiln.errors import UserError
@@ -128,10 +129,12 @@ class Claim:
         folder, kept = self.folder, checkpoints.all()
         stable = [c for c in kept if "stable" in c.tags() and not c.damage()]
         start, ending = (stable or kept)[-1], folder.path / "previous" / kept[-1].path.name
-        if folder.model.exists() and not ending.exists():
+        if folder.has_model and not ending.exists():
             ending.parent.mkdir(exist_ok=True)
             with atomic(ending) as draft:
-                shutil.copytree(folder.model, draft / folder.model.name)
+                (draft / "model").mkdir(parents=True)
+                for path in filter(Path.is_file, folder.model.glob("[!.]*")):
+                    shutil.copy(path, draft / "model")
                 for path in (folder.config, folder.metrics, folder.summary):
                     if path.exists():
                         shutil.copy(path, draft)

@@ -1,6 +1,5 @@
 """The folder that a run writes, and its format."""
 
-import os
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -12,11 +11,11 @@ from pathlib import Path
 import tomli_w
 
 from lmkiln.errors import UserError
-from lmkiln.files import read_json, write_json, write_text
+from lmkiln.files import check_vacant, read_json, write_json, write_text
 from lmkiln.pipeline.recipe import RECORD, Recipe, recipe_from_tables
-from lmkiln.readers.corpus import fingerprint
-from lmkiln.readers.paths import OUTPUT_MARKER
+from lmkiln.readers.paths import OUTPUT_MARKER, is_store
 from lmkiln.settings import encode
+from lmkiln.store.cache import fingerprint
 
 FORMAT = 1
 
@@ -46,6 +45,9 @@ class Record:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    # The original scripts name places of their own for these.
+    model_place: Path | None = None
+    tensorboard_place: Path | None = None
 
     @property
     def config(self) -> Path:
@@ -57,7 +59,11 @@ class RunFolder:
 
     @property
     def model(self) -> Path:
-        return self.path / "model"
+        return self.model_place or self.path / "model"
+
+    @property
+    def has_model(self) -> bool:
+        return any(self.model.glob("*.safetensors"))
 
     @property
     def checkpoints(self) -> Path:
@@ -69,7 +75,7 @@ class RunFolder:
 
     @property
     def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
+        return self.tensorboard_place or self.path / "tensorboard"
 
     @property
     def summary(self) -> Path:
@@ -79,22 +85,13 @@ class RunFolder:
     def is_run(self) -> bool:
         """By its marker, or by its config where a copy has left hidden files behind."""
         names = {path.name for path in self.path.glob("*")}
-        return OUTPUT_MARKER in names or {"config.toml", "data.json", "checkpoints"} <= names
+        marked = OUTPUT_MARKER in names and not is_store(self.path)
+        return marked or {"config.toml", "data.json", "checkpoints"} <= names
 
     def check_usable(self) -> None:
         """Refuses a path that holds anything but a run, or cannot be made. Changes nothing."""
-        if self.is_run:
-            return
-        if self.path.is_dir() and (entries := sorted(self.path.iterdir())):
-            raise UserError(
-                f"{self.path}: already holds {entries[0].name}, and is not a run. "
-                "Choose a new or empty folder for --out."
-            )
-        existing = next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
-        if not existing.is_dir():
-            raise UserError(f"--out {self.path}: {existing} is not a folder. Choose another path.")
-        if not os.access(existing, os.W_OK | os.X_OK):
-            raise UserError(f"--out {self.path}: {existing} is not writable. Choose another path.")
+        if not self.is_run:
+            check_vacant(self.path, "a run")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -56,26 +56,38 @@ def vocab_size(width: int, corpus_bytes: int) -> int:
     return max(512, _power_of_two(min(32 * width, corpus_bytes / 200)))
 
 
+def vocab_size_for_an_epoch(corpus_bytes: int) -> int:
+    """Where there is no budget to go by."""
+    tokens = corpus_bytes / BYTES_A_TOKEN
+    return vocab_size(shape(tokens, tokens)[1], corpus_bytes)
+
+
 def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:
     """Fills in the optimizer and the warm-up."""
-    schedule = recipe.schedule
+    schedule, continues = recipe.schedule, recipe.model.start is not None
+    optimizer = _rates(recipe.optimizer, width, steps, epochs, continues)
     if schedule.warmup is None and schedule.units == "run":
         # Muon's updates have a fixed size from the first step, so it needs little.
-        schedule = replace(schedule, warmup=0.01 if recipe.optimizer.name == "muon" else 0.05)
-    return replace(
-        recipe, optimizer=_rates(recipe.optimizer, width, steps, epochs), schedule=schedule
-    )
+        short = optimizer.name == "muon" and not continues
+        schedule = replace(schedule, warmup=0.01 if short else 0.05)
+    if schedule.floor is None and schedule.min_lr is not None and optimizer.lr:
+        schedule = replace(schedule, floor=min(1.0, schedule.min_lr / optimizer.lr))
+    return replace(recipe, optimizer=optimizer, schedule=schedule)
 
 
-def _rates(given: OptimizerSettings, width: int, steps: int, epochs: float) -> OptimizerSettings:
+def _rates(
+    given: OptimizerSettings, width: int, steps: int, epochs: float, continues: bool
+) -> OptimizerSettings:
     """Fills in what is unset. A given `lr` moves the other rates with it."""
+    scale = 0.1 if continues else 1.0
     if given.name == "muon":
-        lr = given.lr or 0.02
-        embedding_lr, head_lr = 5 * lr, 0.4 * lr * math.sqrt(96 / width)
+        lr = given.lr or _rounded(0.02 * scale)
+        head_lr = 0.4 * lr * math.sqrt(96 / width)
+        embedding_lr = head_lr if continues else 5 * lr  # Others' tables are far smaller than ours.
         betas = 0.8, 0.95
         weight_decay = min(0.2, max(1, epochs) / (0.02 * steps))
     else:
-        lr = embedding_lr = head_lr = given.lr or _rounded(0.4 / width)
+        lr = embedding_lr = head_lr = given.lr or _rounded(0.4 * scale / width)
         betas, weight_decay = (0.9, 0.95), 0.1
     return replace(
         given,

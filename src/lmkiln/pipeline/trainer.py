@@ -16,7 +16,7 @@ from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.ops.tensor_files import write_tensors
 from lmkiln.pipeline import sizing
-from lmkiln.pipeline.fitting import Job, backend_for, fit
+from lmkiln.pipeline.fitting import Job, backend_for, fit, in_planned_precision
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.resuming import Claim
 from lmkiln.pipeline.run_folder import Plan, RunFolder
@@ -68,7 +68,7 @@ class Trainer:
         The module is left with its last weights. The best are in `out/model/model.safetensors`.
         """
         started, recipe, ranks = time.monotonic(), self._recipe, Ranks.join()
-        out, train, backend = self._config.out, recipe.train, backend_for(recipe, None, ranks)
+        out, train, backend = self._config.out, recipe.train, backend_for(recipe, ranks)
         folder = None if out is None else RunFolder(Path(out).expanduser())
         with ExitStack() as stack, own_randomness():
             batches, held, data = self._data(ranks)
@@ -78,7 +78,7 @@ class Trainer:
                 Job(
                     plan=plan,
                     folder=folder,
-                    backend=backend_for(recipe, plan, ranks),
+                    backend=in_planned_precision(backend, plan),
                     model=self._model,
                     task=self._task,
                     batches=batches,

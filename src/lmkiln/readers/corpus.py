@@ -1,21 +1,23 @@
 """A list of files as one stream of documents, whatever their formats."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lmkiln.errors import UserError
-from lmkiln.readers.decoding import open_text
-from lmkiln.readers.jsonl import read_jsonl
-from lmkiln.readers.passages import Passage
+from lmkiln.readers import fields
+from lmkiln.readers.config import Reading
+from lmkiln.readers.formats import DataFile, examine
+from lmkiln.readers.passages import Ids, Passage, passages_of
 from lmkiln.readers.text import read_text
 
-_JSONL = {".jsonl", ".ndjson", ".json"}
-# Reading these as text would teach a model the format's syntax, and no error would tell.
-_UNREAD = {".csv", ".tsv", ".parquet", ".gz", ".zst", ".bz2", ".xz", ".zip", ".pdf"}
-_PROBE_CHARACTERS = 2**20
+_SAMPLE_RECORDS, _SAMPLE_SIZE = 200, 2**22
+_SENTENCE = re.compile(r".{60}|(\S+\s+){4}|.*[，。！？\n]|.*\S\s.*[.!?]$")
 
 
 @dataclass(frozen=True)
@@ -23,43 +25,118 @@ class Corpus:
     """Can be read any number of times, always in the same order."""
 
     files: tuple[Path, ...]
-    text_field: str = "text"
+    reading: Reading = field(default_factory=Reading)
+    _examined: dict[Path, tuple[DataFile, str | None]] = field(default_factory=dict, compare=False)
 
     def __iter__(self) -> Iterator[Passage]:
         for path in self.files:
-            yield from read_jsonl(path, self.text_field) if _is_jsonl(path) else read_text(path)
+            yield from self.open(path)
 
     def __str__(self) -> str:
         more = len(self.files) - 1
         return f"{self.files[0]} and {more} more" if more else str(self.files[0])
 
-    def digests(self) -> dict[Path, str]:
-        """Each changes with a file's content and with how it is read, but not with its place."""
-        digests = {}
-        for path in self.files:
-            reading = f"jsonl {self.text_field}" if _is_jsonl(path) else "text"
-            with path.open("rb") as stream:
-                digests[path] = f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {reading}"
-        return digests
+    def texts(self) -> Iterator[str]:
+        """Each document whole."""
+        parts = []
+        for content, ends_document in self:
+            if not isinstance(content, str):
+                raise UserError(f"{self}: holds token ids, where text is needed.")
+            parts.append(content)
+            if ends_document:
+                yield "".join(parts)
+                parts.clear()
+
+    def text_fields(self) -> set[str]:
+        """Those of the files read so far."""
+        return {name for _, name in self._examined.values() if name}
+
+    def open(self, path: Path) -> "Documents":
+        if path not in self._examined:
+            file = examine(path, self.reading)
+            self._examined[path] = file, _text_field(file, self.reading)
+        return Documents(*self._examined[path], self.reading)
 
 
-def fingerprint(parts: Iterable[object]) -> str:
-    return hashlib.sha256(json.dumps(list(parts)).encode()).hexdigest()
+class Documents:
+    """One pass over one file."""
+
+    def __init__(self, file: DataFile, text_field: str | None, reading: Reading) -> None:
+        self.file, self.text_field, self._reading = file, text_field, reading
+        self.faults = file.faults(reading.skip_bad)
+        self.number = 0  # Of the record that the last passage came from.
+        self._padding = reading.padding if isinstance(reading.padding, int) else None
+        if reading.padding == "auto" and (file.format, text_field) == ("tfrecord", "ids"):
+            self._padding = 0  # The records of the Chinese GPT-2.
+
+    def __iter__(self) -> Iterator[Passage]:
+        if self.file.format != "text":
+            yield from self._records()
+            return
+        with self.file.text() as stream:
+            yield from read_text(stream, self.faults, self._reading.documents)
+
+    def _records(self) -> Iterator[Passage]:
+        name, encoding = self.text_field, self.file.encoding or "utf-8"
+        columns = {name, name.partition(".")[0]} if name else None
+        waiting = None  # The latest part of a flat array, which may turn out to be its last.
+        for self.number, record in self.file.records(self.faults, columns):  # noqa: B020
+            try:
+                if (named := fields.fields_of(record)) is None:
+                    document = fields.content(record, None, encoding)
+                else:
+                    value = fields.field_value(named, name or "text")
+                    document = fields.content(value, name or "text", encoding)
+            except fields.FieldError as error:
+                self.faults.bad_record(self.number, str(error))
+                continue
+            if self.number:
+                yield from passages_of(self._unpadded(document))
+                continue
+            if waiting is not None:
+                yield Passage(waiting, ends_document=False)
+            waiting = document
+        if waiting is not None:
+            yield Passage(waiting, ends_document=True)
+
+    def _unpadded(self, document: str | Ids) -> str | Ids:
+        if self._padding is None or isinstance(document, str):
+            return document
+        real = np.flatnonzero(document != self._padding)
+        return document[: real[-1] + 1 if len(real) else 0]
 
 
-def _is_jsonl(path: Path) -> bool:
-    """By the suffix, or else by a first line that is a JSON object or an array of records."""
-    suffix = path.suffix.lower()
-    if suffix in _UNREAD:
-        raise UserError(f"{path}: lmkiln reads plain text and JSON Lines, not {suffix} files.")
-    if suffix in _JSONL:
-        return True
-    with open_text(path) as stream:
-        line = stream.readline(_PROBE_CHARACTERS)
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    if isinstance(record, list):
-        return bool(record) and isinstance(record[0], str | dict)
-    return isinstance(record, dict) and bool(record)
+def _text_field(file: DataFile, reading: Reading) -> str | None:
+    """None where the first records have no fields."""
+    if file.format in (None, "text", "npy", "bin"):
+        return None
+    numbered = sample_fields(file)
+    if not (sample := list(numbered.values())):
+        return reading.text_field
+    place = file.faults(False).place(min(numbered))
+    if name := reading.text_field:
+        if not reading.skip_bad and not any(fields.has_field(record, name) for record in sample):
+            raise UserError(f'{place}: no "{name}" field {fields.advice(sample)}')
+        return name
+    name = fields.find_text_field(sample)
+    if file.dialect and file.header and any(map(_SENTENCE.match, [name] if name else sample[0])):
+        raise UserError(
+            f"{file.path}: its first row looks like text, not like the names of columns. "
+            "If it has no header, pass --no-header; otherwise name the column with --text-field."
+        )
+    if name is None:
+        raise UserError(f"{place}: it is not plain which field is the text {fields.advice(sample)}")
+    return name
+
+
+def sample_fields(file: DataFile) -> dict[int, Mapping[str, Any]]:
+    """The first records that have fields, by number. Faults are left for the real pass to find."""
+    sample, size = {}, 0
+    with closing(file.records(file.faults(skip_bad=True))) as records:  # type: ignore[type-var]
+        for _, (number, record) in zip(range(_SAMPLE_RECORDS), records, strict=False):
+            if named := fields.fields_of(record):
+                sample[number] = named
+                size += sum(len(value) for value in named.values() if hasattr(value, "__len__"))
+                if size > _SAMPLE_SIZE:
+                    break
+    return sample

@@ -1,60 +1,97 @@
-"""Opens a file as text, and says where it is if the file is not text."""
+"""Turns a file's bytes into text. Bytes that do not decode become a mark, for readers to report."""
 
 import codecs
-from collections.abc import Iterator
-from contextlib import contextmanager
+import io
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from lmkiln.errors import UserError
+from lmkiln.readers.encodings import likely_encodings
+from lmkiln.terminal import warn
 
-# UTF-32's marks come first, because one of them starts like UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_PROBE_BYTES = 8192
+BAD_BYTE = "\udc80"  # No valid text decodes to a surrogate.
+_MARKING = "lmkiln.mark"
+codecs.register_error(_MARKING, lambda error: (BAD_BYTE, getattr(error, "end")))  # noqa: B009
+
+_MARKED = "utf-8-sig", "utf-16", "utf-32"
+_SURE_UTF_8 = 16  # Other encodings do not give this many valid multi-byte characters by chance.
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Decodes UTF-8, or what a byte order mark names. Every kind of line end reads as "\\n"."""
-    try:
-        encoding = _encoding(path)
-        with path.open(encoding=encoding) as stream:
-            yield stream
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
+def as_text(stream: BinaryIO, encoding: str) -> TextIO:
+    """Every kind of line end reads as "\\n"."""
+    return io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, _MARKING)
+
+
+def decode(data: bytes, encoding: str) -> str:
+    return data.decode(encoding, _MARKING)
+
+
+def not_valid(encoding: str) -> str:
+    name = encoding.removesuffix("-sig").upper()
+    return f"not valid {name}. If the file has another encoding, pass --encoding."
+
+
+def named_encoding(path: Path, choices: Sequence[str]) -> tuple[str | None, bool]:
+    """What --encoding gives `path`, and whether it does so by a pattern."""
+    found: tuple[str | None, bool] = None, False
+    for choice in choices:
+        pattern, _, name = choice.rpartition("=")
+        try:
+            io.TextIOWrapper(io.BytesIO(), name)  # Unlike a lookup, this refuses "base64" too.
+        except (LookupError, ValueError) as error:
+            raise UserError(
+                f"--encoding {choice}: no such encoding. Try utf-8, gb18030, big5, shift_jis, "
+                "euc_kr, cp1252, utf-16-le or another of Python's codecs."
+            ) from error
+        if pattern and (path.name == pattern or path.absolute().match(pattern)):
+            found = codecs.lookup(name).name, True
+        elif not pattern and not found[1]:
+            found = codecs.lookup(name).name, False
+    return found
+
+
+def choose_encoding(
+    path: Path, head: bytes, scan: Callable[[], BinaryIO], choices: Sequence[str]
+) -> str | None:
+    """None if the file is not text. `scan` opens it.
+
+    A bare --encoding is for the files that need it: those that are plainly Unicode stay so.
+    """
+    named, by_pattern = named_encoding(path, choices)
+    with scan() as stream:
+        likely = likely_encodings(stream)
+    if likely and likely[0] in _MARKED:
+        return likely[0]
+    if named:
+        if named in ("utf-16", "utf-32"):  # Without a mark, these would take this machine's order.
+            return f"{named}-be" if f"{named}-be" in likely[:1] else f"{named}-le"
+        if by_pattern or len(likely) != 1:
+            return named
+        if likely == ["utf-8"]:
+            return "utf-8" if _multibyte_characters(scan) >= _SURE_UTF_8 else named
+        if decode(head, named) != decode(head, likely[0]):
+            warn(
+                f"{path} is read as {named}, but looks like {likely[0]}. To name an encoding for "
+                "some files alone, pass --encoding PATTERN=NAME."
+            )
+        return named
+    if len(likely) > 1:
         raise UserError(
-            f"{path}, line {_first_bad_line(path, encoding)}: not valid {error.encoding.upper()}. "
-            "Save the file as UTF-8."
-        ) from error
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as stream:
-        head = stream.read(_PROBE_BYTES)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if b"\0" in head:
-        raise UserError(
-            f"{path}: not UTF-8 text (it holds zero bytes). Leave it out, or save it as UTF-8."
+            f"{path}: its encoding is ambiguous: it could be {' or '.join(likely)}. "
+            f"Pass --encoding {likely[0]}, or for this file alone "
+            f"--encoding {shlex.quote(f'{path.name}={likely[0]}')}."
         )
-    return "utf-8-sig"
+    return likely[0] if likely else None
 
 
-def _first_bad_line(path: Path, encoding: str) -> int:
-    bad = "\udc80"  # No valid text decodes to a surrogate.
-    codecs.register_error("lmkiln.mark", lambda error: (bad, getattr(error, "end")))  # noqa: B009
-    line = 1
-    with path.open(encoding=encoding, errors="lmkiln.mark") as stream:
-        while block := stream.read(_PROBE_BYTES):
-            before, found, _ = block.partition(bad)
-            line += before.count("\n")
-            if found:
-                break
-    return line
+def _multibyte_characters(scan: Callable[[], BinaryIO]) -> int:
+    """Counts no further than is needed to be sure of UTF-8."""
+    count = 0
+    with scan() as stream:
+        while count < _SURE_UTF_8 and (block := stream.read(2**16)):
+            if not block.isascii():
+                text = block.decode(errors="ignore")
+                count += len(text) - len(text.encode("ascii", "ignore"))
+    return count

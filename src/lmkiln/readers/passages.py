@@ -1,40 +1,76 @@
 """Documents travel as passages of bounded length, so that none has to fit in memory."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-PASSAGE_CHARACTERS = 2**22
+import numpy as np
+from numpy.typing import NDArray
 
-# Places where a word ends, best first. Byte-level BPE merges across neither, so the two sides
-# of such a cut tokenize as the whole text does. The second serves scripts without spaces.
-_WORD_ENDS = [re.compile(r"(?s).*\S(?=[ \n])"), re.compile(r"(?s).*[^\W_](?=[,.;，。；、])")]
+PASSAGE_LENGTH = 2**22  # Characters or ids.
+
+Ids = NDArray[np.uint32]
+
+# Places where a word ends, best first: tokenizers seldom merge across them.
+WORD_ENDS = [
+    re.compile(f"(?s).*{end}")
+    for end in (r"[^\W_](?=[ \n])", r"\S(?= )", r"[^\W_](?=[,.;，。；、])", r"\S(?=\n)")
+]
 
 
 class Passage(NamedTuple):
-    text: str
+    content: str | Ids
     ends_document: bool
 
+    def to_bytes(self) -> bytes:
+        return self.content.encode() if isinstance(self.content, str) else self.content.tobytes()
 
-def passages(blocks: Iterable[str], limit: int = PASSAGE_CHARACTERS) -> Iterator[Passage]:
-    """Regroups the blocks of one document into passages of at most `limit` characters.
 
-    A document that is blank yields nothing.
-    """
-    text, start, began = "", 0, False
-    for block in blocks:
-        text, start = text[start:] + block, 0
+class Cutter:
+    """Cuts text anew, at word ends, into passages of at most `limit` characters."""
+
+    def __init__(self, limit: int, ends: Sequence[re.Pattern[str]] = WORD_ENDS) -> None:
+        self._limit, self._ends, self._rest = limit, ends, ""
+
+    def feed(self, text: str, ends_document: bool) -> Iterator[tuple[str, bool]]:
+        text, start, limit = self._rest + text, 0, self._limit
         while len(text) - start > limit:
-            end = word_end(text, start + limit // 2, start + limit)
-            yield Passage(text[start:end], ends_document=False)
-            start, began = end, True
+            end = word_end(text, start + limit // 2, start + limit, self._ends)
+            yield text[start:end], False
+            start = end
+        self._rest = "" if ends_document else text[start:]
+        if ends_document:
+            yield text[start:], True
+
+
+def passages(blocks: Iterable[str], limit: int = PASSAGE_LENGTH) -> Iterator[Passage]:
+    """Regroups the blocks of one document. A document that is blank yields nothing."""
+    cutter, began = Cutter(limit), False
+    for block in blocks:
+        for text, _ in cutter.feed(block, ends_document=False):
+            yield Passage(text, False)
+            began = True
+    ((text, _),) = cutter.feed("", ends_document=True)
     if began or text.strip():
-        yield Passage(text[start:], ends_document=True)
+        yield Passage(text, True)
 
 
-def word_end(text: str, earliest: int, latest: int) -> int:
+def passages_of(document: str | Ids) -> Iterable[Passage]:
+    if isinstance(document, str):
+        if len(document) > PASSAGE_LENGTH:
+            return passages([document])
+        return (Passage(document, True),) if document and not document.isspace() else ()
+    return (
+        Passage(document[start : start + PASSAGE_LENGTH], start + PASSAGE_LENGTH >= len(document))
+        for start in range(0, len(document), PASSAGE_LENGTH)
+    )
+
+
+def word_end(
+    text: str, earliest: int, latest: int, ends: Sequence[re.Pattern[str]] = WORD_ENDS
+) -> int:
     """The last end of a word after `earliest` and up to `latest`; `latest` if there is none."""
-    for pattern in _WORD_ENDS:
+    for pattern in ends:
         if match := pattern.match(text, earliest, latest + 1):
             return match.end()
     return latest

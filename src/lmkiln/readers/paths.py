@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,18 +11,42 @@ from lmkiln.errors import UserError
 # lmkiln leaves this file in the folders it writes, so that its output is never read as data.
 OUTPUT_MARKER = ".lmkiln"
 
+STORE_INDEX = "store.json"
+
+# What Spark, Hadoop, macOS and Windows leave beside data.
+_NOT_DATA = re.compile(
+    r"(?s)_SUCCESS|_(common_)?metadata|_(committed|started)_\w+|_temporary|_delta_log|.*\.crc"
+    r"|_spark_metadata|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
+)
+
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def find_files(data: Data) -> list[Path]:
-    """The files of each source, sorted within it. A file named twice is listed once."""
-    found: dict[Path, Path] = {}
-    for source in [data] if isinstance(data, str | os.PathLike) else data:
-        for path in _expand(os.fspath(source)):
-            found.setdefault(path.resolve(), path)
-    if not found:
+    return [path for source in find_sources(data) for path in source]
+
+
+def find_sources(data: Data) -> list[list[Path]]:
+    """The files of each source, sorted within it. A file named twice is listed the first time."""
+    sources: list[list[Path]] = []
+    seen: set[Path] = set()
+    for name in names_of(data):
+        sources.append([])
+        for path in _expand(name):
+            if (real := path.resolve()) not in seen:
+                seen.add(real)
+                sources[-1].append(path)
+    if not seen:
         raise UserError("No data was given. Name one or more files, folders or globs.")
-    return list(found.values())
+    return sources
+
+
+def names_of(data: Data) -> list[str]:
+    return [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
+
+
+def is_store(path: Path) -> bool:
+    return (path / STORE_INDEX).is_file() and (path / "train.bin").is_file()
 
 
 def _expand(source: str) -> list[Path]:
@@ -29,9 +54,14 @@ def _expand(source: str) -> list[Path]:
         raise UserError("An empty string was given as data. Name a file, a folder or a glob.")
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
-        if path.stat().st_size == 0:
+        empty = path.stat().st_size == 0
+        if _NOT_DATA.fullmatch(path.name) or (empty and path.name.startswith("part-")):
+            return []  # The shell has expanded a glob over a job's output.
+        if empty:
             raise UserError(f"{path}: the file is empty.")
         return [path]
+    if is_store(path):
+        raise UserError(f"{path}: a token store. Only lmkiln train takes one, as its only data.")
     if os.path.isdir(path):
         matches = sorted(path.iterdir())
     elif os.path.exists(path):
@@ -55,7 +85,7 @@ def _is_output(match: Path, pattern: Path) -> bool:
 
 def _walk(paths: Iterable[Path], seen: set[Path]) -> Iterator[Path]:
     for path in paths:
-        if path.name.startswith("."):
+        if path.name.startswith(".") or _NOT_DATA.fullmatch(path.name):
             continue
         if not path.exists():
             raise UserError(f"{path}: a broken link. Mend it or remove it.")

@@ -1,12 +1,60 @@
-"""Plain text: a file is one document."""
+"""Plain text: a document is the file, each line, or each paragraph between blank lines."""
 
+import io
+import itertools
 from collections.abc import Iterator
-from pathlib import Path
+from typing import TextIO
 
-from lmkiln.readers.decoding import open_text
-from lmkiln.readers.passages import PASSAGE_CHARACTERS, Passage, passages
+from lmkiln.readers.compression import READ_ERRORS, unreadable
+from lmkiln.readers.decoding import BAD_BYTE, not_valid
+from lmkiln.readers.passages import Passage, passages, passages_of
+from lmkiln.readers.records import Faults
+
+_BLOCK = 2**20  # Characters.
 
 
-def read_text(path: Path) -> Iterator[Passage]:
-    with open_text(path) as stream:
-        yield from passages(iter(lambda: stream.read(PASSAGE_CHARACTERS), ""))
+def read_text(stream: TextIO, faults: Faults, documents: str) -> Iterator[Passage]:
+    blocks = _blocks(stream, faults)
+    if documents == "file":
+        yield from passages(blocks)
+        return
+    # A long line comes in parts, of which only the last has the line end.
+    lines = (line for block in blocks for line in io.StringIO(block, newline="\n"))
+    for line in lines:
+        if line.endswith("\n") and (documents == "lines" or line.isspace()):
+            yield from passages_of(line[:-1])
+            continue
+        for text, last in passages(_document(line, lines, documents)):
+            assert isinstance(text, str)
+            yield Passage(text.removesuffix("\n") if last else text, last)
+
+
+def _document(first: str, lines: Iterator[str], documents: str) -> Iterator[str]:
+    line_ended = False
+    for line in itertools.chain([first], lines):
+        if line_ended and line.isspace():
+            return
+        yield line
+        line_ended = line.endswith("\n")
+        if line_ended and documents == "lines":
+            return
+
+
+def _blocks(stream: TextIO, faults: Faults) -> Iterator[str]:
+    """Without the lines that are bad."""
+    number = 1
+    try:
+        while block := stream.read(_BLOCK) + stream.readline(_BLOCK):
+            if BAD_BYTE not in block and "\0" not in block:
+                yield block
+            else:
+                for place, line in enumerate(io.StringIO(block, newline="\n"), start=number):
+                    if BAD_BYTE in line:
+                        faults.bad_record(place, not_valid(stream.encoding))
+                    elif "\0" in line:
+                        faults.bad_record(place, "it holds a zero byte, which is not text.")
+                    else:
+                        yield line
+            number += block.count("\n")
+    except READ_ERRORS as error:
+        faults.damage(number, unreadable(error))

@@ -42,3 +42,22 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
+
+
+def mixed(
+    positions: Sequence[int], weights: Sequence[float]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The source at each position, and how many earlier positions that source has had.
+
+    Each source in turn takes its share, evenly spaced, of the positions that are left.
+    """
+    places = np.array(positions, dtype=np.int64)
+    sources = np.full(len(places), len(weights) - 1)
+    for source, weight in enumerate(weights[:-1]):
+        left, share = np.flatnonzero(sources >= source), weight / sum(weights[source:])
+        before, after = (
+            np.floor((places[left] + n) * share + 0.5).astype(np.int64) for n in (0, 1)
+        )
+        sources[left[after > before]] = source
+        places[left] = np.where(after > before, before, places[left] - before)
+    return sources, places

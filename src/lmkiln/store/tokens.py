@@ -1,38 +1,87 @@
 """The token store: a folder with a vocabulary and flat, memory-mapped arrays of ids.
 
-Each part is a boundary token, then every document followed by a boundary token.
+A packed part is a boundary token, then every document followed by a boundary token. In a part that
+is not packed, each text has its own two, ready ids have none, and PART.ends lists where each ends.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from lmkiln.errors import UserError
-from lmkiln.files import read_json, write_json
-from lmkiln.readers.passages import Passage, passages
+from lmkiln.files import read_json
+from lmkiln.readers.paths import STORE_INDEX
 from lmkiln.vocab.vocabulary import Vocabulary
 
 FORMAT = 1
 
-# The tokenizer spreads a batch's pieces over the cores, and needs about 100 bytes a character.
-_PIECE_CHARACTERS = 2**14
-_BATCH_CHARACTERS = 2**19
+
+@dataclass
+class PartIndex:
+    ids: int = 0
+    documents: int = 0
+    bytes: int = 0  # Of the text as UTF-8; 0 where any of it came as ids.
+    unknown: int = 0
+    sources: list[int] = field(default_factory=list)  # Where each ends, in ids.
+
+
+@dataclass
+class StoreIndex:
+    format: int
+    key: str  # A hash of all that the store was made from.
+    dtype: str
+    packed: bool
+    parts: dict[str, PartIndex]
+    weights: tuple[float, ...] = ()  # Of the training part's sources.
+    given_validation: bool = False
 
 
 @dataclass(frozen=True)
 class Tokens:
     ids: NDArray[np.unsignedinteger[Any]]
     documents: int
-    bytes: int  # Of the text as UTF-8.
+    bytes: int
     unknown: int  # Ids that are the unknown token.
+    ends: NDArray[np.int64] | None = None  # Of the documents, where they are not packed.
+    sources: Sequence[int] = ()
 
     def __len__(self) -> int:
-        """How many tokens there are to predict: all but the opening boundary."""
-        return len(self.ids) - 1
+        """How many tokens there are to predict: all that have one before them."""
+        return max(0, len(self.ids) - (1 if self.ends is None else len(self.ends)))
+
+    def rows(self, context: int) -> int:
+        """How many rows hold every target once."""
+        if self.ends is None:
+            return math.ceil(len(self) / context)
+        return int(self.rows_by_document(context).sum())
+
+    def row_length(self, context: int) -> int:
+        """`context`, unless no row could fill it."""
+        longest = len(self) if self.ends is None else np.diff(self.ends, prepend=0).max() - 1
+        return min(context, int(longest))
+
+    def rows_by_document(self, context: int) -> NDArray[np.int64]:
+        assert self.ends is not None
+        return np.asarray(-((1 - np.diff(self.ends, prepend=0)) // context))
+
+    def by_source(self) -> list["Tokens"]:
+        """Views. A packed one begins with the boundary that ends the one before."""
+        views = []
+        for start, end in itertools.pairwise([0, *self.sources]):
+            if self.ends is None:
+                views.append(replace(self, ids=self.ids[max(0, start - 1) : end]))
+            else:
+                first, last = self.ends.searchsorted([start, end], side="right")
+                ends = self.ends[first:last] - start
+                views.append(replace(self, ids=self.ids[start:end], ends=ends))
+        return views
 
 
 @dataclass(frozen=True)
@@ -40,72 +89,30 @@ class TokenStore:
     folder: Path
     vocabulary: Vocabulary
     parts: Mapping[str, Tokens]
+    weights: Sequence[float] = ()
+    given_validation: bool = False
 
 
-def write_store(
-    folder: Path, vocabulary: Vocabulary, parts: Mapping[str, Iterable[Passage]]
-) -> None:
-    vocabulary.save(folder)
-    dtype = "<u1" if len(vocabulary) <= 2**8 else "<u2" if len(vocabulary) <= 2**16 else "<u4"
-    counts = {
-        name: _write_part(folder / f"{name}.bin", text, vocabulary, dtype)
-        for name, text in parts.items()
-    }
-    write_json(folder / "store.json", {"format": FORMAT, "dtype": dtype, "parts": counts})
+def read_index(folder: Path) -> StoreIndex:
+    index = read_json(folder / STORE_INDEX)
+    if index.get("format") != FORMAT:
+        raise UserError(f"{folder}: this store is of another format. Upgrade lmkiln.")
+    try:
+        return msgspec.convert(index, StoreIndex)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{folder / STORE_INDEX}: damaged ({error}).") from error
 
 
 def open_store(folder: Path) -> TokenStore:
-    index = read_json(folder / "store.json")
-    if index.get("format") != FORMAT:
-        raise UserError(f"{folder}: this store is of another format. Upgrade lmkiln.")
-    parts = {}
-    for name, counts in index["parts"].items():
-        path, length = folder / f"{name}.bin", counts.pop("ids")
-        if not path.is_file() or path.stat().st_size != length * np.dtype(index["dtype"]).itemsize:
-            raise UserError(f"{path}: missing, or not of the size that was written.")
-        parts[name] = Tokens(np.asarray(np.memmap(path, index["dtype"], mode="r")), **counts)
-    return TokenStore(folder, Vocabulary.load(folder), parts)
+    index, parts = read_index(folder), {}
+    for name, part in index.parts.items():
+        ids = _mapped(folder / f"{name}.bin", index.dtype, part.ids)
+        ends = None if index.packed else _mapped(folder / f"{name}.ends", "<i8", part.documents)
+        parts[name] = Tokens(ids, part.documents, part.bytes, part.unknown, ends, part.sources)
+    return TokenStore(folder, Vocabulary.load(folder), parts, index.weights, index.given_validation)
 
 
-def pieces(text: Iterable[Passage]) -> Iterator[Passage]:
-    """Cuts passages to a size that suits the tokenizer."""
-    for passage in text:
-        if len(passage.text) <= _PIECE_CHARACTERS:
-            yield passage
-            continue
-        for piece in passages([passage.text], _PIECE_CHARACTERS):
-            yield Passage(piece.text, piece.ends_document and passage.ends_document)
-
-
-def _write_part(
-    path: Path, text: Iterable[Passage], vocabulary: Vocabulary, dtype: str
-) -> dict[str, int]:
-    counts = {"ids": 1, "documents": 0, "bytes": 0, "unknown": 0}
-    boundary = np.array([vocabulary.boundary_id], dtype=np.uint32)
-    with path.open("wb") as stream:
-        stream.write(boundary.astype(dtype).tobytes())
-        for batch in _batches(pieces(text)):
-            arrays = []
-            encoded = vocabulary.encode_batch([piece.text for piece in batch])
-            for piece, piece_ids in zip(batch, encoded, strict=True):
-                arrays += [piece_ids, boundary] if piece.ends_document else [piece_ids]
-                counts["documents"] += piece.ends_document
-                counts["bytes"] += len(piece.text.encode())
-            ids = np.concatenate(arrays)
-            counts["ids"] += len(ids)
-            if vocabulary.unknown_id is not None:
-                counts["unknown"] += int((ids == vocabulary.unknown_id).sum())
-            stream.write(ids.astype(dtype).tobytes())
-    return counts
-
-
-def _batches(text: Iterable[Passage]) -> Iterator[list[Passage]]:
-    batch, characters = [], 0
-    for piece in text:
-        batch.append(piece)
-        characters += len(piece.text)
-        if characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+def _mapped(path: Path, dtype: str, length: int) -> NDArray[Any]:
+    if not path.is_file() or path.stat().st_size != length * np.dtype(dtype).itemsize:
+        raise UserError(f"{path}: missing, or not of the size that was written.")
+    return np.asarray(np.memmap(path, dtype, mode="r")) if length else np.empty(0, dtype)

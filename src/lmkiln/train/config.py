@@ -32,6 +32,9 @@ class TrainSettings:
     activation_checkpointing: bool = False
     wandb: str | None = None  # A Weights & Biases project to log to.
 
+    def shards_over(self, ranks: int) -> bool:
+        return self.shard and ranks > 1
+
 
 @dataclass(frozen=True)
 class CheckpointSettings:
@@ -39,11 +42,12 @@ class CheckpointSettings:
     keep: Count = 2  # The newest; the best, and the last before the decay, are kept besides.
     every_epoch: bool = False  # Also saves and keeps one at the end of each epoch.
     background: bool = True
+    with_model: bool = False  # Until there is a validation, each save also renews model/.
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: Literal["muon", "adamw"] = "muon"
+    name: Literal["muon", "adamw", "radam"] = "muon"
     lr: Positive | None = None  # Of the hidden matrices.
     embedding_lr: Positive | None = None
     head_lr: Positive | None = None  # Also of gains, biases, and embeddings where the head is tied.
@@ -55,7 +59,7 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    name: Literal["wsd", "cosine", "linear", "constant", "token_cosine", "ramp"] = "wsd"
+    name: Literal["wsd", "cosine", "linear", "constant", "token_cosine", "ramp", "radam"] = "wsd"
     unit: Literal["run", "steps", "epochs", "tokens"] | None = None  # Of the next three.
     warmup: NonNegative | None = None
     length: Positive | None = None  # Where the floor is reached. Unset, at the end of the run.
@@ -63,6 +67,7 @@ class ScheduleSettings:
     decay: Share = 0.7  # For wsd: the share of the length that decays.
     factor: Share = 0.8  # For ramp: what is left of the height after each further unit.
     floor: Share | None = None  # The lowest rate, over the peak.
+    min_lr: NonNegative | None = None  # The same as a rate, where `floor` is unset.
 
     @property
     def units(self) -> str:

@@ -1,7 +1,6 @@
 """Writes the metrics of every step to metrics.csv, to TensorBoard and to Weights & Biases."""
 
 import csv
-import importlib
 import os
 import statistics
 import time
@@ -15,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from lmkiln.errors import UserError
+from lmkiln.errors import import_extra
 from lmkiln.terminal import warn
 from lmkiln.train.progress import Callback, Progress
 
@@ -92,7 +91,7 @@ class TensorBoardLog(_Chart):
         self._folder = folder
 
     def start(self, progress: Progress) -> None:
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"events.out.tfevents.{time.time():.6f}.lmkiln"
         self._records = RecordWriter(path.open("xb"))
         self._write(file_version="brain.Event:2")
@@ -112,12 +111,7 @@ class TensorBoardLog(_Chart):
 
 
 def import_wandb() -> Any:
-    try:
-        return importlib.import_module("wandb")
-    except ImportError as error:
-        raise UserError(
-            "Logging to Weights & Biases needs its client: pip install wandb"
-        ) from error
+    return import_extra("wandb", "Logging to Weights & Biases")
 
 
 class WandbLog(_Chart):

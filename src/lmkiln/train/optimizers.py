@@ -1,5 +1,6 @@
-"""AdamW, and Muon for hidden matrices with Adam for the rest. Each keeps state for local rows."""
+"""AdamW, RectifiedAdam, and Muon for hidden matrices. Each keeps state for local rows."""
 
+import math
 from collections import defaultdict
 from typing import Protocol
 
@@ -28,12 +29,13 @@ def build_optimizers(replica: Replica, settings: OptimizerSettings) -> list[Opti
     assert settings.betas and settings.weight_decay is not None
     betas, eps, decay = settings.betas, settings.eps, settings.weight_decay
     dtype = torch.bfloat16 if replica.backend.precision == "bf16" else torch.float32
+    adam = RectifiedAdam if settings.name == "radam" else AdamW
     return [
         Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, replica.ranks)
         if settings.name == "muon"
-        else AdamW(kinds["matrix"], settings.lr, betas, eps, decay),
-        AdamW(kinds["embedding"], settings.embedding_lr, betas, eps),
-        AdamW(kinds["head"] | kinds["vector"], settings.head_lr, betas, eps),
+        else adam(kinds["matrix"], settings.lr, betas, eps, decay),
+        adam(kinds["embedding"], settings.embedding_lr, betas, eps),
+        adam(kinds["head"] | kinds["vector"], settings.head_lr, betas, eps),
     ]
 
 
@@ -59,24 +61,53 @@ class AdamW:
         if not gradients:
             return
         torch._foreach_add_([self.steps[name] for name in gradients], 1)
-        if names := [name for name in gradients if self.means[name].numel()]:
-            updates.adamw(
-                [local(self.weights[name]) for name in names],
-                [local(gradients[name]) for name in names],
-                *(
-                    [part[name] for name in names]
-                    for part in (self.means, self.squares, self.steps)
-                ),
-                lr=self.lr * multiplier,
-                betas=self.betas,
-                eps=self.eps,
-                weight_decay=self.weight_decay,
-                gradient_scale=gradient_scale,
-            )
+        if held := {name: local(x) for name, x in gradients.items() if self.means[name].numel()}:
+            self._update(held, self.lr * multiplier, self.weight_decay, gradient_scale)
+
+    def _update(self, gradients: Weights, lr: float, decay: float, gradient_scale: float) -> None:
+        updates.adamw(
+            [local(self.weights[name]) for name in gradients],
+            list(gradients.values()),
+            *(
+                [part[name] for name in gradients]
+                for part in (self.means, self.squares, self.steps)
+            ),
+            lr=lr,
+            betas=self.betas,
+            eps=self.eps,
+            weight_decay=decay,
+            gradient_scale=gradient_scale,
+        )
 
     def state(self) -> dict[str, Tensor]:
         parts = {"mean": self.means, "square": self.squares, "step": self.steps}
         return {f"{name}:{what}": part[name] for what, part in parts.items() for name in part}
+
+
+class RectifiedAdam(AdamW):
+    """As in TensorFlow Addons: Adam at a rate that is cut while its variance is uncertain, and
+    plain momentum until that variance is bounded.
+    """
+
+    def _update(self, gradients: Weights, lr: float, decay: float, gradient_scale: float) -> None:
+        by_step: dict[float, Weights] = defaultdict(dict)
+        steps = torch.stack([self.steps[name] for name in gradients]).tolist()
+        for step, name in zip(steps, gradients, strict=True):
+            by_step[step][name] = gradients[name]
+        (first, second), limit = self.betas, 2 / (1 - self.betas[1]) - 1
+        for step, group in by_step.items():
+            length = limit - 2 * step * second**step / (1 - second**step)  # Of the moving average.
+            if length >= 5:
+                cut = math.sqrt(
+                    (length - 4) * (length - 2) * limit / (limit - 4) / (limit - 2) / length
+                )
+                super()._update(group, lr * cut, decay / cut, gradient_scale)
+                continue
+            super()._update(group, 0.0, 0.0, gradient_scale)  # The moments alone.
+            weights = [local(self.weights[name]) for name in group]
+            torch._foreach_mul_(weights, 1 - lr * decay)
+            means = [self.means[name] for name in group]
+            torch._foreach_add_(weights, means, alpha=-lr / (1 - first**step))
 
 
 class Muon:

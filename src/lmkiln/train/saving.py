@@ -82,7 +82,8 @@ class Saver:
         decay_is_next = tags["stable"] and stable is not None and stable.crosses_whole()
         by_interval = now or (every and progress.step % every == 0)
         if by_interval or last or is_best or decay_is_next or tags["epoch"]:
-            began, export = time.perf_counter(), is_best or (last and not progress.best)
+            began = time.perf_counter()
+            export = is_best or ((last or self.settings.with_model) and not progress.best)
             self._save([tag for tag in tags if tags[tag]], export)
             self.state.timing.steps += time.perf_counter() - began
 

@@ -18,6 +18,10 @@ def multiplier(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
         whole = int(span.start + 1e-9)
         falls = max(0.0, whole - warmup - schedule.sustain)
         return floor + (1 - floor) * (whole / warmup if whole < warmup else schedule.factor**falls)
+    if schedule.name == "radam":  # Linear, by the step's end, and with a decay of a step or more.
+        fall = max(_length(schedule, spans) - warmup, span.end - span.start)
+        fallen = min(1.0, (span.end - warmup) / fall)
+        return span.end / warmup if span.end <= warmup else 1 + (floor - 1) * fallen
     place = span.end if schedule.name == "token_cosine" else span.start
     if place < warmup:
         return min(1.0, span.end / warmup)

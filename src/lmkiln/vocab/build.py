@@ -1,4 +1,4 @@
-"""Builds vocabularies from text. Both kinds give back exactly the text that they encode."""
+"""Builds vocabularies from text. All but words give back exactly the text that they encode."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,23 +7,33 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lmkiln.errors import UserError
+from lmkiln.vocab.lists import character_list, split_words, word_list
 from lmkiln.vocab.vocabulary import BOUNDARY, PADDING, UNKNOWN, Vocabulary, code_points
+
+KINDS = "bpe", "char", "unigram", "words"
+
+_SPECIAL = [BOUNDARY, PADDING, UNKNOWN]
+_ROLES = {"bos_token": BOUNDARY, "eos_token": BOUNDARY, "pad_token": PADDING}
+_WITH_UNKNOWN = _ROLES | {"unk_token": UNKNOWN}
 
 
 def build_characters(texts: Iterable[str], size: int | None) -> Vocabulary:
     """Every character, the most frequent first. A `size` drops the rarest."""
-    special = [BOUNDARY, PADDING, UNKNOWN]
-    _check_size(size, len(special) + 1, "a character vocabulary")
+    _check_size(size, len(_SPECIAL) + 1, "a character vocabulary")
     counts: Counter[str] = Counter()
     for text in texts:
         points, repeats = np.unique(code_points(text), return_counts=True)
         counts.update(dict(zip(map(chr, points), repeats.tolist(), strict=True)))
-    tokens = (special + sorted(counts, key=lambda char: (-counts[char], char)))[:size]
-    ids = {token: number for number, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(ids, merges=[], unk_token=UNKNOWN))
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(special)
-    return Vocabulary(tokenizer)
+    return character_list(_by_frequency(counts)[:size], _WITH_UNKNOWN, _SPECIAL)
+
+
+def build_words(texts: Iterable[str], size: int | None, separator: str | None) -> Vocabulary:
+    """Every word, the most frequent first. A `size` drops the rarest."""
+    _check_size(size, len(_SPECIAL) + 1, "a word vocabulary")
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(split_words(text, separator))
+    return word_list(_by_frequency(counts)[:size], _WITH_UNKNOWN, _SPECIAL, separator)
 
 
 def build_bpe(texts: Iterable[str], size: int) -> Vocabulary:
@@ -37,7 +47,20 @@ def build_bpe(texts: Iterable[str], size: int) -> Vocabulary:
         vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(texts, trainer)
-    return Vocabulary(tokenizer)
+    return Vocabulary(tokenizer, "bpe", _ROLES)
+
+
+def build_unigram(texts: Iterable[str], size: int) -> Vocabulary:
+    """SentencePiece's, with bytes to spell rare characters."""
+    from lmkiln.vocab.sentence_pieces import train_unigram
+
+    _check_size(size, 300, "a unigram vocabulary")
+    return Vocabulary(train_unigram(texts, size, _SPECIAL), "unigram", _WITH_UNKNOWN)
+
+
+def _by_frequency(counts: Counter[str]) -> list[str]:
+    tokens = counts.keys() - _SPECIAL
+    return _SPECIAL + sorted(tokens, key=lambda token: (-counts[token], token))
 
 
 def _check_size(size: int | None, least: int, kind: str) -> None:

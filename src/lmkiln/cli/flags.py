@@ -1,0 +1,102 @@
+"""Flags that several commands have."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+Json = Annotated[bool, Parameter(help="Print the result as JSON, alone on standard output.")]
+Device = Annotated[str, Parameter(help="auto, cpu, cuda or mps.")]
+Data = Annotated[list[str], Parameter(help="Files, folders and globs.")]
+Model = Annotated[str, Parameter(help="A run folder, a model folder, a checkpoint or a Hub name.")]
+OtherVocab = Annotated[
+    str | None, Parameter(help="A vocabulary to use. By default the one saved with the model.")
+]
+Set = Annotated[
+    list[str] | None, Parameter(help="Any other setting, as section.key=value. May be repeated.")
+]
+
+
+@Parameter(name="*", group="Reading")
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How files are read.
+
+    Parameters
+    ----------
+    text_field
+        The field of a record that holds its document. By default the one that plainly does.
+    encoding
+        NAME, or PATTERN=NAME for some files. May be repeated. By default it is found.
+    documents
+        What a document is in a text file: file (the default), lines or paragraphs.
+    format
+        text, jsonl, json, csv, tsv, parquet, tfrecord, npy or bin. By default it is found.
+    no_header
+        A table's first row is data, and its columns are 0, 1 and so on.
+    skip_bad
+        Pass over bad records and count them, instead of stopping.
+    """
+
+    text_field: str | None = None
+    encoding: list[str] | None = None
+    documents: str | None = None
+    format: str | None = None
+    no_header: bool = False
+    skip_bad: bool = False
+
+    def keywords(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if value}
+        return given | {"header": False} if given.pop("no_header", False) else given
+
+
+@Parameter(name="*", group="Preparing")
+@dataclass(frozen=True, kw_only=True)
+class Preparing:
+    """What is made of the documents.
+
+    Parameters
+    ----------
+    val
+        Validation data. By default a part of DATA is held out.
+    vocab
+        bpe (the default), char, unigram or words to build one; a path or a Hub name to load one.
+    vocab_size
+        The most tokens in the vocabulary. By default it suits the model.
+    separator
+        What stands between words. By default white space.
+    add_tokens
+        Texts that each become one more token.
+    deduplicate
+        Keep one copy of each document.
+    weights
+        For each of DATA, its share of the training rows. By default its size decides.
+    """
+
+    # Otherwise `--val held/*.txt` would train on all of those files but the first.
+    val: Annotated[list[str] | None, Parameter(consume_multiple=1)] = None
+    vocab: str | None = None
+    vocab_size: int | None = None
+    separator: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    add_tokens: Annotated[list[str] | None, Parameter(consume_multiple=1)] = None
+    deduplicate: bool = False
+    weights: Annotated[list[float] | None, Parameter(consume_multiple=1)] = None
+
+    def keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not False}
+
+
+READING, PREPARING = Reading(), Preparing()
+
+
+def overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from lmkiln.pipeline.recipe import parse_override
+
+    return dict(map(parse_override, assignments or []))
+
+
+def print_json(value: object) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(value))

@@ -1,0 +1,97 @@
+"""The subcommands that use a model. Signatures are the flags and docstrings are the help."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import lmkiln
+from lmkiln.cli import flags
+from lmkiln.infer.config import Sampling
+from lmkiln.terminal import show
+
+
+def generate(
+    model: flags.Model,
+    /,
+    *,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
+    max_tokens: int = Sampling.max_tokens,
+    temperature: float = Sampling.temperature,
+    top_k: int = Sampling.top_k,
+    top_p: float = Sampling.top_p,
+    repetition_penalty: float = Sampling.repetition_penalty,
+    seed: int | None = None,
+    vocab: flags.OtherVocab = None,
+    device: flags.Device = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Continue a text, up to the end of a document.
+
+    Parameters
+    ----------
+    prompt
+        The text to continue. Without one, a new document begins.
+    max_tokens
+        The most new tokens. They may go past the model's context.
+    temperature
+        Lower is more predictable; 0 always takes the likeliest token.
+    top_k
+        Sample among this many of the likeliest tokens; 0 is all.
+    top_p
+        Sample among the likeliest tokens that add up to this probability.
+    repetition_penalty
+        Above 1, tokens that have appeared become less likely.
+    seed
+        Makes the text repeatable. By default each call differs.
+    """
+    sampling = Sampling(max_tokens, temperature, top_k, top_p, repetition_penalty, seed)
+    generation = lmkiln.load(model, vocab=vocab, device=device)._stream(prompt, sampling)
+    if json:
+        flags.print_json({"text": "".join(generation), "tokens": generation.tokens})
+    else:
+        show(generation)
+
+
+def evaluate(
+    model: flags.Model,
+    data: flags.Data,
+    /,
+    *,
+    vocab: flags.OtherVocab = None,
+    reading: flags.Reading = flags.READING,
+    set: flags.Set = None,
+    device: flags.Device = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Score every token of some text once: loss and bits per byte."""
+    loaded = lmkiln.load(model, vocab=vocab, device=device)
+    scores = loaded.evaluate(data, set=flags.overrides(set), **reading.keywords())
+    if json:
+        flags.print_json(scores)
+        return
+    for name, value in scores.items():
+        print(f"{name.replace('_', ' '):<14} {round(value, 4):,}")
+
+
+def export(
+    model: flags.Model,
+    /,
+    *,
+    out: Path,
+    format: str = "hf",
+    vocab: flags.OtherVocab = None,
+    model_config: Path | None = None,
+) -> None:
+    """Write a model as a Hugging Face folder. It may be a Keras .h5 file, or a folder with one.
+
+    Parameters
+    ----------
+    out
+        A new or empty folder.
+    format
+        hf.
+    model_config
+        The architecture, where no config.json lies beside the weights.
+    """
+    lmkiln.export(model, out=out, format=format, vocab=vocab, model_config=model_config)

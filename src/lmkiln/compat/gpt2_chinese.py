@@ -1,0 +1,245 @@
+"""The three scripts of Decoders-Chinese-TF2.0. The keywords are their flags and defaults."""
+
+import itertools
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from lmkiln import settings
+from lmkiln.errors import UserError
+from lmkiln.files import atomic
+from lmkiln.infer.config import Sampling
+from lmkiln.settings import Count, Natural
+from lmkiln.terminal import say, show, warn
+
+__all__: list[str] = []  # The commands are the interface.
+
+_MARKER = "丨"
+_SPM_MODEL = Path("spm_model/ch.model")
+_MODEL_CONFIG = Path("configs/gpt2/model_config_small.json")
+
+
+@dataclass(frozen=True)
+class _Numbers:
+    n_ctx: Count
+    epochs: Count = 1
+    steps_per_epoch: Count = 1
+    batch_size: Count = 1
+    pad: Natural = 0
+    samples: Natural = 0
+
+
+def _check(**numbers: int) -> None:
+    settings.decode(_Numbers, numbers, where=lambda key: f"--{key}")
+
+
+def prepare(
+    *,
+    spm_model_path: Path = _SPM_MODEL,
+    raw_data_path: Path = Path("data/train_test.txt"),
+    save_tfrecord_path: Path = Path("data/tokenized/"),
+    min_length: int = 10,
+    n_ctx: int = 512,
+    batch_size: int = 8,
+    pad: int = 0,
+    epochs: int = 1,
+) -> None:
+    """Cut articles into rows of ids, and write them as tokenized.tfrecord.
+
+    Parameters
+    ----------
+    spm_model_path
+        The SentencePiece model.
+    raw_data_path
+        The corpus. Each line is a JSON array whose first element is an article.
+    save_tfrecord_path
+        The folder to write to.
+    min_length
+        Articles of at most this many characters, with their two markers, are left out.
+    n_ctx
+        Ids a row.
+    batch_size
+        Has no effect: the rows are those that GPT-2 needs, which the original gave at 1.
+    pad
+        The id that fills a short row.
+    epochs
+        How many times the articles are written, each time in a new order.
+    """
+    from sentencepiece import SentencePieceProcessor
+
+    from lmkiln.readers.config import Reading
+    from lmkiln.readers.corpus import Corpus
+    from lmkiln.readers.paths import find_files
+    from lmkiln.readers.tfrecord import write_tfrecord
+    from lmkiln.store.order import shuffled
+
+    _check(n_ctx=n_ctx, epochs=epochs, pad=pad, batch_size=batch_size)
+    try:
+        pieces = SentencePieceProcessor(model_proto=spm_model_path.read_bytes())
+    except RuntimeError as error:
+        raise UserError(f"{spm_model_path}: not a SentencePiece model.") from error
+    corpus = Corpus(tuple(find_files(raw_data_path)), Reading(format="jsonl", text_field="0"))
+    articles = (f"{_MARKER}{text}{_MARKER}" for text in corpus.texts())
+    kept = (article for article in articles if len(article) > min_length)
+    with tempfile.TemporaryFile() as spool:  # So that shuffling holds no text in memory.
+        ends = [0]
+        while batch := list(itertools.islice(kept, 256)):
+            for ids in pieces.encode(batch):
+                ends.append(ends[-1] + spool.write(np.array(ids, dtype=np.int32).tobytes()))
+        if not (count := len(ends) - 1):
+            raise UserError(
+                f"{raw_data_path}: no article is longer than --min_length {min_length}."
+            )
+
+        def rows() -> Iterator[dict[str, np.ndarray]]:
+            for article in shuffled(range(epochs * count), count, seed=0)[1]:
+                spool.seek(ends[article])
+                ids = np.frombuffer(spool.read(ends[article + 1] - ends[article]), np.int32)
+                for start in range(0, len(ids) - n_ctx, n_ctx):
+                    yield {"ids": ids[start : start + n_ctx]}
+                yield {
+                    "ids": np.pad(ids[-n_ctx:], (0, max(0, n_ctx - len(ids))), constant_values=pad)
+                }
+
+        save_tfrecord_path.mkdir(parents=True, exist_ok=True)
+        target = save_tfrecord_path / "tokenized.tfrecord"
+        with atomic(target) as draft, draft.open("wb") as stream:
+            written = write_tfrecord(stream, rows())
+    say(f"{written:,} records from {count:,} articles are in {target}.")
+    if pad:
+        warn(f"To leave this padding out of the loss, pass --pad {pad} to gpt2-train too.")
+
+
+def train(
+    *,
+    n_ctx: int = 512,
+    model_config: Path = _MODEL_CONFIG,
+    pretrained_model: str = "",
+    batch_size: int = 1,
+    tfrecord_path: str = "data/tokenized/tokenized.tfrecord",
+    lr: float = 2e-4,
+    epochs: int = 2,
+    steps_per_epoch: int = 100,
+    output_dir: Path = Path("model/"),
+    writer_dir: Path = Path("tensorboard_summary/"),
+    save_interval: int = 10,
+    spm_model_path: Path | None = None,
+    pad: int = 0,
+) -> None:
+    """Train GPT-2 on prepared records. The same command again resumes.
+
+    Parameters
+    ----------
+    n_ctx
+        Ids a row.
+    model_config
+        The architecture. If the default file is not there, its 110M configuration is used.
+    pretrained_model
+        A folder to start from, with tf_model.h5 or model.safetensors.
+    batch_size
+        Rows a step, over all GPUs.
+    tfrecord_path
+        The records.
+    lr
+        The peak learning rate.
+    epochs
+        The run has epochs × steps_per_epoch steps.
+    steps_per_epoch
+        See --epochs.
+    output_dir
+        Receives the model, and all that resuming needs.
+    writer_dir
+        Receives TensorBoard's events.
+    save_interval
+        Steps between saves.
+    spm_model_path
+        Not in the original: the vocabulary, to be saved with the model.
+    pad
+        Not in the original: the id that fills a short row.
+    """
+    import torch
+
+    from lmkiln.pipeline.pretrain import run_recipe
+    from lmkiln.pipeline.recipe import read_recipe
+    from lmkiln.pipeline.run_folder import RunFolder
+
+    _check(n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size)
+    built_in = model_config == _MODEL_CONFIG and not model_config.exists()
+    gpus = 0 if "WORLD_SIZE" in os.environ else min(torch.cuda.device_count(), batch_size)
+    flags = {
+        "steps": epochs * steps_per_epoch,
+        "context": n_ctx,
+        "model_config": None if built_in or pretrained_model else model_config,
+        "from_": pretrained_model or None,
+        "vocab": spm_model_path and spm_model_path.absolute(),
+        "batch_size": batch_size,
+        "lr": lr,
+        "save_every": save_interval,
+        "devices": gpus or None,
+    }
+    recipe = read_recipe("gpt2-chinese", flags, {"data.padding": pad})
+    run_recipe(recipe, tfrecord_path, None, RunFolder(output_dir, output_dir, writer_dir))
+
+
+def generate(
+    *,
+    device: str = "0",
+    length: int = 50,
+    temperature: float = 1.0,
+    topk: int = 5,
+    topp: float = 0.95,
+    model_config: Path = _MODEL_CONFIG,
+    spm_model_path: Path = _SPM_MODEL,
+    model_path: Path = Path("model/"),
+    prefix: str = _MARKER,
+    repetition_penalty: float = 1.1,
+    n_ctx: int = 512,
+    samples: int | None = None,
+    seed: int | None = None,
+) -> None:
+    """Print the prefix with one continuation after another.
+
+    Parameters
+    ----------
+    device
+        Has no effect, as in the original.
+    length
+        New tokens in each sample.
+    temperature
+        Lower is more predictable.
+    topk
+        Sample among this many of the likeliest tokens; 0 is all.
+    topp
+        Sample among the likeliest tokens that add up to this probability; 0 is all.
+    model_config
+        Has no effect, as in the original.
+    spm_model_path
+        The SentencePiece model. If the default file is not there, the model's own vocabulary.
+    model_path
+        A folder with tf_model.h5 or model.safetensors.
+    prefix
+        The text to continue.
+    repetition_penalty
+        Above 1, tokens that have appeared become less likely.
+    n_ctx
+        The model sees the last n_ctx − 1 tokens.
+    samples
+        Not in the original: how many; 0 goes on until Ctrl-C. By default 0 on a terminal, else 1.
+    seed
+        Not in the original: makes the samples repeatable.
+    """
+    from lmkiln.pipeline.language_model import load
+
+    samples = int(not sys.stdout.isatty()) if samples is None else samples
+    _check(n_ctx=n_ctx, samples=samples)
+    own = spm_model_path == _SPM_MODEL and not spm_model_path.exists()
+    model = load(model_path, vocab=None if own else spm_model_path.absolute())
+    sampling = Sampling(length, temperature, topk, topp or 1.0, repetition_penalty)
+    sampling = replace(sampling, window=max(1, n_ctx - 1), stops=False)
+    for number in range(samples) if samples else itertools.count():
+        show(model._stream(prefix, replace(sampling, seed=None if seed is None else seed + number)))

@@ -1,0 +1,50 @@
+"""Llama: the default decoder without its QK-norm, and with Llama 3's stretched rotary positions."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from lmkiln.errors import UserError
+from lmkiln.models.qwen3 import Qwen3Config
+
+_STRETCH = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaConfig(Qwen3Config):
+    model_type: ClassVar[str] = "llama"
+    architecture: ClassVar[str] = "LlamaForCausalLM"
+    hf_names: ClassVar[Mapping[str, str]] = {**Qwen3Config.hf_names, "stretch": "rope_scaling"}
+    hf_constants: ClassVar[Mapping[str, Any]] = {
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "mlp_bias": False,
+    }
+    qk_norm: ClassVar[bool] = False
+
+    stretch: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stretch and not (
+            self.stretch.get("rope_type") == "llama3"
+            and all(isinstance(self.stretch.get(key), int | float) for key in _STRETCH)
+        ):
+            raise UserError(f"lmkiln has only the llama3 rope_scaling, not {self.stretch}.")
+
+    @classmethod
+    def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
+        if not {"heads", "width"} <= fields.keys():
+            return {}
+        return {"kv_heads": fields["heads"], "head_size": fields["width"] // fields["heads"]}
+
+    def rotary_rates(self, plain: Tensor) -> Tensor:
+        """Pairs that turn seldom in the original context are slowed by the whole factor."""
+        if not self.stretch:
+            return plain
+        factor, low, high, context = (self.stretch[key] for key in _STRETCH)
+        kept = ((context * plain / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        return (1 - kept) * plain / factor + kept * plain

@@ -1,0 +1,70 @@
+"""`lmkiln.prepare`: a vocabulary and a token store, without training and without torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from lmkiln.files import check_vacant
+from lmkiln.pipeline import sizing
+from lmkiln.pipeline.data import Wanted, files_of
+from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, read_recipe
+from lmkiln.readers.paths import Data, is_store
+from lmkiln.store.prepare import make_store, store_key
+from lmkiln.store.tokens import open_store, read_index
+from lmkiln.terminal import say, warn
+
+
+def prepare(
+    data: Data,
+    *,
+    out: str | os.PathLike[str],
+    recipe: str | os.PathLike[str] = DEFAULT,
+    val: Data | None = None,
+    vocab: str | os.PathLike[str] | None = None,
+    vocab_size: int | None = None,
+    separator: str | None = None,
+    add_tokens: Sequence[str] | None = None,
+    deduplicate: bool | None = None,
+    weights: Sequence[float] | None = None,
+    set: Mapping[str, Any] | None = None,
+    **reading: Unpack[ReadingFlags],
+) -> dict[str, Any]:
+    """Writes a store that `pretrain` takes as its data. Returns what `--json` prints.
+
+    The keywords are the flags of `lmkiln prepare`. The same call again changes nothing.
+    """
+    flags = {
+        "vocab": vocab,
+        "vocab_size": vocab_size,
+        "separator": separator,
+        "add_tokens": add_tokens,
+        "deduplicate": deduplicate,
+        "weights": weights,
+    }
+    settings, folder = read_recipe(recipe, flags, set or {}, reading), Path(out).expanduser()
+    if not is_store(folder):
+        check_vacant(folder, "a token store")
+    files = files_of(data, val, settings.data)
+    rows = (settings.model.config or {}).get("vocab_size")
+    vocabulary = files.vocabulary(Wanted(settings.vocab, sizing.vocab_size_for_an_epoch, rows))
+    made_from = files.sources, files.survey, vocabulary
+    if not (is_store(folder) and read_index(folder).key == store_key(*made_from)):
+        check_vacant(folder, "a store of this data and these settings")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        make_store(folder, *made_from)
+    parts = open_store(folder).parts
+    result = {
+        "tokens": sum(map(len, parts.values())),
+        "train_tokens": len(parts["train"]),
+        "validation_tokens": len(parts.get("validation", ())),
+        "documents": files.survey.census.documents,
+        "vocab_size": len(vocabulary),
+        "unknown_tokens": sum(part.unknown for part in parts.values()),
+        "skipped": files.survey.census.skipped,
+        "duplicates": files.survey.duplicates,
+    }
+    if result["unknown_tokens"]:
+        warn(f"{result['unknown_tokens']:,} of the tokens are the unknown token.")
+    say(f"{result['tokens']:,} tokens, of a vocabulary of {len(vocabulary):,}, are in {folder}.")
+    return result

@@ -1,0 +1,65 @@
+"""Where prepared data is kept between runs, and the hashes that it is kept under."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import xxhash
+
+from lmkiln.errors import UserError
+from lmkiln.files import read_json, write_json
+from lmkiln.store.tokens import FORMAT
+
+_SETTLED_SECONDS = 3  # A file changed more lately could change again within its clock's tick.
+_WORTH_REMEMBERING = 2**26  # Bytes.
+
+
+def fingerprint(parts: Iterable[object]) -> str:
+    return hashlib.sha256(json.dumps(list(parts)).encode()).hexdigest()
+
+
+def cache_folder(key: str) -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("LMKILN_CACHE") or shared / "lmkiln")
+    return cache / f"stores-{FORMAT}" / key[:32]
+
+
+def content_hashes(paths: Sequence[Path]) -> list[str]:
+    """Those of a large corpus are remembered for as long as no file's size or times change."""
+    stats = [path.stat() for path in paths]
+    key = fingerprint((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
+    memo = cache_folder(fingerprint([key, *map(str, paths)])) / "hashes.json"
+    with suppress(UserError, KeyError):
+        return list(read_json(memo)["hashes"])
+    age = time.time() - max((max(s.st_mtime, s.st_ctime) for s in stats), default=0)
+    hashes = [_hash(path) for path in paths]
+    if age > _SETTLED_SECONDS and sum(s.st_size for s in stats) > _WORTH_REMEMBERING:
+        with suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            write_json(memo, {"hashes": hashes})
+    return hashes
+
+
+def _hash(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as stream:
+        while block := stream.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if not os.path.exists(path):  # Otherwise another process has just written the same thing.
+            raise UserError(
+                f"{path.parent}: cannot write the token store ({error.strerror}). "
+                "Set LMKILN_CACHE to a folder with room for it."
+            ) from error

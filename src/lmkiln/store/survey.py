@@ -1,0 +1,133 @@
+"""What a corpus holds, and which of its documents go where. It is worked out once and cached."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from lmkiln.errors import UserError
+from lmkiln.files import atomic
+from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.decoding import named_encoding
+from lmkiln.readers.formats import named_format
+from lmkiln.readers.passages import Passage
+from lmkiln.settings import encode
+from lmkiln.store.cache import cache_folder, content_hashes, fingerprint, writing
+from lmkiln.store.census import Census, Sieve
+from lmkiln.store.split import Part, Split, choose_split
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: tuple[Corpus, ...]  # One, unless they have weights.
+    validation: Corpus | None = None
+    held_out: float | None = None  # The share of `train` to validate on, where there is no other.
+    deduplicate: bool = False
+    weights: tuple[float, ...] = ()
+    packed: bool = True
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """What identifies each file, its part and how it is read, but not its place."""
+        files: dict[str, str] = {}
+        for number, corpus in enumerate(self.train):
+            files |= {str(path): f"{name} source {number}" for path, name in _identities(corpus)}
+        held = _identities(self.validation) if self.validation else ()
+        return files | {f"--val {path}": f"{name} held out" for path, name in held}
+
+    @property
+    def share(self) -> float | None:
+        return 0.0 if self.validation else self.held_out
+
+    @property
+    def parts(self) -> list[Part]:
+        return ["train", "validation"] if self.validation or self.held_out != 0 else ["train"]
+
+
+def _identities(corpus: Corpus) -> Iterator[tuple[Path, str]]:
+    for path, digest in zip(corpus.files, content_hashes(corpus.files), strict=True):
+        encoding = named_encoding(path, corpus.reading.encoding)
+        yield path, f"{digest} {named_format(path)} {encoding[0]}"
+
+
+@dataclass(frozen=True)
+class Survey:
+    key: str
+    census: Census  # Of the training data, with the faults and ids of the validation data too.
+    split: Split
+    dropped: bytes = b""  # The numbers of the documents that are left out, as sorted int64.
+    duplicates: int = 0
+    leaked: int = 0  # Documents that the validation data has too.
+    text_fields: list[str] = field(default_factory=list)
+
+    def routed(self, sources: Sources) -> Iterator[Iterator[tuple[Part, Passage]]]:
+        """For each source in turn, its passages with their parts."""
+        dropped = map(int, np.frombuffer(self.dropped, "<i8"))
+        number, next_dropped = 0, next(dropped, -1)
+
+        def kept(corpus: Iterable[Passage]) -> Iterator[Passage]:
+            nonlocal number, next_dropped
+            for passage in corpus:
+                if number != next_dropped:
+                    yield passage
+                elif passage.ends_document:
+                    next_dropped = next(dropped, -1)
+                number += passage.ends_document
+
+        for corpus in sources.train:
+            yield self.split.route(kept(corpus) if self.dropped else corpus)
+
+    def training_passages(self, sources: Sources) -> Iterator[Passage]:
+        routed = itertools.chain.from_iterable(self.routed(sources))
+        return (passage for part, passage in routed if part == "train")
+
+
+def survey(sources: Sources) -> Survey:
+    """Reads every record, so that a bad one is found before any work is done."""
+    reading = encode(replace(sources.train[0].reading, encoding=()))
+    settings = [reading, sources.share, sources.deduplicate, bool(sources.weights)]
+    key = fingerprint([*sources.files.values(), *settings])
+    path = cache_folder(key) / "survey.msgpack"
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.msgpack.decode(path.read_bytes(), type=Survey)
+    found = _take(sources, key)
+    with writing(path), atomic(path) as draft:
+        draft.write_bytes(msgspec.msgpack.encode(found))
+    return found
+
+
+def _take(sources: Sources, key: str) -> Survey:
+    census, held = Census(), set[int]()
+    if sources.validation:
+        held = {digest for digest, _, _ in census.count(sources.validation)}
+        census = replace(census, documents=0, characters=0, bytes=0, ids=0)
+    sieve, first_buckets = Sieve(sources.deduplicate), set()
+    for corpus in sources.train:
+        for number, document in enumerate(census.count(corpus)):
+            sieve.add(document, held)
+            if sources.weights and not number:  # So that a small source is not held out whole.
+                first_buckets.add(document[1])
+    copies, lengths = sieve.finish()
+    leaked = np.asarray(sieve.leaked, dtype=np.int64)
+    if len(leaked) == census.documents:
+        census.notices.append(
+            "--val is the training data itself, so the validation loss cannot show overfitting."
+        )
+        leaked = leaked[:0]
+    dropped = np.union1d(copies, leaked).astype("<i8")
+    split = choose_split(lengths, sources.share, first_buckets)
+    fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
+    return Survey(key, census, split, dropped.tobytes(), len(copies), len(leaked), fields)
+
+
+def check_ids(census: Census, size: int) -> None:
+    if census.largest_id >= size:
+        raise UserError(
+            f"{census.largest_id_place}: holds the id {census.largest_id}, but the vocabulary has "
+            f"{size:,} tokens. Pass --vocab with the one that the ids came from."
+        )

@@ -1,0 +1,131 @@
+"""The Chinese GPT-2's scripts, against what the originals wrote."""
+
+import io
+import json
+import shutil
+import tomllib
+
+import h5py
+import pytest
+import torch
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from tfrecord.reader import tfrecord_iterator, tfrecord_loader
+from transformers import AutoModelForCausalLM
+
+import lmkiln
+from lmkiln.compat import gpt2_chinese
+from lmkiln.models.families import config_from_hf
+from lmkiln.pipeline.recipe import read_recipe
+
+
+@pytest.fixture(scope="module")
+def expected(reference):
+    return json.loads((reference / "gpt2/expected.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory, prose):
+    """A vocabulary that the reference model has rows for, and records of 32 of its ids."""
+    folder, model = tmp_path_factory.mktemp("small"), io.BytesIO()
+    texts = [prose(1 + n % 3, n) for n in range(40)]
+    lines = iter([f"丨{text}丨" for text in texts])
+    SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=model, vocab_size=50, minloglevel=2
+    )
+    (folder / "ch.model").write_bytes(model.getvalue())
+    (folder / "news.txt").write_text("".join(json.dumps([text, "label"]) + "\n" for text in texts))
+    paths = {"spm_model_path": folder / "ch.model", "raw_data_path": folder / "news.txt"}
+    gpt2_chinese.prepare(**paths, save_tfrecord_path=folder, n_ctx=32)
+    return folder
+
+
+def test_preparing_the_news_gives_the_bytes_that_tensorflow_wrote(
+    command, shared_data, reference, tmp_path
+):
+    flags = ["--spm_model_path", shared_data / "gpt2_chinese/ch.model", "--epochs=2"]
+    flags += ["--raw_data_path", shared_data / "gpt2_chinese/news.txt"]
+    command("compat", "gpt2-prepare", *flags, cwd=tmp_path)
+    paths = tmp_path / "data/tokenized/tokenized.tfrecord", reference / "gpt2/news.tfrecord"
+    ours, theirs = ([bytes(record) for record in tfrecord_iterator(str(path))] for path in paths)
+    assert sorted(ours[:58]) == sorted(ours[58:]) == sorted(theirs)
+    assert ours[:58] != ours[58:]
+
+
+def test_trailing_zeros_of_the_original_records_are_no_targets(reference, expected, tmp_path):
+    result = lmkiln.prepare(reference / "gpt2/news.tfrecord", out=tmp_path, recipe="gpt2-chinese")
+    lengths = expected["news"]["tokens_per_line"]
+    assert result["tokens"] == sum(n - 1 if n < 512 else 511 * -(-n // 512) for n in lengths)
+
+
+@pytest.mark.parametrize("prefix", ["tfgpt2lm_head_model", "tfgp_t2lm_head_model"])
+def test_keras_weights_give_the_original_logits(reference, expected, tmp_path, prefix):
+    folder = tmp_path / "keras"
+    shutil.copytree(reference / "gpt2", folder, copy_function=shutil.copyfile)
+    with h5py.File(folder / "tf_model.h5", "r+") as file:
+        group = file["transformer"]
+        group.move("tfgpt2lm_head_model", prefix)
+        names = [
+            name.replace("tfgpt2lm_head_model", prefix) for name in group.attrs["weight_names"]
+        ]
+        group.attrs["weight_names"] = names
+    ids, logits = torch.tensor(expected["input_ids"]), torch.tensor(expected["logits"])
+    stock = AutoModelForCausalLM.from_pretrained(lmkiln.export(folder, out=tmp_path / "hf"))
+    torch.testing.assert_close(stock(ids).logits, logits, atol=3e-5, rtol=0)
+    torch.testing.assert_close(lmkiln.load(folder)._model(ids), logits, atol=3e-5, rtol=0)
+    (tmp_path / "ids.json").write_text(json.dumps(expected["input_ids"]))
+    scores = lmkiln.load(folder).evaluate(tmp_path / "ids.json")
+    assert scores["loss"] == pytest.approx(expected["cross_entropy"], abs=3e-5)
+
+
+def test_the_recipe_is_the_original_model(shared_data):
+    original = json.loads((shared_data / "gpt2_chinese/model_config_small.json").read_text())
+    ours = config_from_hf(read_recipe("gpt2-chinese", {}, {}).model.config, "the recipe")
+    assert ours == config_from_hf(original, "the original")
+
+
+def test_a_step_has_the_cross_entropy_of_the_rows_without_their_padding(
+    reference, small, tmp_path, column
+):
+    rows = [row["ids"] for row in tfrecord_loader(str(small / "tokenized.tfrecord"), None)]
+    options = {"from_": reference / "gpt2", "context": 32, "batch_size": len(rows), "dropout": 0}
+    run = lmkiln.pretrain(
+        small / "tokenized.tfrecord",
+        out=tmp_path / "run",
+        recipe="gpt2-chinese",
+        steps=1,
+        **options,
+    )
+    stock = AutoModelForCausalLM.from_pretrained(
+        lmkiln.export(reference / "gpt2", out=tmp_path / "hf")
+    )
+    ids = torch.stack([torch.tensor(row) for row in rows])
+    padding = ids.flip(1).cumsum(1).flip(1) == 0
+    assert padding.any()
+    loss = stock(ids, labels=ids.masked_fill(padding, -100)).loss.item()
+    assert column(run.path) == [pytest.approx(loss, abs=1e-5)]
+
+
+def test_the_scripts_train_then_generate(command, reference, small, tmp_path, column, capsys):
+    flags = {"n_ctx": 32, "batch_size": 8, "lr": 0.03, "epochs": 2, "steps_per_epoch": 30}
+    flags |= {"model_config": reference / "gpt2/config.json", "tfrecord_path": small / "*.tfrecord"}
+    command("compat", "gpt2-train", *(f"--{k}={v}" for k, v in flags.items()), cwd=tmp_path)
+    model = tmp_path / "model"
+    losses, rates = column(model), column(model, "lr")
+    assert (len(losses), rates[0], rates[5], rates[-1]) == pytest.approx((60, 0.005, 0.03, 1e-6))
+    assert losses[-1] < losses[0] / 2
+    assert any((tmp_path / "tensorboard_summary").glob("events.*"))
+    assert tomllib.loads((model / "config.toml").read_text())["optimizer"]["name"] == "radam"
+
+    # Past the context, and with the mended penalty, which is that of transformers.
+    pieces, stock = (
+        SentencePieceProcessor(str(small / "ch.model")),
+        AutoModelForCausalLM.from_pretrained(model),
+    )
+    ids = pieces.encode("丨The")
+    for _ in range(30):
+        logits = stock(torch.tensor([ids[-9:]])).logits[0, -1, :50].detach()
+        logits[ids] = torch.where(logits[ids] < 0, logits[ids] * 1.1, logits[ids] / 1.1)
+        ids.append(3 + int(logits[3:].argmax()))
+    paths = {"model_path": model, "spm_model_path": small / "ch.model"}
+    gpt2_chinese.generate(**paths, prefix="丨The", length=30, topk=1, n_ctx=10, samples=2)
+    assert capsys.readouterr().out == 2 * f"{pieces.decode(ids)}\n"

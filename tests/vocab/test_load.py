@@ -1,0 +1,124 @@
+"""Vocabularies of other tools. The expected ids are those tools' own."""
+
+import pickle
+
+import pytest
+from huggingface_hub import hf_hub_download
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoTokenizer
+
+from lmkiln import UserError
+from lmkiln.readers.passages import Passage
+from lmkiln.store.encoding import encoded
+from lmkiln.vocab.build import build_bpe, build_characters, build_words
+from lmkiln.vocab.extend import extended
+from lmkiln.vocab.load import load_vocabulary
+
+TEXT = "The kiln's unbelievably HOT, café 红楼梦 12345.\nNext line"
+
+
+@pytest.fixture
+def stock_ids(tmp_path):
+    """The ids that transformers gives once lmkiln has saved the vocabulary."""
+
+    def ids(vocabulary, text):
+        vocabulary.save(tmp_path / "saved")
+        stock = AutoTokenizer.from_pretrained(tmp_path / "saved")
+        assert len(stock) == len(vocabulary)
+        assert stock.pad_token_id is None or stock.pad_token_id in vocabulary.unsampled_ids
+        assert load_vocabulary(str(tmp_path / "saved")).encode(text) == vocabulary.encode(text)
+        return stock(text)["input_ids"]
+
+    return ids
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "boundary"),
+    [
+        ("distilbert/distilgpt2", None, 50256),
+        ("distilbert/distilgpt2", "tokenizer.json", 50256),
+        ("google-t5/t5-small", "tokenizer.json", 1),
+        ("google-bert/bert-base-uncased", "vocab.txt", 102),
+        ("google-bert/bert-base-cased", "vocab.txt", 102),
+    ],
+)
+def test_a_published_vocabulary_keeps_its_ids(hub, stock_ids, tmp_path, model, file, boundary):
+    if file:  # Alone, without the files that describe it.
+        with open(hf_hub_download(model, file), "rb") as stream:
+            (tmp_path / file).write_bytes(stream.read())
+    ours = load_vocabulary(str(tmp_path / file) if file else model)
+    theirs = AutoTokenizer.from_pretrained(model)
+    assert (
+        ours.encode(TEXT) == stock_ids(ours, TEXT) == theirs.encode(TEXT, add_special_tokens=False)
+    )
+    assert (len(ours), ours.boundary_id) == (len(theirs), boundary)
+    assert boundary not in ours.encode("a </s> b [SEP] c <|endoftext|>")
+
+
+def test_sentencepiece_keeps_its_ids_across_the_cuts_in_a_long_text(shared_data, stock_ids):
+    path = shared_data / "gpt2_chinese/ch.model"
+    ours, theirs = load_vocabulary(str(path)), SentencePieceProcessor(str(path))
+    assert ours.encode(TEXT) == stock_ids(ours, TEXT) == theirs.encode(TEXT)
+    assert (len(ours), ours.boundary_id, ours.unsampled_ids) == (50_000, 2, [0, 1])
+    text = "满纸荒唐言，一把辛酸泪。" * 4000
+    parts = [ids.tolist() for _, ids in encoded([(0, Passage(text, True))], ours)]
+    assert len(parts) > 2
+    assert [n for part in parts for n in part] == theirs.encode(text)
+
+
+def test_a_list_of_words_has_the_ids_of_its_lines(tmp_path, stock_ids, capsys):
+    (tmp_path / "words").write_bytes("007\r\n7\r\n\r\n红楼 \r\n7\r\nend".encode("utf-16"))
+    ours = load_vocabulary(str(tmp_path / "words"))
+    text = "007 7\nend 红楼 07"
+    assert ours.encode(text) == stock_ids(ours, text) == [0, 4, 5, 3, ours.unknown_id]
+    assert {ours.unknown_id, ours.boundary_id} == {6, 7}
+    assert "listed again, first '7' of line 2" in capsys.readouterr().err
+
+
+def test_the_characters_of_nano_gpt_load_but_no_code_runs(tmp_path, stock_ids):
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate("\n ab"))}))
+    ours = load_vocabulary(str(tmp_path / "meta.pkl"))
+    assert ours.encode("a b\n") == stock_ids(ours, "a b\n") == [2, 1, 3, 0]
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": {0: "a"}, "call": print}))
+    with pytest.raises(UserError, match="more than plain data"):
+        load_vocabulary(str(tmp_path / "meta.pkl"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", b'{"model": 3}', "cannot read the vocabulary"),
+        ("a.model", b"not a model", "SentencePiece"),
+        ("vocab.txt", b"\n", "holds no tokens"),
+        ("vocab", bytes(99), "not a tokenizer.json"),
+        ("missing.txt", None, "no such file"),
+    ],
+)
+def test_a_bad_vocabulary_is_named(tmp_path, name, content, message):
+    if content:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        load_vocabulary(str(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (build_characters(["a b"], None), ["梦", "é"]),
+        (build_words(["a b"], None, None), ["kiln", "café"]),
+        (build_bpe(["a b"], 258), ["<user>", "梦"]),
+    ],
+    ids=["char", "words", "bpe"],
+)
+def test_new_tokens_come_after_the_old(stock_ids, old, new):
+    grown, text = extended(old, ["a", *new, *new]), " ".join(["a", *new, "b"])
+    assert old.ids().items() <= grown.ids().items()
+    assert [grown.encode(token) for token in new] == [[len(old)], [len(old) + 1]]
+    assert grown.encode(text) == stock_ids(grown, text)
+    assert grown.decode(grown.encode(text)) == text
+
+
+def test_a_token_that_would_come_back_garbled_is_left_out(capsys):
+    grown = extended(build_bpe(["a b"], 258), ["café"])
+    assert grown.decode(grown.encode("café")) == "café"
+    assert "cannot be tokens" in capsys.readouterr().err
