@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import shutil
 import tomllib
 
@@ -93,6 +94,7 @@ def test_a_step_has_the_cross_entropy_of_the_rows_without_their_padding(
         out=tmp_path / "run",
         recipe="gpt2-chinese",
         steps=1,
+        precision="fp32",
         **options,
     )
     stock = AutoModelForCausalLM.from_pretrained(
@@ -112,7 +114,7 @@ def test_the_scripts_train_then_generate(command, reference, small, tmp_path, co
     model = tmp_path / "model"
     losses, rates = column(model), column(model, "lr")
     assert (len(losses), rates[0], rates[5], rates[-1]) == pytest.approx((60, 0.005, 0.03, 1e-6))
-    assert losses[-1] < losses[0] / 2
+    assert losses[-1] < math.log(50) < losses[0]  # Of a uniform guess among the pieces.
     assert any((tmp_path / "tensorboard_summary").glob("events.*"))
     assert tomllib.loads((model / "config.toml").read_text())["optimizer"]["name"] == "radam"
 

@@ -13,7 +13,8 @@ import lmkiln
 from lmkiln import UserError
 from lmkiln.vocab.build import build_bpe
 
-STILL = {"steps": 1, "lr": 1e-12, "batch_size": 1}  # A run that leaves the weights as they were.
+# A run that leaves the weights as they were.
+STILL = {"steps": 1, "lr": 1e-12, "batch_size": 1, "precision": "fp32"}
 
 
 def stock_loss(folder, ids):

@@ -34,7 +34,7 @@ def test_an_override_is_toml_or_a_bare_word(text, value):
         ({}, {"modle.layers": 2}, 'Did you mean "model.layers"'),
         ({}, {"train.lr": 0.1}, 'Did you mean "optimizer.lr"'),
         ({}, {"layers": 2}, 'Did you mean "model.layers"'),
-        ({}, {"optimizer.name": "sgd"}, "expected muon or adamw, not 'sgd'"),
+        ({}, {"optimizer.name": "sgd"}, "expected muon or adamw or radam, not 'sgd'"),
         ({}, {"optimizer.betas": [0.9]}, "expected two numbers"),
         ({}, {"train.compile": "yes"}, "expected true or false"),
         ({"steps": 0}, {}, "--steps: expected a whole number of 1 or more, not 0"),

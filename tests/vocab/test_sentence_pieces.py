@@ -115,7 +115,7 @@ def test_the_special_pieces_that_exist_are_named_and_registered():
 
 @pytest.mark.parametrize("model", [b"", b"{}", b"\n\x03abc", train("a b")[:999]], ids=len)
 def test_other_bytes_are_refused(model, capfd):
-    with pytest.raises(ValueError, match="not a sentencepiece model"):
+    with pytest.raises(ValueError, match="not a SentencePiece model"):
         convert(model)
     assert capfd.readouterr() == ("", "")
 

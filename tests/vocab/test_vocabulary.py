@@ -66,7 +66,7 @@ def test_truncation_and_padding_that_transformers_saved_are_not_applied(saved, t
     ]
 
 
-@pytest.mark.parametrize("separator", [None, "#", ", ", "|"])
+@pytest.mark.parametrize("separator", [None, "#", ", ", "*"])
 def test_words_stay_exact_and_never_become_a_special_token(tmp_path, separator):
     words = ["007", "7", "18446744073709551615", "红楼", "a.b"] + ["New York"] * bool(separator)
     join = (separator or " ").join

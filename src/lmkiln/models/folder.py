@@ -85,7 +85,12 @@ def stored_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         else:
             with safe_open(path, framework="pt") as stored:
                 yield from ((name, stored.get_tensor(name)) for name in stored.offset_keys())
-    except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path}: holds more than tensors, and lmkiln never runs pickled code. "
+            f"Save the model as {WEIGHTS}."
+        ) from error
+    except (OSError, SafetensorError, RuntimeError, EOFError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path}: cannot read the weights ({cause}).") from error
 

@@ -69,6 +69,8 @@ def choose_encoding(
             return f"{named}-be" if f"{named}-be" in likely[:1] else f"{named}-le"
         if by_pattern or len(likely) != 1:
             return named
+        if likely[0].startswith("utf-16") and not named.startswith("utf-"):
+            return likely[0]
         if likely == ["utf-8"]:
             return "utf-8" if _multibyte_characters(scan) >= _SURE_UTF_8 else named
         if decode(head, named) != decode(head, likely[0]):

@@ -22,7 +22,9 @@ def find_dialect(head: str, whole: bool, tabs: bool) -> Dialect:
         first = re.sub(r'"[^"]*"', "", head.lstrip("\n")).partition("\n")[0]
         possible = "\t" if tabs else ",;\t|"
         delimiters = "".join(mark for mark in possible if mark in first) or possible[0]
-    quotings: list[Dialect] = [{}, {"escapechar": "\\", "doublequote": False}]  # Then Spark's.
+    quotings: list[Dialect] = [{}]
+    if '\\"' in head:  # Spark's. Elsewhere it would accept wrong quotes, and drop them.
+        quotings.append({"escapechar": "\\", "doublequote": False})
     if "\t" in delimiters:
         quotings.append({"quoting": csv.QUOTE_NONE})
     best: tuple[int, Dialect] | None = None

@@ -36,7 +36,7 @@ def is_by_line(head: str) -> bool:
             return bool(_parse(first) is not None and rest.strip())
         except ValueError:
             return False
-    return not re.fullmatch(r"\{(.*[,\[{])?\s*", first) or rest.startswith("{")
+    return not re.fullmatch(r"\{(.*[,\[{])?\s*", first) or rest.lstrip("\n")[:1] in ("{", "")
 
 
 def read_jsonl(stream: TextIO, faults: Faults) -> Records:

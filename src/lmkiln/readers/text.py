@@ -18,8 +18,7 @@ def read_text(stream: TextIO, faults: Faults, documents: str) -> Iterator[Passag
     if documents == "file":
         yield from passages(blocks)
         return
-    # A long line comes in parts, of which only the last has the line end.
-    lines = (line for block in blocks for line in io.StringIO(block, newline="\n"))
+    lines = _lines(blocks)
     for line in lines:
         if line.endswith("\n") and (documents == "lines" or line.isspace()):
             yield from passages_of(line[:-1])
@@ -27,6 +26,18 @@ def read_text(stream: TextIO, faults: Faults, documents: str) -> Iterator[Passag
         for text, last in passages(_document(line, lines, documents)):
             assert isinstance(text, str)
             yield Passage(text.removesuffix("\n") if last else text, last)
+
+
+def _lines(blocks: Iterator[str]) -> Iterator[str]:
+    """A long line comes in parts. Only the last has the line end, or can be blank."""
+    indent = ""
+    for block in blocks:
+        for part in io.StringIO(indent + block, newline="\n"):
+            indent = part if part.isspace() and not part.endswith("\n") else ""
+            if not indent:
+                yield part
+    if indent:
+        yield indent
 
 
 def _document(first: str, lines: Iterator[str], documents: str) -> Iterator[str]:

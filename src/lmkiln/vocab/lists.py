@@ -22,10 +22,10 @@ def word_list(
     unknown = roles["unk_token"]
     tokenizer = Tokenizer(models.WordLevel(numbered(tokens), unk_token=unknown))
     gap = f"\\n|{_literal(separator)}" if separator else r"\s"
-    spelt = "|".join(map(_literal, special))
-    tokenizer.normalizer = normalizers.Replace(
-        Regex(f"(?:\\A|(?<={gap}))(?:{spelt})(?=\\z|{gap})"), unknown
-    )
+    if spelt := "|".join(_literal(t) for t in special if split_words(t, separator) == [t]):
+        tokenizer.normalizer = normalizers.Replace(
+            Regex(f"(?:\\A|(?<={gap}))(?:{spelt})(?=\\z|{gap})"), unknown
+        )
     if separator:
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(gap), "removed")
         # A line end goes before each word, and all but the first become the separator.

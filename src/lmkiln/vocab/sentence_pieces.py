@@ -26,7 +26,7 @@ def convert(model: bytes) -> tuple[Tokenizer, dict[str, str]]:
         original.LoadFromSerializedProto(model)
         proto = _Model.FromString(model)
     except Exception as error:  # The type depends on where parsing stops.
-        raise ValueError("not a sentencepiece model") from error
+        raise ValueError("not a SentencePiece model") from error
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     for reason, found in {
         "word models": trainer.model_type == _Trainer.WORD,

@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from lmkiln.errors import UserError
 from lmkiln.files import read_json, write_json, write_text
@@ -97,16 +96,19 @@ class Vocabulary:
 
         `after` are the ids before, which decide whether a space or a separator comes first.
         """
-        stream, waiting = DecodeStream(skip_special_tokens=False), []
-        for token in after:
-            stream.step(self._tokenizer, token)
+        before, waiting = list(after[-8:]), []
         for token in ids:
             waiting.append(token)
-            if text := stream.step(self._tokenizer, token):
-                waiting.clear()
+            if not (text := self._added_text(before, waiting)).endswith("\ufffd"):
                 yield text
+                before, waiting = waiting if text.strip() else before + waiting, []
         if waiting:
-            yield self.decode(waiting)
+            yield self._added_text(before, waiting)
+
+    def _added_text(self, before: list[int], ids: list[int]) -> str:
+        old, both = self.decode(before), self.decode(before + ids)
+        # A stray byte spoils the bytes before it, which have already been shown.
+        return both[len(old) :] if both.startswith(old) else self.decode(ids)
 
     def unknown_parts(self, text: str) -> list[str]:
         """The characters or words of `text` that become the unknown token."""
