@@ -18,6 +18,14 @@ from lmkiln.ops import hardware
 CPU = torch.device("cpu")
 Result = dict[str, float]
 
+_KEEPING_STATUS = """
+import pathlib, sys
+from lmkiln.cli.app import main
+status = pathlib.Path(sys.argv.pop(1))
+main()
+status.write_bytes(pathlib.Path("/proc/self/status").read_bytes())
+"""
+
 
 def run_python(*arguments: object, env: Mapping[str, str] | None = None) -> Result:
     """The JSON that a fresh process prints, with its whole time as `process_seconds`."""
@@ -32,6 +40,15 @@ def run_python(*arguments: object, env: Mapping[str, str] | None = None) -> Resu
     if process.returncode:
         sys.exit(process.stderr)
     return {**json.loads(process.stdout), "process_seconds": seconds}
+
+
+def run_command(*arguments: object, env: Mapping[str, str] | None = None) -> Result:
+    """Any command of lmkiln, with its `peak_memory_bytes`. Only Linux tells them."""
+    with tempfile.NamedTemporaryFile() as status:
+        result = run_python("-c", _KEEPING_STATUS, status.name, *arguments, env=env)
+        return result | {
+            "peak_memory_bytes": 1024 * int(status.read().split(b"VmHWM:")[1].split()[0])
+        }
 
 
 def run_lmkiln(
