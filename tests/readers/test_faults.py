@@ -181,3 +181,39 @@ def test_a_table_without_a_header_does_not_lose_its_first_row(read):
     with pytest.raises(UserError, match="--no-header"):
         read("a.csv", content)
     assert read("a.csv", content, header=False) == [LONG, LONG]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": "abc", "messages": [{"role": "user", "content": "Good morning to you"}]},
+        {"url": "a.org/b", "page": {"text": "Good morning to you"}},
+        {"title": "Dawn", "verses": ["Good morning", "to you"]},
+        {"source": "web", "tokens": [5, 6, 7, 8, 9]},
+        {"index": [0, 1], "data": [[1, "Good morning"], [2, "to you"]]},
+    ],
+)
+def test_a_label_beside_nested_content_is_not_taken_for_the_text(read, record):
+    with pytest.raises(UserError, match=f"not plain.*--text-field {list(record)[1]}"):
+        read("a.jsonl", lines(record, record))
+
+
+def test_a_record_without_fields_is_not_blamed_on_the_flag(read):
+    with pytest.raises(UserError, match=r'line 2: no "text" field in it\. --skip-bad'):
+        read("a.jsonl", lines({"text": "fine"}, {}))
+
+
+def test_a_table_with_escaped_quotes_keeps_its_other_backslashes(read):
+    rows = ["id,text", r'1,"He said \"hi\" to C:\\me"', r"2,$\alpha$ in C:\new"]
+    assert read("a.csv", "\n".join(rows)) == [r'He said "hi" to C:\me', r"$\alpha$ in C:\new"]
+
+
+def test_a_first_row_that_begins_with_an_id_is_not_lost_as_a_header(read):
+    with pytest.raises(UserError, match="--no-header"):
+        read("a.csv", "1,short one\n2,other thing\n")
+    assert read("a.csv", "0,1\n7,short one\n") == ["short one"]
+
+
+def test_saved_weights_are_not_taken_for_ids(read):
+    with pytest.raises(UserError, match="zip archive"):
+        read("pytorch_model.bin", b"PK\x03\x04" + bytes(60))

@@ -55,6 +55,9 @@ def _header(stream: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 def read_bin(stream: BinaryIO, faults: Faults) -> Arrays:
     """16-bit ids, or 32-bit ones where every second half is that of an id under 2**18."""
     head = stream.read(2**14)
+    if head.startswith(b"PK\x03\x04"):
+        faults.damage(0, "a zip archive, such as torch.save writes, not token ids. Leave it out.")
+        return iter(())
     if int.from_bytes(head[:4], "little") in _LLM_C_MAGIC:
         head = head[_LLM_C_HEADER:]
     halves = np.frombuffer(head, "<u2", len(head) // 4 * 2)

@@ -119,7 +119,7 @@ def _text_field(file: DataFile, reading: Reading) -> str | None:
             raise UserError(f'{place}: no "{name}" field {fields.advice(sample)}')
         return name
     name = fields.find_text_field(sample)
-    if file.dialect and file.header and any(map(_SENTENCE.match, [name] if name else sample[0])):
+    if file.dialect and file.header and _is_data(list(sample[0]), name):
         raise UserError(
             f"{file.path}: its first row looks like text, not like the names of columns. "
             "If it has no header, pass --no-header; otherwise name the column with --text-field."
@@ -127,6 +127,12 @@ def _text_field(file: DataFile, reading: Reading) -> str | None:
     if name is None:
         raise UserError(f"{place}: it is not plain which field is the text {fields.advice(sample)}")
     return name
+
+
+def _is_data(header: list[str], name: str | None) -> bool:
+    """A row's id gives it away too, unless the columns are numbered, as pandas may leave them."""
+    has_id = header[0].isdigit() and not all(map(str.isdigit, header))
+    return has_id or any(map(_SENTENCE.match, [name] if name else header))
 
 
 def sample_fields(file: DataFile) -> dict[int, Mapping[str, Any]]:

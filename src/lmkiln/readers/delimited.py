@@ -12,6 +12,7 @@ from lmkiln.readers.records import LARGEST_RECORD, TOO_LARGE, Faults, Records, b
 Dialect = dict[str, Any]  # Keywords of `csv.reader`.
 
 _EXCEL_HINT = re.compile(r"sep=(.)\n")
+_LONE_BACKSLASH = re.compile(r'(\\["\\])|(\\)')
 
 
 def find_dialect(head: str, whole: bool, tabs: bool) -> Dialect:
@@ -66,7 +67,8 @@ def _rows(stream: TextIO, dialect: Dialect) -> Iterator[tuple[int, list[str] | s
     """The first line of each row that is not empty, with its cells or what is wrong with it."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
     lines = _Lines(stream)
-    reader = csv.reader(lines, strict=True, **dialect)
+    source = map(_keep_backslashes, lines) if "escapechar" in dialect else lines
+    reader = csv.reader(source, strict=True, **dialect)
     while True:
         number, lines.row_length = lines.count + 1, 0
         try:
@@ -80,6 +82,11 @@ def _rows(stream: TextIO, dialect: Dialect) -> Iterator[tuple[int, list[str] | s
             continue
         if any(cell and not cell.isspace() for cell in row):
             yield number, row
+
+
+def _keep_backslashes(line: str) -> str:
+    """Spark escapes only quotes and backslashes, but `csv` would drop a backslash anywhere."""
+    return _LONE_BACKSLASH.sub(r"\1\2\2", line)
 
 
 class _Lines:

@@ -44,11 +44,13 @@ def find_text_field(sample: Sequence[Mapping[str, Any]]) -> str | None:
         found = [name for name in names if name.lower() in usual]
         if len(found) == 1 and (usual is _USUAL_NAMES[0] or not _outweighed(found[0], sizes)):
             return found[0]
+    nested = _nested_sizes(sample)  # Or the "id" beside a list of messages would be the text.
     if sizes:
         ((largest, size),) = sizes.most_common(1)
-        return largest if size >= _PLAIN_SHARE * sizes.total() else None
+        is_plain = size >= _PLAIN_SHARE * sizes.total() and size >= max(nested.values(), default=0)
+        return largest if is_plain else None
     rows = {name for record in sample for name, value in record.items() if _is_row_of_ids(value)}
-    return rows.pop() if len(rows) == 1 else None
+    return rows.pop() if len(rows) == 1 and not _outweighed(min(rows), nested) else None
 
 
 def _outweighed(name: str, sizes: Counter[str]) -> bool:
@@ -65,6 +67,20 @@ def _text_sizes(sample: Iterable[Mapping[str, Any]]) -> Counter[str]:
     return sizes
 
 
+def _nested_sizes(sample: Iterable[Mapping[str, Any]]) -> Counter[str]:
+    """The characters and ids within each field that is a list or an object."""
+    sizes = Counter[str]()
+    for record in sample:
+        waiting = [item for item in record.items() if not isinstance(item[1], str | bytes)]
+        while waiting:
+            name, value = waiting.pop()
+            if isinstance(value, str | bytes) or _is_row_of_ids(value):
+                sizes[name] += len(value)
+            elif isinstance(value, dict | list):
+                waiting += [(name, x) for x in (value.values() if type(value) is dict else value)]
+    return sizes
+
+
 def _is_row_of_ids(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "iu" and len(value) > 1
@@ -74,9 +90,11 @@ def _is_row_of_ids(value: Any) -> bool:
 def advice(sample: Sequence[Mapping[str, Any]], flag: str = "--text-field") -> str:
     """Ends a sentence about a field that is missing."""
     names = list(dict.fromkeys(name for record in sample for name in record))
-    likely = max(names, key=lambda name: len(str(sample[0].get(name, ""))), default="NAME")
+    if not names:  # Spark leaves a null out, and no other field would mend that.
+        return "in it."
+    likely = max(names, key=lambda name: len(str(sample[0].get(name, ""))))
     shown = ", ".join(name[:40] for name in names[:20]) + (", ..." if names[20:] else "")
-    return f"(found: {shown or 'none'}). Pass {flag} {shlex.quote(likely[:40])}."
+    return f"(found: {shown}). Pass {flag} {shlex.quote(likely[:40])}."
 
 
 def has_field(fields: Mapping[str, Any], name: str) -> bool:
@@ -111,7 +129,10 @@ def content(value: Any, name: str | None, encoding: str) -> str | Ids:
     what = kinds.get(type(value)) or repr(value)[:40]
     if name is None:
         raise FieldError(f"expected a string, or an object with a text field, not {what}.")
-    raise FieldError(f'"{name}" holds {what}, which is neither text nor a list of ids.')
+    reason = f'"{name}" holds {what}, which is neither text nor a list of ids.'
+    if isinstance(value, dict):
+        reason += f" To name a field within it, write {name}.FIELD."
+    raise FieldError(reason)
 
 
 def _ids(values: Any, least: int, most: int) -> Ids:
