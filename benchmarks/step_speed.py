@@ -18,10 +18,14 @@ import numpy as np
 from time_to_loss import NO_DROPOUT
 
 from lmkiln.models.families import config_from_hf
+from lmkiln.models.family import Lengths
 from lmkiln.ops.hardware import has_bf16
+from lmkiln.pipeline.costs import Work
 from lmkiln.readers.corpus import Corpus
-from lmkiln.store.prepare import build_vocabulary, tokenize
+from lmkiln.store.learning import build_vocabulary
+from lmkiln.store.prepare import tokenize
 from lmkiln.store.survey import Sources, survey
+from lmkiln.train.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,8 @@ def compare(shape: Shape, data: Path, rounds: int, folder: Path) -> None:
 
 def show(shape: Shape, results: dict[str, list[harness.Result]], limit: float) -> None:
     tokens = shape.rows * shape.context
-    flops = tokens * config_from_hf(shape.config, "the shape").flops_a_token
+    config, backend = config_from_hf(shape.config, "the shape"), Backend.choose("cpu")
+    flops = shape.rows * Work(config, Lengths(0, shape.context), backend).flops
     seconds = {name: harness.median(runs, "step_seconds") for name, runs in results.items()}
     defaults, best, *_ = seconds.values()
     print(

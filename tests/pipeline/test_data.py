@@ -165,8 +165,8 @@ def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, tmp_p
 
 
 def test_a_changed_file_is_hashed_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmkiln.store.cache._WORTH_REMEMBERING", 0)
-    monkeypatch.setattr("lmkiln.store.cache._SETTLED_SECONDS", -1)
+    monkeypatch.setattr("lmkiln.cache._WORTH_REMEMBERING", 0)
+    monkeypatch.setattr("lmkiln.cache._SETTLED_SECONDS", -1)
     for number, text in enumerate(["abcd", "abcde"]):
         (tmp_path / "a.txt").write_text(text * 100)
         result = lmkiln.prepare(tmp_path / "a.txt", out=tmp_path / f"{number}", vocab="char")

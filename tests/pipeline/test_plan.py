@@ -34,7 +34,7 @@ def plan(corpus=10**10, held=10**5, overrides=None, **flags):
 
 
 def weights(planned):
-    return planned.config.layers * planned.config.block_weights
+    return planned.config.hidden_weights
 
 
 @pytest.mark.parametrize("budget", [1, 1e3, 307_200, 10**7, 10**10])

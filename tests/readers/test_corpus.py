@@ -155,6 +155,7 @@ def test_lines_and_paragraphs_do_not_depend_on_where_blocks_end(read, lines, blo
     paragraphs = "\n".join(line if line.strip() else "\0" for line in text.split("\n")).split("\0")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lmkiln.readers.text._BLOCK", block)
+        patch.setattr("lmkiln.readers.text._LONGEST_WHOLE_LINE", block)
         by_line, by_paragraph = (read("a.txt", text, documents=d) for d in ("lines", "paragraphs"))
     assert by_line == [line for line in text.split("\n") if line.strip()]
     assert by_paragraph == [part.strip("\n") for part in paragraphs if part.strip()]

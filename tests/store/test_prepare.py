@@ -7,7 +7,8 @@ from tokenizers import Tokenizer
 
 from lmkiln import UserError
 from lmkiln.readers.corpus import Corpus
-from lmkiln.store.prepare import build_vocabulary, tokenize
+from lmkiln.store.learning import build_vocabulary
+from lmkiln.store.prepare import tokenize
 from lmkiln.store.survey import Sources, survey
 
 

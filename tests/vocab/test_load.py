@@ -11,7 +11,7 @@ from lmkiln import UserError
 from lmkiln.readers.passages import Passage
 from lmkiln.store.encoding import encoded
 from lmkiln.vocab.build import build_bpe, build_characters, build_words
-from lmkiln.vocab.extend import extended
+from lmkiln.vocab.extend import with_tokens
 from lmkiln.vocab.load import load_vocabulary
 
 TEXT = "The kiln's unbelievably HOT, café 红楼梦 12345.\nNext line"
@@ -105,20 +105,35 @@ def test_a_bad_vocabulary_is_named(tmp_path, name, content, message):
     ("old", "new"),
     [
         (build_characters(["a b"], None), ["梦", "é"]),
-        (build_words(["a b"], None, None), ["kiln", "café"]),
+        (build_words([["a", "b"]], None, None), ["kiln", "café"]),
         (build_bpe(["a b"], 258), ["<user>", "梦"]),
     ],
     ids=["char", "words", "bpe"],
 )
 def test_new_tokens_come_after_the_old(stock_ids, old, new):
-    grown, text = extended(old, ["a", *new, *new]), " ".join(["a", *new, "b"])
-    assert old.ids().items() <= grown.ids().items()
+    grown, text = with_tokens(old, ["a", *new, *new]), " ".join(["a", *new, "b"])
+    assert grown.begins_with(old)
     assert [grown.encode(token) for token in new] == [[len(old)], [len(old) + 1]]
     assert grown.encode(text) == stock_ids(grown, text)
     assert grown.decode(grown.encode(text)) == text
 
 
-def test_a_token_that_would_come_back_garbled_is_left_out(capsys):
-    grown = extended(build_bpe(["a b"], 258), ["café"])
-    assert grown.decode(grown.encode("café")) == "café"
-    assert "cannot be tokens" in capsys.readouterr().err
+def test_a_token_that_would_come_back_garbled_is_refused():
+    with pytest.raises(UserError, match="'café': this vocabulary would not give it back"):
+        with_tokens(build_bpe(["a b"], 258), ["café"])
+
+
+def test_tokens_added_to_sentence_pieces_bring_no_spaces(shared_data, stock_ids):
+    old, text = load_vocabulary(str(shared_data / "gpt2_chinese/ch.model")), "我说刘皇叔啊你好𠀀 a"
+    grown = with_tokens(old, ["刘皇叔啊", "𠀀", "我", "，"])
+    ids = grown.encode(text)
+    assert len(grown) == len(old) + 2
+    assert grown.begins_with(old)
+    assert {len(old), len(old) + 1} <= set(ids)
+    assert grown.decode(ids) == text
+    assert ids == stock_ids(grown, text)
+
+
+def test_marks_do_not_turn_a_list_of_characters_into_words(tmp_path):
+    (tmp_path / "a.txt").write_text("[PAD]\n[unused1]\n[UNK]\n你\n好\n", encoding="utf-8")
+    assert load_vocabulary(str(tmp_path / "a.txt")).encode("你好吗") == [3, 4, 2]

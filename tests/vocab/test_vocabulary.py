@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from lmkiln import UserError
 from lmkiln.vocab.build import build_bpe, build_characters, build_unigram, build_words
-from lmkiln.vocab.vocabulary import Vocabulary
+from lmkiln.vocab.load import saved_vocabulary
 
 TEXT = "The kiln's  hot .\r\n\t红楼梦，🙂 é e\u0301 \0 <|endoftext|> <|unk|> <|pad|>\n"
 known_text = st.lists(st.sampled_from([*TEXT, "<|endoftext|>", " kiln"])).map("".join)
@@ -17,7 +17,7 @@ def saved(request, tmp_path_factory):
     built = build([TEXT], 300)
     folder = tmp_path_factory.mktemp("vocabulary")
     built.save(folder)
-    return built, Vocabulary.load(folder), AutoTokenizer.from_pretrained(folder)
+    return built, saved_vocabulary(folder), AutoTokenizer.from_pretrained(folder)
 
 
 @given(known_text)
@@ -61,7 +61,7 @@ def test_truncation_and_padding_that_transformers_saved_are_not_applied(saved, t
     stock = AutoTokenizer.from_pretrained(tmp_path)
     stock(TEXT, truncation=True, padding="max_length", max_length=5)
     stock.save_pretrained(tmp_path)
-    assert [Vocabulary.load(tmp_path).encode(x) for x in (TEXT, "e")] == [
+    assert [saved_vocabulary(tmp_path).encode(x) for x in (TEXT, "e")] == [
         saved[0].encode(x) for x in (TEXT, "e")
     ]
 
@@ -70,7 +70,7 @@ def test_truncation_and_padding_that_transformers_saved_are_not_applied(saved, t
 def test_words_stay_exact_and_never_become_a_special_token(tmp_path, separator):
     words = ["007", "7", "18446744073709551615", "红楼", "a.b"] + ["New York"] * bool(separator)
     join = (separator or " ").join
-    built = build_words([join([*words, "<|endoftext|>"])], None, separator)
+    built = build_words([[*words, "<|endoftext|>"]], None, separator)
     built.save(tmp_path)
     stock, ids = AutoTokenizer.from_pretrained(tmp_path), built.encode(join(words))
     assert len(built) == len(set(ids)) + 3 == len(words) + 3
@@ -78,4 +78,4 @@ def test_words_stay_exact_and_never_become_a_special_token(tmp_path, separator):
     assert "".join(built.decode_stream(ids[2:], after=ids[:2])) == join(["", *words[2:]])
     odd = join(["<|endoftext|>", "<|pad|>", "07"]) + "\n7"
     expected = [built.unknown_id] * 3 + [ids[1]]
-    assert Vocabulary.load(tmp_path).encode(odd) == stock(odd)["input_ids"] == expected
+    assert saved_vocabulary(tmp_path).encode(odd) == stock(odd)["input_ids"] == expected

@@ -25,16 +25,17 @@ app = App(
 app.command(training.demo, sort_key=0)
 app.command(training.train, sort_key=1)
 app.command(using.generate, sort_key=2)
-app.command(using.evaluate, name="eval", sort_key=3)
-app.command(data.inspect, sort_key=4)
-app.command(data.prepare, sort_key=5)
-app.command(using.export, sort_key=6)
+app.command(using.predict, sort_key=3)
+app.command(using.evaluate, name="eval", sort_key=4)
+app.command(data.inspect, sort_key=5)
+app.command(data.prepare, sort_key=6)
+app.command(using.export, sort_key=7)
 
 compat = App(
     name="compat",
     help="The scripts of the Chinese GPT-2, flag for flag.",
     default_parameter=Parameter(name_transform=lambda name: name),
-    sort_key=7,
+    sort_key=99,
 )
 compat.command(gpt2_chinese.prepare, name="gpt2-prepare", sort_key=0)
 compat.command(gpt2_chinese.train, name="gpt2-train", sort_key=1)

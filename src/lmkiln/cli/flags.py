@@ -12,8 +12,15 @@ Device = Annotated[str, Parameter(help="auto, cpu, cuda or mps.")]
 Data = Annotated[list[str], Parameter(help="Files, folders and globs.")]
 Model = Annotated[str, Parameter(help="A run folder, a model folder, a checkpoint or a Hub name.")]
 OtherVocab = Annotated[
-    str | None, Parameter(help="A vocabulary to use. By default the one saved with the model.")
+    list[str] | None,
+    Parameter(help="A vocabulary, or each file of words in turn. By default the model's own."),
 ]
+Beams = Annotated[int, Parameter(help="For rows: the width of the search. 1 is greedy.")]
+MostTokens = Annotated[
+    int | None,
+    Parameter(help="For rows: the longest output. By default twice the longest trained on."),
+]
+ExcludeInput = Annotated[bool, Parameter(help="Leave the words of the input out of a ranking.")]
 Set = Annotated[
     list[str] | None, Parameter(help="Any other setting, as section.key=value. May be repeated.")
 ]
@@ -28,6 +35,10 @@ class Reading:
     ----------
     text_field
         The field of a record that holds its document. By default the one that plainly does.
+    input_field
+        For rows: the field of the input. By default input.
+    output_field
+        For rows: the field of the output. By default output.
     encoding
         NAME, or PATTERN=NAME for some files. May be repeated. By default it is found.
     documents
@@ -41,6 +52,8 @@ class Reading:
     """
 
     text_field: str | None = None
+    input_field: str | None = None
+    output_field: str | None = None
     encoding: list[str] | None = None
     documents: str | None = None
     format: str | None = None
@@ -62,11 +75,12 @@ class Preparing:
     val
         Validation data. By default a part of DATA is held out.
     vocab
-        bpe (the default), char, unigram or words to build one; a path or a Hub name to load one.
+        bpe, char, unigram or words to build one; a path, a glob or a Hub name to load one. Repeat
+        it for files of words in an order of your own. By default bpe, and words for rows.
     vocab_size
         The most tokens in the vocabulary. By default it suits the model.
     separator
-        What stands between words. By default white space.
+        What stands between words. By default white space; in rows, it is found.
     add_tokens
         Texts that each become one more token.
     deduplicate
@@ -77,7 +91,7 @@ class Preparing:
 
     # Otherwise `--val held/*.txt` would train on all of those files but the first.
     val: Annotated[list[str] | None, Parameter(consume_multiple=1)] = None
-    vocab: str | None = None
+    vocab: list[str] | None = None
     vocab_size: int | None = None
     separator: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     add_tokens: Annotated[list[str] | None, Parameter(consume_multiple=1)] = None

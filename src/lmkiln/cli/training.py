@@ -57,7 +57,7 @@ def train(
     out
         The run folder. The same command again resumes the run there.
     recipe
-        A built-in recipe, or a TOML file.
+        causal, seq2seq, span, gpt2-chinese, t5-words, or a TOML file.
     steps
         The budget, in optimizer steps.
     epochs
@@ -69,16 +69,16 @@ def train(
     from_
         A model to continue: a run folder, a model folder, a checkpoint or a Hub name.
     model_config
-        A Hugging Face config.json, of Qwen3, Llama or GPT-2, to take the architecture from.
+        A Hugging Face config.json, of Qwen3, Llama, GPT-2 or T5, to take the architecture from.
     context
-        Tokens a row. By default it suits the budget.
+        Tokens a row. By default it suits the budget; an input or output may have 512.
     batch_size
         Rows a step. By default it suits the budget.
     lr
         The peak learning rate. By default 0.02 for Muon, and 0.4 / width for AdamW;
         with --from, a tenth of that.
     dropout
-        By default 0, or that of --model-config.
+        By default that of --model-config; else 0, or for T5 what suits the epochs.
     seed
         Decides the first weights and the order of examples. By default 0.
     precision

@@ -1,7 +1,7 @@
 """The subcommands that use a model. Signatures are the flags and docstrings are the help."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -26,7 +26,7 @@ def generate(
     device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
-    """Continue a text, up to the end of a document.
+    """Continue a text, up to the end of a document. A T5 gives its greedy output for the prompt.
 
     Parameters
     ----------
@@ -53,20 +53,74 @@ def generate(
         show(generation)
 
 
+def predict(
+    model: flags.Model,
+    data: flags.Data,
+    /,
+    *,
+    beams: flags.Beams = 1,
+    max_tokens: flags.MostTokens = None,
+    top_k: int | None = None,
+    exclude_input: flags.ExcludeInput = False,
+    key_field: str | None = None,
+    vocab: flags.OtherVocab = None,
+    reading: flags.Reading = flags.READING,
+    device: flags.Device = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Print a line for each row: the output for its input, or the likeliest words.
+
+    Parameters
+    ----------
+    top_k
+        Give this many words that are likeliest to come first, with their probabilities.
+    key_field
+        A field to copy from each row to its result.
+    """
+    results = lmkiln.load(model, vocab=vocab, device=device).predict(
+        data,
+        beams=beams,
+        max_tokens=max_tokens,
+        top_k=top_k,
+        exclude_input=exclude_input,
+        key_field=key_field,
+        **reading.keywords(),
+    )
+    for result in results:
+        if json:
+            flags.print_json(result)
+            continue
+        cells = [str(result[key_field])] if key_field else []
+        cells += (
+            [f"{x['word']} {x['score']:.4g}" for x in result["top"]]
+            if top_k
+            else [result["output"]]
+        )
+        show(["\t".join(cell.replace("\t", "\\t").replace("\n", "\\n") for cell in cells)])
+
+
 def evaluate(
     model: flags.Model,
     data: flags.Data,
     /,
     *,
+    beams: flags.Beams = 1,
+    max_tokens: flags.MostTokens = None,
+    exclude_input: flags.ExcludeInput = False,
     vocab: flags.OtherVocab = None,
     reading: flags.Reading = flags.READING,
     set: flags.Set = None,
     device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
-    """Score every token of some text once: loss and bits per byte."""
+    """Score text by loss and bits per byte; or rows by exact match, BLEU, hit@10 and NDCG@10."""
     loaded = lmkiln.load(model, vocab=vocab, device=device)
-    scores = loaded.evaluate(data, set=flags.overrides(set), **reading.keywords())
+    search: dict[str, Any] = {
+        "beams": beams,
+        "max_tokens": max_tokens,
+        "exclude_input": exclude_input,
+    }
+    scores = loaded.evaluate(data, set=flags.overrides(set), **search | reading.keywords())
     if json:
         flags.print_json(scores)
         return

@@ -1,12 +1,15 @@
 """The three scripts of Decoders-Chinese-TF2.0. The keywords are their flags and defaults."""
 
+import functools
 import itertools
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ParamSpec
 
 import numpy as np
 
@@ -38,6 +41,29 @@ def _check(**numbers: int) -> None:
     settings.decode(_Numbers, numbers, where=lambda key: f"--{key}")
 
 
+Flags = ParamSpec("Flags")
+
+
+def _in_own_flags(**names: str) -> Callable[[Callable[Flags, None]], Callable[Flags, None]]:
+    """Errors name the engine's flags. `names` are the script's own for them."""
+
+    def translate(command: Callable[Flags, None]) -> Callable[Flags, None]:
+        @functools.wraps(command)
+        def translated(*arguments: Flags.args, **keywords: Flags.kwargs) -> None:
+            try:
+                command(*arguments, **keywords)
+            except UserError as error:
+                message = re.sub(r" --skip-bad [^.]*\.", "", str(error))
+                for ours, theirs in names.items():
+                    message = re.sub(rf"{settings.flag(ours)}(?![\w-])", f"--{theirs}", message)
+                raise UserError(message) from error
+
+        return translated
+
+    return translate
+
+
+@_in_own_flags()
 def prepare(
     *,
     spm_model_path: Path = _SPM_MODEL,
@@ -83,6 +109,8 @@ def prepare(
         pieces = SentencePieceProcessor(model_proto=spm_model_path.read_bytes())
     except RuntimeError as error:
         raise UserError(f"{spm_model_path}: not a SentencePiece model.") from error
+    if pad >= len(pieces):
+        raise UserError(f"--pad {pad}: {spm_model_path} has only {len(pieces):,} pieces.")
     corpus = Corpus(tuple(find_files(raw_data_path)), Reading(format="jsonl", text_field="0"))
     articles = (f"{_MARKER}{text}{_MARKER}" for text in corpus.texts())
     kept = (article for article in articles if len(article) > min_length)
@@ -115,6 +143,14 @@ def prepare(
         warn(f"To leave this padding out of the loss, pass --pad {pad} to gpt2-train too.")
 
 
+@_in_own_flags(
+    out="output_dir",
+    vocab="spm_model_path",
+    save_every="save_interval",
+    context="n_ctx",
+    from_="pretrained_model",
+    model_config="model_config",
+)
 def train(
     *,
     n_ctx: int = 512,
@@ -169,6 +205,11 @@ def train(
     from lmkiln.pipeline.run_folder import RunFolder
 
     _check(n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size)
+    if pretrained_model and Path(pretrained_model).resolve() == output_dir.resolve():
+        raise UserError(
+            f"--output_dir {output_dir}: that is the model to start from. Choose another; or, to "
+            "train that run for longer, leave --pretrained_model out and raise --epochs."
+        )
     built_in = model_config == _MODEL_CONFIG and not model_config.exists()
     gpus = 0 if "WORLD_SIZE" in os.environ else min(torch.cuda.device_count(), batch_size)
     flags = {
@@ -186,6 +227,14 @@ def train(
     run_recipe(recipe, tfrecord_path, None, RunFolder(output_dir, output_dir, writer_dir))
 
 
+@_in_own_flags(
+    vocab="spm_model_path",
+    top_k="topk",
+    top_p="topp",
+    max_tokens="length",
+    prompt="prefix",
+    repetition_penalty="repetition_penalty",
+)
 def generate(
     *,
     device: str = "0",

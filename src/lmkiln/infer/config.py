@@ -15,3 +15,11 @@ class Sampling:
     seed: Natural | None = None
     window: Count | None = None  # If set, each token follows from just this many before it.
     stops: bool = True  # Whether the end of a document may be picked, which ends the text.
+
+
+@dataclass(frozen=True)
+class Search:
+    beams: Count = 1
+    max_tokens: Count | None = None
+    top_k: Count | None = None
+    exclude_input: bool = False

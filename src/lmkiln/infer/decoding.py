@@ -42,9 +42,9 @@ def continuation(
         if not logits.isfinite().all():
             raise UserError("The model gives NaN or infinite logits: its training has diverged.")
         logits[barred] = -torch.inf
-        token = int(
-            torch.multinomial(probabilities(logits, seen, sampling), 1, generator=generator)
-        )
+        ends = probabilities(logits, seen, sampling).cumsum(0)  # multinomial stops at 2**24 ids.
+        place = torch.rand((), dtype=ends.dtype, generator=generator) * ends[-1]
+        token = int(torch.searchsorted(ends, place, right=True))
         if token == vocabulary.boundary_id:
             return
         yield token

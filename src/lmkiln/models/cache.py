@@ -17,4 +17,14 @@ class LayerCache:
         start, self.length = self.length, self.length + k.size(2)
         keys[:, :, start : self.length] = k
         values[:, :, start : self.length] = v
+        return self.held()
+
+    def held(self) -> tuple[Tensor, Tensor]:
+        keys, values = self._buffers
         return keys[:, :, : self.length], values[:, :, : self.length]
+
+    def select(self, rows: Tensor) -> None:
+        """The batch becomes those `rows` of it."""
+        k, v = (x[rows] for x in self.held())
+        self._buffers, self.length = [], 0
+        self.extend(k, v)

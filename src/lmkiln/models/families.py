@@ -5,27 +5,29 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lmkiln.errors import UserError, suggest
-from lmkiln.models.causal import CausalConfig, CausalModel
+from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.models.gpt2 import GPT2, GPT2Config
 from lmkiln.models.llama import LlamaConfig
 from lmkiln.models.qwen3 import Qwen3, Qwen3Config
+from lmkiln.models.t5 import T5, T5Config
 from lmkiln.settings import check, encode
 
-_MODELS: dict[type[CausalConfig], Callable[[Any], CausalModel]] = {
+_MODELS: dict[type[ModelConfig], Callable[[Any], TokenModel]] = {
     Qwen3Config: Qwen3,
     LlamaConfig: Qwen3,
     GPT2Config: GPT2,
+    T5Config: T5,
 }
 FAMILIES = {config.model_type: config for config in _MODELS}
 LONGEST_IMPLIED_CONTEXT = 2048  # A config.json that allows more says what may be, not what to do.
 
 
-def build_model(config: CausalConfig) -> CausalModel:
+def build_model(config: ModelConfig) -> TokenModel:
     """A model whose weights are yet to be initialised or loaded."""
     return _MODELS[type(config)](config)
 
 
-def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[CausalConfig], dict[str, Any]]:
+def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[ModelConfig], dict[str, Any]]:
     """The family that a config.json names, and the fields that it sets, checked."""
     model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else None)  # Old files name none.
     if not isinstance(model_type, str) or model_type not in FAMILIES:
@@ -43,7 +45,7 @@ def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[CausalConfi
     return family, check(family, fields, lambda field: f"{source}, {family.hf_names[field]}")
 
 
-def config_from_hf(hf: Mapping[str, Any], source: str) -> CausalConfig:
+def config_from_hf(hf: Mapping[str, Any], source: str) -> ModelConfig:
     family, fields = fields_from_hf(hf, source)
     fields = family.implied(fields) | fields
     if "positions" in fields:
@@ -54,7 +56,7 @@ def config_from_hf(hf: Mapping[str, Any], source: str) -> CausalConfig:
     return family(**fields)
 
 
-def config_to_hf(config: CausalConfig) -> dict[str, Any]:
+def config_to_hf(config: ModelConfig) -> dict[str, Any]:
     return {
         "model_type": config.model_type,
         "architectures": [config.architecture],

@@ -1,32 +1,42 @@
 """A model as a Hugging Face folder: config.json, model.safetensors and the tokenizer's files."""
 
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json, write_json
 from lmkiln.models import keras
-from lmkiln.models.causal import CausalModel
 from lmkiln.models.families import config_to_hf
-from lmkiln.ops.tensor_files import write_tensors
+from lmkiln.models.family import TokenModel
+from lmkiln.models.t5 import T5Config
+from lmkiln.ops.tensor_files import StoredTensor, are_equal, copy_rows, read_tensors, write_tensors
 from lmkiln.vocab.vocabulary import Vocabulary
 
 FORMAT = 1
 CONFIG, WEIGHTS, SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = WEIGHTS, SHARDS, "pytorch_model.bin", "tf_model.h5"  # The first there is read.
 
-_NOT_WEIGHTS = ".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"  # In older files.
+# Older files have constants, second names of T5's embedding, and a table that T5 never reads.
+_NOT_WEIGHTS = re.compile(
+    r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)|(en|de)coder\.embed_tokens\.weight"
+    r"|.*\.EncDecAttention\.relative_attention_bias\.weight"
+)
+
+Stored = Mapping[str, StoredTensor | Tensor]
 
 
 def save_model(
     folder: Path,
-    model: CausalModel,
+    model: TokenModel,
     vocabulary: Vocabulary,
     weights: Mapping[str, Tensor] | None = None,
 ) -> None:
@@ -41,12 +51,20 @@ def save_model(
         "pad_token_id": vocabulary.padding_id,
     }
     config = config_to_hf(model.config) | token_ids | {"dtype": "float32", "lmkiln_format": FORMAT}
+    unreal = [n for n in (vocabulary.padding_id, vocabulary.unknown_id) if n is not None]
+    generation = token_ids | {"suppress_tokens": unreal or None}
+    if is_t5 := isinstance(model.config, T5Config):
+        start = {"decoder_start_token_id": model.config.start_id, "bos_token_id": None}
+        config, generation = config | start | {"is_encoder_decoder": True}, generation | start
+        # transformers takes this key for whether to scale, and the tensors for whether to tie.
+        config["tie_word_embeddings"] = model.config.scaled
 
     def write(place: Path) -> None:
         with atomic(place / WEIGHTS) as draft:
             write_tensors(draft, views)
         if not (place / CONFIG).exists():  # It comes last: with it, the folder is a model.
-            vocabulary.save(place)
+            vocabulary.save(place, appends_end=is_t5)
+            write_json(place / "generation_config.json", generation)
             write_json(place / CONFIG, config)
 
     if folder.exists():
@@ -71,20 +89,18 @@ def shard_names(index: Path) -> list[str]:
     return sorted({Path(str(name)).name for name in places.values()})
 
 
-def stored_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """Those of one of `WEIGHT_FILES`, one at a time."""
+def stored_tensors(path: Path) -> Stored:
+    """Those of one of `WEIGHT_FILES`."""
     if path.name == SHARDS:
-        for name in shard_names(path):
-            yield from stored_tensors(path.with_name(name))
-        return
+        shards = (stored_tensors(path.with_name(name)) for name in shard_names(path))
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
     try:
         if path.suffix == ".h5":
-            yield from keras.gpt2_tensors(path)
-        elif path.suffix == ".bin":  # With weights_only, the file can run no code.
-            yield from torch.load(path, map_location="cpu", weights_only=True).items()
-        else:
-            with safe_open(path, framework="pt") as stored:
-                yield from ((name, stored.get_tensor(name)) for name in stored.offset_keys())
+            return dict(keras.gpt2_tensors(path))
+        if path.suffix == ".bin":  # With weights_only, the file can run no code.
+            mapped = zipfile.is_zipfile(path)
+            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=mapped))
+        return read_tensors(path)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path}: holds more than tensors, and lmkiln never runs pickled code. "
@@ -95,24 +111,35 @@ def stored_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         raise UserError(f"{path}: cannot read the weights ({cause}).") from error
 
 
-def load_weights(
-    model: CausalModel, tensors: Iterable[tuple[str, Tensor]], rows: int, source: Path
-) -> None:
+def as_stored(config: T5Config, tensors: Stored) -> T5Config:
+    """`transformers` saves every T5 as tied, so only the tensors tell."""
+    if "shared.weight" not in tensors:
+        return config
+    head = tensors.get("lm_head.weight")
+    return replace(config, tied=head is None or are_equal(head, tensors["shared.weight"]))
+
+
+def load_weights(model: TokenModel, tensors: Stored, rows: int, source: Path) -> None:
     """The stored token tables have `rows`. Any further rows of the model's are left as they are."""
-    state, tables = model.state_dict(), model.token_tables()
-    views = model.hf_views({k: v[:rows] if k in tables else v for k, v in state.items()})
+    views = model.hf_views(first_rows(model, rows))
     prefix = next(iter(views)).partition(".")[0]  # A model saved without its head lacks this.
     missing, head = set(views), None
-    for stored, tensor in tensors:
+    for stored, tensor in tensors.items():
         name = stored if stored in views else f"{prefix}.{stored}"
         if name in views and views[name].shape == tensor.shape:
-            views[name].copy_(tensor)
+            copy_rows(views[name], tensor)
             missing.discard(name)
         elif stored == "lm_head.weight" and model.config.tied:
             head = tensor
-        elif not stored.endswith(_NOT_WEIGHTS):
+        elif not _NOT_WEIGHTS.fullmatch(stored):
             raise UserError(f"{source}: {stored} does not match config.json.")
     if missing:
         raise UserError(f"{source}: {min(missing)} is missing, so it does not match config.json.")
-    if head is not None and not torch.equal(head.float(), model.head.weight[:rows]):
+    if head is not None and not are_equal(head, model.head.weight[:rows]):
         raise UserError(f"{source}: lm_head.weight is not tied, so it does not match config.json.")
+
+
+def first_rows(model: TokenModel, rows: int) -> dict[str, Tensor]:
+    """The state dict, with only so many rows of each token table."""
+    tables = model.token_tables()
+    return {name: x[:rows] if name in tables else x for name, x in model.state_dict().items()}

@@ -12,8 +12,6 @@ from lmkiln.models.causal import CausalConfig, CausalModel
 from lmkiln.ops.activation import gelu
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.compilation import Compilable
-from lmkiln.ops.embedding import embed
-from lmkiln.ops.loss import OutputLayer
 from lmkiln.settings import BelowOne, Count, Positive
 
 
@@ -38,6 +36,7 @@ class GPT2Config(CausalConfig):
         "embedding_dropout": "embd_pdrop",
         "init": "initialisation",
         "isolate_documents": "isolate_documents",
+        "table_type": "token_table_type",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "scale_attn_weights": True,
@@ -61,8 +60,8 @@ class GPT2Config(CausalConfig):
             raise UserError(f"A width of {self.width} does not divide into {self.heads} heads.")
 
     @property
-    def block_weights(self) -> int:
-        return self.width * (4 * self.width + 2 * self.inner_width)
+    def hidden_weights(self) -> int:
+        return self.layers * self.width * (4 * self.width + 2 * self.inner_width)
 
 
 class Block(Compilable):
@@ -106,21 +105,16 @@ class GPT2(CausalModel):
     config: GPT2Config
 
     def __init__(self, config: GPT2Config) -> None:
-        super().__init__()
-        self.config = config
-        self.embedding = nn.Embedding(config.vocab_size, config.width)
+        super().__init__(config)
         self.positions = nn.Embedding(config.positions, config.width)
         self.dropout = nn.Dropout(config.embedding_dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, config.norm_eps)
-        self.head = OutputLayer(config.width, config.vocab_size)
-        if config.tied:
-            self.head.weight = self.embedding.weight
 
     def hidden_states(
         self, ids: Tensor, places: Tensor, unseen: Tensor | None, cache: Sequence[LayerCache | None]
     ) -> Tensor:
-        x = embed(ids, self.embedding.weight, self.config.tied)  # [B, T, W]
+        x = self.embedding(ids)  # [B, T, W]
         x = self.dropout(x + self.positions(places))
         for block, layer_cache in zip(self.blocks, cache, strict=True):
             x = block(x, unseen, layer_cache)
@@ -142,7 +136,7 @@ class GPT2(CausalModel):
             elif weight.ndim == 2:
                 nn.init.normal_(weight, std=std)
 
-    def hf_views(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         views = {
             "transformer.wte.weight": state["embedding.weight"],
             "transformer.wpe.weight": state["positions.weight"],

@@ -13,10 +13,9 @@ from lmkiln.models.cache import LayerCache
 from lmkiln.models.causal import CausalConfig, CausalModel
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.compilation import Compilable
-from lmkiln.ops.embedding import embed
 from lmkiln.ops.hardware import matmul_dtype
-from lmkiln.ops.loss import OutputLayer
-from lmkiln.ops.norm import rms_norm, rotate, rotation
+from lmkiln.ops.norm import RMSNorm, rotate, rotation
+from lmkiln.ops.tables import fill_normal
 from lmkiln.settings import BelowOne, Count, Positive
 
 
@@ -42,6 +41,7 @@ class Qwen3Config(CausalConfig):
         "residual_dropout": "residual_dropout",
         "embedding_dropout": "embedding_dropout",
         "isolate_documents": "isolate_documents",
+        "table_type": "token_table_type",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "hidden_act": "silu",
@@ -71,19 +71,9 @@ class Qwen3Config(CausalConfig):
         return plain
 
     @property
-    def block_weights(self) -> int:
+    def hidden_weights(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.width * (attention + 3 * self.inner_width)
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        return self.layers * self.width * (attention + 3 * self.inner_width)
 
 
 class Attention(nn.Module):
@@ -148,15 +138,10 @@ class Qwen3(CausalModel):
     config: Qwen3Config
 
     def __init__(self, config: Qwen3Config) -> None:
-        super().__init__()
-        self.config = config
-        self.embedding = nn.Embedding(config.vocab_size, config.width)
+        super().__init__(config)
         self.dropout = nn.Dropout(config.embedding_dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
-        self.head = OutputLayer(config.width, config.vocab_size)
-        if config.tied:
-            self.head.weight = self.embedding.weight
 
     def hidden_states(
         self, ids: Tensor, places: Tensor, unseen: Tensor | None, cache: Sequence[LayerCache | None]
@@ -165,7 +150,7 @@ class Qwen3(CausalModel):
         rates = 1 / self.config.rope_theta ** (torch.arange(0, size, 2, device=ids.device) / size)
         angles = places[..., None, None] * self.config.rotary_rates(rates)
         cos, sin = rotation(angles)  # [B or 1, T, 1, D]
-        x = self.dropout(embed(ids, self.embedding.weight, self.config.tied))  # [B, T, W]
+        x = self.dropout(self.embedding(ids))  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
             x = block(x, cos, sin, unseen, layer_cache)
         return self.norm(x)
@@ -179,9 +164,9 @@ class Qwen3(CausalModel):
                 nn.init.normal_(weight, std=weight.size(1) ** -0.5)
         nn.init.zeros_(self.head.weight)
         # Tied, a token's own logit starts at width · std, which must stay small.
-        nn.init.normal_(self.embedding.weight, std=1 / self.config.width if self.config.tied else 1)
+        fill_normal(self.embedding.weight, 1 / self.config.width if self.config.tied else 1)
 
-    def hf_views(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         names = {"embedding": "model.embed_tokens", "blocks": "model.layers", "norm": "model.norm"}
         if not self.config.tied:
             names["head"] = "lm_head"

@@ -1,8 +1,10 @@
-"""Causal attention, by the kernel that suits the device and the type."""
+"""Attention, by the kernel that suits the device and the type."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from lmkiln.ops.dropout import dropout as drop
 
 _LONGEST_EXPLICIT = 1024  # The explicit form keeps every score, so its memory is quadratic.
 
@@ -47,6 +49,13 @@ def explicit_attention(
     mask = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
     scores = (q * q.size(-1) ** -0.5) @ k.contiguous().mT + mask  # [B, H, T, S]
     return F.dropout(scores.softmax(-1), dropout) @ v
+
+
+def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    """softmax(q·kᵀ + bias)·v, as in T5. The CPU's fused kernel has no gradient for a bias."""
+    if q.device.type == "cpu":
+        return drop((q @ k.mT + bias).softmax(-1), dropout) @ v
+    return F.scaled_dot_product_attention(q, k, v, bias.clamp(min=-3e4), dropout, scale=1.0)
 
 
 def _hidden(q: Tensor, k: Tensor, unseen: Tensor | None) -> Tensor:

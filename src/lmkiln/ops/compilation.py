@@ -41,8 +41,8 @@ class TrainingCompiler:
     If compiling fails, it says so once and all parts run uncompiled.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.active = True
+    def __init__(self, model: nn.Module, shapes_vary: bool = False) -> None:
+        self.active, self._shapes_vary = True, shapes_vary
         parts: list[nn.Module] = [part for part in model.modules() if isinstance(part, Compilable)]
         for part in parts or [model]:
             part.forward = self._wrap(part)
@@ -51,7 +51,7 @@ class TrainingCompiler:
         from torch._dynamo.exc import BackendCompilerFailed  # Importing the compiler takes seconds.
 
         plain = part.forward
-        compiled = torch.compile(plain, dynamic=False)
+        compiled = torch.compile(plain, dynamic=self._shapes_vary)
 
         def forward(*arguments: Any, **keywords: Any) -> Any:
             if self.active and part.training:

@@ -10,20 +10,41 @@ from torch import Tensor, nn
 
 from lmkiln.ops.compilation import Compilable
 from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.softmax import Sample, Sampler, exact_losses, logit_blocks, sampled_losses
+from lmkiln.ops.tables import SparseRows
 
 IGNORED = -100  # A target that is left out of the loss.
 
+_WIDEST_CHUNK = 2**16  # Scoring goes over a larger vocabulary in blocks of it.
 _FEWEST_ROWS = 512  # With fewer, adding each chunk's weight gradient rivals the matmuls.
 
 
 class OutputLayer(nn.Linear):
-    def __init__(self, width: int, vocab_size: int) -> None:
-        super().__init__(width, vocab_size, bias=False)
+    def __init__(self, width: int, vocab_size: int, dtype: torch.dtype | None = None) -> None:
+        super().__init__(width, vocab_size, bias=False, dtype=dtype)
         self.softmax = _SoftmaxLoss()
+        # Where it is trained sparsely. `sample` is that of the step.
+        self.sparse_rows: SparseRows | None = None
+        self.sampler: Sampler | None = None
+        self.sample: Sample | None = None
+
+    def reset_parameters(self) -> None:
+        """The model initialises or loads it. Until then it takes no memory."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.weight.dtype == torch.float32:
+            return super().forward(hidden)
+        blocks = logit_blocks(hidden.flatten(0, -2), self.weight)
+        return torch.cat([logits for _, logits in blocks], -1).unflatten(0, hidden.shape[:-1])
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The summed loss of [..., W] states against [...] targets."""
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
+        real, wanted = targets != IGNORED, targets.clamp(min=0)
+        if self.sparse_rows and self.sample and torch.is_grad_enabled():
+            return (sampled_losses(hidden, wanted, self.sparse_rows, self.sample) * real).sum()
+        if self.out_features > _WIDEST_CHUNK and not torch.is_grad_enabled():
+            return (exact_losses(hidden, wanted, self.weight) * real).sum()
         logits_a_chunk = 2**21 if hidden.device.type == "cpu" else 2**28  # A CPU's fit its cache.
         rows = max(_FEWEST_ROWS, logits_a_chunk // self.out_features)
         if matmul_dtype(hidden) == torch.float16:  # A chunk's summed gradient must stay in range.

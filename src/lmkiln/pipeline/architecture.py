@@ -4,40 +4,49 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmkiln.errors import UserError
-from lmkiln.models.causal import CausalConfig
 from lmkiln.models.families import FAMILIES, LONGEST_IMPLIED_CONTEXT, fields_from_hf
+from lmkiln.models.family import ModelConfig
 from lmkiln.models.qwen3 import Qwen3Config
+from lmkiln.models.t5 import T5Config
 from lmkiln.pipeline import sizing
-from lmkiln.pipeline.recipe import ModelSettings
+from lmkiln.pipeline.recipe import ModelSettings, TaskSettings
 from lmkiln.settings import encode
-
-_DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout")
 
 
 @dataclass(frozen=True)
 class Architecture:
     """A family, and those of its fields that the user has fixed."""
 
-    family: type[CausalConfig]
+    family: type[ModelConfig]
     fixed: dict[str, Any]
 
     @classmethod
-    def from_settings(cls, model: ModelSettings) -> "Architecture":
+    def from_settings(
+        cls, model: ModelSettings, task: TaskSettings | None = None
+    ) -> "Architecture":
         fixed: dict[str, Any]
         if model.config is None:
-            family, fixed = FAMILIES[model.family or "qwen3"], dict.fromkeys(_DROPOUTS, 0.0)
+            usual = "t5" if task and task.name != "causal" else "qwen3"
+            family = FAMILIES[model.family or usual]
+            fixed = {} if family is T5Config else dict.fromkeys(family.dropouts, 0.0)
         else:
             family, fixed = fields_from_hf(model.config, "--model-config")
             if model.family not in (None, family.model_type):
                 raise UserError(f"model.family is {model.family}, but --model-config is not.")
+        if task and (family is T5Config) == (task.name == "causal"):
+            recipes = "seq2seq or span" if family is T5Config else "causal"
+            raise UserError(f"The model is a {family.model_type}, so it needs --recipe {recipes}.")
         if model.dropout is not None:
-            fixed |= dict.fromkeys(_DROPOUTS, model.dropout)
-        fixed |= {key: value for key, value in encode(model).items() if key in family.hf_names}
+            fixed |= dict.fromkeys(family.dropouts, model.dropout)
+        given = {key: value for key, value in encode(model).items() if key in family.hf_names}
+        if family is T5Config:
+            fixed |= _t5_fields(fixed, given, model, task or TaskSettings("seq2seq"))
+        fixed |= given
         if "positions" in fixed and fixed["positions"] <= LONGEST_IMPLIED_CONTEXT:
             fixed.setdefault("context", fixed["positions"])
         return cls(family, fixed)
 
-    def config(self, tokens: float, corpus_tokens: float, vocab_size: int) -> CausalConfig:
+    def config(self, tokens: float, corpus_tokens: float, vocab_size: int) -> ModelConfig:
         """The model for a run over `tokens`. It has at least `vocab_size` rows."""
         layers, width = sizing.shape(tokens, corpus_tokens)
         context = sizing.context(tokens, corpus_tokens)
@@ -45,9 +54,38 @@ class Architecture:
         fields |= self.fixed
         fields.setdefault("heads", sizing.heads(fields["width"]))
         fields["vocab_size"] = max(vocab_size, fields.get("vocab_size", 0))
+        head_size = 2 * max(1, fields["width"] // fields["heads"] // 2)
+        if self.family is T5Config:
+            defaults = {"head_size": head_size, "feed_forward": 4 * fields["width"]}
+            defaults["dropout"] = sizing.dropout(tokens / corpus_tokens)
+            return T5Config(**defaults | T5Config.implied(fields) | fields)
         fields["positions"] = max(fields["context"], fields.get("positions", 0))
         if issubclass(self.family, Qwen3Config):
             fields.setdefault("kv_heads", fields["heads"])
-            fields.setdefault("head_size", 2 * max(1, fields["width"] // fields["heads"] // 2))
+            fields.setdefault("head_size", head_size)
             fields.setdefault("feed_forward", sizing.gated_feed_forward(fields["width"]))
         return self.family(**fields)
+
+
+def _t5_fields(
+    found: dict[str, Any], given: dict[str, Any], model: ModelSettings, task: TaskSettings
+) -> dict[str, Any]:
+    """Those that follow from the task, or from what is `given` over what was `found`."""
+    fields: dict[str, Any] = {"objective": task.name}
+    if task.name == "seq2seq":  # A limit, and not a length: the rows have their own.
+        is_own = found.get("objective") == "seq2seq"
+        fields["context"] = found["context"] if is_own else T5Config.context
+    if task.truncation:
+        fields["truncation"] = task.truncation
+    if model.config is not None and "dropout" not in found:
+        fields["dropout"] = T5Config.dropout
+    return (
+        fields
+        if model.start
+        else fields
+        | {
+            key: value
+            for key, value in T5Config.implied(given).items()
+            if key != "scaled" or "tied" in given
+        }
+    )

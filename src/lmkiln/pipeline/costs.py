@@ -1,21 +1,86 @@
 """Estimates of the time and memory that a step takes."""
 
 import math
+from dataclasses import dataclass
 
 from lmkiln.errors import UserError
-from lmkiln.models.causal import CausalConfig
+from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.ops import hardware, memory
 from lmkiln.train.backend import Backend
 
+LONG_ROW = 2  # Where rows differ in length, a micro-batch has room for this many times the mean.
 
-def step_seconds(config: CausalConfig, rows: int, matmul_flops: float, backend: Backend) -> float:
-    """Narrow models fall further short of the matmul rate, and so do faster matmuls, because the
-    passes over memory between them take the same time.
-    """
-    half_rate_width = 150 if backend.device.type == "cpu" and backend.precision == "fp32" else 500
-    share = 0.85 * config.width / (config.width + half_rate_width)
-    dispatch = 0.001 * (config.layers + 1)
-    return dispatch + rows * config.context * config.flops_a_token / (share * matmul_flops)
+_DISK_BYTES_A_SECOND = 2e8
+
+
+@dataclass(frozen=True)
+class Work:
+    config: ModelConfig
+    row: Lengths
+    backend: Backend
+    samples: int | None = None  # The words in the softmax, where the tables are sparse.
+
+    @property
+    def flops(self) -> float:
+        """Of training on a row."""
+        words = self.samples or self.config.vocab_size
+        return self.config.block_flops(self.row) + 6 * self.row.outputs * words * self.config.width
+
+    def step_seconds(self, rows: int, matmul_flops: float) -> float:
+        dispatch = 0.001 * (self.config.depth + 1)
+        return dispatch + rows * self.flops / self._rate(matmul_flops)
+
+    def scoring_seconds(self, rows: int, matmul_flops: float) -> float:
+        """Without a backward pass, and with the exact softmax."""
+        exact = Work(self.config, self.row, self.backend)
+        return exact.step_seconds(rows, matmul_flops) / 3
+
+    @property
+    def saving_seconds(self) -> float:
+        """Sparse tables are far larger than a step's work. Other saves go on behind the steps."""
+        return 2 * self._table_bytes / _DISK_BYTES_A_SECOND if self.samples else 0.0
+
+    def check_room(self, sharded: bool) -> None:
+        """Refuses a model whose weights, gradients and one moment alone exceed the memory."""
+        config, tables = self.config, self._table_bytes if self.samples else 0
+        dense = config.hidden_weights + (0 if self.samples else config.table_weights)
+        needed = tables + 12 * dense // (self.backend.ranks.size if sharded else 1)
+        if (total := memory.total_bytes(self.backend.device)) and needed > total:
+            raise UserError(
+                f"A model of {config.layers} layers, width {config.width} and "
+                f"{config.vocab_size:,} tokens needs over {needed / 2**30:,.0f} GiB, and the "
+                f"device has {total / 2**30:,.0f}. Set a smaller model.width and model.layers, or "
+                "train.shard=true with several devices."
+            )
+
+    def rows_that_fit(self) -> int:
+        """The rows of a forward and backward pass that the device has room for."""
+        config, backend, row = self.config, self.backend, self.row
+        row = Lengths(*(LONG_ROW * length for length in row)) if row.inputs else row
+        drops = getattr(config, "attention_dropout", 0)
+        keeps_scores = backend.device.type == "cpu" and bool(drops or backend.precision != "fp32")
+        size = config.activations(row, keeps_scores) * backend.dtype.itemsize
+        size += 12 * row.outputs * (self.samples or 0)
+        tables = self._table_bytes if self.samples else 16 * config.table_weights
+        budget = memory.activation_budget(backend.device, 16 * config.hidden_weights + tables)
+        return max(1, int(budget // size))
+
+    def micro_batch(self, rows: int) -> int:
+        """An equal share of the step's rows, because each further shape would be compiled anew."""
+        fewest_passes = math.ceil(rows / self.rows_that_fit())
+        even = (n for n in range(fewest_passes, 2 * fewest_passes + 1) if rows % n == 0)
+        return math.ceil(rows / next(even, fewest_passes))
+
+    @property
+    def _table_bytes(self) -> int:
+        return self.config.table_weights * (2 if self.config.table_type == "bf16" else 4)
+
+    def _rate(self, matmul_flops: float) -> float:
+        """Narrow models fall further short of the matmul rate, and so do faster matmuls, because
+        the passes over memory between them take the same time.
+        """
+        half_rate_width = 150 if _has_slow_matmuls(self.backend) else 500
+        return matmul_flops * 0.85 * self.config.width / (self.config.width + half_rate_width)
 
 
 def measured_flops(backend: Backend) -> float:
@@ -23,34 +88,12 @@ def measured_flops(backend: Backend) -> float:
     return hardware.measure_flops(backend.device, backend.precision, size)
 
 
-def repays_compiling(seconds: float, backend: Backend) -> bool:
-    """Compiling takes about 20 s. It saves a smaller share of a step where matmuls are slow."""
-    slow_matmuls = backend.device.type == "cpu" and backend.precision == "fp32"
-    return seconds >= (150 if slow_matmuls else 75)
+def repays_compiling(seconds: float, backend: Backend, shapes_vary: bool = False) -> bool:
+    """Compiling takes about 20 s, and several times that for any shape. It saves a smaller share
+    of a step where matmuls are slow.
+    """
+    return seconds >= (150 if _has_slow_matmuls(backend) else 75) * (10 if shapes_vary else 1)
 
 
-def check_room(config: CausalConfig, backend: Backend, sharded: bool) -> None:
-    """Refuses a model whose weights, gradients and one moment alone exceed the device's memory."""
-    needed = 12 * config.weights // (backend.ranks.size if sharded else 1)
-    if (total := memory.total_bytes(backend.device)) and needed > total:
-        raise UserError(
-            f"A model of {config.layers} layers and width {config.width} needs over "
-            f"{needed / 2**30:,.0f} GiB, and the device has {total / 2**30:,.0f}. Set a smaller "
-            "model.width and model.layers, or train.shard=true with several devices."
-        )
-
-
-def rows_that_fit(config: CausalConfig, backend: Backend) -> int:
-    """The rows of a forward and backward pass that the device has room for."""
-    values = 12 * config.width + 3 * config.inner_width  # For a token, in a layer.
-    if backend.device.type == "cpu" and (config.attention_dropout or backend.precision != "fp32"):
-        values += config.heads * config.context * (3 if config.attention_dropout else 1)  # Scores.
-    row_bytes = config.context * config.layers * values * backend.dtype.itemsize
-    return max(1, memory.activation_budget(backend.device, 16 * config.weights) // row_bytes)
-
-
-def micro_batch(config: CausalConfig, rows: int, backend: Backend) -> int:
-    """An equal share of the step's rows, because each further shape would be compiled anew."""
-    fewest_passes = math.ceil(rows / rows_that_fit(config, backend))
-    even = (n for n in range(fewest_passes, 2 * fewest_passes + 1) if rows % n == 0)
-    return math.ceil(rows / next(even, fewest_passes))
+def _has_slow_matmuls(backend: Backend) -> bool:
+    return backend.device.type == "cpu" and backend.precision == "fp32"

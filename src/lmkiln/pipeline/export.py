@@ -6,6 +6,7 @@ from lmkiln.errors import UserError
 from lmkiln.files import check_vacant, read_json
 from lmkiln.models.folder import save_model
 from lmkiln.pipeline.origin import Location, find_model
+from lmkiln.readers.paths import Data
 from lmkiln.terminal import say
 
 
@@ -14,7 +15,7 @@ def export(
     *,
     out: Location,
     format: str = "hf",
-    vocab: Location | None = None,
+    vocab: Data | None = None,
     model_config: Location | None = None,
 ) -> Path:
     """The keywords are the flags of `lmkiln export`. Returns the folder written."""

@@ -120,7 +120,7 @@ def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
         )
     memory.tune_allocator(frugal=train.shards_over(backend.ranks.size))
     if train.compile:
-        TrainingCompiler(job.model)
+        TrainingCompiler(job.model, shapes_vary=recipe.task.name == "seq2seq")
     replica = Replica(job.model, backend, train.shard, train.activation_checkpointing)
     updater = Updater(replica, build_optimizers(replica, recipe.optimizer), train.clip)
     callbacks = _callbacks(job, timing)
@@ -154,8 +154,7 @@ def _clock(job: Job[Batch]) -> Clock:
     plan = job.plan
     if not plan.seconds:
         return StepClock(plan.steps)
-    validation_steps = plan.validation_rows / (plan.recipe.train.batch_size or 1) / 3
-    return DeadlineClock(plan.seconds, plan.steps, validation_steps, job.backend.ranks)
+    return DeadlineClock(plan.seconds, plan.steps, plan.validation_steps, job.backend.ranks)
 
 
 def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
@@ -189,10 +188,10 @@ def _resume(job: Job[Batch], loop: Loop[Batch], state: TrainingState) -> int | N
                 f"{checkpoints.folder}: empty, but the run has finished. Choose another --out."
             )
         return None
-    ranks.gather(lambda: checkpoint.load_into(state.tensors(), state.first_rows()))
     saved = checkpoint.state()
     rank = ranks.rank if ranks.rank < len(saved["ranks"]) else 0
-    state.load_values(saved["ranks"][rank], checkpoint.whole_tensors(f"{OTHER}{rank}."))
+    others = f"{OTHER}{rank}."
+    ranks.gather(lambda: state.load_values(saved["ranks"][rank], checkpoint.whole_tensors(others)))
     if saved["budget"] != job.plan.horizon:
         progress.done, progress.stop = loop.clock.share_used(progress, loop.timing), False
 
@@ -205,11 +204,18 @@ def _resume(job: Job[Batch], loop: Loop[Batch], state: TrainingState) -> int | N
                 "The next validation counts as the best."
             )
             return False
-        job.export(best.whole_tensors(MODEL))
+        if state.replica.sharded:
+            job.export(best.whole_tensors(MODEL))
+            return True
+        # Through the model itself, so that memory need not hold its weights twice.
+        weights = {name: x for name, x in state.tensors().items() if name.startswith(MODEL)}
+        best.load_into(weights, {})
+        job.export({name.removeprefix(MODEL): x for name, x in weights.items()})
         return True
 
     if not ranks.first(restore_model) and progress.done < 1:
         progress.best, progress.best_step = {}, None
+    ranks.gather(lambda: checkpoint.load_into(state.tensors(), state.first_rows()))
     return checkpoint.step
 
 

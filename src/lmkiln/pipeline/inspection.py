@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Unpack
 
 from lmkiln.errors import UserError
-from lmkiln.pipeline.data import Wanted, files_of
+from lmkiln.pipeline.choosing import Wanted
+from lmkiln.pipeline.data import files_of
 from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, read_recipe, with_settings
 from lmkiln.pipeline.sizing import vocab_size_for_an_epoch
 from lmkiln.readers.corpus import Corpus, Documents
@@ -18,7 +19,7 @@ from lmkiln.store.census import skip_notices
 from lmkiln.store.encoding import encoded
 from lmkiln.terminal import warn
 from lmkiln.vocab.build import KINDS
-from lmkiln.vocab.load import load_vocabulary
+from lmkiln.vocab.load import Listing, load_vocabulary
 from lmkiln.vocab.vocabulary import Vocabulary
 
 _PREVIEW = 120  # Characters.
@@ -39,10 +40,10 @@ def inspect(
     recipe = with_settings(read_recipe(DEFAULT, flags, set or {}, reading), {"data.held_out": 0.0})
     vocabulary = None
     if vocab in KINDS:
-        files = files_of(data, None, recipe.data)
+        files = files_of(data, None, recipe)
         vocabulary = files.vocabulary(Wanted(recipe.vocab, vocab_size_for_an_epoch))
     elif vocab:
-        vocabulary = load_vocabulary(recipe.vocab.kind, separator)
+        vocabulary = load_vocabulary(recipe.vocab.kind, Listing(separator))
     corpus = Corpus(tuple(find_files(data)), recipe.data.reading)
     whole, reports, faults, errors = _Tally(vocabulary), [], [], []
     for path in corpus.files:

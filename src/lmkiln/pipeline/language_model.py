@@ -1,31 +1,26 @@
-"""`lmkiln.load`: a trained model, to generate with and to score text."""
+"""`lmkiln.load`: a trained model, to generate, predict and score with."""
 
 import itertools
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Unpack
 
 from lmkiln import settings
 from lmkiln.errors import UserError
-from lmkiln.infer.config import Sampling
+from lmkiln.infer.config import Sampling, Search
 from lmkiln.infer.decoding import continuation
 from lmkiln.models.causal import CausalModel
-from lmkiln.pipeline import costs
+from lmkiln.models.family import TokenModel
+from lmkiln.models.t5 import T5
 from lmkiln.pipeline.origin import Location, find_model
-from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, read_recipe
+from lmkiln.pipeline.predicting import Predictor
+from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, Recipe, read_recipe
+from lmkiln.pipeline.scoring import score_text
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import Data, find_files
-from lmkiln.store.census import Census
-from lmkiln.store.survey import check_ids
-from lmkiln.store.tokens import Tokens, open_store
-from lmkiln.store.writing import write_store
-from lmkiln.tasks.causal import CausalTask, OrderedWindows, isolating_id
+from lmkiln.readers.rows import Rows
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
-from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.config import TrainSettings
-from lmkiln.train.replica import Replica
 from lmkiln.vocab.vocabulary import Vocabulary
 
 
@@ -50,7 +45,7 @@ class Generation:
 class LanguageModel:
     """Made by `lmkiln.load`."""
 
-    def __init__(self, model: CausalModel, vocabulary: Vocabulary, backend: Backend) -> None:
+    def __init__(self, model: TokenModel, vocabulary: Vocabulary, backend: Backend) -> None:
         self._model, self._vocabulary, self._backend = model.to(backend.device), vocabulary, backend
 
     def generate(
@@ -64,29 +59,65 @@ class LanguageModel:
         repetition_penalty: float = Sampling.repetition_penalty,
         seed: int | None = None,
     ) -> str:
-        """The prompt and its continuation. The keywords are the flags of `lmkiln generate`."""
+        """The prompt and its continuation. The keywords are the flags of `lmkiln generate`.
+
+        A T5 takes the prompt as its input, and gives its greedy output alone.
+        """
         sampling = Sampling(max_tokens, temperature, top_k, top_p, repetition_penalty, seed)
         return "".join(self._stream(prompt, sampling))
 
+    def predict(
+        self,
+        data: Data,
+        *,
+        beams: int = 1,
+        max_tokens: int | None = None,
+        top_k: int | None = None,
+        exclude_input: bool = False,
+        key_field: str | None = None,
+        **reading: Unpack[ReadingFlags],
+    ) -> Iterator[dict[str, Any]]:
+        """For each row of `data` in turn, what `lmkiln predict --json` prints."""
+        predictor = self._predictor(Search(beams, max_tokens, top_k, exclude_input))
+        if exclude_input and not top_k:
+            raise UserError("--exclude-input leaves words out of a ranking. Pass --top-k too.")
+        if key_field == ("top" if top_k else "output"):
+            raise UserError(
+                f"--key-field {key_field}: the result has that name. Use another field."
+            )
+        corpus = _corpus(data, read_recipe("seq2seq", {}, {}, reading))
+        return predictor.predict(Rows(corpus, with_output=False, key_field=key_field))
+
     def evaluate(
-        self, data: Data, *, set: Mapping[str, Any] | None = None, **reading: Unpack[ReadingFlags]
+        self,
+        data: Data,
+        *,
+        beams: int = 1,
+        max_tokens: int | None = None,
+        exclude_input: bool = False,
+        set: Mapping[str, Any] | None = None,
+        **reading: Unpack[ReadingFlags],
     ) -> dict[str, Any]:
-        """Scores every token of `data` once, and returns what `lmkiln eval --json` prints."""
-        given = read_recipe(DEFAULT, {}, set or {}, reading).data
-        corpus, census = Corpus(tuple(find_files(data)), given.reading), Census()
-        for _ in census.count(corpus):
-            pass
-        for notice in census.notices:
-            warn(notice)
-        check_ids(census, len(self._vocabulary))
-        # Without a boundary token, packed documents would run into each other.
-        packed = given.pack and self._vocabulary.boundary_id is not None
-        with tempfile.TemporaryDirectory(prefix="lmkiln-", ignore_cleanup_errors=True) as folder:
-            routed = (("all", passage) for passage in corpus)
-            write_store(Path(folder), self._vocabulary, ["all"], [routed], packed=packed)
-            if not (tokens := open_store(Path(folder)).parts["all"]):
-                raise UserError(f"{corpus}: has no token to predict.")
-            return self._score(tokens)
+        """Scores all of `data`, and returns what `lmkiln eval --json` prints."""
+        search, name = Search(beams, max_tokens, None, exclude_input), DEFAULT
+        if isinstance(self._model, T5):
+            has_rows = reading.keys() & {"input_field", "output_field"}
+            name = "seq2seq" if has_rows else self._model.config.objective or "seq2seq"
+        recipe = read_recipe(name, {}, set or {}, reading)
+        if name == "seq2seq":
+            return self._predictor(search).evaluate(Rows(_corpus(data, recipe)))
+        if search != Search():
+            raise UserError("--beams, --max-tokens and --exclude-input are for rows, not for text.")
+        return score_text(
+            self._model, self._vocabulary, self._backend, _corpus(data, recipe), recipe
+        )
+
+    def _predictor(self, search: Search) -> Predictor:
+        if not isinstance(self._model, T5):
+            raise UserError("This model continues a text, and has no inputs. Use lmkiln generate.")
+        return Predictor(
+            self._model, self._vocabulary, self._backend, settings.decode(Search, vars(search))
+        )
 
     def _stream(self, prompt: str, sampling: Sampling) -> Generation:
         sampling = settings.decode(Sampling, vars(sampling))
@@ -94,6 +125,11 @@ class LanguageModel:
             prompt.encode()
         except UnicodeEncodeError as error:
             raise UserError("--prompt: not valid UTF-8. Check the terminal's encoding.") from error
+        if not isinstance(self._model, CausalModel):
+            predictor = self._predictor(Search(max_tokens=sampling.max_tokens or None))
+            (output,) = predictor.outputs(predictor.tokens([prompt], "input"))
+            predictor.tell_losses()
+            return Generation("", [], iter(output[: sampling.max_tokens]), self._vocabulary)
         if unknown := self._vocabulary.unknown_parts(prompt):
             what = "words" if self._vocabulary.kind == "words" else "characters"
             warn(f"The prompt has unknown {what}, not in the vocabulary: {' '.join(unknown)!r}.")
@@ -101,27 +137,12 @@ class LanguageModel:
         new = continuation(self._model, self._vocabulary, ids, sampling)
         return Generation(prompt, ids, new, self._vocabulary)
 
-    def _score(self, tokens: Tokens) -> dict[str, Any]:
-        if tokens.unknown:
-            warn(
-                f"{tokens.unknown:,} character(s) or word(s) are not in the vocabulary. "
-                "Each is scored as the unknown token."
-            )
-        config = self._model.config
-        task = CausalTask(tokens, isolating_id(config, self._vocabulary))
-        rows = costs.rows_that_fit(config, self._backend)
-        windows = OrderedWindows(tokens, tokens.row_length(config.context))
-        batches = SeekableBatches(windows, rows).whole(rows)
-        loss = task.evaluate(Replica(self._model, self._backend), batches)
-        counts = {
-            "tokens": loss.counts["tokens"],
-            "bytes": tokens.bytes,
-            "documents": tokens.documents,
-        }
-        return task.metrics(loss) | counts
+
+def _corpus(data: Data, recipe: Recipe) -> Corpus:
+    return Corpus(tuple(find_files(data)), recipe.data.reading)
 
 
-def load(model: Location, *, vocab: Location | None = None, device: str = "auto") -> LanguageModel:
+def load(model: Location, *, vocab: Data | None = None, device: str = "auto") -> LanguageModel:
     """Opens a run, a model folder, a checkpoint or a Hub name. `vocab` replaces its vocabulary.
 
     It computes in fp32, on `cpu`, `cuda` or `mps`.

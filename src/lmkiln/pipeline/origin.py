@@ -1,85 +1,99 @@
 """Finds a saved model: a run, a checkpoint, a model folder, a file of weights or a Hub name."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lmkiln import hub
 from lmkiln.errors import UserError
 from lmkiln.models import folder as layout
-from lmkiln.models.causal import CausalConfig, CausalModel
 from lmkiln.models.families import build_model, config_from_hf
+from lmkiln.models.family import ModelConfig, TokenModel
+from lmkiln.models.t5 import T5Config
 from lmkiln.pipeline.run_folder import RunFolder
+from lmkiln.readers.paths import Data, names_of
 from lmkiln.train.checkpoints import Checkpoint
 from lmkiln.train.state import MODEL
 from lmkiln.vocab.lists import number_list
-from lmkiln.vocab.load import fetch_vocabulary, find_vocabulary, load_vocabulary
+from lmkiln.vocab.load import (
+    Listing,
+    fetch_vocabulary,
+    find_vocabulary,
+    load_vocabulary,
+    saved_vocabulary,
+)
 from lmkiln.vocab.vocabulary import Vocabulary
 
 Location = str | os.PathLike[str]
 
 # A model may be continued with other values of these.
-_NOT_STRUCTURE = "vocab_size", "context", "init", "isolate_documents", "_dropout"
+_NOT_STRUCTURE = (
+    *("vocab_size", "context", "positions", "init", "isolate_documents", "dropout", "table_type"),
+    *("objective", "truncation", "longest_output"),
+)
 
 
 @dataclass(frozen=True)
 class Origin:
-    config: CausalConfig
+    config: ModelConfig
     vocabulary: Vocabulary
     weights: Path | Checkpoint
 
-    def with_vocabulary(self, name: Location | None) -> "Origin":
-        origin = replace(self, vocabulary=load_vocabulary(os.fspath(name))) if name else self
-        if len(origin.vocabulary) > self.config.vocab_size:
+    def with_vocabulary(self, names: Data | None) -> "Origin":
+        origin, config = self, self.config
+        if names:
+            is_t5, own = isinstance(config, T5Config), self.vocabulary
+            rows = config.vocab_size if is_t5 and own.kind == "numbers" else None
+            listing = Listing(own.separator, words_only=is_t5, t5_rows=rows)
+            origin = replace(self, vocabulary=load_vocabulary(names_of(names), listing))
+            if isinstance(config, T5Config) and rows and "sep" in origin.vocabulary.special:
+                truncation = config.truncation or "keep_last"  # It is the original's.
+                origin = replace(origin, config=replace(config, truncation=truncation))
+        if len(origin.vocabulary) > config.vocab_size:
             raise UserError(
-                f"{name or self._path}: the vocabulary has {len(origin.vocabulary):,} tokens, and "
-                f"the model has only {self.config.vocab_size:,} rows."
+                f"{self._path}: the vocabulary has {len(origin.vocabulary):,} tokens, and "
+                f"the model has only {config.vocab_size:,} rows."
             )
         return origin
 
-    def build(self) -> CausalModel:
+    def build(self) -> TokenModel:
         with torch.random.fork_rng(devices=[]):
             model = build_model(self.config)
         self.load_into(model)
         return model.eval()
 
-    def check_fits(self, config: CausalConfig) -> None:
-        if config.positions > self.config.positions and config.learned_positions:
+    def check_fits(self, config: ModelConfig) -> None:
+        if config.learned_positions and config.context > (most := vars(self.config)["positions"]):
             raise UserError(
-                f"--from: the model has {self.config.positions:,} positions, so --context "
-                f"{config.context:,} is too long."
+                f"--from: the model has {most:,} positions, "
+                f"so --context {config.context:,} is too long."
             )
         old, new = ({"family": type(c).model_type, **vars(c)} for c in (self.config, config))
         for key, value in old.items():
-            if new[key] != value and not key.endswith((*_NOT_STRUCTURE, "positions")):
+            if new[key] != value and not key.endswith(_NOT_STRUCTURE):
                 raise UserError(f"--from: the model has {key} = {value}, not {new[key]}.")
 
     @torch.no_grad()
-    def load_into(self, model: CausalModel, tokens: int = 0) -> None:
+    def load_into(self, model: TokenModel, tokens: int = 0) -> None:
         """If there are now more `tokens`, each new one begins as the mean of the old."""
-        layout.load_weights(model, self._tensors(model), self.config.vocab_size, self._path)
-        known = (
-            self.config.vocab_size if self.vocabulary.kind == "numbers" else len(self.vocabulary)
-        )
-        known = min(known, self.config.vocab_size)
+        rows = self.config.vocab_size
+        if isinstance(self.weights, Path):
+            layout.load_weights(model, layout.stored_tensors(self.weights), rows, self.weights)
+        elif damage := self.weights.damage():
+            raise UserError(f"{self.weights.path} is damaged: {damage}.")
+        else:
+            weights = layout.first_rows(model, rows)
+            self.weights.load_into({MODEL + name: x for name, x in weights.items()}, {})
+        known = rows if self.vocabulary.kind == "numbers" else min(rows, len(self.vocabulary))
         for table in model.token_tables().values():
-            table[known:tokens] = table[self.config.vocab_size :] = table[:known].mean(0)
+            table[known:tokens] = table[rows:] = table[: known : 1 + known // 2**18].float().mean(0)
 
     @property
     def _path(self) -> Path:
         return self.weights if isinstance(self.weights, Path) else self.weights.path
-
-    def _tensors(self, model: CausalModel) -> Iterator[tuple[str, Tensor]]:
-        if isinstance(self.weights, Path):
-            return layout.stored_tensors(self.weights)
-        if damage := self.weights.damage():
-            raise UserError(f"{self.weights.path} is damaged: {damage}.")
-        return iter(model.hf_views(self.weights.whole_tensors(MODEL)).items())
 
 
 def find_model(name: Location, config: dict[str, Any] | None = None) -> Origin:
@@ -91,7 +105,7 @@ def find_model(name: Location, config: dict[str, Any] | None = None) -> Origin:
         raise UserError(f"{path}: no such file or folder.")
     if (path / "checksums.json").exists() and (run := RunFolder(path.resolve().parents[1])).is_run:
         found = config_from_hf(run.read().plan.recipe.model.config or {}, str(run.config))
-        return Origin(found, Vocabulary.load(run.vocabulary), Checkpoint(path))
+        return Origin(found, saved_vocabulary(run.vocabulary), Checkpoint(path))
     if (run := RunFolder(path)).model.is_dir() and not (path / layout.CONFIG).is_file():
         path = run.model
     folder = path.parent if path.is_file() else path
@@ -106,6 +120,8 @@ def find_model(name: Location, config: dict[str, Any] | None = None) -> Origin:
     elif config is None:
         raise UserError(f"{folder}: has no config.json. Pass --model-config.")
     found = config_from_hf(config, str(folder / layout.CONFIG))
+    if isinstance(found, T5Config):
+        found = layout.as_stored(found, layout.stored_tensors(weights))
     vocabulary = find_vocabulary(folder) or number_list(found.vocab_size, boundary=False)
     return Origin(found, vocabulary, weights)
 

@@ -5,101 +5,157 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from lmkiln.models.causal import CausalModel
+import numpy as np
+
+from lmkiln.models.family import TokenModel
 from lmkiln.ops.hardware import best_precision
+from lmkiln.pipeline.extents import Extent, extent_of
+from lmkiln.pipeline.objectives import Objective
 from lmkiln.pipeline.run_folder import Plan, RunFolder
+from lmkiln.store.pairs import Pairs
 from lmkiln.store.tokens import TokenStore
+from lmkiln.tasks.seq2seq import PairBatches
 from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
-from lmkiln.train.parameters import parameter_kinds
 
 _MANY_EPOCHS = 20
 
 
-def show_plan(plan: Plan, model: CausalModel, store: TokenStore, backend: Backend) -> None:
-    recipe, config, train = plan.recipe, model.config, store.parts["train"]
-    total = sum(weight.numel() for weight in model.parameters())
-    hidden = sum(weight.numel() for weight in parameter_kinds(model)["matrix"].values())
-    rows = recipe.train.batch_size or 1
+def show_plan(
+    plan: Plan, model: TokenModel, store: TokenStore, objective: Objective, backend: Backend
+) -> None:
+    recipe, config, vocabulary = plan.recipe, model.config, store.vocabulary
+    train, text = extent_of(store, "train", recipe.task), store.parts["train"]
+    assert train and recipe.train.batch_size and recipe.train.micro_batch
+    rows, total = recipe.train.batch_size, sum(weight.numel() for weight in model.parameters())
     epochs = plan.steps * rows / train.rows(config.context)
-    tokens = (
-        round(epochs * len(train)) if train.ends is not None else plan.steps * rows * config.context
-    )
-    passes = math.ceil(rows / backend.ranks.size / (recipe.train.micro_batch or rows))
+    tokens = round(epochs * train.tokens(config.context))
+    tokens = plan.steps * rows * config.context if text.ends is None else tokens
+    passes = math.ceil(rows / backend.ranks.size / recipe.train.micro_batch)
     about = f"{recipe.budget.minutes:g} min: about " if recipe.budget.minutes else ""
+    if isinstance(objective.batches, PairBatches):
+        data = _rows(store, config.context, objective.batches, recipe.train.micro_batch)
+    else:
+        data = {"Data": f"{len(text):,} tokens in {text.documents:,} document(s)"}
     lines = {
-        "Data": f"{len(train):,} tokens in {train.documents:,} document(s)",
-        **_sources(store, tokens),
-        "Validation": _validation(plan, store, config.context),
-        "Vocabulary": f"{len(store.vocabulary):,} tokens ({store.vocabulary.kind})"
-        + (f", {train.bytes / len(train):.2f} bytes a token" if train.bytes else ""),
-        "Model": f"{config.model_type}, {config.layers} layers, width {config.width}, "
+        **data,
+        **_sources(store, tokens, plan),
+        "Validation": _validation(
+            plan, extent_of(store, "validation", recipe.task), config.context
+        ),
+        "Vocabulary": f"{len(vocabulary):,} tokens ({vocabulary.kind})"
+        + (f", separated by {vocabulary.separator!r}" if vocabulary.separator else "")
+        + (f", {text.bytes / len(text):.2f} bytes a token" if text.bytes else ""),
+        "Model": f"{config.model_type}, {config.depth} layers, width {config.width}, "
         f"{config.heads} heads, feed-forward {config.inner_width}, context {config.context}"
+        + (f", dropout {share:g}" if (share := getattr(config, config.dropouts[-1])) else "")
         + (f", from {recipe.model.start}" if recipe.model.start else ""),
-        "Parameters": f"{total:,}, of which {hidden:,} are in the blocks' matrices",
-        "Budget": f"{about}{plan.steps:,} steps, {tokens:,} tokens, "
-        f"{tokens / len(train):.2f} epochs",
+        "Parameters": f"{total:,}, of which {config.hidden_weights:,} are in the blocks' matrices",
+        "Tables": recipe.tables.sparse
+        and f"sparse, in {config.table_type}, with a softmax over {recipe.tables.samples:,} "
+        "sampled tokens",
+        "Budget": f"{about}{plan.steps:,} steps, {tokens:,} tokens, {epochs:.2f} epochs",
         "Step": f"{rows} rows{f' in {passes} passes' if passes > 1 else ''}, "
         f"{recipe.optimizer.name} at {recipe.optimizer.lr:g}, {recipe.schedule.name} schedule",
         "Hardware": f"{backend}, "
         + ("compiled (the first step takes longer)" if recipe.train.compile else "not compiled"),
     }
     for label, line in lines.items():
-        say(f"{label:<11} {line}")
-    if tokens > _MANY_EPOCHS * len(train) and not config.residual_dropout:
+        if line:
+            say(f"{label:<11} {line}")
+    if epochs > _MANY_EPOCHS and not share:
         warn(
-            f"This budget goes over the corpus {tokens / len(train):,.0f} times, so the model will "
+            f"This budget goes over the corpus {epochs:,.0f} times, so the model will "
             "likely overfit. --epochs 8, --dropout 0.1 or more text would suit it better."
         )
-    if backend.device.type == "cpu" and backend.precision not in (
-        "fp32",
-        best_precision(backend.device),
-    ):
+    _warn(plan, model, store, backend)
+
+
+def _warn(plan: Plan, model: TokenModel, store: TokenStore, backend: Backend) -> None:
+    continues, vocabulary, schedule = (
+        plan.recipe.model.start,
+        store.vocabulary,
+        plan.recipe.schedule,
+    )
+    native = "fp32", best_precision(backend.device)
+    if backend.device.type == "cpu" and backend.precision not in native:
         warn(f"This CPU may have to emulate {backend.precision}, which is far slower than fp32.")
-    if config.vocab_size > len(store.vocabulary) and not recipe.model.start:
+    if schedule.units == "steps" and (schedule.warmup or 0) > plan.steps:
         warn(
-            f"The model has {config.vocab_size:,} rows for {len(store.vocabulary):,} tokens. "
+            f"The warm-up takes {schedule.warmup:,.0f} steps, so the run ends before the rate has "
+            f"risen. --set schedule.warmup={plan.steps // 10} would suit it."
+        )
+    if model.config.vocab_size > len(vocabulary) and not continues:
+        warn(
+            f"The model has {model.config.vocab_size:,} rows for {len(vocabulary):,} tokens. "
             "To fit it to the vocabulary, remove vocab_size from --model-config."
         )
     for name, part in store.parts.items():
         if part.unknown:
-            what = {"char": "character", "words": "word"}.get(store.vocabulary.kind, "token")
-            can_grow = recipe.model.start and what != "token" and name == "train"
+            what = {"char": "character", "words": "word"}.get(vocabulary.kind, "token")
+            can_grow = continues and what != "token" and name.startswith("train")
             warn(
                 f"{part.unknown:,} {what}(s) of the {name} part are not in the vocabulary "
-                f"({part.unknown / len(part.ids):.2%})."
-                + (f" --vocab {store.vocabulary.kind} adds them." if can_grow else "")
+                f"({part.unknown / len(part):.2%})."
+                + (f" --vocab {vocabulary.kind} adds them." if can_grow else "")
             )
 
 
-def _sources(store: TokenStore, tokens: int) -> dict[str, str]:
-    lines, sources = {}, store.parts["train"].by_source()
-    for number, weight in enumerate(store.weights):
-        share, size = weight / sum(store.weights), len(sources[number])
-        lines[f"Source {number + 1}"] = (
-            f"{size:,} tokens, {share:.0%} of the rows, {share * tokens / size:.2f} epochs"
+def _rows(
+    store: TokenStore, context: int, batches: PairBatches, micro_batch: int
+) -> dict[str, str]:
+    pairs = Pairs.of(store.parts, "train")
+    lines = {"Data": f"{len(pairs):,} rows, {batches.padding_share(micro_batch):.1%} padding"}
+    for name, side in zip(("Inputs", "Outputs"), pairs.sides(), strict=True):
+        assert side.ends is not None
+        cut = (np.diff(side.ends, prepend=0) > context).mean()
+        lines[name] = (
+            f"{len(side) / len(pairs):.1f} tokens a row, {side.unknown / max(1, len(side)):.2%} "
+            f"unknown, {cut:.2%} of rows truncated"
         )
     return lines
 
 
-def _validation(plan: Plan, store: TokenStore, context: int) -> str:
-    if (held := store.parts.get("validation")) is None:
+def _sources(store: TokenStore, tokens: int, plan: Plan) -> dict[str, str]:
+    if not store.weights:
+        return {}
+    lines, sources = {}, store.parts["train"].by_source()
+    for number, (weight, source) in enumerate(zip(store.weights, sources, strict=True), start=1):
+        size, unit, seen = len(source), "tokens", tokens
+        if plan.recipe.task.name == "seq2seq":
+            assert source.ends is not None and plan.recipe.train.batch_size
+            size, unit, seen = len(source.ends), "rows", plan.steps * plan.recipe.train.batch_size
+        share = weight / sum(store.weights)
+        lines[f"Source {number}"] = (
+            f"{size:,} {unit}, {share:.0%} of the rows, {share * seen / size:.2f} epochs"
+        )
+    return lines
+
+
+def _validation(plan: Plan, held: Extent | None, context: int) -> str:
+    if held is None:
         return "none"
-    line = f"{len(held):,} tokens, scored {plan.recipe.train.validations} time(s)"
+    line = f"{held.tokens(context):,.0f} tokens, scored {plan.recipe.train.validations} time(s)"
     if plan.validation_rows < held.rows(context):
-        line += f" on a fixed sample of {plan.validation_rows * context:,}, to save time"
+        sample = plan.validation_rows * held.row_tokens(context)
+        line += f" on a fixed sample of {sample:,.0f}, to save time"
     return line
 
 
-def show_summary(summary: Mapping[str, Any], folder: RunFolder) -> None:
+def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> None:
     say(
         f"Trained {summary['steps']:,} steps in {summary['train_seconds']:.1f} s, "
         f"at {summary['tokens_per_second']:,.0f} tokens/s."
     )
     if summary["val_loss"] is not None:
-        bits = summary["val_bits_per_byte"]
+        bits = summary.get("val_bits_per_byte")
         say(
             f"Lowest validation loss {summary['val_loss']:.4f}"
             f"{f' ({bits:.3f} bits per byte)' if bits else ''}, at step {summary['best_step']:,}."
         )
-    say(f"The model is in {folder.model}. Try: lmkiln generate {shlex.quote(str(folder.path))}")
+    run = shlex.quote(str(folder.path))
+    command = {"seq2seq": f"predict {run} ROWS", "span": f"eval {run} TEXT"}.get(
+        task, f"generate {run}"
+    )
+    command = f"compat gpt2-generate --model_path {run}" if folder.model_place else command
+    say(f"The model is in {folder.model}. Try: lmkiln {command}")

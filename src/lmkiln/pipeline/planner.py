@@ -2,18 +2,22 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from lmkiln.errors import UserError
-from lmkiln.models.causal import CausalConfig
 from lmkiln.models.families import config_to_hf
+from lmkiln.models.family import ModelConfig
+from lmkiln.models.t5 import T5Config
 from lmkiln.ops import compilation, hardware
 from lmkiln.pipeline import costs, sizing
 from lmkiln.pipeline.architecture import Architecture
+from lmkiln.pipeline.extents import Extent, PairExtent, TextExtent, corruption_of, extent_of
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.run_folder import Plan
-from lmkiln.store.tokens import Tokens, TokenStore
+from lmkiln.store.tokens import TokenStore
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
+from lmkiln.vocab.vocabulary import HUGE
 
 _FEWEST_HELD_OUT = 16  # Tokens.
 _VALIDATIONS = 20, 200  # At most one an epoch, within these: a small corpus overfits early.
@@ -22,13 +26,14 @@ _LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however 
 
 @dataclass(frozen=True)
 class _Size:
-    config: CausalConfig
+    work: costs.Work
     rows: int
     steps: int
+    tokens: float
 
     @property
-    def tokens(self) -> int:
-        return self.steps * self.rows * self.config.context
+    def config(self) -> ModelConfig:
+        return self.work.config
 
 
 class Planner:
@@ -37,7 +42,7 @@ class Planner:
     def __init__(self, recipe: Recipe, backend: Backend) -> None:
         self.recipe, self.backend = recipe, backend
         self.seconds = 60 * (recipe.budget.minutes or 0.0)  # Left for training.
-        self.architecture = Architecture.from_settings(recipe.model)
+        self.architecture = Architecture.from_settings(recipe.model, recipe.task)
         self.matmul_flops = (
             costs.measured_flops(backend) * backend.ranks.size
             if self.seconds
@@ -46,42 +51,34 @@ class Planner:
 
     def vocab_size(self, corpus_bytes: int) -> int:
         # A first pass finds the width, and a second allows for the output layer that it implies.
+        text = TextExtent(corpus_bytes / sizing.BYTES_A_TOKEN + 1, corruption_of(self.recipe.task))
         size = 512
         for _ in range(2):
-            width = self._size(corpus_bytes / sizing.BYTES_A_TOKEN, size).config.width
-            size = sizing.vocab_size(width, corpus_bytes)
+            size = sizing.vocab_size(self._size(text, size, False).config.width, corpus_bytes)
         return size
 
     def plan(self, store: TokenStore, spent: float = 0) -> Plan:
         """`spent` is the seconds that the command has taken so far."""
-        whole_seconds = self._spend(spent)
-        train, validation = store.parts["train"], store.parts.get("validation")
-        if validation is not None and store.given_validation and not len(validation):
-            raise UserError("--val: has no token to predict.")
-        if (
-            validation is not None
-            and not store.given_validation
-            and len(validation) < _FEWEST_HELD_OUT
-        ):
+        whole_seconds, task = self._spend(spent), self.recipe.task
+        if task.name != "seq2seq":
+            _check_text(store)
+        train, size = self._size_on(store)
+        config, tokens = size.config, store.parts["train"]
+        if tokens.ends is None and len(tokens) < config.context:
             raise UserError(
-                f"The corpus is too small to split: {len(validation)} tokens would be held out, "
-                f"of {len(train) + len(validation):,}. Give more text, pass --val, or train "
-                "without validation with --set data.held_out=0."
+                f"The corpus is too small: its {len(tokens):,} training tokens do not fill one row "
+                f"of {config.context:,}. Give more text, or a smaller --context."
             )
-        if not all(train.by_source() if store.weights else [train]):
-            raise UserError("The data, or one of its sources, leaves no token to train on.")
-        size = self._size_on(store)
-        if train.ends is None and len(train) < size.config.context:
-            raise UserError(
-                f"The corpus is too small: its {len(train):,} training tokens do not fill one row "
-                f"of {size.config.context:,}. Give more text, or a smaller --context."
-            )
-        costs.check_room(size.config, self.backend, self.recipe.train.shard)
-        validations, validation_rows = self._validation(size, validation, size.tokens / len(train))
-        rows_a_rank = math.ceil(size.rows / self.backend.ranks.size)
-        micro_batch = costs.micro_batch(size.config, rows_a_rank, self.backend)
+        size.work.check_room(self.recipe.train.shard)
+        epochs = size.steps * size.rows / train.rows(config.context)
+        validations, rows, steps = self._validation(
+            size, extent_of(store, "validation", task), epochs
+        )
+        micro_batch = size.work.micro_batch(math.ceil(size.rows / self.backend.ranks.size))
         chosen = {
-            "model.config": config_to_hf(size.config),
+            "model.config": config_to_hf(self._completed(config, train, store)),
+            "tables.sparse": bool(size.work.samples),
+            "tables.samples": size.work.samples,
             "train.batch_size": size.rows,
             "train.micro_batch": self.recipe.train.micro_batch or micro_batch,
             "train.validations": validations or None,
@@ -89,13 +86,12 @@ class Planner:
             "train.compile": self._compiles(size),
         }
         recipe = with_settings(self.recipe, chosen)
-        recipe = sizing.with_rates(recipe, size.config.width, size.steps, size.tokens / len(train))
-        return Plan(recipe, size.steps, whole_seconds, validation_rows)
+        recipe = sizing.with_rates(recipe, config.width, size.steps, epochs)
+        return Plan(recipe, size.steps, whole_seconds, rows, validation_steps=steps)
 
     def lengthened(self, plan: Plan, store: TokenStore) -> Plan:
         """The same plan under this planner's budget."""
-        size = self._size_on(store)
-        return replace(plan, steps=size.steps, seconds=self.seconds)
+        return replace(plan, steps=self._size_on(store)[1].steps, seconds=self.seconds)
 
     def _spend(self, seconds: float) -> float:
         """Takes start-up off the time for training, and returns the time for the whole run."""
@@ -107,66 +103,90 @@ class Planner:
         self.seconds = whole - seconds
         return whole
 
-    def _size_on(self, store: TokenStore) -> _Size:
-        train = store.parts["train"]
-        size = self._size(len(train), len(store.vocabulary))
-        if epochs := self.recipe.budget.epochs:  # Documents that are not packed take more rows.
-            size = replace(
-                size, steps=math.ceil(epochs * train.rows(size.config.context) / size.rows)
-            )
-        return size
+    def _completed(self, config: ModelConfig, train: Extent, store: TokenStore) -> ModelConfig:
+        """With what a T5 must remember of its data."""
+        if not isinstance(config, T5Config):
+            return config
+        vocabulary, context = store.vocabulary, config.context
+        longest = train.sample[1].max() if isinstance(train, PairExtent) else train.row(context)[1]
+        fields: dict[str, Any] = {"longest_output": min(context, int(longest))}
+        if not self.recipe.model.start:
+            padding = vocabulary.padding_id
+            fields["start_id"] = vocabulary.boundary_id if padding is None else padding
+        return replace(config, **fields)
 
-    def _size(self, corpus_tokens: float, vocab_size: int) -> _Size:
+    def _size_on(self, store: TokenStore) -> tuple[Extent, _Size]:
+        train, vocabulary = extent_of(store, "train", self.recipe.task), store.vocabulary
+        assert train
+        sparse = self.recipe.tables.sparse
+        sparse = (
+            vocabulary.kind == "words" and len(vocabulary) >= HUGE if sparse is None else sparse
+        )
+        return train, self._size(train, len(vocabulary), sparse)
+
+    def _size(self, train: Extent, vocab_size: int, sparse: bool) -> _Size:
         """The rule gives a size for a number of tokens, but how many tokens the budget buys depends
         on the size. This finds the largest number whose size the budget can train on that many.
         """
-        tokens = 1000.0
-        size = self._size_for(tokens, corpus_tokens, vocab_size)
+        tokens, corpus = 1000.0, train.tokens(self.architecture.fixed.get("context"))
+        size = self._size_for(tokens, corpus, train, vocab_size, sparse)
         while tokens < 1e13:
             tokens *= 1.05
-            larger = self._size_for(tokens, corpus_tokens, vocab_size)
+            larger = self._size_for(tokens, corpus, train, vocab_size, sparse)
             if larger.tokens < tokens:
                 break
             size = larger
         return size
 
-    def _size_for(self, tokens: float, corpus_tokens: float, vocab_size: int) -> _Size:
-        config = self.architecture.config(tokens, corpus_tokens, vocab_size)
-        rows = self.recipe.train.batch_size or sizing.batch_size(
-            tokens, corpus_tokens, config.context
+    def _size_for(
+        self, tokens: float, corpus: float, train: Extent, vocab_size: int, sparse: bool
+    ) -> _Size:
+        config, tables = self.architecture.config(tokens, corpus, vocab_size), self.recipe.tables
+        table_type = tables.type or sizing.table_type(config.vocab_size, config.width)
+        config = replace(config, table_type=table_type if sparse else None)
+        samples = min(tables.samples or sizing.samples(vocab_size), config.vocab_size)
+        work = costs.Work(
+            config, train.row(config.context), self.backend, samples if sparse else None
         )
-        budget = self.recipe.budget
+        row_tokens, budget = train.row_tokens(config.context), self.recipe.budget
+        rows = self.recipe.train.batch_size or sizing.batch_size(tokens, corpus, row_tokens)
         steps: float
         if budget.steps:
             steps = budget.steps
         elif budget.tokens:
-            steps = budget.tokens / (rows * config.context)
+            steps = budget.tokens / (rows * row_tokens)
         elif budget.epochs:
-            steps = budget.epochs * math.ceil(corpus_tokens / config.context) / rows
+            steps = budget.epochs * train.rows(config.context) / rows
         else:
             assert self.seconds
-            steps = self.seconds / costs.step_seconds(config, rows, self.matmul_flops, self.backend)
-        return _Size(config, rows, math.ceil(min(steps, 2**53)))
+            steps = self.seconds / work.step_seconds(rows, self.matmul_flops)
+        steps = math.ceil(min(steps, 2**53))
+        return _Size(work, rows, steps, steps * rows * row_tokens)
 
-    def _validation(self, size: _Size, tokens: Tokens | None, epochs: float) -> tuple[int, int]:
-        """How many validations, and the most rows in one. Each scores the same rows.
+    def _validation(
+        self, size: _Size, held: Extent | None, epochs: float
+    ) -> tuple[int, int, float]:
+        """How many validations, the most rows in one, and its cost in steps.
 
         Together they take about a tenth of the run. All rows are scored unless a single pass would
-        take over a sixth of it, and, where there is no deadline to keep, over ten seconds.
+        take over a sixth of it (with sparse tables, a twentieth), and, where there is no deadline
+        to keep, over ten seconds.
         """
-        if tokens is None:
-            return 0, 0
-        run_seconds = size.steps * self._step_seconds(size)
-        row_seconds = self._step_seconds(size) / size.rows / 3  # No backward pass.
-        longest = max(run_seconds / 6, 0 if self.seconds else 10)
-        rows = min(tokens.rows(size.config.context), math.ceil(longest / row_seconds))
-        affordable = int(max(run_seconds / 10, 0 if self.seconds else 0.5) / (rows * row_seconds))
+        work, step_seconds = size.work, self._step_seconds(size)
+        if held is None:
+            return 0, 0, work.saving_seconds / step_seconds
+        run_seconds = size.steps * step_seconds
+        row_seconds = work.scoring_seconds(size.rows, self.matmul_flops) / size.rows
+        longest = max(run_seconds / (20 if work.samples else 6), 0 if self.seconds else 10)
+        rows = min(held.rows(size.config.context), math.ceil(longest / row_seconds))
+        seconds = rows * row_seconds + work.saving_seconds  # The best so far is saved.
+        affordable = int(max(run_seconds / 10, 0 if self.seconds else 0.5) / seconds)
         wanted = min(max(int(epochs), _VALIDATIONS[0]), _VALIDATIONS[1])
         passes = self.recipe.train.validations or max(1, min(affordable, wanted))
-        return passes, rows
+        return passes, rows, seconds / step_seconds
 
     def _step_seconds(self, size: _Size) -> float:
-        return costs.step_seconds(size.config, size.rows, self.matmul_flops, self.backend)
+        return size.work.step_seconds(size.rows, self.matmul_flops)
 
     def _compiles(self, size: _Size) -> bool:
         wanted = self.recipe.train.compile
@@ -175,9 +195,23 @@ class Planner:
                 self.seconds or size.steps * self._step_seconds(size) / self.backend.nominal_devices
             )
             wanted = self.backend.device.type != "mps" and costs.repays_compiling(
-                seconds, self.backend
+                seconds, self.backend, shapes_vary=self.recipe.task.name == "seq2seq"
             )
         if wanted and (obstacle := compilation.obstacle(self.backend.device)):
             warn(f"Running uncompiled, which is slower: {obstacle}.")
             return False
         return wanted
+
+
+def _check_text(store: TokenStore) -> None:
+    train, validation = store.parts["train"], store.parts.get("validation")
+    if validation is not None and store.given_validation and not len(validation):
+        raise UserError("--val: has no token to predict.")
+    if validation is not None and not store.given_validation and len(validation) < _FEWEST_HELD_OUT:
+        raise UserError(
+            f"The corpus is too small to split: {len(validation)} tokens would be held out, "
+            f"of {len(train) + len(validation):,}. Give more text, pass --val, or train "
+            "without validation with --set data.held_out=0."
+        )
+    if not all(train.by_source() if store.weights else [train]):
+        raise UserError("The data, or one of its sources, leaves no token to train on.")

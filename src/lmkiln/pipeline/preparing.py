@@ -7,7 +7,8 @@ from typing import Any, Unpack
 
 from lmkiln.files import check_vacant
 from lmkiln.pipeline import sizing
-from lmkiln.pipeline.data import Wanted, files_of
+from lmkiln.pipeline.choosing import Wanted
+from lmkiln.pipeline.data import files_of
 from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, read_recipe
 from lmkiln.readers.paths import Data, is_store
 from lmkiln.store.prepare import make_store, store_key
@@ -21,7 +22,7 @@ def prepare(
     out: str | os.PathLike[str],
     recipe: str | os.PathLike[str] = DEFAULT,
     val: Data | None = None,
-    vocab: str | os.PathLike[str] | None = None,
+    vocab: Data | None = None,
     vocab_size: int | None = None,
     separator: str | None = None,
     add_tokens: Sequence[str] | None = None,
@@ -45,19 +46,20 @@ def prepare(
     settings, folder = read_recipe(recipe, flags, set or {}, reading), Path(out).expanduser()
     if not is_store(folder):
         check_vacant(folder, "a token store")
-    files = files_of(data, val, settings.data)
+    files = files_of(data, val, settings)
     rows = (settings.model.config or {}).get("vocab_size")
-    vocabulary = files.vocabulary(Wanted(settings.vocab, sizing.vocab_size_for_an_epoch, rows))
+    wanted = Wanted(settings.vocab, sizing.vocab_size_for_an_epoch, rows, task=settings.task.name)
+    vocabulary = files.vocabulary(wanted)
     made_from = files.sources, files.survey, vocabulary
     if not (is_store(folder) and read_index(folder).key == store_key(*made_from)):
         check_vacant(folder, "a store of this data and these settings")
         folder.parent.mkdir(parents=True, exist_ok=True)
         make_store(folder, *made_from)
-    parts = open_store(folder).parts
+    parts = open_store(folder, vocabulary).parts
     result = {
         "tokens": sum(map(len, parts.values())),
-        "train_tokens": len(parts["train"]),
-        "validation_tokens": len(parts.get("validation", ())),
+        "train_tokens": sum(len(x) for name, x in parts.items() if name.startswith("train")),
+        "validation_tokens": sum(len(x) for name, x in parts.items() if name.startswith("val")),
         "documents": files.survey.census.documents,
         "vocab_size": len(vocabulary),
         "unknown_tokens": sum(part.unknown for part in parts.values()),

@@ -48,7 +48,7 @@ def pretrain(
     val: Data | None = None,
     deduplicate: bool | None = None,
     weights: Sequence[float] | None = None,
-    vocab: str | os.PathLike[str] | None = None,
+    vocab: Data | None = None,
     vocab_size: int | None = None,
     separator: str | None = None,
     add_tokens: Sequence[str] | None = None,
@@ -105,7 +105,7 @@ def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) 
     if len(names) == 1 and is_store(place := Path(names[0]).expanduser()):
         found: Files | Store = _store(place, val, recipe)
     else:
-        found = files_of(names, val, recipe.data)
+        found = files_of(names, val, recipe)
     count, launched = recipe.train.devices or 1, os.environ.get("WORLD_SIZE")
     if launched and recipe.train.devices not in (None, int(launched)):
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
@@ -130,6 +130,9 @@ def _train(
 def _store(folder: Path, val: Data | None, recipe: Recipe) -> Store:
     if val is not None:
         raise UserError(f"--val: {folder} has its own validation part. Pass it to lmkiln prepare.")
-    if (recipe.data, recipe.vocab) != (DataSettings(), VocabSettings()):
+    if recipe.task.name == "causal" and (recipe.data, recipe.vocab) != (
+        DataSettings(),
+        VocabSettings(),
+    ):
         warn(f"{folder} is already prepared, so the data and vocab settings have no effect.")
     return Store(folder)

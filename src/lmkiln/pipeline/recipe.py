@@ -55,6 +55,8 @@ class ReadingFlags(TypedDict, total=False):
     """The keywords of every function that reads data."""
 
     text_field: str
+    input_field: str
+    output_field: str
     encoding: str | Sequence[str]
     documents: str
     format: str
@@ -76,20 +78,38 @@ class DataSettings(Reading):
 
 @dataclass(frozen=True)
 class VocabSettings:
-    kind: str = "bpe"  # One to build, or the place of one to load.
+    kind: Word | tuple[Word, ...] = "bpe"  # One to build, or where to load one from.
     size: Count | None = None
     separator: Word | None = None
     add: tuple[Word, ...] = ()
+    reserved: tuple[Word, ...] = ()  # Before the words: padding, end, unknown, a mask, then words.
+
+
+@dataclass(frozen=True)
+class TaskSettings:
+    name: Literal["causal", "seq2seq", "span"] = "causal"
+    truncation: Literal["keep_first", "keep_last"] | None = None  # Of rows over the context.
+    noise: BelowOne = 0.15  # For span: the share of tokens that are cut out,
+    span_length: Positive = 3.0  # and the mean length of a cut.
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    sparse: bool | None = None
+    samples: Count | None = None  # Tokens in a step's softmax, where the tables are sparse.
+    type: Literal["fp32", "bf16"] | None = None
 
 
 @dataclass(frozen=True)
 class ModelSettings:
     start: Word | None = None  # The model to continue.
-    family: Literal["qwen3", "llama", "gpt2"] | None = None
+    family: Literal["qwen3", "llama", "gpt2", "t5"] | None = None
     layers: Count | None = None
+    decoder_layers: Count | None = None  # T5's.
     width: Count | None = None
     heads: Count | None = None
     feed_forward: Count | None = None
+    activation: Literal["relu", "gated-gelu"] | None = None  # T5's.
     context: Count | None = None
     dropout: BelowOne | None = None
     tied: bool | None = None
@@ -101,9 +121,11 @@ class ModelSettings:
 @dataclass(frozen=True)
 class Recipe:
     budget: Budget = field(default_factory=Budget)
+    task: TaskSettings = field(default_factory=TaskSettings)
     data: DataSettings = field(default_factory=DataSettings)
     vocab: VocabSettings = field(default_factory=VocabSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
+    tables: TableSettings = field(default_factory=TableSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
@@ -156,6 +178,8 @@ def merge(layers: Iterable[Layer]) -> Recipe:
     recipe = settings.decode(Recipe, tables, where=lambda key: merged[key][1])
     if not any(vars(recipe.budget).values()):
         raise UserError("The budget is unset. Give steps, epochs, tokens or minutes.")
+    if recipe.task.name != "seq2seq" and (recipe.data.input_field or recipe.data.output_field):
+        raise UserError("--input-field and --output-field are for rows. Pass --recipe seq2seq too.")
     if recipe.vocab.separator and "\n" in recipe.vocab.separator:
         raise UserError("--separator: a line end always separates words. Name something else.")
     if recipe.schedule.units == "run" and (recipe.schedule.warmup or 0) > 1:

@@ -4,18 +4,18 @@ import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
 
 import tomli_w
 
+from lmkiln.cache import fingerprint
 from lmkiln.errors import UserError
 from lmkiln.files import check_vacant, read_json, write_json, write_text
 from lmkiln.pipeline.recipe import RECORD, Recipe, recipe_from_tables
 from lmkiln.readers.paths import OUTPUT_MARKER, is_store
 from lmkiln.settings import encode
-from lmkiln.store.cache import fingerprint
 
 FORMAT = 1
 
@@ -29,6 +29,7 @@ class Plan:
     seconds: float = 0.0  # The whole time, where the budget is in minutes.
     validation_rows: int = 0  # The most that a validation scores; 0 is all.
     epoch_steps: int = 0  # Where they had to be counted.
+    validation_steps: float = 0.0  # What ending the run should cost, in steps.
 
     @property
     def horizon(self) -> str:
@@ -126,7 +127,7 @@ class RunFolder:
                 raise UserError(
                     f"{self.path}: a later version of lmkiln wrote this. Upgrade lmkiln."
                 )
-            numbers = (facts[key] for key in ("steps", "seconds", "validation_rows", "epoch_steps"))
+            numbers = (facts[field.name] for field in fields(Plan)[1:])
             plan = Plan(recipe_from_tables(tables, str(self.config)), *numbers)
             given = recipe_from_tables(facts["given"], str(self.config))
         except (ValueError, KeyError) as error:

@@ -1,26 +1,24 @@
 """Shows what a language model writes as it learns."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import nn
+
 from lmkiln.errors import UserError
-from lmkiln.infer.config import Sampling
-from lmkiln.infer.decoding import continuation
-from lmkiln.models.causal import CausalModel
 from lmkiln.terminal import say
 from lmkiln.train.progress import Callback, Progress
-from lmkiln.vocab.vocabulary import Vocabulary
 
 _SAMPLES = 4
 
 
 @dataclass
 class Samples(Callback):
-    """Shows how the model continues one prompt, after each quarter of the run."""
+    """Shows the model's answer to one prompt, after each quarter of the run."""
 
-    model: CausalModel
-    vocabulary: Vocabulary
-    prompt: list[int]
+    model: nn.Module
+    write: Callable[[int], str]  # With at most so many new tokens.
     shown: int = 0
 
     def start(self, progress: Progress) -> None:
@@ -30,12 +28,10 @@ class Samples(Callback):
         if (due := int(progress.done * _SAMPLES)) == self.shown:
             return
         self.shown = due
-        # A token costs a fraction of a step, so this bounds sampling in a run of few, slow steps.
-        length = max(8, min(64, progress.step // due))
         self.model.eval()
-        new = continuation(self.model, self.vocabulary, self.prompt, Sampling(length, 0.8, seed=0))
         try:
-            text = self.vocabulary.decode([*self.prompt, *new])
+            # A token costs a fraction of a step, so this bounds sampling in a run of few steps.
+            text = self.write(max(8, min(64, progress.step // due)))
         except UserError:  # The model has diverged, which the loop reports.
             return
         finally:

@@ -5,6 +5,7 @@ docs/sizing.md states the rule and how it was checked. It is arithmetic alone.
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.train.config import OptimizerSettings
@@ -44,11 +45,26 @@ def context(tokens: float, corpus_tokens: float) -> int:
     return max(16, min(max(64, wanted), 2048, _power_of_two(corpus_tokens / 8)))
 
 
-def batch_size(tokens: float, corpus_tokens: float, context: int) -> int:
+def batch_size(tokens: float, corpus_tokens: float, row_tokens: float) -> int:
     """Rows a step. The number has at most two significant bits, so that it divides well."""
-    rows = max(512, 768 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** 0.5) / context
+    rows = max(512, 768 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** 0.5) / row_tokens
     unit = 2 ** max(0, int(math.log2(rows)) - 1)
     return int(unit * max(1, round(rows / unit)))
+
+
+def dropout(epochs: float) -> float:
+    """For T5. Each doubling of the epochs adds 0.05."""
+    return round(min(0.2, max(0.0, 0.05 * math.log2(epochs))), 2)
+
+
+def samples(vocab_size: int) -> int:
+    """For a sampled softmax."""
+    return max(64, min(8192, vocab_size // 8))
+
+
+def table_type(vocab_size: int, width: int) -> Literal["fp32", "bf16"]:
+    """For sparse tables. From 1 GiB on, they are halved."""
+    return "bf16" if vocab_size * width >= 2**28 else "fp32"
 
 
 def vocab_size(width: int, corpus_bytes: int) -> int:
@@ -66,6 +82,13 @@ def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:
     """Fills in the optimizer and the warm-up."""
     schedule, continues = recipe.schedule, recipe.model.start is not None
     optimizer = _rates(recipe.optimizer, width, steps, epochs, continues)
+    if recipe.tables.sparse:
+        scale = 0.1 if continues else 1.0
+        optimizer = replace(
+            optimizer,
+            sparse_embedding_lr=optimizer.sparse_embedding_lr or _rounded(0.5 * scale),
+            sparse_head_lr=optimizer.sparse_head_lr or _rounded(0.5 * scale / math.sqrt(width)),
+        )
     if schedule.warmup is None and schedule.units == "run":
         # Muon's updates have a fixed size from the first step, so it needs little.
         short = optimizer.name == "muon" and not continues

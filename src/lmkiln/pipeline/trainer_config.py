@@ -25,7 +25,7 @@ _KEYS = {
     "schedule": "schedule.name",
     "save_every": "checkpoint.every",
 }
-_ONLY_FOR_TEXT = "data.", "vocab.", "model.", "budget.tokens", "train.devices"
+_ONLY_FOR_TEXT = "task.", "data.", "vocab.", "model.", "tables.", "budget.tokens", "train.devices"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """One rank's part in pre-training a language model: from files to a job for the loop."""
 
-import itertools
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmkiln.models.causal import CausalModel
 from lmkiln.models.families import build_model, config_from_hf, config_to_hf
+from lmkiln.models.family import TokenModel
 from lmkiln.models.folder import save_model
 from lmkiln.pipeline import overview
-from lmkiln.pipeline.data import Files, Store, Wanted
+from lmkiln.pipeline.choosing import Wanted
+from lmkiln.pipeline.data import Files, Store
 from lmkiln.pipeline.fitting import Job, backend_for, finished_summary, fit, in_planned_precision
+from lmkiln.pipeline.objectives import objective_of, sampler_for
 from lmkiln.pipeline.origin import Origin, find_model
 from lmkiln.pipeline.planner import Planner
 from lmkiln.pipeline.recipe import Recipe, with_settings
@@ -23,104 +24,113 @@ from lmkiln.pipeline.resuming import Claim
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.samples import Samples
 from lmkiln.store.tokens import TokenStore
-from lmkiln.tasks.causal import CausalTask, OrderedWindows, Window, isolating_id, training_windows
 from lmkiln.train.backend import Backend
-from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.checkpoints import Checkpoints
 from lmkiln.train.loop import Validation
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.seeding import own_randomness
-from lmkiln.vocab.vocabulary import Vocabulary
+from lmkiln.train.sparse import make_sparse
+from lmkiln.vocab.load import saved_vocabulary
+from lmkiln.vocab.vocabulary import HUGE, Vocabulary
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    plan: Plan
-    vocabulary: Vocabulary
+@dataclass
+class _Start:
+    """What the first rank alone knows. The others get their weights from it."""
+
+    vocabulary: Vocabulary | None = None
     origin: Origin | None = None
+    is_new: bool = False  # Otherwise a checkpoint has the weights.
 
 
 def train(recipe: Recipe, data: Files | Store, folder: RunFolder, started: float) -> dict[str, Any]:
     """Returns the run's summary. `started` is when --minutes began, by `time.monotonic`."""
-    ranks = Ranks.join()
+    ranks, start = Ranks.join(), _Start()
     backend = backend_for(recipe, ranks)
     with ExitStack() as stack, own_randomness():
-        prepared = ranks.first(
-            lambda: _prepare(Claim(folder, recipe, data.identity, stack), data, backend, started)
+        plan = ranks.first(
+            lambda: _prepare(
+                Claim(folder, recipe, data.identity, stack), data, backend, started, start
+            )
         )
-        if not isinstance(prepared, _Prepared):
-            return prepared
-        plan, backend = prepared.plan, in_planned_precision(backend, prepared.plan)
+        if not isinstance(plan, Plan):
+            return plan
+        backend = in_planned_precision(backend, plan)
+        vocabulary = start.vocabulary or saved_vocabulary(folder.vocabulary)
         # One rank on each machine fills its cache, and the others then find the tokens there.
-        ranks.gather(lambda: ranks.local_rank == 0 and bool(data.store(prepared.vocabulary)))
-        store = data.store(prepared.vocabulary)
+        ranks.gather(lambda: ranks.local_rank == 0 and bool(data.store(vocabulary)))
+        store = data.store(vocabulary)
         torch.manual_seed(recipe.train.seed)
         model = build_model(config_from_hf(plan.recipe.model.config or {}, str(folder.config)))
-        if origin := prepared.origin:
-            ranks.first(lambda: origin.load_into(model, len(store.vocabulary)))
-        else:
-            model.initialise()
-        if ranks.is_first:
-            overview.show_plan(plan, model, store, backend)
+        if plan.recipe.tables.sparse and (samples := plan.recipe.tables.samples):
+            make_sparse(model, sampler_for(store, model.config.vocab_size, samples))
+        ranks.first(lambda: _fill(model, start, len(vocabulary)))
         summary = fit(_job(plan, folder, backend, model, store, started))
     if ranks.is_first:
-        overview.show_summary(summary, folder)
+        overview.show_summary(summary, folder, recipe.task.name)
     return summary
 
 
 def _prepare(
-    claim: Claim, data: Files | Store, backend: Backend, started: float
-) -> _Prepared | dict[str, Any]:
-    """Or the summary, if the run has finished."""
+    claim: Claim, data: Files | Store, backend: Backend, started: float, start: _Start
+) -> Plan | dict[str, Any]:
+    """Fills in `start`, and returns the plan; or the summary, if the run has finished."""
     folder, recipe = claim.folder, claim.given
 
     def replan(plan: Plan) -> Plan:
-        store = data.store(Vocabulary.load(folder.vocabulary))
+        store = data.store(saved_vocabulary(folder.vocabulary))
         return Planner(plan.recipe, backend).lengthened(plan, store)
 
-    def find_origin() -> Origin | None:
-        return find_model(recipe.model.start, recipe.model.config) if recipe.model.start else None
+    if (plan := claim.recorded_plan(replan)) and folder.summary.exists() and folder.has_model:
+        return finished_summary(folder)
+    # Once there is a checkpoint, the model that the run began from may go.
+    start.is_new = not (plan and Checkpoints(folder.checkpoints).all())
+    if start.is_new and recipe.model.start:
+        start.origin = find_model(recipe.model.start, recipe.model.config)
+    if plan:
+        return plan
 
-    if plan := claim.recorded_plan(replan):
-        if folder.summary.exists() and folder.has_model:
-            return finished_summary(folder)
-        # Once there is a checkpoint, the model that the run began from may go.
-        origin = None if Checkpoints(folder.checkpoints).all() else find_origin()
-        return _Prepared(plan, Vocabulary.load(folder.vocabulary), origin)
-
-    if (origin := find_origin()) and recipe.model.config is None:
+    if (origin := start.origin) and recipe.model.config is None:
         recipe = with_settings(recipe, {"model.config": config_to_hf(origin.config)})
     planner = Planner(recipe, backend)
     rows = planner.architecture.fixed.get("vocab_size")
     inherited = origin.vocabulary if origin else None
-    vocabulary = data.vocabulary(Wanted(recipe.vocab, planner.vocab_size, rows, inherited))
+    wanted = Wanted(recipe.vocab, planner.vocab_size, rows, inherited, recipe.task.name)
+    start.vocabulary = vocabulary = data.vocabulary(wanted)
     plan = planner.plan(data.store(vocabulary), spent=time.monotonic() - started)
     if origin:
         origin.check_fits(config_from_hf(plan.recipe.model.config or {}, "the plan"))
     claim.begin(plan, lambda: vocabulary.save(folder.vocabulary))
-    return _Prepared(plan, vocabulary, origin)
+    return plan
+
+
+def _fill(model: TokenModel, start: _Start, tokens: int) -> None:
+    if start.origin:
+        start.origin.load_into(model, tokens)
+    elif start.is_new:
+        model.initialise()
+    start.origin = None  # Its vocabulary may be large.
 
 
 def _job(
     plan: Plan,
     folder: RunFolder,
     backend: Backend,
-    model: CausalModel,
+    model: TokenModel,
     store: TokenStore,
     started: float,
-) -> Job[Window]:
+) -> Job[Any]:
     settings, ranks, vocabulary = plan.recipe.train, backend.ranks, store.vocabulary
-    context, isolating = model.config.context, isolating_id(model.config, vocabulary)
-    tokens, held = store.parts["train"], store.parts.get("validation")
-    assert settings.batch_size
-    validation = None
-    if held:
-        windows = OrderedWindows(held, held.row_length(context), plan.validation_rows)
-        batches = SeekableBatches(windows, settings.batch_size, ranks)
-        validation = Validation(CausalTask(held, isolating), batches, settings.validations or 1)
-    opening = (held or tokens).ids[1:9].tolist()
-    prompt = list(itertools.takewhile(lambda token: token != vocabulary.boundary_id, opening))
-    shows_samples = ranks.is_first and not settings.shards_over(ranks.size)
+    objective, validation = objective_of(plan, model, store, ranks), None
+    if objective.held_batches:
+        validation = Validation(
+            objective.held_task, objective.held_batches, settings.validations or 1
+        )
+    if ranks.is_first:
+        overview.show_plan(plan, model, store, objective, backend)
+    # Each token of a sample takes a pass over the whole output layer.
+    is_readable = vocabulary.kind != "numbers" and len(vocabulary) < 10 * HUGE
+    shows_samples = ranks.is_first and is_readable and not settings.shards_over(ranks.size)
 
     def export(weights: Mapping[str, Tensor]) -> None:
         save_model(folder.model, model, vocabulary, weights)
@@ -130,14 +140,10 @@ def _job(
         folder=folder,
         backend=backend,
         model=model,
-        task=CausalTask(tokens, isolating),
-        batches=SeekableBatches(
-            training_windows(store, context, settings.seed), settings.batch_size, ranks
-        ),
+        task=objective.task,
+        batches=objective.batches,
         validation=validation,
         export=export,
-        callbacks=[Samples(model, vocabulary, prompt)]
-        if shows_samples and vocabulary.kind != "numbers"
-        else [],
+        callbacks=[Samples(model, objective.write_sample)] if shows_samples else [],
         started=started,
     )

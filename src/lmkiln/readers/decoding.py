@@ -39,7 +39,7 @@ def named_encoding(path: Path, choices: Sequence[str]) -> tuple[str | None, bool
     for choice in choices:
         pattern, _, name = choice.rpartition("=")
         try:
-            io.TextIOWrapper(io.BytesIO(), name)  # Unlike a lookup, this refuses "base64" too.
+            b"\0\0\0\0".decode(name, _MARKING)  # Unlike a lookup, this refuses "base64" and "idna".
         except (LookupError, ValueError) as error:
             raise UserError(
                 f"--encoding {choice}: no such encoding. Try utf-8, gb18030, big5, shift_jis, "

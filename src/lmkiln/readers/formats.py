@@ -77,7 +77,7 @@ class DataFile:
             faults.damage(
                 0,
                 "neither a format that lmkiln reads, nor text in an encoding that it recognises. "
-                "Leave it out, or pass --encoding or --format.",
+                "Unpack it if it is an archive, leave it out, or pass --encoding or --format.",
             )
             return iter(())
         text = as_text(stream, self.encoding)
@@ -120,4 +120,5 @@ def examine(path: Path, reading: Reading) -> DataFile:
     if kind in ("csv", "tsv"):
         dialect = delimited.find_dialect(start, len(start) < _HEAD_CHARACTERS, tabs=kind == "tsv")
         return DataFile(path, kind, packing, encoding, dialect, reading.header)
-    return DataFile(path, "jsonl" if json_records.is_by_line(start) else "json", packing, encoding)
+    by_line = json_records.is_by_line(start) or (kind == "jsonl" and json_records.has_rows(start))
+    return DataFile(path, "jsonl" if by_line else "json", packing, encoding)

@@ -39,6 +39,12 @@ def is_by_line(head: str) -> bool:
     return not re.fullmatch(r"\{(.*[,\[{])?\s*", first) or rest.lstrip("\n")[:1] in ("{", "")
 
 
+def has_rows(head: str) -> bool:
+    """Whether the lines after the first are records, whatever that one is."""
+    lines = [line for line in head.split("\n", 4)[1:4] if line.strip()]
+    return bool(lines) and all(re.fullmatch(r"\{.*\}\s*|\[.*\]\s*", line) for line in lines)
+
+
 def read_jsonl(stream: TextIO, faults: Faults) -> Records:
     for number, line in enumerate(bounded_lines(stream), start=1):
         if line is None:

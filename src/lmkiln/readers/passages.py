@@ -45,12 +45,16 @@ class Cutter:
 
 def passages(blocks: Iterable[str], limit: int = PASSAGE_LENGTH) -> Iterator[Passage]:
     """Regroups the blocks of one document. A document that is blank yields nothing."""
-    cutter, began = Cutter(limit), False
+    cutter, began, waiting, length = Cutter(limit), False, [], 0
     for block in blocks:
-        for text, _ in cutter.feed(block, ends_document=False):
-            yield Passage(text, False)
-            began = True
-    ((text, _),) = cutter.feed("", ends_document=True)
+        waiting.append(block)
+        if (length := length + len(block)) > limit:  # Feeding copies all that the cutter holds.
+            for text, _ in cutter.feed("".join(waiting), ends_document=False):
+                yield Passage(text, False)
+                began = True
+            waiting, length = [], 0
+    *more, (text, _) = cutter.feed("".join(waiting), ends_document=True)
+    yield from (Passage(part, False) for part, _ in more)
     if began or text.strip():
         yield Passage(text, True)
 

@@ -10,7 +10,8 @@ from lmkiln.readers.decoding import BAD_BYTE, not_valid
 from lmkiln.readers.passages import Passage, passages, passages_of
 from lmkiln.readers.records import Faults
 
-_BLOCK = 2**20  # Characters.
+_BLOCK = 2**13  # Characters. Damage to a compressed file costs the block that it is in.
+_LONGEST_WHOLE_LINE = 2**20
 
 
 def read_text(stream: TextIO, faults: Faults, documents: str) -> Iterator[Passage]:
@@ -55,7 +56,7 @@ def _blocks(stream: TextIO, faults: Faults) -> Iterator[str]:
     """Without the lines that are bad."""
     number = 1
     try:
-        while block := stream.read(_BLOCK) + stream.readline(_BLOCK):
+        while block := stream.read(_BLOCK) + stream.readline(_LONGEST_WHOLE_LINE):
             if BAD_BYTE not in block and "\0" not in block:
                 yield block
             else:

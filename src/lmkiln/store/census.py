@@ -54,7 +54,12 @@ class Census:
                     yield hasher.intdigest(), bucket, length
                     hasher.reset()
                     length, bucket = 0, None
-            faults += [documents.faults] * bool(documents.faults.skipped)
+            faults.append(documents.faults)
+        self.end_corpus(corpus, faults, before)
+
+    def end_corpus(self, corpus: Corpus, faults: list[Faults], before: int) -> None:
+        """There were `before` documents when it began."""
+        faults = [fault for fault in faults if fault.skipped]
         self.skipped += sum(fault.skipped for fault in faults)
         self.notices += skip_notices(faults)
         if self.documents == before:

@@ -1,7 +1,7 @@
 """What a corpus holds, and which of its documents go where. It is worked out once and cached."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,7 +9,9 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
+from lmkiln.cache import cache_folder, content_hashes, fingerprint, writing
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.readers.corpus import Corpus
@@ -17,7 +19,6 @@ from lmkiln.readers.decoding import named_encoding
 from lmkiln.readers.formats import named_format
 from lmkiln.readers.passages import Passage
 from lmkiln.settings import encode
-from lmkiln.store.cache import cache_folder, content_hashes, fingerprint, writing
 from lmkiln.store.census import Census, Sieve
 from lmkiln.store.split import Part, Split, choose_split
 
@@ -30,6 +31,7 @@ class Sources:
     deduplicate: bool = False
     weights: tuple[float, ...] = ()
     packed: bool = True
+    paired: bool = False  # Whether the records are rows of an input and an output.
 
     @cached_property
     def files(self) -> dict[str, str]:
@@ -65,50 +67,66 @@ class Survey:
     leaked: int = 0  # Documents that the validation data has too.
     text_fields: list[str] = field(default_factory=list)
 
+    def dropping(self) -> Iterator[bool]:
+        """For each document in turn, whether it is left out."""
+        after = 0
+        for number in map(int, np.frombuffer(self.dropped, "<i8")):
+            yield from itertools.repeat(False, number - after)
+            yield True
+            after = number + 1
+        yield from itertools.repeat(False)
+
     def routed(self, sources: Sources) -> Iterator[Iterator[tuple[Part, Passage]]]:
         """For each source in turn, its passages with their parts."""
-        dropped = map(int, np.frombuffer(self.dropped, "<i8"))
-        number, next_dropped = 0, next(dropped, -1)
+        dropping = self.dropping()
 
         def kept(corpus: Iterable[Passage]) -> Iterator[Passage]:
-            nonlocal number, next_dropped
+            begins, is_dropped = True, False
             for passage in corpus:
-                if number != next_dropped:
+                is_dropped = next(dropping) if begins else is_dropped
+                begins = passage.ends_document
+                if not is_dropped:
                     yield passage
-                elif passage.ends_document:
-                    next_dropped = next(dropped, -1)
-                number += passage.ends_document
 
         for corpus in sources.train:
             yield self.split.route(kept(corpus) if self.dropped else corpus)
 
-    def training_passages(self, sources: Sources) -> Iterator[Passage]:
+    def passages(self, sources: Sources, held_out_too: bool = False) -> Iterator[Passage]:
         routed = itertools.chain.from_iterable(self.routed(sources))
-        return (passage for part, passage in routed if part == "train")
+        return (passage for part, passage in routed if held_out_too or part == "train")
 
 
-def survey(sources: Sources) -> Survey:
+def survey(sources: Sources, take: Callable[[Sources, str], Survey] | None = None) -> Survey:
     """Reads every record, so that a bad one is found before any work is done."""
     reading = encode(replace(sources.train[0].reading, encoding=()))
-    settings = [reading, sources.share, sources.deduplicate, bool(sources.weights)]
+    settings = [reading, sources.share, sources.deduplicate, bool(sources.weights), sources.paired]
     key = fingerprint([*sources.files.values(), *settings])
     path = cache_folder(key) / "survey.msgpack"
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.msgpack.decode(path.read_bytes(), type=Survey)
-    found = _take(sources, key)
+    found = (take or _survey_text)(sources, key)
     with writing(path), atomic(path) as draft:
         draft.write_bytes(msgspec.msgpack.encode(found))
     return found
 
 
-def _take(sources: Sources, key: str) -> Survey:
+def _survey_text(sources: Sources, key: str) -> Survey:
+    found, lengths, kept = sift(sources, key, Census.count)
+    fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
+    return replace(found, split=choose_split(lengths, sources.share, kept), text_fields=fields)
+
+
+def sift(
+    sources: Sources, key: str, count: Callable[[Census, Corpus], Iterator[tuple[int, int, int]]]
+) -> tuple[Survey, NDArray[np.int64], set[int]]:
+    """A survey with nothing held out yet, each bucket's length, and buckets not to hold out."""
     census, held = Census(), set[int]()
     if sources.validation:
-        held = {digest for digest, _, _ in census.count(sources.validation)}
+        held = {digest for digest, _, _ in count(census, sources.validation)}
         census = replace(census, documents=0, characters=0, bytes=0, ids=0)
     sieve, first_buckets = Sieve(sources.deduplicate), set()
     for corpus in sources.train:
-        for number, document in enumerate(census.count(corpus)):
+        for number, document in enumerate(count(census, corpus)):
             sieve.add(document, held)
             if sources.weights and not number:  # So that a small source is not held out whole.
                 first_buckets.add(document[1])
@@ -120,9 +138,8 @@ def _take(sources: Sources, key: str) -> Survey:
         )
         leaked = leaked[:0]
     dropped = np.union1d(copies, leaked).astype("<i8")
-    split = choose_split(lengths, sources.share, first_buckets)
-    fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
-    return Survey(key, census, split, dropped.tobytes(), len(copies), len(leaked), fields)
+    found = Survey(key, census, Split(), dropped.tobytes(), len(copies), len(dropped) - len(copies))
+    return found, lengths, first_buckets
 
 
 def check_ids(census: Census, size: int) -> None:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from lmkiln.errors import UserError
 from lmkiln.files import read_json
 from lmkiln.readers.paths import STORE_INDEX
+from lmkiln.vocab.load import saved_vocabulary
 from lmkiln.vocab.vocabulary import Vocabulary
 
 FORMAT = 1
@@ -41,6 +42,7 @@ class StoreIndex:
     parts: dict[str, PartIndex]
     weights: tuple[float, ...] = ()  # Of the training part's sources.
     given_validation: bool = False
+    paired: bool = False  # See pairs.py.
 
 
 @dataclass(frozen=True)
@@ -103,13 +105,26 @@ def read_index(folder: Path) -> StoreIndex:
         raise UserError(f"{folder / STORE_INDEX}: damaged ({error}).") from error
 
 
-def open_store(folder: Path) -> TokenStore:
-    index, parts = read_index(folder), {}
-    for name, part in index.parts.items():
-        ids = _mapped(folder / f"{name}.bin", index.dtype, part.ids)
-        ends = None if index.packed else _mapped(folder / f"{name}.ends", "<i8", part.documents)
+def id_type(size: int) -> str:
+    return "<u1" if size <= 2**8 else "<u2" if size <= 2**16 else "<u4"
+
+
+def open_store(folder: Path, vocabulary: Vocabulary | None = None) -> TokenStore:
+    """`vocabulary` is the store's own, if that is already at hand."""
+    index, vocabulary = read_index(folder), vocabulary or saved_vocabulary(folder)
+    parts = map_parts(folder, index.parts, index.dtype, index.packed)
+    return TokenStore(folder, vocabulary, parts, index.weights, index.given_validation)
+
+
+def map_parts(
+    folder: Path, counts: Mapping[str, PartIndex], dtype: str, packed: bool
+) -> dict[str, Tokens]:
+    parts = {}
+    for name, part in counts.items():
+        ids = _mapped(folder / f"{name}.bin", dtype, part.ids)
+        ends = None if packed else _mapped(folder / f"{name}.ends", "<i8", part.documents)
         parts[name] = Tokens(ids, part.documents, part.bytes, part.unknown, ends, part.sources)
-    return TokenStore(folder, Vocabulary.load(folder), parts, index.weights, index.given_validation)
+    return parts
 
 
 def _mapped(path: Path, dtype: str, length: int) -> NDArray[Any]:

@@ -1,18 +1,15 @@
-"""Writes a token store, in one pass over the documents."""
+"""Writes the ids of a token store, in one pass over the documents."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from lmkiln.files import write_json
 from lmkiln.readers.passages import Ids, Passage
-from lmkiln.readers.paths import OUTPUT_MARKER, STORE_INDEX
 from lmkiln.store.encoding import encoded
-from lmkiln.store.tokens import FORMAT, PartIndex, StoreIndex
+from lmkiln.store.tokens import PartIndex, id_type
 from lmkiln.vocab.vocabulary import Vocabulary
 
 Routed = Iterable[tuple[str, Passage]]  # Each with the name of its part.
@@ -20,20 +17,14 @@ Routed = Iterable[tuple[str, Passage]]  # Each with the name of its part.
 _BUFFERED_IDS, _BUFFERED_ARRAYS = 2**18, 2**12
 
 
-def write_store(
+def write_documents(
     folder: Path,
     vocabulary: Vocabulary,
     parts: Sequence[str],
     sources: Iterable[Routed],
-    *,
-    packed: bool = True,
-    key: str = "",
-    weights: tuple[float, ...] = (),
-    given_validation: bool = False,
-) -> None:
-    vocabulary.save(folder)
-    (folder / OUTPUT_MARKER).touch()
-    dtype = "<u1" if len(vocabulary) <= 2**8 else "<u2" if len(vocabulary) <= 2**16 else "<u4"
+    packed: bool,
+) -> dict[str, PartIndex]:
+    dtype = id_type(len(vocabulary))
     with ExitStack() as stack:
         writers = {n: _PartWriter(folder / n, vocabulary, dtype, packed, stack) for n in parts}
         for source in sources:
@@ -41,9 +32,7 @@ def write_store(
                 writers[piece.tag].add(piece.content, ids, piece.ends_document)
             for writer in writers.values():
                 writer.end_source()
-    counts = {name: writer.finish() for name, writer in writers.items()}
-    index = StoreIndex(FORMAT, key, dtype, packed, counts, weights, given_validation)
-    write_json(folder / STORE_INDEX, msgspec.to_builtins(index))
+    return {name: writer.finish() for name, writer in writers.items()}
 
 
 class _PartWriter:

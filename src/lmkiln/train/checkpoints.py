@@ -10,18 +10,17 @@ import json
 import re
 import shutil
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from safetensors import safe_open
 from torch import Tensor
 
 from lmkiln.errors import UserError
 from lmkiln.files import flush, read_json, remove, write_json
+from lmkiln.ops.tensor_files import StoredTensor, copy_rows, read_tensors
 from lmkiln.terminal import warn
 
 FORMAT = 1
@@ -72,38 +71,29 @@ class Checkpoint:
 
     def load_into(self, tensors: Mapping[str, Tensor], first_rows: Mapping[str, int]) -> None:
         """Fills each tensor with its rows, from however many ranks' files hold them."""
-        with ExitStack() as stack:
-            shards = self._open(stack)
-            for name, tensor in tensors.items():
-                if not tensor.ndim:
-                    tensor.copy_(shards[0][0].get_tensor(name))
-                    continue
-                start = first_rows.get(name, 0)  # From the start of the next file's rows.
-                for rows in (shard.get_slice(name) for shard, names in shards if name in names):
-                    held = rows.get_shape()[0]
-                    low, high = max(0, start), min(held, start + len(tensor))
-                    if low < high:
-                        tensor[low - start : high - start].copy_(rows[low:high])
-                    start -= held
+        shards = self._open()
+        for name, tensor in tensors.items():
+            start = first_rows.get(name, 0)  # From the start of the next file's rows.
+            for stored in [shard[name] for shard in shards if name in shard]:
+                copy_rows(tensor, stored, start)
+                start -= stored.shape[0] if stored.shape else 0
 
     def whole_tensors(self, prefix: str) -> dict[str, Tensor]:
         """Those whose names begin with `prefix`, named without it."""
-        with ExitStack() as stack:
-            shards, found = self._open(stack), {}
-            for name in sorted({n for _, names in shards for n in names if n.startswith(prefix)}):
-                parts = [shard.get_tensor(name) for shard, names in shards if name in names]
-                found[name.removeprefix(prefix)] = torch.cat(parts) if parts[1:] else parts[0]
-            return found
+        shards, found = self._open(), {}
+        for name in sorted({name for shard in shards for name in shard if name.startswith(prefix)}):
+            parts = [shard[name][:] for shard in shards if name in shard]
+            found[name.removeprefix(prefix)] = torch.cat(parts) if parts[1:] else parts[0]
+        return found
 
     def _shards(self) -> list[Path]:
         paths = self.path.glob("rank-*.safetensors")
         return sorted(paths, key=lambda path: (len(path.name), path.name))
 
-    def _open(self, stack: ExitStack) -> list[tuple[Any, set[str]]]:
+    def _open(self) -> list[dict[str, StoredTensor]]:
         if not (paths := self._shards()):
             raise UserError(f"{self.path}: not on this machine. All ranks need the run folder.")
-        shards = [stack.enter_context(safe_open(path, framework="pt")) for path in paths]
-        return [(shard, set(shard.keys())) for shard in shards]
+        return list(map(read_tensors, paths))
 
 
 @dataclass(frozen=True)

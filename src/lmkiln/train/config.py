@@ -51,6 +51,8 @@ class OptimizerSettings:
     lr: Positive | None = None  # Of the hidden matrices.
     embedding_lr: Positive | None = None
     head_lr: Positive | None = None  # Also of gains, biases, and embeddings where the head is tied.
+    sparse_embedding_lr: Positive | None = None  # These two are row-wise Adagrad's.
+    sparse_head_lr: Positive | None = None
     momentum: BelowOne = 0.9  # Muon's.
     betas: Betas | None = None
     eps: Positive = 1e-8

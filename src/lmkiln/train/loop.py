@@ -20,7 +20,7 @@ from lmkiln.train.config import ScheduleSettings
 from lmkiln.train.progress import Callback, Progress, Timing
 from lmkiln.train.replica import Replica
 from lmkiln.train.saving import Saver
-from lmkiln.train.seeding import reseed
+from lmkiln.train.seeding import reseed, seed_of
 from lmkiln.train.task import Batch, Loss, Task
 from lmkiln.train.updater import Updater
 
@@ -87,6 +87,7 @@ class Loop(Generic[Batch]):
         parts = functools.cache(functools.partial(self.batches.at, step))  # By micro-batch.
         counts = ranks.sum(self.task.count(parts(self.micro_batch)))
         undo = self.replica.undo_point()
+        self.replica.tables.begin(seed_of(self.seed, step))
 
         def accumulate() -> Mapping[str, float]:
             undo()

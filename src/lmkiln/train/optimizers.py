@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from lmkiln.ops import updates
 from lmkiln.train.config import OptimizerSettings
-from lmkiln.train.parameters import Weights, parameter_kinds
+from lmkiln.train.parameters import Weights, output_weights, parameter_kinds
 from lmkiln.train.ranks import Ranks
-from lmkiln.train.replica import Replica, local
+from lmkiln.train.replica import Replica, is_sharded, local
+from lmkiln.train.sparse import RowAdagrad
 
 
 class Optimizer(Protocol):
@@ -30,12 +32,19 @@ def build_optimizers(replica: Replica, settings: OptimizerSettings) -> list[Opti
     betas, eps, decay = settings.betas, settings.eps, settings.weight_decay
     dtype = torch.bfloat16 if replica.backend.precision == "bf16" else torch.float32
     adam = RectifiedAdam if settings.name == "radam" else AdamW
+    scales: Mapping[Tensor, float] = getattr(replica.model, "update_scales", dict)()
+    heads = output_weights(replica.model)
+    row_rates = {
+        name: (settings.sparse_head_lr if x.weight in heads else settings.sparse_embedding_lr) or 0
+        for name, x in replica.tables.records.items()
+    }
     return [
-        Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, replica.ranks)
+        Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, replica.ranks, scales)
         if settings.name == "muon"
         else adam(kinds["matrix"], settings.lr, betas, eps, decay),
         adam(kinds["embedding"], settings.embedding_lr, betas, eps),
         adam(kinds["head"] | kinds["vector"], settings.head_lr, betas, eps),
+        RowAdagrad(replica.tables, row_rates, eps),
     ]
 
 
@@ -124,7 +133,10 @@ class Muon:
         weight_decay: float,
         dtype: torch.dtype,
         ranks: Ranks,
+        scales: Mapping[Tensor, float] | None = None,
     ) -> None:
+        """`scales` are for matrices whose updates must be smaller than the others'."""
+        self.scales = {name: (scales or {}).get(weight, 1.0) for name, weight in weights.items()}
         self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
         self.dtype, self.ranks = dtype, ranks
         self.means = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
@@ -143,10 +155,12 @@ class Muon:
             update = torch.stack(list(gradients.values())).mul_(gradient_scale)  # [N, rows, ...]
             torch._foreach_lerp_(means, update.unbind(), 1 - self.momentum)
             torch._foreach_lerp_(update.unbind(), means, self.momentum)
-            sharded = any(hasattr(weight, "to_local") for weight in stack.values())
+            sharded = any(map(is_sharded, stack.values()))
             update = self._orthogonalise(update, shape[0], sharded)
             # A tall matrix spreads each input over more outputs, so it takes a longer step.
             stretch = max(1, shape[0] / shape[1:].numel()) ** 0.5
+            if min(scales := [self.scales[name] for name in gradients]) != 1:
+                torch._foreach_mul_(update.unbind(), scales)
             if self.weight_decay:
                 torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
             torch._foreach_add_(weights, update.unbind(), alpha=-lr * stretch)

@@ -14,8 +14,7 @@ _CONVOLUTIONS = nn.modules.conv._ConvNd, nn.Bilinear
 
 def parameter_kinds(model: nn.Module) -> dict[Kind, Weights]:
     """The trainable ones, by name. A "matrix" is the weight of a hidden matmul or convolution."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    heads = set(head.parameters()) if head else set()
+    heads = output_weights(model)
     tables = {part.weight for part in model.modules() if isinstance(part, _TABLES)}
     if heads & tables:  # A tied table has the scale of a head, and so have those added to it.
         heads |= tables
@@ -36,6 +35,11 @@ def parameter_kinds(model: nn.Module) -> dict[Kind, Weights]:
         else:
             kinds["matrix" if weight in matrices else "vector"][name] = weight
     return kinds
+
+
+def output_weights(model: nn.Module) -> set[Tensor]:
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    return set(head.parameters()) if head else set()
 
 
 def _multiplies(owner: nn.Module, weight: Tensor) -> bool:

@@ -119,6 +119,18 @@ class Ranks:
         dist.all_gather(parts, padded, self.tensor_group(part.device))
         return torch.cat(parts, dim).narrow(dim, 0, count)
 
+    def concatenate(self, *parts: Tensor) -> list[Tensor]:
+        """All ranks' rows of each tensor. A rank's tensors have one length, which is its own."""
+        lengths = self.max(*(len(parts[0]) * (n == self.rank) for n in range(self.size)))
+        wholes = []
+        for part in parts:
+            padded = part.new_zeros(int(max(lengths)), *part.shape[1:])
+            padded[: len(part)] = part
+            pieces = [torch.empty_like(padded) for _ in range(self.size)]
+            dist.all_gather(pieces, padded, self.tensor_group(part.device))
+            wholes.append(torch.cat([x[: int(n)] for x, n in zip(pieces, lengths, strict=True)]))
+        return wholes
+
     def _reduce(self, values: Sequence[float], operation: str) -> Sequence[float]:
         if self.size == 1:
             return values

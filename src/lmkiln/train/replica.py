@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lmkiln.train.backend import Backend
+from lmkiln.train.sparse import SparseTables
 
 Sums = Mapping[str, Tensor]
 
@@ -21,10 +22,14 @@ _NO_BUFFER_SYNC: dict[str, Any] = {
 }
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows of a sharded tensor, or a plain tensor itself, detached."""
     tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 class Replica:
@@ -38,6 +43,7 @@ class Replica:
         self.exchanging = False  # Whether other ranks may be part-way through a collective.
         for tensor in (*model.parameters(), *model.buffers()):
             self.ranks.broadcast(tensor)
+        self.tables = SparseTables(model, self.ranks)
         if recompute:
             _recompute_activations(model)
         self._call: nn.Module = _Call(model)
@@ -104,6 +110,7 @@ class Replica:
     def clear_gradients(self) -> None:
         for weight in self.weights.values():
             weight.grad = None
+        self.tables.clear()
 
     def undo_point(self) -> Callable[[], None]:
         """A function that undoes the passes made from now on, down to BatchNorm's statistics."""
@@ -122,8 +129,9 @@ class Replica:
 
         device = self.backend.device
         mesh = DeviceMesh.from_group(self.ranks.tensor_group(device), device.type)
+        whole: set[Any] = {record.weight for record in self.tables.records.values()}
         for part in (*_blocks(self.model), self.model):
-            fully_shard(part, mesh=mesh)
+            fully_shard(part, mesh=mesh, ignored_params=whole)
 
 
 class _Call(nn.Module):

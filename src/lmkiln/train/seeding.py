@@ -9,9 +9,13 @@ import numpy as np
 import torch
 
 
+def seed_of(*place: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest())
+
+
 def reseed(*place: int | str, device: torch.device | None = None) -> None:
     """Seeds the global generators of Python, NumPy and PyTorch, on the CPU and on `device`."""
-    seed = int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest())
+    seed = seed_of(*place)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)

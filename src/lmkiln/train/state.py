@@ -13,7 +13,7 @@ from torch import Tensor
 from lmkiln.errors import UserError
 from lmkiln.train.optimizers import Optimizer
 from lmkiln.train.progress import Progress, Stateful, Timing
-from lmkiln.train.replica import Replica, local
+from lmkiln.train.replica import Replica, is_sharded, local
 
 MODEL, OTHER = "model.", "other."  # Prefixes of tensors' names.
 
@@ -39,7 +39,7 @@ class TrainingState:
         starts = {
             name: self.replica.ranks.share(len(tensor)).start
             for name, tensor in self._model().items()
-            if hasattr(tensor, "to_local")
+            if is_sharded(tensor)
         }
         owners = {
             key: key.partition(".")[2].partition(":")[0]

@@ -30,10 +30,12 @@ class Updater(Stateful):
         gradients = self.replica.gradients()
         if not gradients:
             raise UserError("The loss depends on no trainable parameter.")
-        norm = gradient_norm(gradients).item() / self.loss_scale
+        norm = gradient_norm(gradients).item()
         if self.replica.sharded:
-            return math.sqrt(self.replica.ranks.sum({"square": norm * norm})["square"])
-        return norm
+            norm = math.sqrt(self.replica.ranks.sum({"square": norm * norm})["square"])
+        if rows := self.replica.tables.exchange():
+            norm = math.hypot(norm, gradient_norm(rows).item())
+        return norm / self.loss_scale
 
     def update(self, step: int, loss: float, norm: float, multiplier: float) -> bool:
         """Whether the weights changed."""

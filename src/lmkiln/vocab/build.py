@@ -1,14 +1,16 @@
 """Builds vocabularies from text. All but words give back exactly the text that they encode."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lmkiln.errors import UserError
-from lmkiln.vocab.lists import character_list, split_words, word_list
-from lmkiln.vocab.vocabulary import BOUNDARY, PADDING, UNKNOWN, Vocabulary, code_points
+from lmkiln.vocab.lists import character_list
+from lmkiln.vocab.tokenized import Tokenized, code_points
+from lmkiln.vocab.vocabulary import BOUNDARY, PADDING, UNKNOWN, Vocabulary
+from lmkiln.vocab.word_files import after_reserved, count_words
 
 KINDS = "bpe", "char", "unigram", "words"
 
@@ -24,16 +26,21 @@ def build_characters(texts: Iterable[str], size: int | None) -> Vocabulary:
     for text in texts:
         points, repeats = np.unique(code_points(text), return_counts=True)
         counts.update(dict(zip(map(chr, points), repeats.tolist(), strict=True)))
-    return character_list(_by_frequency(counts)[:size], _WITH_UNKNOWN, _SPECIAL)
+    tokens = _SPECIAL + sorted(counts, key=lambda token: (-counts[token], token))
+    return character_list(tokens[:size], _WITH_UNKNOWN, _SPECIAL)
 
 
-def build_words(texts: Iterable[str], size: int | None, separator: str | None) -> Vocabulary:
+def build_words(
+    batches: Iterable[list[str]],
+    size: int | None,
+    separator: str | None,
+    reserved: Sequence[str] = (),
+) -> Vocabulary:
     """Every word, the most frequent first. A `size` drops the rarest."""
-    _check_size(size, len(_SPECIAL) + 1, "a word vocabulary")
-    counts: Counter[str] = Counter()
-    for text in texts:
-        counts.update(split_words(text, separator))
-    return word_list(_by_frequency(counts)[:size], _WITH_UNKNOWN, _SPECIAL, separator)
+    first = reserved or _SPECIAL
+    _check_size(size, len(first) + 1, "a word vocabulary")
+    words = count_words(batches, first, size and size - len(first))
+    return after_reserved(words, reserved, separator)
 
 
 def build_bpe(texts: Iterable[str], size: int) -> Vocabulary:
@@ -47,7 +54,7 @@ def build_bpe(texts: Iterable[str], size: int) -> Vocabulary:
         vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(texts, trainer)
-    return Vocabulary(tokenizer, "bpe", _ROLES)
+    return Tokenized(tokenizer, "bpe", _ROLES)
 
 
 def build_unigram(texts: Iterable[str], size: int) -> Vocabulary:
@@ -55,14 +62,12 @@ def build_unigram(texts: Iterable[str], size: int) -> Vocabulary:
     from lmkiln.vocab.sentence_pieces import train_unigram
 
     _check_size(size, 300, "a unigram vocabulary")
-    return Vocabulary(train_unigram(texts, size, _SPECIAL), "unigram", _WITH_UNKNOWN)
-
-
-def _by_frequency(counts: Counter[str]) -> list[str]:
-    tokens = counts.keys() - _SPECIAL
-    return _SPECIAL + sorted(tokens, key=lambda token: (-counts[token], token))
+    return Tokenized(train_unigram(texts, size, _SPECIAL), "unigram", _WITH_UNKNOWN)
 
 
 def _check_size(size: int | None, least: int, kind: str) -> None:
     if size is not None and size < least:
-        raise UserError(f"--vocab-size {size}: {kind} needs at least {least} tokens.")
+        raise UserError(
+            f"A vocabulary size of {size} is too small: {kind} needs at least {least} tokens. "
+            "Raise --vocab-size, or vocab_size in --model-config."
+        )

@@ -2,50 +2,102 @@
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from lmkiln.errors import UserError
 from lmkiln.terminal import warn
-from lmkiln.vocab.lists import split_words
-from lmkiln.vocab.vocabulary import Vocabulary
+from lmkiln.vocab.tokenized import Tokenized
+from lmkiln.vocab.vocabulary import Vocabulary, split_words
+from lmkiln.vocab.words import WordList
 
 
-def extended(vocabulary: Vocabulary, texts: Iterable[str], size: int | None = None) -> Vocabulary:
-    """Each of `texts` that is not one token yet becomes one, while there are under `size`."""
+def with_tokens(vocabulary: Vocabulary, texts: Iterable[str]) -> Vocabulary:
+    """Each of `texts` that is not one token yet becomes one."""
+    grown, refused = _extended(vocabulary, texts, None)
+    if refused:
+        raise UserError(f"--add-tokens {refused[0]!r}: {_REASONS.get(vocabulary.kind, _GARBLED)}")
+    return grown
+
+
+def with_tokens_of(vocabulary: Vocabulary, other: Vocabulary, size: int | None) -> Vocabulary:
+    """The same for the tokens of `other`, while there are under `size`."""
+    if isinstance(vocabulary, WordList) and isinstance(other, WordList):
+        return vocabulary.with_words(other, size)
+    special = {*other.unsampled_ids, other.boundary_id}
+    texts = (other.decode([n]) for n in range(len(other)) if n not in special)
+    whole = [text for text in texts if "\ufffd" not in text and not text.startswith("<unused ")]
+    grown, refused = _extended(vocabulary, whole, size)
+    if refused:
+        reason = _REASONS.get(vocabulary.kind, _GARBLED)
+        warn(f"{len(refused):,} token(s) are not added, first {refused[0]!r}: {reason}")
+    return grown
+
+
+_GARBLED = "this vocabulary would not give it back as it was."
+_REASONS = {
+    "char": "each token of this vocabulary is one character.",
+    "words": "each token of this vocabulary is one word.",
+}
+
+
+def _extended(
+    vocabulary: Vocabulary, texts: Iterable[str], size: int | None
+) -> tuple[Vocabulary, list[str]]:
+    """With the texts that cannot be tokens."""
     texts = [text for text in dict.fromkeys(texts) if text]
-    known = [
-        len(ids) == 1 and ids[0] != vocabulary.unknown_id for ids in vocabulary.encode_batch(texts)
-    ]
-    new = [text for text, is_known in zip(texts, known, strict=True) if not is_known]
-    taken = vocabulary.ids()
-    usable = [text for text in new if text not in taken and _can_be_token(vocabulary, text)]
-    if len(usable) < len(new):
-        left_out = sorted(set(new) - set(usable))
-        warn(
-            f"{len(left_out):,} text(s) cannot be tokens of this vocabulary, first {left_out[0]!r}."
-        )
-    usable = usable[: None if size is None else max(0, size - len(vocabulary))]
-    state = json.loads(vocabulary.to_json())
-    is_list = vocabulary.kind in ("char", "words")
-    if is_list:
-        state["model"]["vocab"] |= {text: len(vocabulary) + n for n, text in enumerate(usable)}
-    tokenizer = Tokenizer.from_str(json.dumps(state))
-    if not is_list:
-        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in usable])
-    return Vocabulary(tokenizer, vocabulary.kind, vocabulary.roles, vocabulary.separator)
+    if isinstance(vocabulary, WordList):
+        words = {text for text in texts if split_words(text, vocabulary.separator) == [text]}
+        grown = vocabulary.with_words([text for text in texts if text in words], size)
+        return grown, [text for text in texts if text not in words]
+    assert isinstance(vocabulary, Tokenized)
+    tokenizer, taken = vocabulary.tokenizer(), vocabulary.ids()
+    state = json.loads(tokenizer.to_str())
+    spellings, refused = dict[str, None](), []
+    for text in (text for text in texts if text not in taken and not _is_known(vocabulary, text)):
+        if (spelling := _spelling(tokenizer, state["model"], vocabulary.kind, text)) is None:
+            refused.append(text)
+        elif spelling not in taken:
+            spellings[spelling] = None
+    new = list(spellings)[: None if size is None else max(0, size - len(vocabulary))]
+    return vocabulary.with_tokenizer(_appended(state, taken, new, vocabulary.kind)), refused
 
 
-def token_texts(vocabulary: Vocabulary) -> list[str]:
-    """What each ordinary token spells, by id. Those that are part of a character are left out."""
-    special = {*vocabulary.unsampled_ids, vocabulary.boundary_id}
-    texts = (vocabulary.decode([n]) for n in range(len(vocabulary)) if n not in special)
-    return [text for text in texts if "\ufffd" not in text and not text.startswith("<unused ")]
+def _is_known(vocabulary: Vocabulary, text: str) -> bool:
+    """A character may come with a mark for the beginning of a word."""
+    ids = vocabulary.encode(text)
+    whole = len(text) == 1 and not any("\ufffd" in vocabulary.decode([n]) for n in ids)
+    return vocabulary.unknown_id not in ids and (len(ids) == 1 or whole)
 
 
-def _can_be_token(vocabulary: Vocabulary, text: str) -> bool:
-    if vocabulary.kind == "char":
-        return len(text) == 1
-    if vocabulary.kind == "words":
-        return split_words(text, vocabulary.separator) == [text]
+def _spelling(tokenizer: Tokenizer, model: dict[str, Any], kind: str, text: str) -> str | None:
+    if kind == "char":
+        return text if len(text) == 1 else None
+    if model["type"] == "Unigram":
+        plain = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
+        plain = plain.strip("▁ ")
+        return plain if len(plain.replace("▁", " ").split()) == 1 else None
     # A byte-level decoder would take the é of an added "café" for a byte.
-    return vocabulary.spelling(text).strip() == text.strip()
+    decoded = tokenizer.decoder.decode([text]) if tokenizer.decoder else text
+    return text if decoded.strip() == text.strip() else None
+
+
+def _appended(state: dict[str, Any], taken: dict[str, int], new: list[str], kind: str) -> Tokenizer:
+    """An added token cuts the text, and SentencePiece would put a space after each cut. So the
+    tokens go into the model itself where it can take them.
+    """
+    model, inner = state["model"], list[str]()
+    later = sorted(taken, key=taken.__getitem__)[len(model["vocab"]) :]  # Added before.
+    if model["type"] == "Unigram":
+        inner, lowest = new, min(score for _, score in model["vocab"])
+        model["vocab"] += [[token, lowest] for token in later]
+        model["vocab"] += [[token, lowest if len(token) == 1 else 0.0] for token in new]
+    elif kind == "char" or model.get("byte_fallback"):
+        inner = [token for token in new if len(token) == 1]
+        first = max(taken.values()) + 1
+        model["vocab"] |= {token: taken[token] for token in later}
+        model["vocab"] |= {token: first + n for n, token in enumerate(inner)}
+    tokenizer, placed = Tokenizer.from_str(json.dumps(state)), set(inner)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in new if text not in placed])
+    return tokenizer

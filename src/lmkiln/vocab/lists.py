@@ -1,24 +1,24 @@
 """Vocabularies that are a plain list of tokens, in the order of their ids."""
 
-import re
 from collections.abc import Sequence
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from lmkiln.vocab.vocabulary import BOUNDARY, Roles, Vocabulary
+from lmkiln.vocab.tokenized import Tokenized
+from lmkiln.vocab.vocabulary import BOUNDARY, Roles, split_words
 
 
-def character_list(tokens: Sequence[str], roles: Roles, special: Sequence[str]) -> Vocabulary:
+def character_list(tokens: Sequence[str], roles: Roles, special: Sequence[str]) -> Tokenized:
     tokenizer = Tokenizer(models.BPE(numbered(tokens), merges=[], unk_token=roles["unk_token"]))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.add_special_tokens(list(special))
-    return Vocabulary(tokenizer, "char", roles)
+    return Tokenized(tokenizer, "char", roles)
 
 
-def word_list(
+def word_tokenizer(
     tokens: Sequence[str], roles: Roles, special: Sequence[str], separator: str | None
-) -> Vocabulary:
-    """A line end separates words too. A word that spells a special token is an unknown word."""
+) -> Tokenizer:
+    """One that gives the ids of a `WordList`, for `transformers`."""
     unknown = roles["unk_token"]
     tokenizer = Tokenizer(models.WordLevel(numbered(tokens), unk_token=unknown))
     gap = f"\\n|{_literal(separator)}" if separator else r"\s"
@@ -40,23 +40,16 @@ def word_list(
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(list(special))
-    return Vocabulary(tokenizer, "words", roles, separator)
+    return tokenizer
 
 
-def split_words(text: str, separator: str | None) -> list[str]:
-    """As `word_list` splits."""
-    if not separator:
-        return text.split()
-    return [word for word in re.split(f"\n|{re.escape(separator)}", text) if word]
-
-
-def number_list(size: int, boundary: bool) -> Vocabulary:
+def number_list(size: int, boundary: bool) -> Tokenized:
     """For ids that came without a vocabulary. Any boundary token comes after them."""
     special = [BOUNDARY] * boundary
     tokenizer = Tokenizer(models.WordLevel(numbered([*map(str, range(size)), *special])))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(special)
-    return Vocabulary(tokenizer, "numbers", {"eos_token": BOUNDARY} if boundary else {})
+    return Tokenized(tokenizer, "numbers", {"eos_token": BOUNDARY} if boundary else {})
 
 
 def numbered(tokens: Sequence[str]) -> dict[str, int]:

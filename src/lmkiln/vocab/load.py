@@ -1,10 +1,12 @@
 """Loads a vocabulary that another tool made. Its ids stay; what lmkiln needs more comes after."""
 
+import glob
 import json
 import os
 import pickle
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,18 +15,25 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from lmkiln import hub
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
-from lmkiln.readers.config import Reading
-from lmkiln.readers.formats import examine
-from lmkiln.readers.text import read_text
+from lmkiln.readers.paths import find_sources
 from lmkiln.terminal import warn
 from lmkiln.vocab.build import KINDS
-from lmkiln.vocab.lists import character_list, numbered, word_list
-from lmkiln.vocab.vocabulary import BOUNDARY, UNKNOWN, Vocabulary, read_tokenizer
+from lmkiln.vocab.lists import character_list, numbered
+from lmkiln.vocab.tokenized import TOKENIZER_CONFIG, Tokenized, read_tokenizer
+from lmkiln.vocab.vocabulary import BOUNDARY, PADDING, UNKNOWN, Vocabulary
+from lmkiln.vocab.word_files import (
+    after_reserved,
+    as_listed,
+    read_lines,
+    read_words,
+    warn_of_repeats,
+)
+from lmkiln.vocab.words import WORDS, WordList
 
 # In a folder, the first of these that is there is the vocabulary.
 _MAIN_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("merges.txt", "vocab.txt"),
+    *("merges.txt", "vocab.txt", WORDS),
 )
 _CONFIGS = "special_tokens_map.json", "tokenizer_config.json"
 _USUAL_TOKENS = {
@@ -34,43 +43,85 @@ _USUAL_TOKENS = {
     "unk_token": [UNKNOWN, "[UNK]", "<unk>"],
 }
 _MASKS = "[MASK]", "<mask>"
+_T5_WORDS = "cls", "sep", "unk", "mask", "0", "1"  # The original's scripts reserve all, or three.
+_LONGEST_LIST = 2**22  # Bytes. A longer one is of words.
 
 
-def load_vocabulary(name: str, separator: str | None = None) -> Vocabulary:
-    """From a file, a model, run or store folder, or the Hub. It adds no token to a text."""
-    path = Path(name).expanduser()
+@dataclass(frozen=True)
+class Listing:
+    """How to take a plain list of tokens."""
+
+    separator: str | None = None
+    reserved: Sequence[str] = ()  # Tokens to put before it, as the setting vocab.reserved.
+    words_only: bool = False  # Even if each is one character.
+    t5_rows: int | None = None  # Those of a T5 that came without a vocabulary.
+
+
+def load_vocabulary(names: str | Sequence[str], listing: Listing | None = None) -> Vocabulary:
+    """From a file, a model, run or store folder, the Hub, or files of words in the order given.
+
+    It adds no token to a text.
+    """
+    names, listing = [names] if isinstance(names, str) else names, listing or Listing()
+    name, path = names[0], Path(names[0]).expanduser()
     if hub.is_hub_name(name):
         path = fetch_vocabulary(name, "" if "/" in name else suggest(name, KINDS))
-    if not path.exists():
+    if not path.exists() and glob.escape(name) == name:
         raise UserError(f"--vocab {name}: no such file or folder.")
-    found = _from_file(path, separator) if path.is_file() else None
-    found = found or find_vocabulary(path / "vocabulary") or find_vocabulary(path, separator)
-    if found is None:
+    found = None
+    if len(names) == 1:
+        found = _from_file(path, listing) if path.is_file() else None
+        found = found or find_vocabulary(path / "vocabulary") or find_vocabulary(path, listing)
+    if found is None and ((path / "config.json").exists() or hub.is_hub_name(name)):
         raise UserError(f"--vocab {name}: holds none of {', '.join(_MAIN_FILES)}.")
-    tokenizer = Tokenizer.from_str(found.to_json())
+    if not isinstance(found, Tokenized):
+        return found or _from_words(word_files(names), " ".join(names), listing)
+    tokenizer = found.tokenizer()
     tokenizer.post_processor = None
-    return Vocabulary(tokenizer, found.kind, found.roles, found.separator)
+    return found.with_tokenizer(tokenizer)
+
+
+def word_files(names: Sequence[str]) -> list[Path]:
+    """In a folder that has part-* files, those alone."""
+    found = []
+    for name, paths in zip(names, find_sources(names), strict=True):
+        parts = [path for path in paths if path.name.startswith("part-")]
+        found += parts if parts and Path(name).expanduser().is_dir() else paths
+    return found
+
+
+def saved_vocabulary(folder: Path) -> Vocabulary:
+    """One that lmkiln saved."""
+    config = read_json(folder / TOKENIZER_CONFIG)
+    try:
+        return (WordList if config["lmkiln"]["kind"] == "words" else Tokenized).load(folder, config)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder}: lmkiln did not write this vocabulary.") from error
 
 
 def fetch_vocabulary(name: str, advice: str = "") -> Path:
-    folder = hub.fetch(name, ["config.json", "tokenizer.json", *_CONFIGS], advice)
+    folder = hub.fetch(
+        name, ["config.json", "tokenizer.json", "chat_template.jinja", *_CONFIGS], advice
+    )
     if not (folder / "tokenizer.json").exists():
         hub.fetch(name, ["config.json", *_MAIN_FILES[1:], "vocab.json"])
     return folder
 
 
-def find_vocabulary(folder: Path, separator: str | None = None) -> Vocabulary | None:
+def find_vocabulary(folder: Path, listing: Listing | None = None) -> Vocabulary | None:
     """That of a model's folder, as the model uses it."""
     path = next((folder / name for name in _MAIN_FILES if (folder / name).is_file()), None)
-    return _from_file(path, separator) if path else None
+    return _from_file(path, listing or Listing()) if path else None
 
 
-def _from_file(path: Path, separator: str | None) -> Vocabulary:
+def _from_file(path: Path, listing: Listing) -> Vocabulary:
     config: dict[str, Any] = {}
     for name in _CONFIGS if path.name in _MAIN_FILES else ():
         config |= read_json(path.parent / name) if (path.parent / name).is_file() else {}
-    if path.name == "tokenizer.json" and "lmkiln" in config:
-        return Vocabulary.load(path.parent)
+    if path.name in ("tokenizer.json", WORDS) and "lmkiln" in config:
+        return saved_vocabulary(path.parent)
+    if config and (template := path.with_name("chat_template.jinja")).is_file():
+        config["chat_template"] = template.read_text(encoding="utf-8", errors="replace")
     if path.name in ("merges.txt", "vocab.json") and (path.parent / "merges.txt").is_file():
         return _adopt(_byte_pairs(path.parent), config)
     match path.suffix.lower():
@@ -81,8 +132,36 @@ def _from_file(path: Path, separator: str | None) -> Vocabulary:
         case ".vocab" if path.with_suffix(".model").exists():
             raise UserError(f"{path}: only a listing. Pass --vocab {path.with_suffix('.model')}.")
         case ".pkl":
-            return _from_list(_nano_gpt_characters(path), {}, None)
-    return _from_list(_lines(path), config, separator)
+            return _from_tokens(_nano_gpt_characters(path), {}, pieces=False)
+    if not (listing.separator or listing.reserved or path.stat().st_size > _LONGEST_LIST):
+        tokens = [line.strip(" \t") or line for line in read_lines(path).decode().split("\n")[:-1]]
+        plain = [token for token in tokens if not re.fullmatch(r"\[\w+\]|<.+>", token)]
+        pieces = "[UNK]" in tokens and any(re.match(r"##\w", token) for token in plain)
+        if pieces or (plain and not listing.words_only and all(len(token) <= 1 for token in plain)):
+            return _from_tokens(_distinct(tokens, path), config, pieces)
+    return _from_words([path], str(path), listing)
+
+
+def _from_words(paths: Sequence[Path], source: str, listing: Listing) -> WordList:
+    text, reserved, separator = read_words(paths), listing.reserved, listing.separator
+    if not text or text.isspace():
+        raise UserError(f"{source}: holds no tokens.")
+    count = text.count(b"\n")
+    if listing.t5_rows and listing.t5_rows - count in (3, len(_T5_WORDS)):
+        reserved, separator = _T5_WORDS[: listing.t5_rows - count], separator or "#"
+    if reserved:
+        words = after_reserved(text, reserved, separator)
+    else:  # Any special tokens of its own are near one end.
+        first = text[: _LONGEST_LIST // 16].split(b"\n")[:-1]
+        last = text[-_LONGEST_LIST // 16 :].split(b"\n")[1:-1]
+        ends = [*enumerate(first), *enumerate(last, start=count - len(last))]
+        ids = {word.decode(): number for number, word in ends if word.startswith((b"<", b"["))}
+        roles = {"unk_token": UNKNOWN} | _roles(ids, {})
+        roles.setdefault("pad_token", PADDING)
+        listed = {token: ids[token] for token in (*roles.values(), *_MASKS) if token in ids}
+        words = as_listed(text, listed, roles, separator)
+    warn_of_repeats(words, source, len(reserved))
+    return words
 
 
 def _roles(tokens: Collection[str], config: Mapping[str, Any]) -> dict[str, str]:
@@ -116,7 +195,7 @@ def _adopt(tokenizer: Tokenizer, config: Mapping[str, Any]) -> Vocabulary:
     tokenizer.add_special_tokens([token for token in roles.values() if token not in special])
     if model.get("dropout"):
         tokenizer.model.dropout = None
-    return Vocabulary(tokenizer, "loaded", roles)
+    return Tokenized(tokenizer, "loaded", roles, config.get("chat_template"))
 
 
 def _guarded(tokenizer: Tokenizer) -> Tokenizer:
@@ -153,18 +232,8 @@ def _byte_pairs(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def _lines(path: Path) -> list[str]:
-    """A token a line. A line that is empty or repeated keeps its id, under a name of its own."""
-    file = examine(path, Reading(format="text"))
-    if file.format is None:
-        raise UserError(
-            f"{path}: not a tokenizer.json, a SentencePiece .model or a list of tokens."
-        )
-    with file.text() as stream:
-        text = "".join(str(part.content) for part in read_text(stream, file.faults(False), "file"))
-    if not text:
-        raise UserError(f"{path}: holds no tokens.")
-    tokens = [line.strip(" \t") or line for line in text.removesuffix("\n").split("\n")]
+def _distinct(tokens: list[str], path: Path) -> list[str]:
+    """A line that is empty or repeated keeps its id, under a name of its own."""
     ids = numbered(tokens)
     if repeats := [n for n, token in enumerate(tokens) if token and ids[token] != n]:
         warn(
@@ -176,25 +245,22 @@ def _lines(path: Path) -> list[str]:
     ]
 
 
-def _from_list(tokens: list[str], config: Mapping[str, Any], separator: str | None) -> Vocabulary:
-    """WordPiece if it has BERT's ## pieces, characters if all are single, and otherwise words."""
+def _from_tokens(tokens: list[str], config: Mapping[str, Any], pieces: bool) -> Vocabulary:
+    """BERT's word pieces, or else characters."""
     listed = set(tokens)
     roles = {"unk_token": UNKNOWN} | _roles(listed, config)
     special = list(dict.fromkeys([*roles.values(), *(mask for mask in _MASKS if mask in listed)]))
-    plain = [token for token in tokens if token not in special and not token.startswith("<unused")]
     tokens = tokens + [token for token in special if token not in listed]
-    if separator is None and all(len(token) == 1 for token in plain):
+    if not pieces:
         return character_list(tokens, roles, special)
-    if separator or "[UNK]" not in listed or not any(re.match(r"##\w", t) for t in plain):
-        return word_list(tokens, roles, special, separator)
     tokenizer = Tokenizer(models.WordPiece(numbered(tokens), unk_token="[UNK]"))
-    has_capitals = any(re.fullmatch("[A-Z][a-z]*", token) for token in plain)
+    has_capitals = any(re.fullmatch("[A-Z][a-z]*", token) for token in tokens)
     lower = bool(config.get("do_lower_case", not has_capitals))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lower)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     tokenizer.add_special_tokens(special)
-    return Vocabulary(tokenizer, "loaded", roles)
+    return Tokenized(tokenizer, "loaded", roles)
 
 
 class _PlainData(pickle.Unpickler):

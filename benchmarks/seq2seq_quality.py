@@ -1,0 +1,130 @@
+"""Trains the `seq2seq` recipe on a public task, and scores it. No choice looks at the test rows.
+
+scan      a folder with train.jsonl and test.jsonl
+multi30k  a folder with train.jsonl, val.jsonl and test2016.jsonl
+games     a folder with sequences.txt, a user's items a line, and test.jsonl
+softmax   the same folder: the sampled softmax beside the exact one, at equal steps
+"""
+
+import argparse
+import json
+import math
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import harness
+import numpy as np
+import torch
+
+import lmkiln
+from lmkiln.infer.config import Search
+from lmkiln.tasks.scores import RankScores
+
+# As in SASRec, the model sees a user's last 50 items.
+_HISTORY = "--context", 51, "--set", "task.truncation=keep_last"
+
+
+def train(out: Path, *flags: object) -> None:
+    run = harness.run_lmkiln(*flags, "--recipe", "seq2seq", out=str(out))
+    facts = ("process_seconds", "steps", "epochs", "parameters", "val_loss", "best_step")
+    print({name: round(run[name], 3) for name in facts}, flush=True)
+
+
+def show(name: str, scores: dict[str, float]) -> None:
+    print(name, {key: round(value, 4) for key, value in scores.items()}, flush=True)
+
+
+def scan(data: Path, folder: Path, budget: list[object]) -> None:
+    train(folder / "run", data / "train.jsonl", *budget)
+    show("greedy", lmkiln.load(folder / "run").evaluate(data / "test.jsonl"))
+
+
+def multi30k(data: Path, folder: Path, budget: list[object]) -> None:
+    train(folder / "run", data / "train.jsonl", "--val", data / "val.jsonl", *budget)
+    for beams in (1, 5):
+        scores = lmkiln.load(folder / "run").evaluate(data / "test2016.jsonl", beams=beams)
+        show(f"{beams} beam(s)", scores)
+
+
+def write_games(data: Path, folder: Path) -> list[object]:
+    """A user's last item is for the test, the one before for validation, the rest for training."""
+    users = [line.split() for line in (data / "sequences.txt").read_text().splitlines()]
+    ends = {"train": [], "val": []}
+    for items in users:
+        known = len(items) - 2 * (len(items) >= 3)
+        ends["train"] += [(items, end) for end in range(1, known)]
+        ends["val"] += [(items, known)] * (len(items) >= 3)
+    for name, rows in ends.items():
+        lines = (json.dumps({"input": x[max(0, n - 50) : n], "output": x[n]}) for x, n in rows)
+        (folder / f"{name}.jsonl").write_text("\n".join(lines))
+    # The catalogue, as SASRec has it. Items that only the test has get no training.
+    (folder / "items.txt").write_text("\n".join(sorted({x for items in users for x in items})))
+    paths = folder / "train.jsonl", "--val", folder / "val.jsonl", "--vocab", folder / "items.txt"
+    return [*paths, *_HISTORY]
+
+
+def games(data: Path, folder: Path, budget: list[object]) -> None:
+    train(folder / "run", *write_games(data, folder), *budget)
+    model, test = lmkiln.load(folder / "run"), data / "test.jsonl"
+    rows = [json.loads(line) for line in test.read_text().splitlines()]
+    rows = [(words(row["input"]), words(row["output"])[0]) for row in rows]
+    counts = Counter(item for seen, _ in rows for item in seen[:-1])
+    ranking, popularity = [item for item, _ in counts.most_common(10)], RankScores()
+    for _, wanted in rows:
+        popularity.add(ranking, wanted)
+    show("popularity", popularity.result())
+    show("all items", model.evaluate(test))
+    show("all items but the user's own", model.evaluate(test, exclude_input=True))
+    show("100 negatives", among_negatives(model, rows, (folder / "items.txt").read_text().split()))
+
+
+def words(text: str) -> list[str]:
+    return text.replace("#", " ").split()
+
+
+@torch.no_grad()
+def among_negatives(
+    model: lmkiln.LanguageModel, rows: list[tuple[list[str], str]], items: list[str]
+) -> dict[str, float]:
+    """SASRec's protocol: the target among 100 random items that the user does not have.
+
+    A tie counts against us.
+    """
+    predictor, t5, find = model._predictor(Search()), model._model, model._vocabulary.find
+    draw, catalogue, ranks = np.random.default_rng(0), find(items), []
+    for numbers, memory in predictor._encoded(predictor.tokens([x for x, _ in rows], "input"), 1):
+        starts = torch.full((len(numbers), 1), t5.config.start_id)
+        for number, logits in zip(
+            numbers, t5.head(t5.decode(starts, memory))[:, 0].numpy(), strict=True
+        ):
+            own = find([*rows[number][0], rows[number][1]])
+            others = draw.choice(catalogue, 200)
+            ranks.append((logits[others[~np.isin(others, own)][:100]] >= logits[own[-1]]).sum())
+    gains = [1 / math.log2(rank + 2) for rank in ranks if rank < 10]
+    return {"hit@10": len(gains) / len(ranks), "ndcg@10": sum(gains) / len(ranks)}
+
+
+def softmax(data: Path, folder: Path, budget: list[object]) -> None:
+    flags = write_games(data, folder)
+    for name, sparse in (("exact", "false"), ("sampled", "true")):
+        train(folder / name, *flags, *budget, "--set", f"tables.sparse={sparse}")
+        show(name, lmkiln.load(folder / name).evaluate(data / "test.jsonl"))
+
+
+def main() -> None:
+    tasks = {work.__name__: work for work in (scan, multi30k, games, softmax)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("budget", nargs=argparse.REMAINDER, help="such as --minutes 10")
+    options = parser.parse_args()
+    print(harness.machine(), end="\n\n")
+    with tempfile.TemporaryDirectory() as folder:
+        tasks[options.task](options.data, Path(folder), options.budget)
+
+
+if __name__ == "__main__":
+    main()

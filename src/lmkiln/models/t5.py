@@ -1,0 +1,292 @@
+"""T5: an encoder and a decoder, with a learned bias for relative positions and RMSNorm."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lmkiln.models.cache import LayerCache
+from lmkiln.models.family import Lengths, ModelConfig, TokenModel
+from lmkiln.ops.activation import gelu
+from lmkiln.ops.attention import biased_attention
+from lmkiln.ops.compilation import Compilable
+from lmkiln.ops.dropout import dropout
+from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.norm import RMSNorm
+from lmkiln.ops.tables import fill_normal
+from lmkiln.settings import BelowOne, Count, Natural, Positive
+
+_HIDDEN = -1e30  # A bias that no query sees past. It is in the range of bf16.
+
+
+@dataclass(frozen=True, kw_only=True)
+class T5Config(ModelConfig):
+    model_type: ClassVar[str] = "t5"
+    architecture: ClassVar[str] = "T5ForConditionalGeneration"
+    hf_names: ClassVar[Mapping[str, str]] = {
+        "vocab_size": "vocab_size",
+        "context": "training_context",
+        "layers": "num_layers",
+        "decoder_layers": "num_decoder_layers",
+        "width": "d_model",
+        "heads": "num_heads",
+        "head_size": "d_kv",
+        "feed_forward": "d_ff",
+        "activation": "feed_forward_proj",
+        "buckets": "relative_attention_num_buckets",
+        "farthest": "relative_attention_max_distance",
+        "tied": "tie_word_embeddings",
+        "scaled": "scale_decoder_outputs",
+        "norm_eps": "layer_norm_epsilon",
+        "dropout": "dropout_rate",
+        "start_id": "decoder_start_token_id",
+        "table_type": "token_table_type",
+        "objective": "training_objective",
+        "truncation": "training_truncation",
+        "longest_output": "training_longest_output",
+    }
+    hf_constants: ClassVar[Mapping[str, Any]] = {"is_encoder_decoder": True}
+    dropouts: ClassVar[tuple[str, ...]] = ("dropout",)
+
+    context: Count = 512  # Of an input, and of an output.
+    decoder_layers: Count
+    head_size: Count
+    activation: Literal["relu", "gated-gelu"] = "relu"
+    buckets: Count = 32
+    farthest: Count = 128
+    tied: bool = True
+    scaled: bool  # Whether the last states are divided by √width, as they are in a tied T5.
+    norm_eps: Positive = 1e-6
+    dropout: BelowOne = 0.1
+    start_id: Natural = 0
+    objective: Literal["seq2seq", "span"] | None = None
+    truncation: Literal["keep_first", "keep_last"] | None = None
+    longest_output: Count | None = None
+
+    @classmethod
+    def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
+        layers = {"decoder_layers": fields["layers"]} if "layers" in fields else {}
+        return layers | {"scaled": fields.get("tied", True)}
+
+    @property
+    def depth(self) -> int:
+        return self.layers + self.decoder_layers
+
+    @property
+    def _matrices(self) -> tuple[int, int]:
+        """The size of one projection of attention, and of a feed-forward layer."""
+        count = 2 if self.activation == "relu" else 3
+        return self.width * self.heads * self.head_size, count * self.width * self.inner_width
+
+    @property
+    def hidden_weights(self) -> int:
+        projection, feed_forward = self._matrices
+        return self.depth * (4 * projection + feed_forward) + self.decoder_layers * 4 * projection
+
+    def _scores(self, row: Lengths) -> float:
+        decoder = row.outputs * (row.inputs + row.outputs)
+        return self.heads * (self.layers * row.inputs**2 + self.decoder_layers * decoder)
+
+    def block_flops(self, row: Lengths) -> float:
+        projection, feed_forward = self._matrices
+        an_input = self.layers * (4 * projection + feed_forward)
+        an_input += self.decoder_layers * 2 * projection  # The keys and values that outputs see.
+        weights = row.inputs * an_input + row.outputs * (self.hidden_weights - an_input)
+        return 6 * weights + 12 * self.head_size * self._scores(row)
+
+    def activations(self, row: Lengths, keeps_scores: bool) -> float:
+        a_token = 8 * self.width + 6 * self.heads * self.head_size + 4 * self.inner_width
+        return max(self.layers, self.decoder_layers) * sum(row) * a_token + 3 * self._scores(row)
+
+
+class Memory(NamedTuple):
+    """What the decoder sees of the inputs."""
+
+    states: Tensor  # [B, S, W]
+    bias: Tensor  # [B, 1, 1, S], which hides the padding.
+
+
+class Attention(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.heads, inner = config.heads, config.heads * config.head_size
+        self.q, self.k, self.v = (nn.Linear(config.width, inner, bias=False) for _ in range(3))
+        self.o = nn.Linear(inner, config.width, bias=False)
+
+    def forward(
+        self, x: Tensor, memory: Tensor | None, bias: Tensor, share: float, cache: LayerCache | None
+    ) -> Tensor:
+        """Over `memory`, or else over `x` itself."""
+        x = x.to(matmul_dtype(x))
+        if cache and cache.length and memory is not None:
+            k, v = cache.held()
+        else:
+            k, v = (
+                self._heads(layer(x if memory is None else memory)) for layer in (self.k, self.v)
+            )
+            k, v = cache.extend(k, v) if cache else (k, v)
+        attended = biased_attention(self._heads(self.q(x)), k, v, bias, share)
+        return self.o(attended.transpose(1, 2).flatten(2))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [B, H, T, D]
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.gated = config.activation == "gated-gelu"
+        for name in ("wi_0", "wi_1") if self.gated else ("wi",):
+            self.add_module(name, nn.Linear(config.width, config.inner_width, bias=False))
+        self.wo = nn.Linear(config.inner_width, config.width, bias=False)
+
+    def forward(self, x: Tensor, share: float) -> Tensor:
+        x = x.to(matmul_dtype(x))
+        first, *more = (layer(x) for layer in self.children() if layer is not self.wo)
+        inner = gelu(first, exact=False) * more[0] if self.gated else F.relu(first)
+        return self.wo(dropout(inner, share))
+
+
+class Block(Compilable):
+    def __init__(self, config: T5Config, is_decoder: bool) -> None:
+        super().__init__()
+        self.share = config.dropout
+        self.norms = nn.ModuleList(
+            RMSNorm(config.width, config.norm_eps) for _ in range(2 + is_decoder)
+        )
+        self.attention = Attention(config)
+        self.cross_attention = Attention(config) if is_decoder else None
+        self.feed_forward = FeedForward(config)
+
+    def forward(
+        self, x: Tensor, bias: Tensor, memory: Memory | None, cache: Sequence[LayerCache | None]
+    ) -> Tensor:
+        share = self.share if self.training else 0.0
+        x = x + dropout(self.attention(self.norms[0](x), None, bias, share, cache[0]), share)
+        if self.cross_attention and memory:
+            x = x + dropout(self.cross_attention(self.norms[1](x), *memory, share, cache[1]), share)
+        return x + dropout(self.feed_forward(self.norms[-1](x), share), share)
+
+
+class Stack(nn.Module):
+    def __init__(self, config: T5Config, is_decoder: bool) -> None:
+        super().__init__()
+        self.config, self.is_decoder = config, is_decoder
+        self.positions = nn.Embedding(config.buckets, config.heads)
+        layers = config.decoder_layers if is_decoder else config.layers
+        self.blocks = nn.ModuleList(Block(config, is_decoder) for _ in range(layers))
+        self.norm = RMSNorm(config.width, config.norm_eps)
+
+    def forward(
+        self, x: Tensor, padding: Tensor, memory: Tensor | None, cache: Sequence[LayerCache] | None
+    ) -> Tensor:
+        """`padding` is the bias that hides that of the inputs."""
+        share = self.config.dropout if self.training else 0.0
+        bias = self.position_bias(x.size(1), x.size(1) + (cache[0].length if cache else 0))
+        bias = (bias if self.is_decoder else bias + padding).to(matmul_dtype(x))
+        seen = None if memory is None else Memory(memory, padding.to(bias.dtype))
+        x = dropout(x, share)
+        for n, block in enumerate(self.blocks):
+            x = block(x, bias, seen, cache[2 * n : 2 * n + 2] if cache else (None, None))
+        return dropout(self.norm(x), share)
+
+    def position_bias(self, queries: int, keys: int) -> Tensor:
+        """[1, H, queries, keys]. Near places have a bucket each; far ones share, by their log."""
+        ahead = torch.arange(1 - keys, queries, device=self.positions.weight.device)
+        buckets = self.config.buckets // (1 if self.is_decoder else 2)
+        distance, exact = ahead.abs(), buckets // 2
+        far = (distance / exact).log() / math.log(self.config.farthest / exact) * (buckets - exact)
+        bucket = torch.where(
+            distance < exact, distance, (exact + far.long()).clamp(max=buckets - 1)
+        )
+        if self.is_decoder:
+            bias = self.positions(bucket).masked_fill(ahead[:, None] > 0, _HIDDEN)
+        else:
+            bias = self.positions(bucket + buckets * (ahead > 0))
+        return bias.T.unfold(1, keys, 1).flip(1).contiguous()[None]
+
+
+class T5(TokenModel):
+    config: T5Config
+
+    def __init__(self, config: T5Config) -> None:
+        super().__init__(config)
+        self.encoder, self.decoder = Stack(config, False), Stack(config, True)
+
+    def forward(
+        self, inputs: Tensor, real: Tensor, outputs: Tensor, targets: Tensor | None = None
+    ) -> Tensor:
+        """For [B, S] `inputs`, which are padding where not `real`, and [B, T] `outputs` that begin
+        with the start id: with `targets`, the summed loss; otherwise logits, [B, T, V].
+        """
+        hidden = self.decode(outputs, self.encode(inputs, real))
+        return self.head(hidden) if targets is None else self.head.loss(hidden, targets)
+
+    def encode(self, inputs: Tensor, real: Tensor) -> Memory:
+        padding = torch.where(real, 0.0, _HIDDEN)[:, None, None]
+        states = self.encoder(self.embedding(inputs), padding, None, None)
+        return Memory(states.to(matmul_dtype(states)), padding)
+
+    def decode(
+        self, outputs: Tensor, memory: Memory, cache: Sequence[LayerCache] | None = None
+    ) -> Tensor:
+        """[B, T, W], for the head. With a `cache`, the outputs continue those in it."""
+        hidden = self.decoder(self.embedding(outputs), memory.bias, memory.states, cache)
+        return hidden * self.config.width**-0.5 if self.config.scaled else hidden
+
+    def new_cache(self, inputs: int, outputs: int) -> list[LayerCache]:
+        return [LayerCache(n) for _ in self.decoder.blocks for n in (outputs, inputs)]
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        """Behind the division by √width, the head has the scale of an embedding."""
+        return None if self.config.tied and self.config.scaled else self.head
+
+    def update_scales(self) -> dict[Tensor, float]:
+        """T5 does not divide its scores by √head size: its queries' weights are that much smaller.
+        Muon's updates have a fixed size, so they must be too.
+        """
+        queries = (part.q.weight for part in self.modules() if isinstance(part, Attention))
+        return dict.fromkeys(queries, self.config.head_size**-0.5)
+
+    def initialise(self) -> None:
+        """Every block starts as the identity, and the prediction as all but uniform."""
+        config, scales = self.config, self.update_scales()
+        for stack in (self.encoder, self.decoder):
+            for name, weight in stack.named_parameters():
+                if name.endswith((".o.weight", ".wo.weight", "positions.weight")):
+                    nn.init.zeros_(weight)
+                elif weight.ndim == 2:
+                    nn.init.normal_(weight, std=scales.get(weight, 1) * weight.size(1) ** -0.5)
+        if not config.tied:
+            nn.init.zeros_(self.head.weight)
+        # Tied, a token's own logit starts at 1.
+        fill_normal(self.embedding.weight, config.width**-0.5 if config.tied else 1)
+
+    def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        views = {"shared.weight": state["embedding.weight"]}
+        if not self.config.tied:
+            views["lm_head.weight"] = state["head.weight"]
+        for name, tensor in state.items():
+            stack, *path = name.split(".")
+            last = 1 + (stack == "decoder")
+            match path:
+                case ["norm", _]:
+                    inner = "final_layer_norm"
+                case ["positions", _]:
+                    inner = "block.0.layer.0.SelfAttention.relative_attention_bias"
+                case ["blocks", n, "norms", place, _]:
+                    inner = f"block.{n}.layer.{place}.layer_norm"
+                case ["blocks", n, "attention", layer, _]:
+                    inner = f"block.{n}.layer.0.SelfAttention.{layer}"
+                case ["blocks", n, "cross_attention", layer, _]:
+                    inner = f"block.{n}.layer.1.EncDecAttention.{layer}"
+                case ["blocks", n, "feed_forward", layer, _]:
+                    inner = f"block.{n}.layer.{last}.DenseReluDense.{layer}"
+                case _:
+                    continue
+            views[f"{stack}.{inner}.weight"] = tensor
+        return views

@@ -1,0 +1,103 @@
+"""The softmax over a huge vocabulary: estimated from a sample of it, or exact in blocks of it.
+
+The plain formula is `(hidden @ weight.T).log_softmax(-1)`.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from lmkiln.ops.tables import SparseRows
+
+_EVEN_SHARE = 0.1  # Of the sample. Otherwise a word that is never a target would not be counted.
+_FLATTENING = 0.75
+
+
+class Sample(NamedTuple):
+    ids: Tensor  # [K], distinct.
+    log_odds: Tensor  # [K]: the log of the probability that each had of being in the sample.
+
+
+class Sampler:
+    """Takes `size` words, each with odds that follow how often it is a target, up to certainty.
+
+    The odds are laid end to end, and cut at whole steps from a random offset.
+    """
+
+    def __init__(self, counts: NDArray[np.int64], size: int) -> None:
+        self._size = size = min(size, len(counts))
+        odds = np.power(counts, _FLATTENING)
+        odds += _EVEN_SHARE / (1 - _EVEN_SHARE) * max(1.0, odds.sum()) / len(odds)
+        largest = np.sort(np.partition(odds, -size)[-size:])[::-1]
+        # With the n largest certain, the others share what is left of the sample.
+        scales = (size - np.arange(size)) / (odds.sum() - np.cumsum(largest) + largest)
+        scale = scales[np.argmax(largest * scales <= 1 + 1e-9)]
+        self._ends = np.cumsum(
+            np.minimum(np.multiply(odds, scale, out=odds), 1, out=odds), out=odds
+        )
+
+    def sample(self, offset: float) -> Sample:
+        """`offset` is uniform, from 0 to 1."""
+        cuts = self._ends.searchsorted(offset + np.arange(self._size), side="right")
+        ids = np.unique(cuts.clip(max=len(self._ends) - 1))
+        odds = self._ends[ids] - np.where(ids > 0, self._ends[ids - 1], 0)
+        return Sample(torch.from_numpy(ids), torch.from_numpy(np.log(odds)).float())
+
+
+def sampled_losses(hidden: Tensor, targets: Tensor, table: SparseRows, sample: Sample) -> Tensor:
+    """[N], for [N, W] states. The target's term of the softmax's sum is exact. Each other word of
+    the sample counts 1/odds times, so the sum is an unbiased estimate of the true one.
+    """
+    ids, log_odds = (part.to(hidden.device) for part in sample)
+    own = torch.linalg.vecdot(hidden.float(), table.rows(targets))
+    others = F.linear(hidden, table.rows(ids)).float() - log_odds
+    others = others.masked_fill(ids == targets[:, None], torch.finfo(others.dtype).min)
+    return F.softplus(others.logsumexp(-1) - own)
+
+
+def logit_blocks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """The first id of each block, and its [N, block] logits in fp32."""
+    values = 2**20 if hidden.device.type == "cpu" else 2**27  # A CPU's fit its cache.
+    step = max(2048, values // max(hidden.shape))
+    for start in range(0, len(weight), step):
+        yield start, F.linear(hidden, weight[start : start + step].to(hidden.dtype)).float()
+
+
+def exact_losses(hidden: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+    """[N], without gradients."""
+    own = hidden.new_zeros(len(hidden), dtype=torch.float32)
+    totals = []
+    for start, logits in logit_blocks(hidden, weight):
+        places = (targets - start).clamp(0, logits.size(1) - 1)
+        own = torch.where(places == targets - start, logits.gather(1, places[:, None])[:, 0], own)
+        totals.append(logits.logsumexp(-1))
+    return torch.stack(totals).logsumexp(0) - own
+
+
+def likeliest(
+    hidden: Tensor, weight: Tensor, count: int, barred: Tensor, barred_pairs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The log-probabilities and the ids, [N, count], of the likeliest words, best first.
+
+    `barred` are ids that no row gets, and [2, M] `barred_pairs` are rows with an id that they do
+    not get. Both still count in the softmax. Where too few are left, the rest have -inf.
+    """
+    best = hidden.new_full((len(hidden), count), -torch.inf, dtype=torch.float32)
+    best_ids, total = torch.zeros_like(best, dtype=torch.long), best[:, 0].clone()
+    for start, logits in logit_blocks(hidden, weight):
+        total, stop = total.logaddexp(logits.logsumexp(-1)), start + logits.size(1)
+        logits[:, barred[(barred >= start) & (barred < stop)] - start] = -torch.inf
+        if barred_pairs is not None:
+            rows, ids = barred_pairs[:, (barred_pairs[1] >= start) & (barred_pairs[1] < stop)]
+            logits[rows, ids - start] = -torch.inf
+        if (logits.amax(-1) <= best[:, -1]).all():  # Far quicker than finding the top.
+            continue
+        values, places = logits.topk(min(count, logits.size(1)))
+        best, kept = torch.cat([best, values], 1).topk(count)
+        best_ids = torch.cat([best_ids, places + start], 1).gather(1, kept)
+    return best - total[:, None], best_ids

@@ -1,0 +1,84 @@
+"""How much data there is, in the rows that a task makes of it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmkiln.models.family import Lengths
+from lmkiln.pipeline.recipe import TaskSettings
+from lmkiln.store.pairs import Pairs
+from lmkiln.store.tokens import Tokens, TokenStore
+from lmkiln.tasks.span import Corruption
+
+_SAMPLE_ROWS = 2**16
+
+
+class Extent(Protocol):
+    def tokens(self, context: int | None = None) -> float:
+        """In an epoch."""
+
+    def rows(self, context: int) -> int:
+        """In an epoch."""
+
+    def row(self, context: int) -> Lengths:
+        """The mean, as the model sees it."""
+
+    def row_tokens(self, context: int) -> float:
+        """How many of `tokens` a full row uses up."""
+
+
+@dataclass(frozen=True)
+class TextExtent:
+    text: Tokens | float  # Or an estimate of how many tokens it will have.
+    corruption: Corruption | None = None
+    _rows: dict[int, int] = field(default_factory=dict)
+
+    def tokens(self, context: int | None = None) -> float:
+        return len(self.text) if isinstance(self.text, Tokens) else self.text
+
+    def rows(self, context: int) -> int:
+        if not isinstance(self.text, Tokens):
+            return math.ceil(self.text / context)
+        if context not in self._rows:
+            self._rows[context] = self.text.rows(context)
+        return self._rows[context]
+
+    def row(self, context: int) -> Lengths:
+        return self.corruption.lengths(context) if self.corruption else Lengths(0, context)
+
+    def row_tokens(self, context: int) -> float:
+        return context
+
+
+class PairExtent:
+    def __init__(self, pairs: Pairs) -> None:
+        self._count = len(pairs)
+        rows = np.arange(0, len(pairs), 1 + len(pairs) // _SAMPLE_ROWS)
+        self.sample: NDArray[np.int64] = pairs.lengths(rows)  # [2, N]
+
+    def tokens(self, context: int | None = None) -> float:
+        return self._count * float(self.sample.clip(max=context or 2**62).sum(0).mean())
+
+    def rows(self, context: int) -> int:
+        return self._count
+
+    def row(self, context: int) -> Lengths:
+        return Lengths(*self.sample.clip(max=context).mean(1).tolist())
+
+    def row_tokens(self, context: int) -> float:
+        return sum(self.row(context))
+
+
+def corruption_of(task: TaskSettings) -> Corruption | None:
+    return Corruption(task.noise, task.span_length) if task.name == "span" else None
+
+
+def extent_of(store: TokenStore, part: str, task: TaskSettings) -> Extent | None:
+    if part not in store.parts:
+        return None
+    if task.name == "seq2seq":
+        return PairExtent(Pairs.of(store.parts, part))
+    return TextExtent(store.parts[part], corruption_of(task))

@@ -1,0 +1,128 @@
+"""Wires a model and a token store to the task that the recipe names."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lmkiln.infer.beams import beam_search
+from lmkiln.infer.config import Sampling
+from lmkiln.infer.decoding import continuation
+from lmkiln.models.causal import CausalModel
+from lmkiln.models.family import TokenModel
+from lmkiln.models.t5 import T5
+from lmkiln.ops.softmax import Sampler
+from lmkiln.pipeline.costs import LONG_ROW
+from lmkiln.pipeline.extents import PairExtent, corruption_of
+from lmkiln.pipeline.predicting import barred_ids
+from lmkiln.pipeline.run_folder import Plan
+from lmkiln.store.pairs import Pairs
+from lmkiln.store.tokens import TokenStore
+from lmkiln.tasks.causal import CausalTask, OrderedWindows, isolating_id, training_windows
+from lmkiln.tasks.seq2seq import OrderedRows, PairBatches, Seq2SeqTask, ShuffledRows
+from lmkiln.tasks.span import CorruptedWindows
+from lmkiln.train.batches import SeekableBatches
+from lmkiln.train.ranks import Ranks
+from lmkiln.train.task import Task
+from lmkiln.vocab.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Objective:
+    task: Task[Any]
+    batches: SeekableBatches[Any]
+    held_task: Task[Any]
+    held_batches: SeekableBatches[Any] | None
+    write_sample: Callable[[int], str]  # Of at most so many new tokens.
+
+
+def objective_of(plan: Plan, model: TokenModel, store: TokenStore, ranks: Ranks) -> Objective:
+    if isinstance(model, CausalModel):
+        return _causal(plan, model, store, ranks)
+    assert isinstance(model, T5)
+    wire = _span if plan.recipe.task.name == "span" else _pairs
+    batches, held = wire(plan, model, store, ranks)
+    task, vocabulary = Seq2SeqTask(model.config), store.vocabulary
+
+    def write_sample(length: int) -> str:
+        return _output_sample(model, vocabulary, (held or batches).examples.batch([0]), length)
+
+    return Objective(task, batches, task, held, write_sample)
+
+
+def _causal(plan: Plan, model: CausalModel, store: TokenStore, ranks: Ranks) -> Objective:
+    train, vocabulary, context = plan.recipe.train, store.vocabulary, model.config.context
+    tokens, held = store.parts["train"], store.parts.get("validation")
+    isolating, rows = isolating_id(model.config, vocabulary), train.batch_size or 1
+    opening = (held or tokens).ids[1:9].tolist()
+    prompt = list(itertools.takewhile(lambda token: token != vocabulary.boundary_id, opening))
+
+    def write_sample(length: int) -> str:
+        new = continuation(model, vocabulary, prompt, Sampling(length, 0.8, seed=0))
+        return vocabulary.decode([*prompt, *new])
+
+    windows = held and OrderedWindows(held, held.row_length(context), plan.validation_rows)
+    return Objective(
+        CausalTask(tokens, isolating),
+        SeekableBatches(training_windows(store, context, train.seed), rows, ranks),
+        CausalTask(held or tokens, isolating),
+        SeekableBatches(windows, rows, ranks) if isinstance(windows, OrderedWindows) else None,
+        write_sample,
+    )
+
+
+_Batches = tuple[SeekableBatches[Any], SeekableBatches[Any] | None]
+
+
+def _pairs(plan: Plan, model: T5, store: TokenStore, ranks: Ranks) -> _Batches:
+    train, config, pairs = plan.recipe.train, model.config, Pairs.of(store.parts, "train")
+    rows, usual = train.batch_size or 1, LONG_ROW * PairExtent(pairs).row_tokens(config.context)
+    shuffled = ShuffledRows(pairs, config, rows, train.seed, store.weights)
+    batches = PairBatches(shuffled, rows, ranks, usual=usual)
+    if "validation" not in store.parts:
+        return batches, None
+    held = OrderedRows(Pairs.of(store.parts, "validation"), config, rows, plan.validation_rows)
+    return batches, PairBatches(held, rows, ranks, usual=usual)
+
+
+def _span(plan: Plan, model: T5, store: TokenStore, ranks: Ranks) -> _Batches:
+    train, context, corruption = (
+        plan.recipe.train,
+        model.config.context,
+        corruption_of(plan.recipe.task),
+    )
+    assert corruption
+
+    def corrupted(windows: Any, seed: int) -> SeekableBatches[Any]:
+        examples = CorruptedWindows(windows, corruption, store.vocabulary, seed)
+        return SeekableBatches(examples, train.batch_size or 1, ranks)
+
+    batches = corrupted(training_windows(store, context, train.seed), train.seed)
+    if not (held := store.parts.get("validation")):
+        return batches, None
+    return batches, corrupted(
+        OrderedWindows(held, held.row_length(context), plan.validation_rows), 0
+    )
+
+
+@torch.no_grad()
+def _output_sample(model: T5, vocabulary: Vocabulary, batch: Any, length: int) -> str:
+    assert vocabulary.boundary_id is not None
+    barred = barred_ids(model, vocabulary)
+    memory = model.encode(batch.inputs.to(barred.device), batch.real.to(barred.device))
+    (output,) = beam_search(model, memory, 1, length, vocabulary.boundary_id, barred)
+    shown = batch.inputs[0, :-1].tolist()
+    more = " ..." * (len(shown) > 64)
+    return f"{vocabulary.decode(shown[:64])}{more}\n→ {vocabulary.decode(output)}"
+
+
+def sampler_for(store: TokenStore, rows: int, samples: int) -> Sampler:
+    """By how often each of the model's `rows` is a target."""
+    counts, ids = np.zeros(rows, dtype=np.int64), store.parts["train"].ids
+    for start in range(0, len(ids), 2**22):
+        np.add.at(counts, ids[start : start + 2**22], 1)
+    counts[store.vocabulary.sentinel_ids] = counts.max()  # The store has none of them.
+    return Sampler(counts, samples)

@@ -1,0 +1,76 @@
+"""T5's pre-training on plain text: spans are cut out of a window, and the output restores them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lmkiln.models.family import Lengths
+from lmkiln.ops.loss import IGNORED
+from lmkiln.store.order import noise
+from lmkiln.tasks.causal import Window
+from lmkiln.tasks.seq2seq import PairBatch
+from lmkiln.train.batches import Examples
+from lmkiln.vocab.vocabulary import SENTINELS, Vocabulary
+
+
+@dataclass(frozen=True)
+class Corruption:
+    share: float  # Of the tokens, that are cut out.
+    mean_span: float
+
+    def counts(self, length: int) -> tuple[int, int]:
+        """The tokens and the spans that are cut out of a window. Some token stays before each."""
+        cut = min(max(1, round(length * self.share)), max(1, length - 1))
+        return cut, max(1, min(round(cut / self.mean_span), length - cut, cut, len(SENTINELS)))
+
+    def lengths(self, window: int) -> Lengths:
+        cut, spans = self.counts(window)
+        return Lengths(window - cut + spans + 1, cut + spans + 1)
+
+    def apply(
+        self, ids: NDArray[np.int64], seed: int, sentinels: Sequence[int], end: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The input has a sentinel for each span. The output has each sentinel, then its span."""
+        cut, spans = self.counts(len(ids))
+        bits = noise(np.arange(len(ids)), seed)
+        kept_ends = _part_ends(bits[: len(ids) - cut], spans)
+        cut_ends = _part_ends(bits[len(ids) - cut :], spans)
+        lengths = np.diff(np.stack([kept_ends, cut_ends]), prepend=0).T.flatten()  # In turn.
+        is_cut = np.repeat(np.arange(2 * spans) % 2 == 1, lengths)
+        inputs = np.insert(ids[~is_cut], kept_ends, sentinels[:spans])
+        outputs = np.insert(ids[is_cut], [0, *cut_ends[:-1]], sentinels[:spans])
+        return np.append(inputs, end), np.append(outputs, end)
+
+
+def _part_ends(bits: NDArray[np.uint64], parts: int) -> NDArray[np.int64]:
+    """Cuts as many places as there are `bits` into `parts`. Every way to do so is as likely."""
+    return np.append(np.sort(bits[1:].argsort()[: parts - 1]) + 1, len(bits))
+
+
+@dataclass(frozen=True)
+class CorruptedWindows:
+    windows: Examples[Window]
+    corruption: Corruption
+    vocabulary: Vocabulary
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def batch(self, positions: Sequence[int]) -> PairBatch:
+        windows = self.windows.batch(positions).targets.numpy()
+        seeds = noise(np.array(positions), self.seed).tolist()
+        sentinels, end = self.vocabulary.sentinel_ids, self.vocabulary.boundary_id
+        assert end is not None
+        rows = [
+            self.corruption.apply(ids[ids != IGNORED], seed, sentinels, end)
+            for ids, seed in zip(windows, seeds, strict=True)
+        ]
+        inputs, targets = (
+            torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, side)), True, IGNORED)
+            for side in zip(*rows, strict=True)
+        )
+        return PairBatch(inputs.clamp(min=0), inputs != IGNORED, targets)

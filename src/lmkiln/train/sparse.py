@@ -1,0 +1,79 @@
+"""Trains token tables by the rows that a step touches, so a step costs the same at any size."""
+
+import torch
+from torch import Tensor, nn
+
+from lmkiln.ops.loss import OutputLayer
+from lmkiln.ops.softmax import Sampler
+from lmkiln.ops.tables import SparseRows, TokenTable, added_up, rounded_at_random
+from lmkiln.train.ranks import Ranks
+
+
+def make_sparse(model: nn.Module, sampler: Sampler) -> None:
+    """Takes the token tables out of autograd, and gives the output layer a sampled softmax."""
+    records: dict[Tensor, SparseRows] = {}
+    for part in model.modules():
+        if isinstance(part, TokenTable | OutputLayer):
+            weight = part.weight.requires_grad_(False)
+            part.sparse_rows = records.setdefault(weight, SparseRows(weight))
+        if isinstance(part, OutputLayer):
+            part.sampler = sampler
+
+
+class SparseTables:
+    """Those of a model. Every rank has them whole, and makes the same update."""
+
+    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._heads = [x for x in model.modules() if isinstance(x, OutputLayer) and x.sampler]
+        parts = (x for x in model.modules() if isinstance(x, TokenTable | OutputLayer))
+        records = {x.weight: x.sparse_rows for x in parts if x.sparse_rows}
+        self.records = {name: records[x] for name, x in model.named_parameters() if x in records}
+        self.gradients: dict[str, tuple[Tensor, Tensor]] = {}  # Ids, and their rows' gradients.
+        self.generator = torch.Generator()
+
+    def begin(self, seed: int) -> None:
+        """`seed` is the step's. So its sample is the same however the step is divided."""
+        self.generator.manual_seed(seed)
+        for head in self._heads:
+            assert head.sampler
+            offset = torch.rand((), dtype=torch.float64, generator=self.generator)
+            head.sample = head.sampler.sample(offset.item())
+
+    def exchange(self) -> list[Tensor]:
+        """Totals the step's gradients over all ranks. Each sends only the rows that it touched."""
+        for name, record in self.records.items():
+            ids, rows = record.take_gradient()
+            if self._ranks.size > 1:  # Each has scaled its loss for DDP, which takes a mean.
+                ids, rows = added_up(*self._ranks.concatenate(ids, rows / self._ranks.size))
+            self.gradients[name] = ids, rows
+        return [rows for _, rows in self.gradients.values()]
+
+    def clear(self) -> None:
+        self.gradients.clear()
+        for record in self.records.values():
+            record.clear()
+
+
+class RowAdagrad:
+    """Adagrad with one sum of squares for each row."""
+
+    def __init__(self, tables: SparseTables, rates: dict[str, float], eps: float) -> None:
+        self._tables, self._rates, self._eps = tables, rates, eps
+        self._squares = {
+            name: record.weight.new_zeros(len(record.weight), dtype=torch.float32)
+            for name, record in tables.records.items()
+        }
+
+    def step(self, multiplier: float, gradient_scale: float) -> None:
+        for name, (ids, gradient) in self._tables.gradients.items():
+            weight, gradient = self._tables.records[name].weight, gradient * gradient_scale
+            squares = self._squares[name][ids] + gradient.square().mean(1)
+            self._squares[name][ids] = squares
+            rates = multiplier * self._rates[name] / (squares.sqrt() + self._eps)
+            rows = weight[ids].float().addcmul_(gradient, rates[:, None], value=-1)
+            is_short = weight.dtype == torch.bfloat16
+            weight[ids] = rounded_at_random(rows, self._tables.generator) if is_short else rows
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"{name}:square": squares for name, squares in self._squares.items()}

@@ -1,0 +1,140 @@
+"""A vocabulary that the `tokenizers` library applies, stored as `transformers` reads it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, processors
+
+from lmkiln.errors import UserError
+from lmkiln.files import write_json, write_text
+from lmkiln.readers.passages import Ids
+from lmkiln.vocab.vocabulary import Kind, Roles, Vocabulary
+
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+
+_CODE_POINTS = 0x110000
+
+
+class Tokenized(Vocabulary):
+    def __init__(
+        self, tokenizer: Tokenizer, kind: Kind, roles: Roles, chat_template: Any = None
+    ) -> None:
+        tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text.
+        tokenizer.no_truncation()  # transformers saves these with the tokenizer.
+        tokenizer.no_padding()
+        self._tokenizer, self.kind, self.roles = tokenizer, kind, roles
+        self._chat_template = chat_template
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = {token.content: n for n, token in added.items() if token.special}
+        around = tokenizer.encode("").ids
+        self.opening_id = around[0] if around and around[0] != self.boundary_id else None
+        self._size = max(self.ids().values()) + 1
+
+    def __len__(self) -> int:
+        return self._size
+
+    def ids(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
+    def tokenizer(self) -> Tokenizer:
+        """A copy, to change and pass to `with_tokenizer`."""
+        return Tokenizer.from_str(self._tokenizer.to_str())
+
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "Tokenized":
+        return Tokenized(tokenizer, self.kind, self.roles, self._chat_template)
+
+    def with_special(self, tokens: Sequence[str]) -> "Tokenized":
+        tokenizer = self.tokenizer()
+        tokenizer.add_special_tokens([token for token in tokens if token not in self.special])
+        return self.with_tokenizer(tokenizer)
+
+    def begins_with(self, other: Vocabulary) -> bool:
+        return isinstance(other, Tokenized) and other.ids().items() <= self.ids().items()
+
+    def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
+        if self.kind == "char":
+            return [self._character_ids[code_points(text)] for text in texts]
+        if self.kind == "numbers" and not all(self._are_numbers(text) for text in texts):
+            raise UserError(
+                "The model has no vocabulary, so it takes token ids alone. "
+                "Pass --vocab with the file that its ids came from."
+            )
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+
+    def _are_numbers(self, text: str) -> bool:
+        return all(self._tokenizer.token_to_id(word) is not None for word in text.split())
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def unknown_parts(self, text: str) -> list[str]:
+        encoding, unknown = self._tokenizer.encode(text, add_special_tokens=False), self.unknown_id
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        return list(dict.fromkeys(text[a:b] for n, (a, b) in spans if n == unknown))
+
+    @cached_property
+    def _character_ids(self) -> Ids:
+        """Ids by code point: far quicker than the tokenizer."""
+        ids = {token: n for token, n in self.ids().items() if len(token) == 1}
+        table = np.full(_CODE_POINTS, self.unknown_id, dtype=np.uint32)
+        table[[ord(token) for token in ids]] = list(ids.values())
+        return table
+
+    def digest(self) -> str:
+        described = self._tokenizer.to_str() + repr(sorted(self.roles.items()))
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def save(self, folder: Path, appends_end: bool = False) -> None:
+        folder.mkdir(exist_ok=True)
+        config = write_tokenizer(folder, self.tokenizer(), self.roles, appends_end)
+        if self._chat_template:  # It writes special tokens as text.
+            config |= {"chat_template": self._chat_template, "split_special_tokens": False}
+        write_json(folder / TOKENIZER_CONFIG, config | {"lmkiln": {"kind": self.kind}})
+
+    @classmethod
+    def load(cls, folder: Path, config: Mapping[str, Any]) -> "Tokenized":
+        tokenizer, kind = read_tokenizer(folder / TOKENIZER), config["lmkiln"]["kind"]
+        return cls(tokenizer, kind, roles_in(config), config.get("chat_template"))
+
+
+def write_tokenizer(
+    folder: Path, tokenizer: Tokenizer, roles: Roles, appends_end: bool
+) -> dict[str, Any]:
+    """Returns the config that `transformers` needs beside it."""
+    if appends_end and (end := roles.get("eos_token")):
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=["$A", end],
+            pair=["$A", end, "$B", end],
+            special_tokens=[(end, tokenizer.token_to_id(end))],
+        )
+    write_text(folder / TOKENIZER, tokenizer.to_str())
+    return {
+        # Without this, transformers picks a class by model type, which gives other ids.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        **roles,
+    }
+
+
+def roles_in(config: Mapping[str, Any]) -> dict[str, str]:
+    names = "bos_token", "eos_token", "pad_token", "unk_token"
+    return {role: config[role] for role in names if config.get(role)}
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise UserError(f"{path}: cannot read the vocabulary ({error}).") from error
+
+
+def code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")

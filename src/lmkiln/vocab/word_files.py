@@ -1,0 +1,105 @@
+"""Makes word lists: from files with a word a line, or by counting the words of a corpus."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import compute
+
+from lmkiln.cache import cache_folder, content_hashes, fingerprint
+from lmkiln.errors import UserError
+from lmkiln.files import atomic
+from lmkiln.readers.config import Reading
+from lmkiln.readers.formats import examine
+from lmkiln.readers.text import read_text
+from lmkiln.terminal import warn
+from lmkiln.vocab.vocabulary import BOUNDARY, PADDING, UNKNOWN, Roles
+from lmkiln.vocab.word_index import Lines, joined, text_of, with_line_ends
+from lmkiln.vocab.words import WordList
+
+_WORTH_CACHING = 2**22  # Bytes.
+_RESERVED_ROLES = "pad_token", "eos_token", "unk_token"  # Then a mask, then ordinary words.
+
+
+def read_lines(path: Path) -> bytes:
+    """As UTF-8, with a line end after each."""
+    file = examine(path, Reading(format="text"))
+    if file.format is None:
+        raise UserError(
+            f"{path}: not a tokenizer.json, a SentencePiece .model or a list of tokens."
+        )
+    with file.text() as stream:
+        text = b"".join(part.to_bytes() for part in read_text(stream, file.faults(False), "file"))
+    return text if text.endswith(b"\n") or not text else text + b"\n"
+
+
+def read_words(paths: Sequence[Path]) -> bytes:
+    """The trimmed lines of the files, in the order given."""
+    kept = cache_folder(fingerprint(["words", *content_hashes(paths)])) / "words.txt"
+    with suppress(OSError):
+        return kept.read_bytes()
+    trimmed = (compute.utf8_trim_whitespace(Lines.split(read_lines(p)).arrow()) for p in paths)
+    text = b"".join(text_of(with_line_ends(words)) for words in trimmed)
+    pa.default_memory_pool().release_unused()
+    if len(text) >= _WORTH_CACHING:
+        with suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(kept) as draft:
+                draft.write_bytes(text)
+    return text
+
+
+def count_words(batches: Iterable[list[str]], left_out: Sequence[str], most: int | None) -> bytes:
+    """The most frequent first."""
+    tables: list[Any] = []
+    for batch in batches:
+        counts = pa.array(batch, pa.large_string()).value_counts()
+        tables.append(pa.table([counts.field(0), counts.field(1)], ["word", "count"]))
+        if sum(map(len, tables[1:])) > max(2**20, len(tables[0])):
+            tables = [_added_up(tables)]
+    if not tables:
+        return b""
+    table = _added_up(tables).sort_by([("count", "descending"), ("word", "ascending")])
+    words = table["word"].combine_chunks()
+    wanted = compute.invert(compute.is_in(words, pa.array(left_out, pa.large_string())))
+    return text_of(with_line_ends(words.filter(wanted)[:most]))
+
+
+def _added_up(tables: list[Any]) -> Any:
+    sums = pa.concat_tables(tables).group_by("word").aggregate([("count", "sum")])
+    return pa.table([sums["word"], sums["count_sum"]], ["word", "count"])
+
+
+def after_reserved(text: bytes, reserved: Sequence[str], separator: str | None) -> WordList:
+    """`reserved` is as the setting vocab.reserved. Without any, lmkiln's own tokens come first."""
+    if not reserved:
+        roles = {"bos_token": BOUNDARY, "eos_token": BOUNDARY}
+        roles |= {"pad_token": PADDING, "unk_token": UNKNOWN}
+        special = {BOUNDARY: 0, PADDING: 1, UNKNOWN: 2}
+        return WordList(joined(special) + text, special, roles, separator)
+    if len(set(reserved)) < max(len(reserved), len(_RESERVED_ROLES)) or "\n" in "".join(reserved):
+        raise UserError("vocab.reserved: name the padding, end and unknown tokens, each once.")
+    special = {token: number for number, token in enumerate(reserved[:4])}
+    roles = dict(zip(_RESERVED_ROLES, reserved, strict=False))
+    return WordList(joined(reserved) + text, special, roles, separator)
+
+
+def as_listed(
+    text: bytes, listed: Mapping[str, int], roles: Roles, separator: str | None
+) -> WordList:
+    """Each line is its own id. `listed` are special tokens among them; others come after."""
+    new = [token for token in dict.fromkeys(roles.values()) if token not in listed]
+    special = {**listed, **{token: text.count(b"\n") + n for n, token in enumerate(new)}}
+    return WordList(text + joined(new), special, roles, separator)
+
+
+def warn_of_repeats(words: WordList, source: str, before: int) -> None:
+    """`before` ids come before the list's first line."""
+    if repeats := [number for number in words.repeated_ids if number >= before]:
+        warn(
+            f"{source}: {len(repeats):,} duplicate word(s) are listed again, first "
+            f"{words.lines.word(repeats[0])!r} of line {repeats[0] - before + 1:,}. "
+            "Each takes the id of its last line."
+        )

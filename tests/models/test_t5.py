@@ -1,0 +1,109 @@
+import itertools
+import json
+import math
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+import lmkiln
+from lmkiln.infer.beams import beam_search
+from lmkiln.models.folder import save_model
+from lmkiln.vocab.build import build_words
+
+NOTHING = torch.tensor([], dtype=torch.long)
+
+
+def batch(size=50, length=150):
+    """Long enough for every bucket of positions."""
+    inputs, outputs = torch.randint(3, size, (2, 3, length))
+    return inputs, torch.arange(length) < torch.tensor([[length], [5], [1]]), outputs
+
+
+def assert_same_logits(ours, stock, *parts):
+    inputs, real, outputs = parts
+    with torch.no_grad():
+        expected = stock.eval()(inputs, real.long(), decoder_input_ids=outputs).logits
+        torch.testing.assert_close(ours.eval()(*parts), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("activation", ["relu", "gated-gelu"])
+def test_logits_survive_the_way_to_transformers_and_back(random_model, tmp_path, tied, activation):
+    ours = random_model(family="t5", tied=tied, activation=activation, decoder_layers=1)
+    save_model(tmp_path / "ours", ours, build_words([list(map(str, range(47)))], None, None))
+    stock = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "ours")
+    assert_same_logits(ours, stock, *batch())
+    stock.save_pretrained(tmp_path / "stock")
+    again = lmkiln.load(tmp_path / "stock")._model
+    assert again.config.tied == tied
+    assert_same_logits(again, stock, *batch())
+
+
+def test_a_fresh_stock_model_that_is_tied_but_not_scaled_keeps_its_logits(tmp_path):
+    sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1}
+    config = transformers.T5Config(**sizes, tie_word_embeddings=False)
+    stock = AutoModelForSeq2SeqLM.from_config(config)
+    stock.save_pretrained(tmp_path / "stock")
+    ours = lmkiln.load(tmp_path / "stock")._model
+    assert_same_logits(ours, stock, *batch())
+    out = lmkiln.export(tmp_path / "stock", out=tmp_path / "ours")
+    assert_same_logits(ours, AutoModelForSeq2SeqLM.from_pretrained(out), *batch())
+
+
+def test_flan_t5_gives_the_logits_and_the_outputs_of_transformers(hub, tmp_path):
+    name, texts = "google/flan-t5-small", ["translate to German: Good day.", "Is ice hot?"]
+    ours, stock = lmkiln.load(name), AutoModelForSeq2SeqLM.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    given = tokenizer(texts, padding=True, return_tensors="pt")
+    outputs = stock.generate(**given, max_new_tokens=12)
+    parts = given["input_ids"], given["attention_mask"].bool(), outputs
+    assert_same_logits(ours._model, stock, *parts)
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"input": x}) + "\n" for x in texts))
+    found = [row["output"] for row in ours.predict(tmp_path / "a.jsonl", max_tokens=12)]
+    assert found == tokenizer.batch_decode(outputs, skip_special_tokens=True)
+    out = lmkiln.export(name, out=tmp_path / "hf")
+    assert AutoTokenizer.from_pretrained(out)(texts)["input_ids"] == tokenizer(texts)["input_ids"]
+    assert_same_logits(ours._model, AutoModelForSeq2SeqLM.from_pretrained(out), *parts)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_first_loss_is_that_of_a_uniform_guess(random_model, tied):
+    model = random_model(1000, family="t5", tied=tied, width=64)
+    fresh, (inputs, real, outputs) = type(model)(model.config), batch(1000)
+    fresh.initialise()
+    loss = fresh(inputs, real, outputs, outputs.roll(-1, 1)) / outputs.numel()
+    assert loss.item() == pytest.approx(math.log(1000), abs=0.05)
+
+
+@torch.no_grad()
+def test_one_beam_is_the_greedy_search_of_transformers(random_model, tmp_path):
+    model = random_model(8, family="t5", tied=False).eval()
+    save_model(tmp_path / "hf", model, build_words([list("abcde")], None, None))
+    inputs, real = torch.randint(3, 8, (40, 6)), torch.arange(6) < torch.randint(1, 7, (40, 1))
+    stock = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "hf")
+    rows = stock.generate(inputs, attention_mask=real.long(), max_new_tokens=9, eos_token_id=4)
+    expected = [list(itertools.takewhile(lambda n: n != 4, row[1:])) for row in rows.tolist()]
+    assert len(set(map(len, expected))) > 1
+    assert beam_search(model, model.encode(inputs, real), 1, 9, 4, torch.tensor([1, 2])) == expected
+
+
+@torch.no_grad()
+def test_enough_beams_find_the_best_output_of_all(random_model):
+    model = random_model(4, family="t5", tied=False).eval()
+    model.embedding.weight.mul_(10)  # So that the last word matters, and greed misleads.
+    inputs, real = torch.randint(4, (12, 5)), torch.ones(12, 5, dtype=torch.bool)
+    paths = [*itertools.product([0, 2, 3], repeat=2)]
+    paths = [(1,), (0, 1), (2, 1), (3, 1), *((*path, last) for path in paths for last in range(4))]
+
+    def means(path):
+        targets = torch.tensor([path] * 12)
+        logits = model(inputs, real, torch.tensor([(0, *path[:-1])] * 12))
+        return logits.log_softmax(-1).gather(2, targets[..., None]).mean((1, 2))
+
+    best = [paths[n] for n in torch.stack(list(map(means, paths))).argmax(0)]
+    memory = model.encode(inputs, real)
+    found = beam_search(model, memory, 40, 3, 1, NOTHING)
+    assert found == [[n for n in path if n != 1] for path in best]
+    assert found != beam_search(model, memory, 1, 3, 1, NOTHING)
