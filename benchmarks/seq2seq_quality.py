@@ -107,8 +107,8 @@ def among_negatives(
 
 def softmax(data: Path, folder: Path, budget: list[object]) -> None:
     flags = write_games(data, folder)
-    for name, sparse in (("exact", "false"), ("sampled", "true")):
-        train(folder / name, *flags, *budget, "--set", f"tables.sparse={sparse}")
+    for name, more in (("exact", ["--set", "tables.samples=1000000"]), ("sampled", [])):
+        train(folder / name, *flags, *budget, *more)  # A sample of every word is exact.
         show(name, lmkiln.load(folder / name).evaluate(data / "test.jsonl"))
 
 

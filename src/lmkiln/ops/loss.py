@@ -16,6 +16,7 @@ from lmkiln.ops.tables import SparseRows
 IGNORED = -100  # A target that is left out of the loss.
 
 _WIDEST_CHUNK = 2**16  # Scoring goes over a larger vocabulary in blocks of it.
+_CACHED_LOGITS = 2**18  # So many stay in the cores' own caches from one pass to the next.
 _FEWEST_ROWS = 512  # With fewer, adding each chunk's weight gradient rivals the matmuls.
 
 
@@ -69,10 +70,15 @@ class _SoftmaxLoss(Compilable):
                 is_target = torch.arange(logits.size(1), device=logits.device) == wanted
                 logits.copy_((logits - log_total).exp() - is_target.float())
         else:
-            log_p = logits.log_softmax(-1, dtype=torch.float32)
-            losses = -log_p.gather(1, wanted)
+            on_cpu, parts = logits.device.type == "cpu", []
+            rows = max(8, _CACHED_LOGITS // logits.size(1)) if on_cpu else len(logits)
+            for block, own in zip(logits.split(rows), wanted.split(rows), strict=True):
+                log_p = block.log_softmax(-1, dtype=torch.float32)
+                parts.append(log_p.gather(1, own))
+                if gradient:
+                    block.copy_(log_p.exp_())
+            losses = -torch.cat(parts)
             if gradient:
-                torch.exp(log_p, out=logits)
                 logits.scatter_(1, wanted, (-losses).expm1().to(logits.dtype))
         return (losses[:, 0] * (targets != IGNORED)).sum()
 

@@ -79,7 +79,7 @@ class Work:
         """Narrow models fall further short of the matmul rate, and so do faster matmuls, because
         the passes over memory between them take the same time.
         """
-        half_rate_width = 150 if _has_slow_matmuls(self.backend) else 500
+        half_rate_width = 150 if _has_slow_matmuls(self.backend) else 250
         return matmul_flops * 0.85 * self.config.width / (self.config.width + half_rate_width)
 
 
@@ -88,11 +88,9 @@ def measured_flops(backend: Backend) -> float:
     return hardware.measure_flops(backend.device, backend.precision, size)
 
 
-def repays_compiling(seconds: float, backend: Backend, shapes_vary: bool = False) -> bool:
-    """Compiling takes about 20 s, and several times that for any shape. It saves a smaller share
-    of a step where matmuls are slow.
-    """
-    return seconds >= (150 if _has_slow_matmuls(backend) else 75) * (10 if shapes_vary else 1)
+def repays_compiling(seconds: float, backend: Backend) -> bool:
+    """Compiling takes about 20 s. It saves a smaller share of a step where matmuls are slow."""
+    return seconds >= (150 if _has_slow_matmuls(backend) else 75)
 
 
 def _has_slow_matmuls(backend: Backend) -> bool:

@@ -17,7 +17,6 @@ from lmkiln.pipeline.run_folder import Plan
 from lmkiln.store.tokens import TokenStore
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
-from lmkiln.vocab.vocabulary import HUGE
 
 _FEWEST_HELD_OUT = 16  # Tokens.
 _VALIDATIONS = 20, 200  # At most one an epoch, within these: a small corpus overfits early.
@@ -120,7 +119,9 @@ class Planner:
         assert train
         sparse = self.recipe.tables.sparse
         sparse = (
-            vocabulary.kind == "words" and len(vocabulary) >= HUGE if sparse is None else sparse
+            vocabulary.kind == "words" and len(vocabulary) >= sizing.SPARSE_WORDS
+            if sparse is None
+            else sparse
         )
         return train, self._size(train, len(vocabulary), sparse)
 
@@ -194,9 +195,9 @@ class Planner:
             seconds = (
                 self.seconds or size.steps * self._step_seconds(size) / self.backend.nominal_devices
             )
-            wanted = self.backend.device.type != "mps" and costs.repays_compiling(
-                seconds, self.backend, shapes_vary=self.recipe.task.name == "seq2seq"
-            )
+            # Rows of any length take minutes to compile for, and gain about a tenth.
+            suits = self.backend.device.type != "mps" and self.recipe.task.name != "seq2seq"
+            wanted = suits and costs.repays_compiling(seconds, self.backend)
         if wanted and (obstacle := compilation.obstacle(self.backend.device)):
             warn(f"Running uncompiled, which is slower: {obstacle}.")
             return False

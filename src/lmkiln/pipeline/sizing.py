@@ -20,6 +20,7 @@ _REFERENCE_TOKENS = 300_000  # Each power law passes through the run of this siz
 _TOKENS_A_WEIGHT = 10
 _USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model or batch.
 
+SPARSE_WORDS = 2**14  # From this many words on, an exact softmax would be most of a step.
 BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
 
 
@@ -83,7 +84,8 @@ def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:
     schedule, continues = recipe.schedule, recipe.model.start is not None
     optimizer = _rates(recipe.optimizer, width, steps, epochs, continues)
     if recipe.tables.sparse:
-        scale = 0.1 if continues else 1.0
+        # Under Adagrad, the distance that a row goes grows with the root of its updates.
+        scale = (0.1 if continues else 1.0) / math.sqrt(max(1, epochs))
         optimizer = replace(
             optimizer,
             sparse_embedding_lr=optimizer.sparse_embedding_lr or _rounded(0.5 * scale),

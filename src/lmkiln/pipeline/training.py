@@ -31,7 +31,9 @@ from lmkiln.train.ranks import Ranks
 from lmkiln.train.seeding import own_randomness
 from lmkiln.train.sparse import make_sparse
 from lmkiln.vocab.load import saved_vocabulary
-from lmkiln.vocab.vocabulary import HUGE, Vocabulary
+from lmkiln.vocab.vocabulary import Vocabulary
+
+_WIDEST_SAMPLE = 10**6  # Each token of a sample takes a pass over the whole output layer.
 
 
 @dataclass
@@ -128,8 +130,7 @@ def _job(
         )
     if ranks.is_first:
         overview.show_plan(plan, model, store, objective, backend)
-    # Each token of a sample takes a pass over the whole output layer.
-    is_readable = vocabulary.kind != "numbers" and len(vocabulary) < 10 * HUGE
+    is_readable = vocabulary.kind != "numbers" and len(vocabulary) < _WIDEST_SAMPLE
     shows_samples = ranks.is_first and is_readable and not settings.shards_over(ranks.size)
 
     def export(weights: Mapping[str, Tensor]) -> None:

@@ -12,7 +12,6 @@ BOUNDARY = "<|endoftext|>"  # Stands between documents, and ends an input or an 
 PADDING = "<|pad|>"  # It is never a target.
 UNKNOWN = "<|unk|>"
 SENTINELS = [f"<extra_id_{n}>" for n in range(100)]  # Each stands for a span that was cut out.
-HUGE = 100_000  # From this many words on, a list has no tokenizer.json, and trains sparsely.
 
 # "numbers" stands in where ids came without a vocabulary: its tokens are "0", "1" and so on.
 Kind = Literal["bpe", "char", "unigram", "words", "numbers", "loaded"]

@@ -13,10 +13,11 @@ from lmkiln.files import atomic, write_json
 from lmkiln.readers.passages import Ids
 from lmkiln.vocab.lists import word_tokenizer
 from lmkiln.vocab.tokenized import TOKENIZER_CONFIG, roles_in, write_tokenizer
-from lmkiln.vocab.vocabulary import HUGE, Roles, Vocabulary, split_words
+from lmkiln.vocab.vocabulary import Roles, Vocabulary, split_words
 from lmkiln.vocab.word_index import Lines, WordIndex, joined
 
 WORDS = "words.txt"
+HUGE = 100_000  # From this many words on, a list is saved without a tokenizer.json.
 
 
 class WordList(Vocabulary):
