@@ -74,6 +74,7 @@ def games(data: Path, folder: Path, budget: list[object]) -> None:
     for _, wanted in rows:
         popularity.add(ranking, wanted)
     show("popularity", popularity.result())
+    show("validation, all items", model.evaluate(folder / "val.jsonl"))
     show("all items", model.evaluate(test))
     show("all items but the user's own", model.evaluate(test, exclude_input=True))
     show("100 negatives", among_negatives(model, rows, (folder / "items.txt").read_text().split()))

@@ -118,12 +118,18 @@ def test_a_checkpoint_of_the_original_opens_with_its_word_files(data, tmp_path, 
     (tmp_path / "a.txt").write_text("000#011\n")
     ids = torch.tensor([[reserved, reserved + 11, 1]])
     odds = stock(ids, decoder_input_ids=torch.tensor([[0]])).logits[0, 0].softmax(0)[reserved:]
+    (tmp_path / "more").write_text("new\nnewer\nnewest")
     options = {"recipe": "t5-words", "steps": 1, "lr": 1e-12, "vocab": files}
     again = lmkiln.pretrain(data, out=tmp_path / "run", from_=tmp_path / "old", **options)
     for model in (lmkiln.load(tmp_path / "old", vocab=files), lmkiln.load(again)):
         (row,) = model.predict(tmp_path / "a.txt", top_k=20)
         found = {entry["word"]: entry["score"] for entry in row["top"]}
         assert [found[word] for word in words] == pytest.approx(odds.tolist(), abs=1e-5)
+    options["vocab"] = [*files, tmp_path / "more"]
+    longer = lmkiln.pretrain(data, out=tmp_path / "longer", from_=tmp_path / "old", **options)
+    assert (longer.path / "model/words.txt").read_text().split()[reserved:][:13] == [*words, "new"]
+    with pytest.raises(lmkiln.UserError, match="do not fit"):
+        lmkiln.load(tmp_path / "old", vocab=files[0])
 
 
 def test_a_huge_list_beside_the_data_trains_sparsely(data, tmp_path, column, capsys):
@@ -203,6 +209,8 @@ def test_spans_are_learnt_and_the_model_goes_on_with_rows(corpus, data, tmp_path
     model = lmkiln.load(run)
     assert model.evaluate(corpus)["loss"] == pytest.approx(run.summary["val_loss"], rel=0.2)
     assert model.generate("The potter <extra_id_0> the bowl.").startswith("<extra_id_0>")
+    stock = AutoTokenizer.from_pretrained(run.path / "model")
+    assert stock("<extra_id_0>")["input_ids"] == [model._vocabulary.sentinel_ids[0], 0]
     tuned = lmkiln.pretrain(data, out=tmp_path / "rows", recipe="seq2seq", from_=run, steps=2)
     assert "bleu" in lmkiln.load(tuned).evaluate(data, max_tokens=1)
 
@@ -222,3 +230,19 @@ def test_a_model_of_the_wrong_kind_is_told_what_to_do(run, trained, data, corpus
         lmkiln.pretrain(corpus, out=tmp_path / "run", from_=run, steps=1)
     with pytest.raises(lmkiln.UserError, match="lmkiln generate"):
         lmkiln.load(trained).predict(data)
+
+
+def test_a_list_that_does_not_suit_the_rows_is_refused_and_a_changed_one_is_told(
+    data, tmp_path, capsys
+):
+    words, options = (
+        tmp_path / "words.txt",
+        {"recipe": "seq2seq", "out": tmp_path / "run", "set": SMALL},
+    )
+    words.write_text("".join(f"{n:03}\t5\n" for n in range(12)))
+    with pytest.raises(lmkiln.UserError, match=r"unknown to the vocabulary.*'007\\t5'"):
+        lmkiln.pretrain(data, vocab=words, steps=1, **options)
+    for steps, count in ((1, 6), (2, 12)):
+        words.write_text("".join(f"{n:03}\n" for n in range(count)))
+        lmkiln.pretrain(data, vocab=words, steps=steps, **options)
+        assert ("--vocab has changed" in capsys.readouterr().err) == (steps == 2)

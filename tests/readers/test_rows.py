@@ -39,6 +39,7 @@ def rows(tmp_path):
         ("a.json", json.dumps([[f"1#{BIG}", "7"]])),
         ("a.csv", f"id,input,output\nx,1#{BIG},7\n"),
         ("a.csv", f'input,output\n"[1, {BIG}]",[7]\n'),
+        ("a.csv", f"INPUT,OUTPUT\n\"['1', '{BIG}']\",['7']\n"),
         ("a.txt", f"1#{BIG}\t7\n\n"),
         (
             "a",
@@ -55,7 +56,18 @@ def rows(tmp_path):
             ),
         ),
     ],
-    ids=["text", "numbers", "strings", "array", "csv", "pandas", "tabs", "parquet", "tfrecord"],
+    ids=[
+        "text",
+        "numbers",
+        "strings",
+        "array",
+        "csv",
+        "pandas",
+        "quoted",
+        "tabs",
+        "parquet",
+        "tfrecord",
+    ],
 )
 def test_every_format_gives_the_same_words(rows, name, content):
     ((given, wanted, _),) = rows(name, content)
@@ -70,8 +82,15 @@ def test_fields_can_be_named_and_a_key_kept(rows):
     assert rows("a.jsonl", content, **named) == [([3], "", "007")]
 
 
+def test_a_number_alone_is_text(rows):
+    assert rows("a.jsonl", '{"input": "good", "output": 1}') == [("good", "1", None)]
+
+
 def test_inputs_alone_may_be_lines(rows):
-    assert [row.input for row in rows("a.txt", "a b\nc\n", with_output=False)] == ["a b", "c"]
+    assert [row.input for row in rows("a.txt", "a b\n\nc\n", with_output=False)] == ["a b", "", "c"]
+    assert [row.input for row in rows("a.csv", 'input\n""\n\nc\n', with_output=False)] == ["", "c"]
+    with pytest.raises(UserError, match="more than two columns"):
+        rows("a.txt", "user\ta b\tc\n")
     with pytest.raises(UserError, match=r"line 1: .* an input, a tab and an output"):
         rows("a.txt", "a b\nc\n")
 

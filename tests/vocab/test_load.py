@@ -72,7 +72,7 @@ def test_a_list_of_words_has_the_ids_of_its_lines(tmp_path, stock_ids, capsys):
     text = "007 7\nend 红楼 07"
     assert ours.encode(text) == stock_ids(ours, text) == [0, 4, 5, 3, ours.unknown_id]
     assert {ours.unknown_id, ours.boundary_id} == {6, 7}
-    assert "listed again, first '7' of line 2" in capsys.readouterr().err
+    assert f"listed again, first '7' of {tmp_path}/words, line 2" in capsys.readouterr().err
 
 
 def test_the_characters_of_nano_gpt_load_but_no_code_runs(tmp_path, stock_ids):

@@ -45,7 +45,7 @@ def parts(tmp_path):
 @pytest.mark.parametrize("pattern", ["", "/part-*"])
 def test_a_list_has_the_ids_of_the_original(parts, pattern, capsys, tmp_path):
     vocabulary = load_vocabulary(f"{parts}{pattern}", ORIGINAL)
-    assert "1 duplicate word(s) are listed again, first '7' of line 2" in capsys.readouterr().err
+    assert f"listed again, first '7' of {parts}/part-00000, line 2" in capsys.readouterr().err
     text = "0#1#007#7#New York#18446744073709551615#separate#07# 7#cls#sep"
     ids = [4, 5, 6, 11, 9, 10, 12, 2, 2, 2, 2]
     assert (len(vocabulary), vocabulary.encode(text)) == (13, ids)

@@ -23,14 +23,15 @@ def beam_search(
 ) -> list[list[int]]:
     """For each input, the output of the best mean log-probability a token, without its `end`.
 
-    One beam is greedy search. An input leaves the batch once no open beam is as good as its best
-    finished one, or after `most` tokens.
+    One beam is greedy search. An input leaves the batch once `beams` have finished and no open one
+    is as good as the best; or sooner if none could become so within `most` tokens.
     """
     count, device = len(memory.states), barred.device
     rows = torch.arange(count, device=device)  # The inputs that are still open.
     paths = barred.new_full((count, 1, 1), model.config.start_id)  # [N, beams, length]
     sums = torch.zeros(count, 1, device=device)
     best, outputs = sums.new_full((count,), -torch.inf), [list[int]() for _ in range(count)]
+    finished = torch.zeros_like(rows)
     cache = model.new_cache(memory.states.size(1), most)
     for length in range(1, most + 1):
         hidden = _finite(model.decode(paths[..., -1].reshape(-1, 1), memory, cache))
@@ -48,7 +49,9 @@ def beam_search(
             outputs[rows[n]], best[rows[n]] = output[:-1] if output[-1] == end else output, means[n]
 
         sums, places = scores.masked_fill(ended, -torch.inf).topk(beams)
-        if not len(going := (sums[:, 0] / length > best[rows]).nonzero().flatten()):
+        finished[rows] += (ended & scores.isfinite()).gather(1, top).sum(1)
+        hopes = sums[:, 0] / torch.where(finished[rows] < beams, most, length)
+        if not len(going := (hopes > best[rows]).nonzero().flatten()):
             break
         parents = (going[:, None] * paths.size(1) + places[going] // (beams + 1)).flatten()
         same_inputs = len(parents) == len(memory.states) and len(going) == len(rows)

@@ -154,7 +154,6 @@ class FeedForward(nn.Module):
 class Block(Compilable):
     def __init__(self, config: T5Config, is_decoder: bool) -> None:
         super().__init__()
-        self.share = config.dropout
         self.norms = nn.ModuleList(
             RMSNorm(config.width, config.norm_eps) for _ in range(2 + is_decoder)
         )
@@ -163,9 +162,13 @@ class Block(Compilable):
         self.feed_forward = FeedForward(config)
 
     def forward(
-        self, x: Tensor, bias: Tensor, memory: Memory | None, cache: Sequence[LayerCache | None]
+        self,
+        x: Tensor,
+        bias: Tensor,
+        memory: Memory | None,
+        share: float,
+        cache: Sequence[LayerCache | None],
     ) -> Tensor:
-        share = self.share if self.training else 0.0
         x = x + dropout(self.attention(self.norms[0](x), None, bias, share, cache[0]), share)
         if self.cross_attention and memory:
             x = x + dropout(self.cross_attention(self.norms[1](x), *memory, share, cache[1]), share)
@@ -175,7 +178,7 @@ class Block(Compilable):
 class Stack(nn.Module):
     def __init__(self, config: T5Config, is_decoder: bool) -> None:
         super().__init__()
-        self.config, self.is_decoder = config, is_decoder
+        self.config, self.is_decoder, self.share = config, is_decoder, config.dropout
         self.positions = nn.Embedding(config.buckets, config.heads)
         layers = config.decoder_layers if is_decoder else config.layers
         self.blocks = nn.ModuleList(Block(config, is_decoder) for _ in range(layers))
@@ -185,13 +188,13 @@ class Stack(nn.Module):
         self, x: Tensor, padding: Tensor, memory: Tensor | None, cache: Sequence[LayerCache] | None
     ) -> Tensor:
         """`padding` is the bias that hides that of the inputs."""
-        share = self.config.dropout if self.training else 0.0
+        share = self.share if self.training else 0.0
         bias = self.position_bias(x.size(1), x.size(1) + (cache[0].length if cache else 0))
         bias = (bias if self.is_decoder else bias + padding).to(matmul_dtype(x))
         seen = None if memory is None else Memory(memory, padding.to(bias.dtype))
         x = dropout(x, share)
         for n, block in enumerate(self.blocks):
-            x = block(x, bias, seen, cache[2 * n : 2 * n + 2] if cache else (None, None))
+            x = block(x, bias, seen, share, cache[2 * n : 2 * n + 2] if cache else (None, None))
         return dropout(self.norm(x), share)
 
     def position_bias(self, queries: int, keys: int) -> Tensor:
@@ -240,6 +243,9 @@ class T5(TokenModel):
 
     def new_cache(self, inputs: int, outputs: int) -> list[LayerCache]:
         return [LayerCache(n) for _ in self.decoder.blocks for n in (outputs, inputs)]
+
+    def set_dropout(self, share: float) -> None:
+        self.encoder.share = self.decoder.share = share
 
     def get_output_embeddings(self) -> nn.Module | None:
         """Behind the division by √width, the head has the scale of an embedding."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lmkiln.errors import UserError
 from lmkiln.pipeline.recipe import VocabSettings
@@ -16,6 +16,7 @@ from lmkiln.vocab.fields import find_separator
 from lmkiln.vocab.lists import number_list
 from lmkiln.vocab.load import Listing, load_vocabulary
 from lmkiln.vocab.vocabulary import SENTINELS, Vocabulary
+from lmkiln.vocab.words import WordList
 
 _MOST_NUMBERS = 2**22  # An id beyond this is likelier a misread file than a token.
 _SEPARATOR_ROWS = 1000
@@ -34,6 +35,9 @@ class Wanted:
 
 def choose_vocabulary(sources: Sources, found: Survey, wanted: Wanted) -> Vocabulary:
     settings, old = wanted.settings, wanted.inherited
+    if isinstance(old, WordList) and (settings.separator or not old.separator):
+        old = WordList(old.lines.text, old.special, old.roles, _separator(sources, settings))
+        wanted = replace(wanted, inherited=old)
     if settings.kind not in KINDS:
         chosen = _loaded(sources, wanted)
     elif old:
@@ -106,7 +110,11 @@ def _grown(sources: Sources, found: Survey, old: Vocabulary, settings: VocabSett
 
 
 def _separator(sources: Sources, settings: VocabSettings) -> str | None:
-    if settings.separator or not sources.paired:
-        return None if settings.separator == " " else settings.separator
-    rows = itertools.islice(Rows(sources.train[0]), _SEPARATOR_ROWS)
-    return find_separator([field for row in rows for field in row[:2] if isinstance(field, str)])
+    given = None if settings.separator == " " else settings.separator
+    if not sources.paired or settings.separator == " ":
+        return given
+    rows = list(itertools.islice(Rows(sources.train[0]), _SEPARATOR_ROWS))
+    inputs, outputs = ([str(row[n]) for row in rows if isinstance(row[n], str)] for n in (0, 1))
+    if given and inputs and not any(given in text for text in inputs + outputs):
+        warn(f"The separator {given!r} is in none of the first rows, so each field is one word.")
+    return given or find_separator(inputs) or find_separator(inputs + outputs)

@@ -80,7 +80,7 @@ class Store:
 
 def files_of(data: Data, val: Data | None, recipe: Recipe) -> Files:
     settings, reading, validation = recipe.data, recipe.data.reading, None
-    sources = _without(find_sources(data), _vocabulary_files(recipe), "--vocab")
+    sources = _without(find_sources(data), vocabulary_files(recipe), "--vocab")
     if val is not None:
         validation = Corpus(tuple(find_files(val)), reading)
         sources = _without(sources, validation.files, "--val")
@@ -98,7 +98,7 @@ def files_of(data: Data, val: Data | None, recipe: Recipe) -> Files:
     return Files(Sources(train, validation, *options, paired=recipe.task.name == "seq2seq"))
 
 
-def _vocabulary_files(recipe: Recipe) -> list[Path]:
+def vocabulary_files(recipe: Recipe) -> list[Path]:
     """A word list may lie in the data's folder."""
     names = names_of(recipe.vocab.kind) if recipe.vocab.kind not in KINDS else []
     found = [Path(name).expanduser() for name in names]

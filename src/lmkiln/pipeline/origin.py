@@ -15,6 +15,7 @@ from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.models.t5 import T5Config
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.paths import Data, names_of
+from lmkiln.terminal import warn
 from lmkiln.train.checkpoints import Checkpoint
 from lmkiln.train.state import MODEL
 from lmkiln.vocab.lists import number_list
@@ -26,6 +27,7 @@ from lmkiln.vocab.load import (
     saved_vocabulary,
 )
 from lmkiln.vocab.vocabulary import Vocabulary
+from lmkiln.vocab.words import WordList
 
 Location = str | os.PathLike[str]
 
@@ -44,10 +46,12 @@ class Origin:
 
     def with_vocabulary(self, names: Data | None) -> "Origin":
         origin, config = self, self.config
-        if names:
+        if names and isinstance(self.vocabulary, WordList):
+            warn("The model has its own list of words, so --vocab has no effect.")
+        elif names:
             is_t5, own = isinstance(config, T5Config), self.vocabulary
             rows = config.vocab_size if is_t5 and own.kind == "numbers" else None
-            listing = Listing(own.separator, words_only=is_t5, t5_rows=rows)
+            listing = Listing(words_only=is_t5, t5_rows=rows)
             origin = replace(self, vocabulary=load_vocabulary(names_of(names), listing))
             if isinstance(config, T5Config) and rows and "sep" in origin.vocabulary.special:
                 truncation = config.truncation or "keep_last"  # It is the original's.

@@ -37,6 +37,7 @@ def show_plan(
         data = _rows(store, config.context, objective.batches, recipe.train.micro_batch)
     else:
         data = {"Data": f"{len(text):,} tokens in {text.documents:,} document(s)"}
+    bound = "up to " if recipe.model.adaptive_dropout else ""
     lines = {
         **data,
         **_sources(store, tokens, plan),
@@ -48,7 +49,7 @@ def show_plan(
         + (f", {text.bytes / len(text):.2f} bytes a token" if text.bytes else ""),
         "Model": f"{config.model_type}, {config.depth} layers, width {config.width}, "
         f"{config.heads} heads, feed-forward {config.inner_width}, context {config.context}"
-        + (f", dropout {share:g}" if (share := getattr(config, config.dropouts[-1])) else "")
+        + (f", dropout {bound}{share:g}" if (share := getattr(config, config.dropouts[-1])) else "")
         + (f", from {recipe.model.start}" if recipe.model.start else ""),
         "Parameters": f"{total:,}, of which {config.hidden_weights:,} are in the blocks' matrices",
         "Tables": recipe.tables.sparse
@@ -93,9 +94,10 @@ def _warn(plan: Plan, model: TokenModel, store: TokenStore, backend: Backend) ->
     for name, part in store.parts.items():
         if part.unknown:
             what = {"char": "character", "words": "word"}.get(vocabulary.kind, "token")
+            name = name.replace("-", " ") if "-" in name else f"{name} part"
             can_grow = continues and what != "token" and name.startswith("train")
             warn(
-                f"{part.unknown:,} {what}(s) of the {name} part are not in the vocabulary "
+                f"{part.unknown:,} {what}(s) of the {name} are not in the vocabulary "
                 f"({part.unknown / len(part):.2%})."
                 + (f" --vocab {vocabulary.kind} adds them." if can_grow else "")
             )

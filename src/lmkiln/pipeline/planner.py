@@ -61,6 +61,7 @@ class Planner:
         whole_seconds, task = self._spend(spent), self.recipe.task
         if task.name != "seq2seq":
             _check_text(store)
+        _check_known(store)
         train, size = self._size_on(store)
         config, tokens = size.config, store.parts["train"]
         if tokens.ends is None and len(tokens) < config.context:
@@ -76,6 +77,7 @@ class Planner:
         micro_batch = size.work.micro_batch(math.ceil(size.rows / self.backend.ranks.size))
         chosen = {
             "model.config": config_to_hf(self._completed(config, train, store)),
+            "model.adaptive_dropout": self._adapts_dropout(validations),
             "tables.sparse": bool(size.work.samples),
             "tables.samples": size.work.samples,
             "train.batch_size": size.rows,
@@ -86,6 +88,10 @@ class Planner:
         }
         recipe = with_settings(self.recipe, chosen)
         recipe = sizing.with_rates(recipe, config.width, size.steps, epochs)
+        if size.work.samples:
+            recipe = sizing.with_sparse_rates(
+                recipe, config.vocab_size, config.width, size.steps, epochs
+            )
         return Plan(recipe, size.steps, whole_seconds, rows, validation_steps=steps)
 
     def lengthened(self, plan: Plan, store: TokenStore) -> Plan:
@@ -186,6 +192,13 @@ class Planner:
         passes = self.recipe.train.validations or max(1, min(affordable, wanted))
         return passes, rows, seconds / step_seconds
 
+    def _adapts_dropout(self, validations: int) -> bool | None:
+        """Where the rule chose it, and there are validations enough to go by."""
+        if (given := self.recipe.model.adaptive_dropout) is not None:
+            return given
+        is_t5, fixed = self.architecture.family is T5Config, self.architecture.fixed
+        return (is_t5 and "dropout" not in fixed and validations >= 10) or None
+
     def _step_seconds(self, size: _Size) -> float:
         return size.work.step_seconds(size.rows, self.matmul_flops)
 
@@ -202,6 +215,15 @@ class Planner:
             warn(f"Running uncompiled, which is slower: {obstacle}.")
             return False
         return wanted
+
+
+def _check_known(store: TokenStore) -> None:
+    targets, vocabulary = store.parts["train"], store.vocabulary
+    if targets.unknown > 0.9 * max(1, len(targets) - targets.documents * (targets.ends is None)):
+        raise UserError(
+            f"Nearly all that there is to predict is unknown to the vocabulary, whose tokens look "
+            f"like {vocabulary.decode([len(vocabulary) // 2])!r}. Check --vocab and --separator."
+        )
 
 
 def _check_text(store: TokenStore) -> None:

@@ -36,7 +36,8 @@ _BATCH_ROWS, _BATCH_TOKENS = 256, 4096
 
 def barred_ids(model: T5, vocabulary: Vocabulary) -> Tensor:
     """Those that no output may have."""
-    unreal = np.setdiff1d(vocabulary.unsampled_ids, vocabulary.sentinel_ids).astype(np.int64)
+    sentinels = [] if model.config.objective == "seq2seq" else vocabulary.sentinel_ids
+    unreal = np.setdiff1d(vocabulary.unsampled_ids, sentinels).astype(np.int64)
     spare = np.arange(len(vocabulary), model.config.vocab_size)
     return torch.from_numpy(np.concatenate([unreal, spare])).to(model.head.weight.device)
 

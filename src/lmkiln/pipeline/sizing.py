@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal
 
 from lmkiln.pipeline.recipe import Recipe
-from lmkiln.train.config import OptimizerSettings
+from lmkiln.train.config import DECAYED_ROWS, OptimizerSettings
 
 # Layers and width. A narrower model than the first would not be much quicker.
 _SHAPES = [
@@ -54,8 +54,8 @@ def batch_size(tokens: float, corpus_tokens: float, row_tokens: float) -> int:
 
 
 def dropout(epochs: float) -> float:
-    """For T5. Each doubling of the epochs adds 0.05."""
-    return round(min(0.2, max(0.0, 0.05 * math.log2(epochs))), 2)
+    """The most for T5. Each doubling of the epochs adds 0.05."""
+    return round(min(0.3, max(0.0, 0.05 * math.log2(epochs))), 2)
 
 
 def samples(vocab_size: int) -> int:
@@ -83,14 +83,6 @@ def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:
     """Fills in the optimizer and the warm-up."""
     schedule, continues = recipe.schedule, recipe.model.start is not None
     optimizer = _rates(recipe.optimizer, width, steps, epochs, continues)
-    if recipe.tables.sparse:
-        # Under Adagrad, the distance that a row goes grows with the root of its updates.
-        scale = (0.1 if continues else 1.0) / math.sqrt(max(1, epochs))
-        optimizer = replace(
-            optimizer,
-            sparse_embedding_lr=optimizer.sparse_embedding_lr or _rounded(0.5 * scale),
-            sparse_head_lr=optimizer.sparse_head_lr or _rounded(0.5 * scale / math.sqrt(width)),
-        )
     if schedule.warmup is None and schedule.units == "run":
         # Muon's updates have a fixed size from the first step, so it needs little.
         short = optimizer.name == "muon" and not continues
@@ -98,6 +90,25 @@ def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:
     if schedule.floor is None and schedule.min_lr is not None and optimizer.lr:
         schedule = replace(schedule, floor=min(1.0, schedule.min_lr / optimizer.lr))
     return replace(recipe, optimizer=optimizer, schedule=schedule)
+
+
+def with_sparse_rates(recipe: Recipe, rows: int, width: int, steps: int, epochs: float) -> Recipe:
+    """Under Adagrad a row's distance grows with the root of its updates. So this rate, with a fixed
+    decay over the whole run, holds rows back equally at any number of epochs.
+    """
+    given, scale = recipe.optimizer, 0.1 if recipe.model.start else 1.0
+    lr = 0.6 * scale / math.sqrt(max(1, epochs))
+    goes_round = steps * DECAYED_ROWS >= 30 * max(rows, DECAYED_ROWS)  # Often enough to be even.
+    decay = _rounded(3 * scale * min(1, epochs) / steps) if goes_round else 0.0
+    optimizer = replace(
+        given,
+        sparse_embedding_lr=given.sparse_embedding_lr or _rounded(lr),
+        sparse_head_lr=given.sparse_head_lr or _rounded(lr / math.sqrt(width)),
+        sparse_weight_decay=decay
+        if given.sparse_weight_decay is None
+        else given.sparse_weight_decay,
+    )
+    return replace(recipe, optimizer=optimizer)
 
 
 def _rates(

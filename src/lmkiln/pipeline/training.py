@@ -12,9 +12,10 @@ from torch import Tensor
 from lmkiln.models.families import build_model, config_from_hf, config_to_hf
 from lmkiln.models.family import TokenModel
 from lmkiln.models.folder import save_model
+from lmkiln.models.t5 import T5
 from lmkiln.pipeline import overview
 from lmkiln.pipeline.choosing import Wanted
-from lmkiln.pipeline.data import Files, Store
+from lmkiln.pipeline.data import Files, Store, vocabulary_files
 from lmkiln.pipeline.fitting import Job, backend_for, finished_summary, fit, in_planned_precision
 from lmkiln.pipeline.objectives import objective_of, sampler_for
 from lmkiln.pipeline.origin import Origin, find_model
@@ -24,10 +25,13 @@ from lmkiln.pipeline.resuming import Claim
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.samples import Samples
 from lmkiln.store.tokens import TokenStore
+from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
 from lmkiln.train.checkpoints import Checkpoints
 from lmkiln.train.loop import Validation
+from lmkiln.train.progress import Callback
 from lmkiln.train.ranks import Ranks
+from lmkiln.train.regularising import AdaptiveDropout
 from lmkiln.train.seeding import own_randomness
 from lmkiln.train.sparse import make_sparse
 from lmkiln.vocab.load import saved_vocabulary
@@ -90,6 +94,14 @@ def _prepare(
     if start.is_new and recipe.model.start:
         start.origin = find_model(recipe.model.start, recipe.model.config)
     if plan:
+        began = max(path.stat().st_mtime for path in folder.vocabulary.iterdir())
+        if any(
+            path.is_file() and path.stat().st_mtime > began for path in vocabulary_files(recipe)
+        ):
+            warn(
+                "--vocab has changed since the run began, and the run keeps the vocabulary that it "
+                f"began with. To add words, begin another with --from {folder.path}."
+            )
         return plan
 
     if (origin := start.origin) and recipe.model.config is None:
@@ -133,6 +145,10 @@ def _job(
     is_readable = vocabulary.kind != "numbers" and len(vocabulary) < _WIDEST_SAMPLE
     shows_samples = ranks.is_first and is_readable and not settings.shards_over(ranks.size)
 
+    callbacks: list[Callback] = [Samples(model, objective.write_sample)] if shows_samples else []
+    if plan.recipe.model.adaptive_dropout and isinstance(model, T5):
+        callbacks.append(AdaptiveDropout(model.set_dropout, model.config.dropout))
+
     def export(weights: Mapping[str, Tensor]) -> None:
         save_model(folder.model, model, vocabulary, weights)
 
@@ -145,6 +161,6 @@ def _job(
         batches=objective.batches,
         validation=validation,
         export=export,
-        callbacks=[Samples(model, objective.write_sample)] if shows_samples else [],
+        callbacks=callbacks,
         started=started,
     )

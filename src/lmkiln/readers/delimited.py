@@ -53,6 +53,8 @@ def read_table(stream: TextIO, faults: Faults, dialect: Dialect, header: bool) -
             if not names:
                 return faults.damage(number, row)
             faults.bad_record(number, row)
+        elif row == [""] and len(names) != 1:
+            continue
         elif header and not names:
             names = [name.strip() for name in row]
             for n, name in enumerate(names):  # A repeated name would hide a column.
@@ -84,7 +86,7 @@ def _rows(stream: TextIO, dialect: Dialect) -> Iterator[tuple[int, list[str] | s
             too_large = isinstance(error, OverflowError)
             yield number, (TOO_LARGE if too_large else f"its quotes are wrong ({error}).") + span
             continue
-        if any(cell and not cell.isspace() for cell in row):
+        if row == [""] or any(cell and not cell.isspace() for cell in row):  # That was "".
             yield number, row
 
 

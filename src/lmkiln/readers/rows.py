@@ -21,7 +21,8 @@ _USUAL_NAMES = [
     *[("input", "output"), ("input", "target"), ("inputs", "targets"), ("source", "target")],
     *[("src", "tgt"), ("0", "1")],
 ]
-_PRINTED_LIST = re.compile(r"\[\s*\d+(,?\s+\d+|,\d+)*\s*\]")  # As pandas writes one to CSV.
+_ITEM = r"""\d++|'[^'\\\n]+'|"[^"\\\n]+\""""
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM}),?\s*+)*+\]")  # As pandas writes one to CSV.
 
 
 class Row(NamedTuple):
@@ -49,7 +50,11 @@ class Rows:
         self.faults.append(faults := file.faults(self.corpus.reading.skip_bad))
         names, encoding = self._names(file), file.encoding or "utf-8"
         columns = {part for name in names.values() for part in (name, name.partition(".")[0])}
-        records = _lines(file, faults) if file.format == "text" else file.records(faults, columns)
+        if file.format == "text":
+            is_named = self.corpus.reading.input_field or self.key_field
+            records = _lines(file, faults, None if is_named else 2, blank=not self.with_output)
+        else:
+            records = file.records(faults, columns)
         for number, record in records:
             named = (
                 record if isinstance(record, dict) else fields.fields_of(record) or {"0": record}
@@ -69,7 +74,9 @@ class Rows:
         reading = self.corpus.reading
         sample = {} if file.format in (None, "text") else sample_fields(file)
         first: Mapping[str, Any] = next(iter(sample.values()), {"0": "", "1": ""})
-        ranked = sorted(_USUAL_NAMES, key=lambda pair: (pair[0] not in first, pair[1] not in first))
+        spelt = {name.lower(): name for name in first}
+        pairs = [tuple(spelt.get(name, name) for name in pair) for pair in _USUAL_NAMES]
+        ranked = sorted(pairs, key=lambda pair: (pair[0] not in first, pair[1] not in first))
         usual = ranked[0] if ranked[0][0] in first else _USUAL_NAMES[0]
         names = {
             "--input-field": reading.input_field or usual[0],
@@ -78,9 +85,11 @@ class Rows:
         }
         for flag, name in names.items():
             if name and sample and not any(fields.has_field(x, name) for x in sample.values()):
-                rest = [{k: v for k, v in first.items() if k not in names.values()} or first]
-                place = file.faults(False).place(min(sample))
-                raise UserError(f'{place}: no "{name}" field {fields.advice(rest, flag)}')
+                header = " If the first row is data, pass --no-header." * bool(file.dialect)
+                raise UserError(
+                    f'{file.faults(False).place(min(sample))}: no "{name}" field (found: '
+                    f"{', '.join(x[:40] for x in list(first)[:20])}). Name it with {flag}.{header}"
+                )
         return {flag: name for flag, name in names.items() if name}
 
 
@@ -88,16 +97,20 @@ _NO_TAB = (
     "a row of a text file is an input, a tab and an output. For a table, pass --format csv; "
     "for several files of words, put the glob after --vocab in quotes."
 )
+_MANY_TABS = "it has more than two columns. Name two, as in --input-field 1 --output-field 2."
 
 
-def _lines(file: DataFile, faults: Faults) -> Records:
+def _lines(file: DataFile, faults: Faults, widest: int | None, blank: bool) -> Records:
+    """Their cells. With `blank`, blank lines count too, so that each line gets its result."""
     number = 0
     try:
         with file.text() as stream:
             for number, line in enumerate(bounded_lines(stream), start=1):
                 if line is None:
                     faults.bad_record(number, TOO_LARGE)
-                elif not line.isspace():
+                elif widest and line.rstrip().count("\t") >= widest:
+                    faults.bad_record(number, _MANY_TABS)
+                elif blank or not line.isspace():
                     yield number, line.removesuffix("\n").split("\t")
     except READ_ERRORS as error:
         faults.damage(number + 1, unreadable(error))
@@ -106,8 +119,11 @@ def _lines(file: DataFile, faults: Faults) -> Records:
 def _field(value: Any, name: str, encoding: str, file: DataFile) -> Field:
     if isinstance(value, str | bytes):
         text = str(fields.content(value, name, encoding))
-        is_list = file.dialect and _PRINTED_LIST.fullmatch(text)
-        return re.findall(r"\d+", text) if is_list else text
+        if file.dialect and _PRINTED_LIST.fullmatch(text):
+            return [item.strip("'\"") for item in re.findall(_ITEM, text)]
+        return text
+    if type(value) is int:  # A label or an item, where a list might be token ids.
+        return str(value)
     items = value.tolist() if isinstance(value, np.ndarray) else value
     items = items if isinstance(items, list) else [items]
     kinds = set(map(type, items))

@@ -81,7 +81,8 @@ class ShuffledRows(_Rows):
         if window not in self._last:
             self._last.clear()
             self._last[window] = self.ordered(window)
-        return self._last[window].take(np.array(positions) - window.start * self.batch_size)
+        places = np.array(positions, dtype=np.int64) - window.start * self.batch_size
+        return np.asarray(self._last[window][places])
 
     def window(self, step: int) -> range:
         epoch = step * self.batch_size // len(self)

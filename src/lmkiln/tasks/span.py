@@ -39,7 +39,7 @@ class Corruption:
         kept_ends = _part_ends(bits[: len(ids) - cut], spans)
         cut_ends = _part_ends(bits[len(ids) - cut :], spans)
         lengths = np.diff(np.stack([kept_ends, cut_ends]), prepend=0).T.flatten()  # In turn.
-        is_cut = np.repeat(np.arange(2 * spans) % 2 == 1, lengths)
+        is_cut = np.repeat(np.arange(2 * spans) % 2 == 1, lengths.astype(np.int64))
         inputs = np.insert(ids[~is_cut], kept_ends, sentinels[:spans])
         outputs = np.insert(ids[is_cut], [0, *cut_ends[:-1]], sentinels[:spans])
         return np.append(inputs, end), np.append(outputs, end)

@@ -5,6 +5,8 @@ from typing import Literal
 
 from lmkiln.settings import BelowOne, Betas, Count, Natural, NonNegative, Positive, Share
 
+DECAYED_ROWS = 8192  # Of a sparse table, in one step.
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -53,6 +55,7 @@ class OptimizerSettings:
     head_lr: Positive | None = None  # Also of gains, biases, and embeddings where the head is tied.
     sparse_embedding_lr: Positive | None = None  # These two are row-wise Adagrad's.
     sparse_head_lr: Positive | None = None
+    sparse_weight_decay: Share | None = None  # The share that a step at the peak rate takes off.
     momentum: BelowOne = 0.9  # Muon's.
     betas: Betas | None = None
     eps: Positive = 1e-8

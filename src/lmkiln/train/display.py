@@ -95,10 +95,10 @@ class OverfitWarning(Callback):
         now, best = progress.validation["loss"], progress.best["loss"]
         if progress.best_step == progress.step:
             self._loss_at_best = loss
-        elif now > best * _OVERFIT_MARGIN and loss < self._loss_at_best:
+        elif now > max(best * _OVERFIT_MARGIN, loss) and loss < self._loss_at_best:
             self._warned = True
             warn(
                 f"The model is starting to overfit: validation loss is {now:.3f}, up from "
                 f"{best:.3f} at step {progress.best_step:,}, while training loss falls. The best "
-                "weights are kept. More data, a shorter budget or --dropout 0.1 would help."
+                "weights are kept. More data, a shorter budget or more --dropout would help."
             )

@@ -44,7 +44,7 @@ def build_optimizers(replica: Replica, settings: OptimizerSettings) -> list[Opti
         else adam(kinds["matrix"], settings.lr, betas, eps, decay),
         adam(kinds["embedding"], settings.embedding_lr, betas, eps),
         adam(kinds["head"] | kinds["vector"], settings.head_lr, betas, eps),
-        RowAdagrad(replica.tables, row_rates, eps),
+        RowAdagrad(replica.tables, row_rates, eps, settings.sparse_weight_decay or 0.0),
     ]
 
 

@@ -1,11 +1,14 @@
 """Trains token tables by the rows that a step touches, so a step costs the same at any size."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from lmkiln.ops.loss import OutputLayer
 from lmkiln.ops.softmax import Sampler
 from lmkiln.ops.tables import SparseRows, TokenTable, added_up, rounded_at_random
+from lmkiln.train.config import DECAYED_ROWS
 from lmkiln.train.ranks import Ranks
 
 
@@ -56,10 +59,16 @@ class SparseTables:
 
 
 class RowAdagrad:
-    """Adagrad with one sum of squares for each row."""
+    """Adagrad with one sum of squares for each row.
 
-    def __init__(self, tables: SparseTables, rates: dict[str, float], eps: float) -> None:
-        self._tables, self._rates, self._eps = tables, rates, eps
+    Weight decay goes round the table. Each step gives one block what it owes for a whole round.
+    """
+
+    def __init__(
+        self, tables: SparseTables, rates: dict[str, float], eps: float, decay: float = 0.0
+    ) -> None:
+        self._tables, self._rates, self._eps, self._decay = tables, rates, eps, decay
+        self._steps = torch.zeros((), dtype=torch.long)
         self._squares = {
             name: record.weight.new_zeros(len(record.weight), dtype=torch.float32)
             for name, record in tables.records.items()
@@ -72,8 +81,18 @@ class RowAdagrad:
             self._squares[name][ids] = squares
             rates = multiplier * self._rates[name] / (squares.sqrt() + self._eps)
             rows = weight[ids].float().addcmul_(gradient, rates[:, None], value=-1)
-            is_short = weight.dtype == torch.bfloat16
-            weight[ids] = rounded_at_random(rows, self._tables.generator) if is_short else rows
+            weight[ids] = self._stored(rows, weight)
+            if self._decay:
+                blocks = math.ceil(len(weight) / DECAYED_ROWS)
+                block = weight[int(self._steps) % blocks * DECAYED_ROWS :][:DECAYED_ROWS]
+                kept = math.exp(-multiplier * self._decay * blocks)
+                block.copy_(self._stored(block.float() * kept, weight))
+        self._steps += 1
+
+    def _stored(self, rows: Tensor, weight: Tensor) -> Tensor:
+        is_short = weight.dtype == torch.bfloat16
+        return rounded_at_random(rows, self._tables.generator) if is_short else rows
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{name}:square": squares for name, squares in self._squares.items()}
+        state = {f"{name}:square": squares for name, squares in self._squares.items()}
+        return state and state | {"tables:step": self._steps}

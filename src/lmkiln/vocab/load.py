@@ -16,7 +16,7 @@ from lmkiln import hub
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
 from lmkiln.readers.paths import find_sources
-from lmkiln.terminal import warn
+from lmkiln.terminal import say, warn
 from lmkiln.vocab.build import KINDS
 from lmkiln.vocab.lists import character_list, numbered
 from lmkiln.vocab.tokenized import TOKENIZER_CONFIG, Tokenized, read_tokenizer
@@ -26,6 +26,7 @@ from lmkiln.vocab.word_files import (
     as_listed,
     read_lines,
     read_words,
+    reserved_by_t5,
     warn_of_repeats,
 )
 from lmkiln.vocab.words import WORDS, WordList
@@ -43,7 +44,6 @@ _USUAL_TOKENS = {
     "unk_token": [UNKNOWN, "[UNK]", "<unk>"],
 }
 _MASKS = "[MASK]", "<mask>"
-_T5_WORDS = "cls", "sep", "unk", "mask", "0", "1"  # The original's scripts reserve all, or three.
 _LONGEST_LIST = 2**22  # Bytes. A longer one is of words.
 
 
@@ -143,12 +143,15 @@ def _from_file(path: Path, listing: Listing) -> Vocabulary:
 
 
 def _from_words(paths: Sequence[Path], source: str, listing: Listing) -> WordList:
-    text, reserved, separator = read_words(paths), listing.reserved, listing.separator
+    texts = {path: read_words(path) for path in paths}
+    counts = {path: text.count(b"\n") for path, text in texts.items()}
+    text, count = b"".join(texts.pop(path) for path in counts), sum(counts.values())
     if not text or text.isspace():
         raise UserError(f"{source}: holds no tokens.")
-    count = text.count(b"\n")
-    if listing.t5_rows and listing.t5_rows - count in (3, len(_T5_WORDS)):
-        reserved, separator = _T5_WORDS[: listing.t5_rows - count], separator or "#"
+    reserved, separator = listing.reserved, listing.separator
+    if listing.t5_rows and (reserved := reserved_by_t5(listing.t5_rows, counts.values(), reserved)):
+        say(f"The model's first ids are taken to be {', '.join(reserved)}. The words follow.")
+        separator = separator or "#"
     if reserved:
         words = after_reserved(text, reserved, separator)
     else:  # Any special tokens of its own are near one end.
@@ -158,9 +161,14 @@ def _from_words(paths: Sequence[Path], source: str, listing: Listing) -> WordLis
         ids = {word.decode(): number for number, word in ends if word.startswith((b"<", b"["))}
         roles = {"unk_token": UNKNOWN} | _roles(ids, {})
         roles.setdefault("pad_token", PADDING)
+        if listing.t5_rows and roles["eos_token"] not in ids:
+            raise UserError(
+                f"{source}: its {count:,} words do not fit the model's {listing.t5_rows:,} rows. "
+                "Give the files that it was trained with, and any new words in a file after them."
+            )
         listed = {token: ids[token] for token in (*roles.values(), *_MASKS) if token in ids}
         words = as_listed(text, listed, roles, separator)
-    warn_of_repeats(words, source, len(reserved))
+    warn_of_repeats(words, counts, len(reserved))
     return words
 
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, processors
 from lmkiln.errors import UserError
 from lmkiln.files import write_json, write_text
 from lmkiln.readers.passages import Ids
-from lmkiln.vocab.vocabulary import Kind, Roles, Vocabulary
+from lmkiln.vocab.vocabulary import SENTINELS, Kind, Roles, Vocabulary
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 
@@ -113,11 +113,14 @@ def write_tokenizer(
             pair=["$A", end, "$B", end],
             special_tokens=[(end, tokenizer.token_to_id(end))],
         )
+    # A text must be able to spell sentinels. Special tokens such as "sep" would then split words.
+    is_marked = all(token.startswith(("<", "[")) for token in roles.values())
+    takes_sentinels = appends_end and is_marked and tokenizer.token_to_id(SENTINELS[0]) is not None
     write_text(folder / TOKENIZER, tokenizer.to_str())
     return {
         # Without this, transformers picks a class by model type, which gives other ids.
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "split_special_tokens": True,
+        "split_special_tokens": not takes_sentinels,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         **roles,

@@ -1,5 +1,6 @@
 """Makes word lists: from files with a word a line, or by counting the words of a corpus."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from lmkiln.vocab.word_index import Lines, joined, text_of, with_line_ends
 from lmkiln.vocab.words import WordList
 
 _WORTH_CACHING = 2**22  # Bytes.
+_T5_WORDS = "cls", "sep", "unk", "mask", "0", "1"
 _RESERVED_ROLES = "pad_token", "eos_token", "unk_token"  # Then a mask, then ordinary words.
 
 
@@ -35,14 +37,13 @@ def read_lines(path: Path) -> bytes:
     return text if text.endswith(b"\n") or not text else text + b"\n"
 
 
-def read_words(paths: Sequence[Path]) -> bytes:
-    """The trimmed lines of the files, in the order given."""
-    kept = cache_folder(fingerprint(["words", *content_hashes(paths)])) / "words.txt"
+def read_words(path: Path) -> bytes:
+    """Its lines, trimmed."""
+    kept = cache_folder(fingerprint(["words", *content_hashes([path])])) / "words.txt"
     with suppress(OSError):
         return kept.read_bytes()
-    trimmed = (compute.utf8_trim_whitespace(Lines.split(read_lines(p)).arrow()) for p in paths)
-    text = b"".join(text_of(with_line_ends(words)) for words in trimmed)
-    pa.default_memory_pool().release_unused()
+    trimmed = compute.utf8_trim_whitespace(Lines.split(read_lines(path)).arrow())
+    text = text_of(with_line_ends(trimmed))
     if len(text) >= _WORTH_CACHING:
         with suppress(OSError):
             kept.parent.mkdir(parents=True, exist_ok=True)
@@ -72,6 +73,16 @@ def _added_up(tables: list[Any]) -> Any:
     return pa.table([sums["word"], sums["count_sum"]], ["word", "count"])
 
 
+def reserved_by_t5(rows: int, counts: Iterable[int], usual: Sequence[str]) -> Sequence[str]:
+    """What a T5 of the original has before its words: its scripts reserve six ids, or three.
+
+    Its `rows` end where one of the files does, which have `counts` lines.
+    """
+    ends = set(itertools.accumulate(counts))
+    choices = (tokens for tokens in (usual, _T5_WORDS, _T5_WORDS[:3]) if tokens)
+    return next((tokens for tokens in choices if rows - len(tokens) in ends), usual)
+
+
 def after_reserved(text: bytes, reserved: Sequence[str], separator: str | None) -> WordList:
     """`reserved` is as the setting vocab.reserved. Without any, lmkiln's own tokens come first."""
     if not reserved:
@@ -95,11 +106,15 @@ def as_listed(
     return WordList(text + joined(new), special, roles, separator)
 
 
-def warn_of_repeats(words: WordList, source: str, before: int) -> None:
-    """`before` ids come before the list's first line."""
-    if repeats := [number for number in words.repeated_ids if number >= before]:
-        warn(
-            f"{source}: {len(repeats):,} duplicate word(s) are listed again, first "
-            f"{words.lines.word(repeats[0])!r} of line {repeats[0] - before + 1:,}. "
-            "Each takes the id of its last line."
-        )
+def warn_of_repeats(words: WordList, files: Mapping[Path, int], before: int) -> None:
+    """`files` have so many lines each, and `before` ids come before the first."""
+    repeats = [number for number in words.repeated_ids if number >= before]
+    for path, count in files.items() if repeats else ():
+        if (line := repeats[0] - before + 1) <= count:
+            warn(
+                f"{len(repeats):,} duplicate word(s) are listed again, first "
+                f"{words.lines.word(repeats[0])!r} of {path}, line {line:,}. "
+                "Each takes the id of its last line."
+            )
+            return
+        before += count
