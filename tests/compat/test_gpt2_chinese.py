@@ -131,3 +131,11 @@ def test_the_scripts_train_then_generate(command, reference, small, tmp_path, co
     paths = {"model_path": model, "spm_model_path": small / "ch.model"}
     gpt2_chinese.generate(**paths, prefix="丨The", length=30, topk=1, n_ctx=10, samples=2)
     assert capsys.readouterr().out == 2 * f"{pieces.decode(ids)}\n"
+
+
+def test_errors_name_the_scripts_own_flags(reference, small):
+    paths = {"model_path": reference / "gpt2", "spm_model_path": small / "ch.model"}
+    with pytest.raises(lmkiln.UserError, match=r"^--topk: expected"):
+        gpt2_chinese.generate(**paths, topk=-1)
+    with pytest.raises(lmkiln.UserError, match=r"^--save_interval: expected"):
+        gpt2_chinese.train(save_interval=0)

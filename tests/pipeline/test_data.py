@@ -171,3 +171,17 @@ def test_a_changed_file_is_hashed_again(tmp_path, monkeypatch):
         (tmp_path / "a.txt").write_text(text * 100)
         result = lmkiln.prepare(tmp_path / "a.txt", out=tmp_path / f"{number}", vocab="char")
         assert result["vocab_size"] == len(text) + 3
+
+
+def test_characters_spell_all_of_the_corpus(tmp_path, prose):
+    (tmp_path / "a.txt").write_text(prose(200) + "終", encoding="utf-8")
+    made = lmkiln.prepare(tmp_path / "a.txt", out=tmp_path / "store", vocab="char")
+    assert made["validation_tokens"] > made["unknown_tokens"] == 0
+
+
+def test_a_source_that_is_all_duplicates_is_refused_by_name(corpus, tmp_path):
+    (tmp_path / "again.jsonl").write_bytes(corpus.read_bytes())
+    sources = [corpus, tmp_path / "again.jsonl"]
+    with pytest.raises(lmkiln.UserError, match=r"again\.jsonl: all of it is a duplicate"):
+        lmkiln.prepare(sources, out=tmp_path / "store", weights=[1, 1], deduplicate=True)
+    assert not (tmp_path / "store").exists()

@@ -134,3 +134,16 @@ def test_a_model_that_cannot_be_continued_so_is_refused(reference, tmp_path, opt
             **{"from_": reference / "gpt2", **STILL, **options},
         )
     assert not (tmp_path / "run").exists()
+
+
+def test_an_export_keeps_a_chat_template_and_bars_padding(trained, tmp_path):
+    folder = shutil.copytree(trained.path / "model", tmp_path / "chat")
+    tokenizer = AutoTokenizer.from_pretrained(folder, split_special_tokens=False)
+    tokenizer.chat_template = "{{ messages[0].content }}<|endoftext|>"
+    tokenizer.init_kwargs.pop("lmkiln")
+    tokenizer.save_pretrained(folder)
+    out, messages = lmkiln.export(folder, out=tmp_path / "out"), [{"content": "The"}]
+    ids = AutoTokenizer.from_pretrained(out).apply_chat_template(messages)["input_ids"]
+    assert ids == [*tokenizer.encode("The"), tokenizer.eos_token_id]
+    stock = AutoModelForCausalLM.from_pretrained(out)
+    assert tokenizer.pad_token_id in stock.generation_config.suppress_tokens

@@ -1,5 +1,6 @@
 """Bad records, limits, and finding the text field."""
 
+import gzip
 import json
 import tracemalloc
 
@@ -217,3 +218,25 @@ def test_a_first_row_that_begins_with_an_id_is_not_lost_as_a_header(read):
 def test_saved_weights_are_not_taken_for_ids(read):
     with pytest.raises(UserError, match="zip archive"):
         read("pytorch_model.bin", b"PK\x03\x04" + bytes(60))
+
+
+def test_a_cut_archive_keeps_the_text_before_the_cut(read, prose):
+    text = prose(20_000)
+    packed = gzip.compress(text.encode())
+    (kept,) = read("a.txt.gz", packed[: len(packed) // 2], skip_bad=True)
+    assert text.startswith(kept)
+    assert len(kept) > 0.4 * len(text)
+
+
+def test_a_broken_first_line_costs_json_lines_that_line_alone(read):
+    assert read("a.jsonl", '[{"te\n{"text": "a"}\n{"text": "b"}\n', skip_bad=True) == ["a", "b"]
+
+
+def test_spaces_after_a_delimiter_are_not_text(read):
+    assert read("a.csv", 'id, text\n1, "Go, he said."\n') == ["Go, he said."]
+
+
+@pytest.mark.parametrize("name", ["idna", "rot13", "punycode", "undefined"])
+def test_a_codec_that_is_not_for_files_is_refused(read, name):
+    with pytest.raises(UserError, match="no such encoding"):
+        read("a.txt", "text", encoding=(name,))

@@ -1,6 +1,7 @@
 """TensorFlow's Example and SequenceExample messages, to and from dicts of features."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -43,9 +44,13 @@ class ExampleDecoder:
     def __init__(self, fields: Collection[str] | None) -> None:
         self._fields = fields
         self._layouts: dict[int, tuple[bytes, str, bool]] = {}  # Length: head, name, is it bytes.
+        self._text: str | None = None  # The one wanted feature, once it was bytes among others.
 
     def decode(self, payloads: list[bytes]) -> list[Row | str]:
         """For each payload its features, or the reason why it has none."""
+        if self._text:
+            with suppress(DecodeError, ValueError):  # Some payload is of another kind.
+                return self._texts(payloads, self._text)
         rows: list[Row | str] = []
         packed = []  # The ids that are left to decode together: index, name and varints.
         for payload in payloads:
@@ -63,6 +68,12 @@ class ExampleDecoder:
             for at, (index, name, _) in enumerate(packed):
                 rows[index] = {name: arrays[at]} if arrays else self._parse(payloads[index])
         return rows
+
+    def _texts(self, payloads: list[bytes], name: str) -> list[Row | str]:
+        """Each of protobuf's attributes costs as much as parsing, so this reads the fewest."""
+        parse = _Example.FromString
+        lists = [parse(payload).features.feature[name].bytes_list.value[:] for payload in payloads]
+        return [{name: text} for (text,) in lists]
 
     def _parse(self, payload: bytes) -> Row | str:
         try:
@@ -83,6 +94,9 @@ class ExampleDecoder:
         if lone and len(payload) < _LONGEST_LAYOUT and len(payload) not in self._layouts:
             ((name, value),) = row.items()
             self._learn(example, name, value)
+        if len(context) > 1 == len(row) == len(self._fields or ()):
+            ((name, value),) = row.items()
+            self._text = name if isinstance(value, bytes) else None
         return row
 
     def _learn(self, example: Any, name: str, value: Any) -> None:
@@ -141,7 +155,7 @@ def _short_varints(runs: list[bytes]) -> list[NDArray[np.int64]] | None:
     words &= stops ^ (stops - 1)  # Clears the bytes after the first stop.
     words = words & 0x007F007F | words >> 1 & 0x3F803F80  # 7 bits a byte, to 14 bits a pair.
     ids = (words & 0x3FFF | words >> 16 << 14).astype(np.int64)
-    return [ids[start:end].copy() for start, end in pairwise(starts.searchsorted(ends).tolist())]
+    return [ids[start:end] for start, end in pairwise(starts.searchsorted(ends).tolist())]
 
 
 def _is_foreign(example: Any) -> bool:

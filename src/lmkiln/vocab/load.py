@@ -1,26 +1,21 @@
-"""Loads a vocabulary that another tool made. Its ids stay; what lmkiln needs more comes after."""
+"""Finds the vocabulary that a path or a Hub name stands for, and loads it."""
 
 import glob
-import json
-import os
-import pickle
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
-
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from typing import Any
 
 from lmkiln import hub
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
 from lmkiln.readers.paths import find_sources
-from lmkiln.terminal import say, warn
+from lmkiln.terminal import say
+from lmkiln.vocab import foreign
 from lmkiln.vocab.build import KINDS
-from lmkiln.vocab.lists import character_list, numbered
 from lmkiln.vocab.tokenized import TOKENIZER_CONFIG, Tokenized, read_tokenizer
-from lmkiln.vocab.vocabulary import BOUNDARY, PADDING, UNKNOWN, Vocabulary
+from lmkiln.vocab.vocabulary import PADDING, UNKNOWN, Vocabulary
 from lmkiln.vocab.word_files import (
     after_reserved,
     as_listed,
@@ -37,13 +32,6 @@ _MAIN_FILES = (
     *("merges.txt", "vocab.txt", WORDS),
 )
 _CONFIGS = "special_tokens_map.json", "tokenizer_config.json"
-_USUAL_TOKENS = {
-    "bos_token": ["<|begin_of_text|>", "<s>", "<bos>", "[CLS]"],
-    "eos_token": [BOUNDARY, "<|end_of_text|>", "</s>", "[SEP]", "<eos>", "[EOS]"],
-    "pad_token": ["<|pad|>", "[PAD]", "<pad>"],
-    "unk_token": [UNKNOWN, "[UNK]", "<unk>"],
-}
-_MASKS = "[MASK]", "<mask>"
 _LONGEST_LIST = 2**22  # Bytes. A longer one is of words.
 
 
@@ -123,22 +111,22 @@ def _from_file(path: Path, listing: Listing) -> Vocabulary:
     if config and (template := path.with_name("chat_template.jinja")).is_file():
         config["chat_template"] = template.read_text(encoding="utf-8", errors="replace")
     if path.name in ("merges.txt", "vocab.json") and (path.parent / "merges.txt").is_file():
-        return _adopt(_byte_pairs(path.parent), config)
+        return foreign.adopt(foreign.byte_pairs(path.parent), config)
     match path.suffix.lower():
         case ".json":
-            return _adopt(_guarded(read_tokenizer(path)), config)
+            return foreign.adopt(foreign.guarded(read_tokenizer(path)), config)
         case ".model" | ".spm":
-            return _sentence_pieces(path)
+            return foreign.from_sentence_pieces(path)
         case ".vocab" if path.with_suffix(".model").exists():
             raise UserError(f"{path}: only a listing. Pass --vocab {path.with_suffix('.model')}.")
         case ".pkl":
-            return _from_tokens(_nano_gpt_characters(path), {}, pieces=False)
+            return foreign.from_tokens(foreign.nano_gpt_characters(path), {}, pieces=False)
     if not (listing.separator or listing.reserved or path.stat().st_size > _LONGEST_LIST):
         tokens = [line.strip(" \t") or line for line in read_lines(path).decode().split("\n")[:-1]]
         plain = [token for token in tokens if not re.fullmatch(r"\[\w+\]|<.+>", token)]
         pieces = "[UNK]" in tokens and any(re.match(r"##\w", token) for token in plain)
         if pieces or (plain and not listing.words_only and all(len(token) <= 1 for token in plain)):
-            return _from_tokens(_distinct(tokens, path), config, pieces)
+            return foreign.from_tokens(foreign.distinct(tokens, path), config, pieces)
     return _from_words([path], str(path), listing)
 
 
@@ -159,128 +147,14 @@ def _from_words(paths: Sequence[Path], source: str, listing: Listing) -> WordLis
         last = text[-_LONGEST_LIST // 16 :].split(b"\n")[1:-1]
         ends = [*enumerate(first), *enumerate(last, start=count - len(last))]
         ids = {word.decode(): number for number, word in ends if word.startswith((b"<", b"["))}
-        roles = {"unk_token": UNKNOWN} | _roles(ids, {})
+        roles = {"unk_token": UNKNOWN} | foreign.find_roles(ids, {})
         roles.setdefault("pad_token", PADDING)
         if listing.t5_rows and roles["eos_token"] not in ids:
             raise UserError(
                 f"{source}: its {count:,} words do not fit the model's {listing.t5_rows:,} rows. "
                 "Give the files that it was trained with, and any new words in a file after them."
             )
-        listed = {token: ids[token] for token in (*roles.values(), *_MASKS) if token in ids}
+        listed = {token: ids[token] for token in (*roles.values(), *foreign.MASKS) if token in ids}
         words = as_listed(text, listed, roles, separator)
     warn_of_repeats(words, counts, len(reserved))
     return words
-
-
-def _roles(tokens: Collection[str], config: Mapping[str, Any]) -> dict[str, str]:
-    """By the tokenizer's config, or by the usual names. Padding is a token of its own, or none."""
-    roles = {}
-    for role, usual in _USUAL_TOKENS.items():
-        named = config.get(role)
-        named = named.get("content") if isinstance(named, dict) else named
-        if found := [t for t in (named, *usual) if isinstance(t, str) and t in tokens]:
-            roles[role] = found[0]
-    roles.setdefault("eos_token", BOUNDARY)
-    if roles.get("unk_token") == roles["eos_token"]:  # GPT-2 names one, and never uses it.
-        del roles["unk_token"]
-    if list(roles.values()).count(roles.get("pad_token", "")) > 1:
-        del roles["pad_token"]
-    return roles
-
-
-def _adopt(tokenizer: Tokenizer, config: Mapping[str, Any]) -> Vocabulary:
-    model = json.loads(tokenizer.to_str())["model"]
-    number = model.get("unk_id")
-    unknown = model.get("unk_token") if number is None else tokenizer.id_to_token(number)
-    tokens = tokenizer.get_vocab()
-    if not tokens or (unknown and unknown not in tokens):
-        raise UserError(f"The vocabulary is empty, or lacks its own unknown token {unknown!r}.")
-    # Where the tokenizer has special tokens, a piece such as "<s>" that is not one is text.
-    special = [t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special]
-    named = [token for token in config.values() if isinstance(token, str) and token in tokens]
-    candidates = {*special, *named, unknown or ""} if special else tokens
-    roles = _roles(candidates, {**config, "unk_token": unknown or config.get("unk_token")})
-    tokenizer.add_special_tokens([token for token in roles.values() if token not in special])
-    if model.get("dropout"):
-        tokenizer.model.dropout = None
-    return Tokenized(tokenizer, "loaded", roles, config.get("chat_template"))
-
-
-def _guarded(tokenizer: Tokenizer) -> Tokenizer:
-    """A unigram or word model finds special tokens in plain text, unless they are cut apart."""
-    special = [t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special]
-    marked = [token for token in special if len(token) > 1 and not token[0].isalnum()]
-    if marked and isinstance(tokenizer.model, models.Unigram | models.WordLevel):
-        pattern = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in marked)
-        steps = [
-            tokenizer.pre_tokenizer,
-            pre_tokenizers.Split(Regex(pattern), "merged_with_previous"),
-        ]
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
-    return tokenizer
-
-
-def _sentence_pieces(path: Path) -> Vocabulary:
-    from lmkiln.vocab.sentence_pieces import convert
-
-    try:
-        return _adopt(*convert(path.read_bytes()))
-    except ValueError as error:
-        raise UserError(f"{path}: {str(error).removesuffix('.')}.") from error
-
-
-def _byte_pairs(folder: Path) -> Tokenizer:
-    try:
-        model = models.BPE.from_file(*(os.fspath(folder / n) for n in ("vocab.json", "merges.txt")))
-    except Exception as error:  # tokenizers raises nothing narrower.
-        raise UserError(f"{folder}: cannot read vocab.json and merges.txt ({error}).") from error
-    tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
-
-
-def _distinct(tokens: list[str], path: Path) -> list[str]:
-    """A line that is empty or repeated keeps its id, under a name of its own."""
-    ids = numbered(tokens)
-    if repeats := [n for n, token in enumerate(tokens) if token and ids[token] != n]:
-        warn(
-            f"{path}: {len(repeats):,} token(s) are listed again, first {tokens[repeats[0]]!r} of "
-            f"line {repeats[0] + 1}. Each takes the id of its last line."
-        )
-    return [
-        token if token and ids[token] == n else f"<unused {n}>" for n, token in enumerate(tokens)
-    ]
-
-
-def _from_tokens(tokens: list[str], config: Mapping[str, Any], pieces: bool) -> Vocabulary:
-    """BERT's word pieces, or else characters."""
-    listed = set(tokens)
-    roles = {"unk_token": UNKNOWN} | _roles(listed, config)
-    special = list(dict.fromkeys([*roles.values(), *(mask for mask in _MASKS if mask in listed)]))
-    tokens = tokens + [token for token in special if token not in listed]
-    if not pieces:
-        return character_list(tokens, roles, special)
-    tokenizer = Tokenizer(models.WordPiece(numbered(tokens), unk_token="[UNK]"))
-    has_capitals = any(re.fullmatch("[A-Z][a-z]*", token) for token in tokens)
-    lower = bool(config.get("do_lower_case", not has_capitals))
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lower)
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tokenizer.decoder = decoders.WordPiece()
-    tokenizer.add_special_tokens(special)
-    return Tokenized(tokenizer, "loaded", roles)
-
-
-class _PlainData(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError("it holds more than plain data")
-
-
-def _nano_gpt_characters(path: Path) -> list[str]:
-    """Of its meta.pkl, which is read as data alone and can run nothing."""
-    try:
-        with path.open("rb") as stream:
-            by_id = _PlainData(stream).load()["itos"]
-        return [str(by_id[n]) for n in range(len(by_id))]
-    except Exception as error:  # A damaged pickle can raise anything.
-        raise UserError(f"{path}: not the meta.pkl of nanoGPT ({error}).") from error
