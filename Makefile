@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/lmkiln demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu

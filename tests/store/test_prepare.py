@@ -51,9 +51,9 @@ def test_a_few_long_documents_each_give_their_end(tmp_path, prose):
 
 def test_the_vocabulary_does_not_see_the_held_out_part(tmp_path):
     (tmp_path / "a.txt").write_text("ab " * 300 + "Z" * 20)
-    store = prepare(tmp_path / "a.txt", "char", None)
-    assert store.vocabulary.unknown_parts("ab Z") == ["Z"]
-    assert store.parts["validation"].unknown == 20
+    store = prepare(tmp_path / "a.txt", "words", None)
+    assert store.vocabulary.unknown_parts("ab " + "Z" * 20) == ["Z" * 20]
+    assert store.parts["validation"].unknown == 1
 
 
 @pytest.mark.parametrize("script", ["spaces", "no spaces"])
@@ -89,7 +89,7 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, prose, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["train.bin", "store.json", "tokenizer.json", "../survey.msgpack", "../bpe-400/tokenizer.json"],
+    ["train.bin", "store.json", "tokenizer.json", "../survey.msgpack", "../bpe-*/tokenizer.json"],
 )
 def test_a_damaged_cache_is_made_again(tmp_path, prose, name):
     (tmp_path / "a.txt").write_text(prose(200), encoding="utf-8")

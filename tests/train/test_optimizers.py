@@ -59,9 +59,7 @@ def test_parameters_are_sorted_by_what_they_are(random_model, family, expected):
     kinds = parameter_kinds(model)
     assert tuple(len(kinds[k]) for k in ("matrix", "embedding", "head", "vector")) == expected
     assert model.head.weight in set(kinds["head"].values())
-    assert (
-        sum(weight.numel() for weight in kinds["matrix"].values()) == 2 * model.config.block_weights
-    )
+    assert sum(weight.numel() for weight in kinds["matrix"].values()) == model.config.hidden_weights
 
 
 def test_only_the_weights_of_matmuls_are_matrices_whatever_they_are_called():

@@ -74,7 +74,9 @@ class Tokenized(Vocabulary):
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def unknown_parts(self, text: str) -> list[str]:
-        encoding, unknown = self._tokenizer.encode(text, add_special_tokens=False), self.unknown_id
+        if (unknown := self.unknown_id) is None:
+            return []
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
         spans = zip(encoding.ids, encoding.offsets, strict=True)
         return list(dict.fromkeys(text[a:b] for n, (a, b) in spans if n == unknown))
 
