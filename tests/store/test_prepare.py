@@ -94,7 +94,7 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, prose, capsys):
 def test_a_damaged_cache_is_made_again(tmp_path, prose, name):
     (tmp_path / "a.txt").write_text(prose(200), encoding="utf-8")
     store = prepare(tmp_path / "a.txt")
-    expected, damaged = documents(store, "train"), store.folder / name
+    expected, (damaged,) = documents(store, "train"), store.folder.glob(name)
     content = damaged.read_bytes()
     damaged.unlink()
     damaged.write_bytes(content[:20])
