@@ -13,6 +13,10 @@ class UserError(Exception):
     """
 
 
+class MissingExtraError(UserError):
+    """A package is not installed, which is no fault of the file at hand."""
+
+
 class SmallerPassesError(UserError):
     """One rank ran out of memory where the others cannot wait for it to try again."""
 
@@ -35,9 +39,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}."
 
 
-def import_extra(module: str, purpose: str) -> Any:
+def import_extra(module: str, purpose: str, packages: str | None = None) -> Any:
     """A package that lmkiln does not install by itself."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"{purpose} needs one more package: pip install {module}") from error
+        raise MissingExtraError(
+            f"{purpose} needs more than lmkiln installs: pip install {packages or module}"
+        ) from error

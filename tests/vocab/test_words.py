@@ -50,7 +50,7 @@ def test_a_list_has_the_ids_of_the_original(parts, pattern, capsys, tmp_path):
     ids = [4, 5, 6, 11, 9, 10, 12, 2, 2, 2, 2]
     assert (len(vocabulary), vocabulary.encode(text)) == (13, ids)
     assert vocabulary.unsampled_ids == [0, 2, 3, 7, 8]
-    vocabulary.save(tmp_path / "saved", appends_end=True)
+    vocabulary.save(tmp_path / "saved", "end")
     assert saved_vocabulary(tmp_path / "saved").encode(text) == ids
     assert AutoTokenizer.from_pretrained(tmp_path / "saved")(text)["input_ids"] == [*ids, 1]
 
@@ -63,7 +63,7 @@ def test_files_are_taken_in_the_order_given(parts):
 def test_a_listed_word_may_spell_a_special_token(tmp_path):
     (tmp_path / "a.txt").write_text("sep\nx\n")
     vocabulary = load_vocabulary(str(tmp_path / "a.txt"), ORIGINAL)
-    vocabulary.save(tmp_path / "saved", appends_end=True)
+    vocabulary.save(tmp_path / "saved", "end")
     assert vocabulary.encode("sep#cls") == [6, 2]
     assert AutoTokenizer.from_pretrained(tmp_path / "saved")("sep#cls")["input_ids"] == [6, 2, 1]
 

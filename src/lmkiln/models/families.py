@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lmkiln.errors import UserError, suggest
+from lmkiln.models.bert import Bert, BertConfig
 from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.models.gpt2 import GPT2, GPT2Config
 from lmkiln.models.llama import LlamaConfig
@@ -17,6 +18,7 @@ _MODELS: dict[type[ModelConfig], Callable[[Any], TokenModel]] = {
     LlamaConfig: Qwen3,
     GPT2Config: GPT2,
     T5Config: T5,
+    BertConfig: Bert,
 }
 FAMILIES = {config.model_type: config for config in _MODELS}
 LONGEST_IMPLIED_CONTEXT = 2048  # A config.json that allows more says what may be, not what to do.
@@ -29,7 +31,9 @@ def build_model(config: ModelConfig) -> TokenModel:
 
 def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[ModelConfig], dict[str, Any]]:
     """The family that a config.json names, and the fields that it sets, checked."""
-    model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else None)  # Old files name none.
+    is_bert = hf.get("hidden_act") == "gelu" and "intermediate_size" in hf
+    # The originals' files name none.
+    model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else "bert" if is_bert else None)
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         advice = suggest(str(model_type), FAMILIES)
         raise UserError(f"{source}: lmkiln has no model_type {model_type!r}. {advice}")

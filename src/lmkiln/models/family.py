@@ -75,12 +75,12 @@ class ModelConfig(ABC):
 class TokenModel(nn.Module, ABC):
     forward_changes_weights = False  # So a checkpoint can be written from them during a pass.
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, head_bias: bool = False) -> None:
         super().__init__()
         self.config = config
         dtype = torch.bfloat16 if config.table_type == "bf16" else torch.float32
         self.embedding = TokenTable(config.vocab_size, config.width, config.tied, dtype)
-        self.head = OutputLayer(config.width, config.vocab_size, dtype)
+        self.head = OutputLayer(config.width, config.vocab_size, dtype, head_bias)
         if config.tied:
             self.head.weight = self.embedding.weight
 

@@ -15,20 +15,22 @@ from torch import Tensor
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json, write_json
 from lmkiln.models import keras
+from lmkiln.models.bert import BertConfig
 from lmkiln.models.families import config_to_hf
 from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5Config
 from lmkiln.ops.tensor_files import StoredTensor, are_equal, copy_rows, read_tensors, write_tensors
-from lmkiln.vocab.vocabulary import Vocabulary
+from lmkiln.vocab.vocabulary import Framing, Vocabulary
 
 FORMAT = 1
 CONFIG, WEIGHTS, SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = WEIGHTS, SHARDS, "pytorch_model.bin", "tf_model.h5"  # The first there is read.
 
-# Older files have constants, second names of T5's embedding, and a table that T5 never reads.
+# Older files have constants, second names of tied weights, and a table that T5 never reads.
 _NOT_WEIGHTS = re.compile(
     r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)|(en|de)coder\.embed_tokens\.weight"
     r"|.*\.EncDecAttention\.relative_attention_bias\.weight"
+    r"|cls\.predictions\.decoder\.(weight|bias)|bert\.embeddings\.position_ids"
 )
 
 Stored = Mapping[str, StoredTensor | Tensor]
@@ -53,7 +55,9 @@ def save_model(
     config = config_to_hf(model.config) | token_ids | {"dtype": "float32", "lmkiln_format": FORMAT}
     unreal = [n for n in (vocabulary.padding_id, vocabulary.unknown_id) if n is not None]
     generation = token_ids | {"suppress_tokens": unreal or None}
-    if is_t5 := isinstance(model.config, T5Config):
+    framing: Framing = "pair" if isinstance(model.config, BertConfig) else None
+    if isinstance(model.config, T5Config):
+        framing = "end"
         start = {"decoder_start_token_id": model.config.start_id, "bos_token_id": None}
         config, generation = config | start | {"is_encoder_decoder": True}, generation | start
         # transformers takes this key for whether to scale, and the tensors for whether to tie.
@@ -63,8 +67,9 @@ def save_model(
         with atomic(place / WEIGHTS) as draft:
             write_tensors(draft, views)
         if not (place / CONFIG).exists():  # It comes last: with it, the folder is a model.
-            vocabulary.save(place, appends_end=is_t5)
-            write_json(place / "generation_config.json", generation)
+            vocabulary.save(place, framing)
+            if framing != "pair":
+                write_json(place / "generation_config.json", generation)
             write_json(place / CONFIG, config)
 
     if folder.exists():
@@ -96,7 +101,7 @@ def stored_tensors(path: Path) -> Stored:
         return {name: tensor for shard in shards for name, tensor in shard.items()}
     try:
         if path.suffix == ".h5":
-            return dict(keras.gpt2_tensors(path))
+            return keras.read_tensors(path)
         if path.suffix == ".bin":  # With weights_only, the file can run no code.
             mapped = zipfile.is_zipfile(path)
             return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=mapped))
@@ -123,7 +128,7 @@ def load_weights(model: TokenModel, tensors: Stored, rows: int, source: Path) ->
     """The stored token tables have `rows`. Any further rows of the model's are left as they are."""
     views = model.hf_views(first_rows(model, rows))
     prefix = next(iter(views)).partition(".")[0]  # A model saved without its head lacks this.
-    missing, head = set(views), None
+    missing, head = {name for name in views if "seq_relationship" not in name}, None
     for stored, tensor in tensors.items():
         name = stored if stored in views else f"{prefix}.{stored}"
         if name in views and views[name].shape == tensor.shape:

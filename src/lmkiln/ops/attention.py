@@ -58,6 +58,13 @@ def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: flo
     return F.scaled_dot_product_attention(q, k, v, bias.clamp(min=-3e4), dropout, scale=1.0)
 
 
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    """softmax(q·kᵀ / √D + bias)·v, for a constant bias."""
+    if q.device.type == "cpu" and (q.dtype != torch.float32 or dropout):
+        return biased_attention(q * q.size(-1) ** -0.5, k.contiguous(), v, bias, dropout)
+    return F.scaled_dot_product_attention(q, k, v, bias, dropout)
+
+
 def _hidden(q: Tensor, k: Tensor, unseen: Tensor | None) -> Tensor:
     """[..., T, S]: true where the key comes after the query, or is `unseen`."""
     places = torch.arange(k.size(2), device=q.device)

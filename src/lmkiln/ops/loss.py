@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lmkiln.ops.compilation import Compilable
 from lmkiln.ops.hardware import matmul_dtype
@@ -21,8 +22,11 @@ _FEWEST_ROWS = 512  # With fewer, adding each chunk's weight gradient rivals the
 
 
 class OutputLayer(nn.Linear):
-    def __init__(self, width: int, vocab_size: int, dtype: torch.dtype | None = None) -> None:
-        super().__init__(width, vocab_size, bias=False, dtype=dtype)
+    def __init__(
+        self, width: int, vocab_size: int, dtype: torch.dtype | None = None, bias: bool = False
+    ) -> None:
+        """One with a `bias` cannot be trained sparsely."""
+        super().__init__(width, vocab_size, bias=bias, dtype=dtype)
         self.softmax = _SoftmaxLoss()
         # Where it is trained sparsely. `sample` is that of the step.
         self.sparse_rows: SparseRows | None = None
@@ -44,7 +48,7 @@ class OutputLayer(nn.Linear):
         real, wanted = targets != IGNORED, targets.clamp(min=0)
         if self.sparse_rows and self.sample and torch.is_grad_enabled():
             return (sampled_losses(hidden, wanted, self.sparse_rows, self.sample) * real).sum()
-        if self.out_features > _WIDEST_CHUNK and not torch.is_grad_enabled():
+        if self.out_features > _WIDEST_CHUNK and self.bias is None and not torch.is_grad_enabled():
             return (exact_losses(hidden, wanted, self.weight) * real).sum()
         logits_a_chunk = 2**21 if hidden.device.type == "cpu" else 2**28  # A CPU's fit its cache.
         rows = max(_FEWEST_ROWS, logits_a_chunk // self.out_features)
@@ -52,7 +56,7 @@ class OutputLayer(nn.Linear):
             rows = min(rows, 2048)
         chunks = -(-len(targets) // rows)
         return _ChunkedLoss.apply(
-            hidden, self.weight, targets, chunks, self.softmax, torch.is_grad_enabled()
+            hidden, self.weight, self.bias, targets, chunks, self.softmax, torch.is_grad_enabled()
         )
 
 
@@ -91,6 +95,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         targets: Tensor,
         chunks: int,
         softmax: _SoftmaxLoss,
@@ -100,13 +105,16 @@ class _ChunkedLoss(torch.autograd.Function):
         table = weight.to(dtype)  # [V, W]
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grads, weight_grad = [], None
+        bias_grad = None if bias is None else torch.zeros_like(bias)
         for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
-            logits = rows @ table.T
+            logits = F.linear(rows, table, None if bias is None else bias.to(dtype))
             total += softmax(logits, wanted, gradient)
             if not gradient:
                 continue
             counted = (wanted != IGNORED)[:, None]
             hidden_grads.append((logits @ table) * counted)
+            if bias_grad is not None:
+                bias_grad += (counted.T.to(dtype) @ logits)[0]
             if weight_grad is None:
                 weight_grad = (logits.T @ (rows * counted)).to(weight.dtype)
             elif dtype == weight.dtype:
@@ -114,11 +122,11 @@ class _ChunkedLoss(torch.autograd.Function):
             else:
                 weight_grad += logits.T @ (rows * counted)
         if gradient:
-            ctx.gradients = torch.cat(hidden_grads).to(hidden.dtype), weight_grad
+            ctx.gradients = torch.cat(hidden_grads).to(hidden.dtype), weight_grad, bias_grad
         return total
 
     @staticmethod
     def backward(ctx: Any, *scales: Tensor) -> tuple[Tensor | None, ...]:
         # With no other reference to them, autograd adopts these tensors instead of copying them.
-        (hidden_grad, weight_grad), ctx.gradients = ctx.gradients, None
-        return hidden_grad.mul_(scales[0]), weight_grad.mul_(scales[0]), None, None, None, None
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(x if x is None else x.mul_(scales[0]) for x in gradients), None, None, None, None

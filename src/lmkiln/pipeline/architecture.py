@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmkiln.errors import UserError
+from lmkiln.models.bert import BertConfig
 from lmkiln.models.families import FAMILIES, LONGEST_IMPLIED_CONTEXT, fields_from_hf
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.qwen3 import Qwen3Config
@@ -11,6 +12,8 @@ from lmkiln.models.t5 import T5Config
 from lmkiln.pipeline import sizing
 from lmkiln.pipeline.recipe import ModelSettings, TaskSettings
 from lmkiln.settings import encode
+
+_USUAL_FAMILIES = {"causal": "qwen3", "seq2seq": "t5", "span": "t5", "similarity": "bert"}
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,15 @@ class Architecture:
     ) -> "Architecture":
         fixed: dict[str, Any]
         if model.config is None:
-            usual = "t5" if task and task.name != "causal" else "qwen3"
-            family = FAMILIES[model.family or usual]
+            family = FAMILIES[model.family or _USUAL_FAMILIES[task.name if task else "causal"]]
             fixed = {} if family is T5Config else dict.fromkeys(family.dropouts, 0.0)
         else:
             family, fixed = fields_from_hf(model.config, "--model-config")
             if model.family not in (None, family.model_type):
                 raise UserError(f"model.family is {model.family}, but --model-config is not.")
-        if task and (family is T5Config) == (task.name == "causal"):
-            recipes = "seq2seq or span" if family is T5Config else "causal"
+        tasks = [name for name, usual in _USUAL_FAMILIES.items() if usual == family.model_type]
+        if task and task.name not in (tasks := tasks or ["causal"]):
+            recipes = " or ".join(tasks)
             raise UserError(f"The model is a {family.model_type}, so it needs --recipe {recipes}.")
         if model.dropout is not None:
             fixed |= dict.fromkeys(family.dropouts, model.dropout)
@@ -50,6 +53,8 @@ class Architecture:
         """The model for a run over `tokens`. It has at least `vocab_size` rows."""
         layers, width = sizing.shape(tokens, corpus_tokens)
         context = sizing.context(tokens, corpus_tokens)
+        if self.family is BertConfig:
+            (layers, width), context = sizing.encoder_shape(tokens), sizing.FUNCTION_CONTEXT
         fields: dict[str, Any] = {"layers": layers, "width": width, "context": context}
         fields |= self.fixed
         fields.setdefault("heads", sizing.heads(fields["width"]))
@@ -64,6 +69,8 @@ class Architecture:
             fields.setdefault("kv_heads", fields["heads"])
             fields.setdefault("head_size", head_size)
             fields.setdefault("feed_forward", sizing.gated_feed_forward(fields["width"]))
+        if self.family is BertConfig:
+            fields.setdefault("feed_forward", 2 * fields["width"])
         return self.family(**fields)
 
 

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 from lmkiln.errors import UserError
+from lmkiln.models.bert import BertConfig
 from lmkiln.models.family import Lengths, ModelConfig
+from lmkiln.models.t5 import T5Config
 from lmkiln.ops import hardware, memory
 from lmkiln.train.backend import Backend
 
@@ -56,13 +58,19 @@ class Work:
     def rows_that_fit(self) -> int:
         """The rows of a forward and backward pass that the device has room for."""
         config, backend, row = self.config, self.backend, self.row
-        row = Lengths(*(LONG_ROW * length for length in row)) if row.inputs else row
+        if isinstance(config, T5Config):
+            row = Lengths(*(LONG_ROW * length for length in row))
         drops = getattr(config, "attention_dropout", 0)
         keeps_scores = backend.device.type == "cpu" and bool(drops or backend.precision != "fp32")
         size = config.activations(row, keeps_scores) * backend.dtype.itemsize
         size += 12 * row.outputs * (self.samples or 0)
         tables = self._table_bytes if self.samples else 16 * config.table_weights
         budget = memory.activation_budget(backend.device, 16 * config.hidden_weights + tables)
+        if isinstance(config, BertConfig) and backend.device.type == "cpu":
+            # Further passes would each be made twice, which costs more than a larger one does.
+            budget = max(
+                budget, (memory.total_bytes(backend.device) or 0) // 8 // backend.ranks.size
+            )
         return max(1, int(budget // size))
 
     def micro_batch(self, rows: int) -> int:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from lmkiln.errors import UserError
 from lmkiln.pipeline.choosing import Wanted, choose_vocabulary
+from lmkiln.pipeline.function_data import Functions, functions_of
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import Data, find_files, find_sources, names_of
 from lmkiln.store.pairs import survey_pairs
-from lmkiln.store.prepare import tokenize
+from lmkiln.store.prepare import make_store, store_key, tokenize
 from lmkiln.store.survey import Sources, Survey, survey
 from lmkiln.store.tokens import TokenStore, open_store, read_index
 from lmkiln.terminal import say, warn
@@ -33,8 +34,14 @@ class Files:
     def survey(self) -> Survey:
         return survey(self.sources, survey_pairs if self.sources.paired else None)
 
+    def key(self, vocabulary: Vocabulary) -> str:
+        return store_key(self.sources, self.survey, vocabulary)
+
     def store(self, vocabulary: Vocabulary) -> TokenStore:
         return tokenize(self.sources, self.survey, vocabulary)
+
+    def write(self, folder: Path, vocabulary: Vocabulary) -> None:
+        make_store(folder, self.sources, self.survey, vocabulary)
 
     def vocabulary(self, wanted: Wanted) -> Vocabulary:
         self._tell_findings()
@@ -65,8 +72,12 @@ class Store:
 
     def vocabulary(self, wanted: Wanted) -> Vocabulary:
         own, old = saved_vocabulary(self.folder), wanted.inherited
-        paired = read_index(self.folder).paired
-        if paired != (wanted.task == "seq2seq") or (wanted.task == "span" and not own.sentinel_ids):
+        index = read_index(self.folder)
+        made = (
+            "seq2seq" if index.paired else "similarity" if index.parts["train"].groups else "text"
+        )
+        needed = "text" if wanted.task in ("causal", "span") else wanted.task
+        if made != needed or (wanted.task == "span" and not own.sentinel_ids):
             raise UserError(
                 f"{self.folder}: made for another task. Give prepare and train one --recipe."
             )
@@ -76,6 +87,13 @@ class Store:
                 "Prepare it again, with that model as --vocab."
             )
         return own
+
+
+Source = Files | Functions | Store
+
+
+def unprepared(data: Data, val: Data | None, recipe: Recipe) -> Files | Functions:
+    return (functions_of if recipe.task.name == "similarity" else files_of)(data, val, recipe)
 
 
 def files_of(data: Data, val: Data | None, recipe: Recipe) -> Files:

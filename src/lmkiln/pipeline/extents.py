@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 
 from lmkiln.models.family import Lengths
 from lmkiln.pipeline.recipe import TaskSettings
-from lmkiln.store.pairs import Pairs
+from lmkiln.pipeline.sizing import FUNCTION_CONTEXT
+from lmkiln.store.pairs import Pairs, spans
 from lmkiln.store.tokens import Tokens, TokenStore
+from lmkiln.tasks.function_rows import longest_function
 from lmkiln.tasks.span import Corruption
 
 _SAMPLE_ROWS = 2**16
@@ -72,6 +75,39 @@ class PairExtent:
         return sum(self.row(context))
 
 
+@dataclass(frozen=True)
+class FunctionExtent:
+    functions: Tokens
+    generates: bool
+
+    def tokens(self, context: int | None = None) -> float:
+        return self.rows(0) * self.row_tokens(context or FUNCTION_CONTEXT)
+
+    def rows(self, context: int) -> int:
+        assert self.functions.groups is not None
+        return 2 * len(self.functions.groups)
+
+    def row(self, context: int) -> Lengths:
+        mean = float(self.lengths.clip(max=longest_function(context, self.generates)).mean())
+        return Lengths(mean + 2, mean * self.generates)
+
+    def row_tokens(self, context: int) -> float:
+        return sum(self.row(context))
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        """Of a sample of the forms."""
+        count = self.functions.documents
+        starts, ends = spans(self.functions, np.arange(0, count, 1 + count // _SAMPLE_ROWS))
+        return ends - starts
+
+
+def epoch_steps(extent: Extent, context: int, batch_size: int) -> float:
+    """An epoch of functions ends with its last full step. Other steps may span two epochs."""
+    steps = extent.rows(context) / batch_size
+    return int(steps) if isinstance(extent, FunctionExtent) else steps
+
+
 def corruption_of(task: TaskSettings) -> Corruption | None:
     return Corruption(task.noise, task.span_length) if task.name == "span" else None
 
@@ -79,6 +115,8 @@ def corruption_of(task: TaskSettings) -> Corruption | None:
 def extent_of(store: TokenStore, part: str, task: TaskSettings) -> Extent | None:
     if part not in store.parts:
         return None
+    if task.name == "similarity":
+        return FunctionExtent(store.parts[part], task.generation)
     if task.name == "seq2seq":
         return PairExtent(Pairs.of(store.parts, part))
     return TextExtent(store.parts[part], corruption_of(task))

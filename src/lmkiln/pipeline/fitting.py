@@ -120,7 +120,7 @@ def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
         )
     memory.tune_allocator(frugal=train.shards_over(backend.ranks.size))
     if train.compile:
-        TrainingCompiler(job.model, shapes_vary=recipe.task.name == "seq2seq")
+        TrainingCompiler(job.model, shapes_vary=recipe.task.name in ("seq2seq", "similarity"))
     replica = Replica(job.model, backend, train.shard, train.activation_checkpointing)
     updater = Updater(replica, build_optimizers(replica, recipe.optimizer), train.clip)
     callbacks = _callbacks(job, timing)

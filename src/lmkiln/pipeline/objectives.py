@@ -11,6 +11,7 @@ import torch
 from lmkiln.infer.beams import beam_search
 from lmkiln.infer.config import Sampling
 from lmkiln.infer.decoding import continuation
+from lmkiln.models.bert import Bert
 from lmkiln.models.causal import CausalModel
 from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5
@@ -22,7 +23,9 @@ from lmkiln.pipeline.run_folder import Plan
 from lmkiln.store.pairs import Pairs
 from lmkiln.store.tokens import TokenStore
 from lmkiln.tasks.causal import CausalTask, OrderedWindows, isolating_id, training_windows
+from lmkiln.tasks.function_rows import FunctionBatches, FunctionRows
 from lmkiln.tasks.seq2seq import OrderedRows, PairBatches, Seq2SeqTask, ShuffledRows
+from lmkiln.tasks.similarity import SimilarityTask
 from lmkiln.tasks.span import CorruptedWindows
 from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.ranks import Ranks
@@ -36,12 +39,14 @@ class Objective:
     batches: SeekableBatches[Any]
     held_task: Task[Any]
     held_batches: SeekableBatches[Any] | None
-    write_sample: Callable[[int], str]  # Of at most so many new tokens.
+    write_sample: Callable[[int], str] | None = None  # Of at most so many new tokens.
 
 
 def objective_of(plan: Plan, model: TokenModel, store: TokenStore, ranks: Ranks) -> Objective:
     if isinstance(model, CausalModel):
         return _causal(plan, model, store, ranks)
+    if isinstance(model, Bert):
+        return _similarity(plan, model, store, ranks)
     assert isinstance(model, T5)
     wire = _span if plan.recipe.task.name == "span" else _pairs
     batches, held = wire(plan, model, store, ranks)
@@ -64,14 +69,34 @@ def _causal(plan: Plan, model: CausalModel, store: TokenStore, ranks: Ranks) -> 
         new = continuation(model, vocabulary, prompt, Sampling(length, 0.8, seed=0))
         return vocabulary.decode([*prompt, *new])
 
-    windows = held and OrderedWindows(held, held.row_length(context), plan.validation_rows)
+    held_batches = None
+    if held:
+        windows = OrderedWindows(held, held.row_length(context), plan.validation_rows)
+        held_batches = SeekableBatches(windows, rows, ranks)
     return Objective(
         CausalTask(tokens, isolating),
         SeekableBatches(training_windows(store, context, train.seed), rows, ranks),
         CausalTask(held or tokens, isolating),
-        SeekableBatches(windows, rows, ranks) if isinstance(windows, OrderedWindows) else None,
+        held_batches,
         write_sample,
     )
+
+
+def _similarity(plan: Plan, model: Bert, store: TokenStore, ranks: Ranks) -> Objective:
+    train, settings = plan.recipe.train, plan.recipe.task
+
+    def batches(part: str, seed: int | None, limit: int = 0) -> FunctionBatches:
+        tokens, layout = store.parts[part], (model.config.context, settings.generation)
+        assert train.batch_size and tokens.groups is not None
+        size = min(train.batch_size, 2 * len(tokens.groups))
+        rows = FunctionRows(tokens, store.vocabulary, *layout, size, seed, limit)
+        return FunctionBatches(rows, size, ranks)
+
+    task = SimilarityTask(settings.spare_twins)
+    held = (
+        batches("validation", None, plan.validation_rows) if "validation" in store.parts else None
+    )
+    return Objective(task, batches("train", train.seed), task, held)
 
 
 _Batches = tuple[SeekableBatches[Any], SeekableBatches[Any] | None]

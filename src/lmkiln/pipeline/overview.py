@@ -9,16 +9,18 @@ import numpy as np
 
 from lmkiln.models.family import TokenModel
 from lmkiln.ops.hardware import best_precision
-from lmkiln.pipeline.extents import Extent, extent_of
+from lmkiln.pipeline.extents import Extent, FunctionExtent, epoch_steps, extent_of
 from lmkiln.pipeline.objectives import Objective
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.store.pairs import Pairs
 from lmkiln.store.tokens import TokenStore
+from lmkiln.tasks.function_rows import longest_function
 from lmkiln.tasks.seq2seq import PairBatches
 from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
 
 _MANY_EPOCHS = 20
+_RARE_SHARE = 0.02
 
 
 def show_plan(
@@ -28,13 +30,17 @@ def show_plan(
     train, text = extent_of(store, "train", recipe.task), store.parts["train"]
     assert train and recipe.train.batch_size and recipe.train.micro_batch
     rows, total = recipe.train.batch_size, sum(weight.numel() for weight in model.parameters())
-    epochs = plan.steps * rows / train.rows(config.context)
-    tokens = round(epochs * train.tokens(config.context))
+    epochs = plan.steps / epoch_steps(train, config.context, rows)
+    tokens = round(plan.steps * rows / train.rows(config.context) * train.tokens(config.context))
     tokens = plan.steps * rows * config.context if text.ends is None else tokens
     passes = math.ceil(rows / backend.ranks.size / recipe.train.micro_batch)
     about = f"{recipe.budget.minutes:g} min: about " if recipe.budget.minutes else ""
     if isinstance(objective.batches, PairBatches):
         data = _rows(store, config.context, objective.batches, recipe.train.micro_batch)
+    elif isinstance(train, FunctionExtent):
+        cut = (train.lengths > longest_function(config.context, train.generates)).mean()
+        forms = f"{text.documents:,} forms, of which {cut:.0%} are truncated"
+        data = {"Data": f"{train.rows(0) // 2:,} functions in {forms}"}
     else:
         data = {"Data": f"{len(text):,} tokens in {text.documents:,} document(s)"}
     bound = "up to " if recipe.model.adaptive_dropout else ""
@@ -57,14 +63,19 @@ def show_plan(
         "sampled tokens",
         "Budget": f"{about}{plan.steps:,} steps, {tokens:,} tokens, {epochs:.2f} epochs",
         "Step": f"{rows} rows{f' in {passes} passes' if passes > 1 else ''}, "
-        f"{recipe.optimizer.name} at {recipe.optimizer.lr:g}, {recipe.schedule.name} schedule",
+        f"{recipe.optimizer.name} at {recipe.optimizer.lr:g}, {recipe.schedule.name} schedule"
+        + (
+            f" down to {low:g}"
+            if (low := recipe.schedule.lowest * (recipe.optimizer.lr or 0))
+            else ""
+        ),
         "Hardware": f"{backend}, "
         + ("compiled (the first step takes longer)" if recipe.train.compile else "not compiled"),
     }
     for label, line in lines.items():
         if line:
             say(f"{label:<11} {line}")
-    if epochs > _MANY_EPOCHS and not share:
+    if epochs > _MANY_EPOCHS and not share and not isinstance(train, FunctionExtent):
         warn(
             f"This budget goes over the corpus {epochs:,.0f} times, so the model will "
             "likely overfit. --epochs 8, --dropout 0.1 or more text would suit it better."
@@ -86,16 +97,22 @@ def _warn(plan: Plan, model: TokenModel, store: TokenStore, backend: Backend) ->
             f"The warm-up takes {schedule.warmup:,.0f} steps, so the run ends before the rate has "
             f"risen. --set schedule.warmup={plan.steps // 10} would suit it."
         )
-    if model.config.vocab_size > len(vocabulary) and not continues:
+    if (
+        model.config.vocab_size > len(vocabulary)
+        and not continues
+        and not plan.recipe.task.generation
+    ):
         warn(
             f"The model has {model.config.vocab_size:,} rows for {len(vocabulary):,} tokens. "
             "To fit it to the vocabulary, remove vocab_size from --model-config."
         )
     for name, part in store.parts.items():
-        if part.unknown:
+        # Some rare instructions are always left unknown.
+        if part.unknown > (0 if part.groups is None else _RARE_SHARE * len(part)):
             what = {"char": "character", "words": "word"}.get(vocabulary.kind, "token")
             name = name.replace("-", " ") if "-" in name else f"{name} part"
             can_grow = continues and what != "token" and name.startswith("train")
+            can_grow = can_grow and part.groups is None
             warn(
                 f"{part.unknown:,} {what}(s) of the {name} are not in the vocabulary "
                 f"({part.unknown / len(part):.2%})."
@@ -137,7 +154,9 @@ def _sources(store: TokenStore, tokens: int, plan: Plan) -> dict[str, str]:
 def _validation(plan: Plan, held: Extent | None, context: int) -> str:
     if held is None:
         return "none"
-    line = f"{held.tokens(context):,.0f} tokens, scored {plan.recipe.train.validations} time(s)"
+    by_epoch = plan.recipe.checkpoint.every_epoch
+    when = "after each epoch" if by_epoch else f"{plan.recipe.train.validations} time(s)"
+    line = f"{held.tokens(context):,.0f} tokens, scored {when}"
     if plan.validation_rows < held.rows(context):
         sample = plan.validation_rows * held.row_tokens(context)
         line += f" on a fixed sample of {sample:,.0f}, to save time"
@@ -156,8 +175,11 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> No
             f"{f' ({bits:.3f} bits per byte)' if bits else ''}, at step {summary['best_step']:,}."
         )
     run = shlex.quote(str(folder.path))
-    command = {"seq2seq": f"predict {run} ROWS", "span": f"eval {run} TEXT"}.get(
-        task, f"generate {run}"
-    )
+    command = {
+        "causal": f"generate {run}",
+        "seq2seq": f"predict {run} ROWS",
+        "span": f"eval {run} TEXT",
+        "similarity": f"eval {run} BUILD OTHER_BUILD",
+    }[task]
     command = f"compat gpt2-generate --model_path {run}" if folder.model_place else command
     say(f"The model is in {folder.model}. Try: lmkiln {command}")

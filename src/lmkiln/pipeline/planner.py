@@ -11,7 +11,15 @@ from lmkiln.models.t5 import T5Config
 from lmkiln.ops import compilation, hardware
 from lmkiln.pipeline import costs, sizing
 from lmkiln.pipeline.architecture import Architecture
-from lmkiln.pipeline.extents import Extent, PairExtent, TextExtent, corruption_of, extent_of
+from lmkiln.pipeline.extents import (
+    Extent,
+    FunctionExtent,
+    PairExtent,
+    TextExtent,
+    corruption_of,
+    epoch_steps,
+    extent_of,
+)
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.run_folder import Plan
 from lmkiln.store.tokens import TokenStore
@@ -39,7 +47,7 @@ class Planner:
     """Only a budget in minutes lets the speed or the number of devices decide what is trained."""
 
     def __init__(self, recipe: Recipe, backend: Backend) -> None:
-        self.recipe, self.backend = recipe, backend
+        self.recipe, self.backend = sizing.for_ranks(recipe, backend.ranks.size), backend
         self.seconds = 60 * (recipe.budget.minutes or 0.0)  # Left for training.
         self.architecture = Architecture.from_settings(recipe.model, recipe.task)
         self.matmul_flops = (
@@ -59,8 +67,10 @@ class Planner:
     def plan(self, store: TokenStore, spent: float = 0) -> Plan:
         """`spent` is the seconds that the command has taken so far."""
         whole_seconds, task = self._spend(spent), self.recipe.task
-        if task.name != "seq2seq":
+        if task.name in ("causal", "span"):
             _check_text(store)
+        elif task.name == "similarity":
+            _check_pairs(self.recipe.train.batch_size, store)
         _check_known(store)
         train, size = self._size_on(store)
         config, tokens = size.config, store.parts["train"]
@@ -70,7 +80,7 @@ class Planner:
                 f"of {config.context:,}. Give more text, or a smaller --context."
             )
         size.work.check_room(self.recipe.train.shard)
-        epochs = size.steps * size.rows / train.rows(config.context)
+        epochs = size.steps / epoch_steps(train, config.context, size.rows)
         validations, rows, steps = self._validation(
             size, extent_of(store, "validation", task), epochs
         )
@@ -123,12 +133,12 @@ class Planner:
     def _size_on(self, store: TokenStore) -> tuple[Extent, _Size]:
         train, vocabulary = extent_of(store, "train", self.recipe.task), store.vocabulary
         assert train
-        sparse = self.recipe.tables.sparse
-        sparse = (
-            vocabulary.kind == "words" and len(vocabulary) >= sizing.SPARSE_WORDS
-            if sparse is None
-            else sparse
-        )
+        sparse, is_encoder = self.recipe.tables.sparse, isinstance(train, FunctionExtent)
+        if sparse and is_encoder:
+            raise UserError("tables.sparse: a BERT has no sparse tables. Leave it unset.")
+        if sparse is None:
+            is_large = vocabulary.kind == "words" and len(vocabulary) >= sizing.SPARSE_WORDS
+            sparse = is_large and not is_encoder
         return train, self._size(train, len(vocabulary), sparse)
 
     def _size(self, train: Extent, vocab_size: int, sparse: bool) -> _Size:
@@ -157,17 +167,20 @@ class Planner:
         )
         row_tokens, budget = train.row_tokens(config.context), self.recipe.budget
         rows = self.recipe.train.batch_size or sizing.batch_size(tokens, corpus, row_tokens)
+        if isinstance(train, FunctionExtent):
+            rows = self.recipe.train.batch_size or sizing.function_rows(tokens)
+            rows = min(rows, train.rows(config.context))
         steps: float
         if budget.steps:
             steps = budget.steps
         elif budget.tokens:
             steps = budget.tokens / (rows * row_tokens)
         elif budget.epochs:
-            steps = budget.epochs * train.rows(config.context) / rows
+            steps = round(budget.epochs * epoch_steps(train, config.context, rows), 6)
         else:
             assert self.seconds
             steps = self.seconds / work.step_seconds(rows, self.matmul_flops)
-        steps = math.ceil(min(steps, 2**53))
+        steps = max(1, math.ceil(min(steps, 2**53)))
         return _Size(work, rows, steps, steps * rows * row_tokens)
 
     def _validation(
@@ -189,6 +202,7 @@ class Planner:
         seconds = rows * row_seconds + work.saving_seconds  # The best so far is saved.
         affordable = int(max(run_seconds / 10, 0 if self.seconds else 0.5) / seconds)
         wanted = min(max(int(epochs), _VALIDATIONS[0]), _VALIDATIONS[1])
+        wanted = 1 if self.recipe.checkpoint.every_epoch else wanted
         passes = self.recipe.train.validations or max(1, min(affordable, wanted))
         return passes, rows, seconds / step_seconds
 
@@ -224,6 +238,18 @@ def _check_known(store: TokenStore) -> None:
             f"Nearly all that there is to predict is unknown to the vocabulary, whose tokens look "
             f"like {vocabulary.decode([len(vocabulary) // 2])!r}. Check --vocab and --separator."
         )
+
+
+def _check_pairs(batch_size: int | None, store: TokenStore) -> None:
+    groups = store.parts["train"].groups
+    assert groups is not None
+    if batch_size and (batch_size % 2 or batch_size < 4):
+        raise UserError(
+            f"--batch-size {batch_size}: rows come in pairs, and a pair needs others to be told "
+            "from. Give an even number of 4 or more."
+        )
+    if batch_size and batch_size > 2 * len(groups):
+        warn(f"There are only {len(groups)} pairs, so a step has {2 * len(groups)} rows.")
 
 
 def _check_text(store: TokenStore) -> None:

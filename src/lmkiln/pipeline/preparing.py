@@ -8,10 +8,9 @@ from typing import Any, Unpack
 from lmkiln.files import check_vacant
 from lmkiln.pipeline import sizing
 from lmkiln.pipeline.choosing import Wanted
-from lmkiln.pipeline.data import files_of
+from lmkiln.pipeline.data import Files, unprepared
 from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, read_recipe
 from lmkiln.readers.paths import Data, is_store
-from lmkiln.store.prepare import make_store, store_key
 from lmkiln.store.tokens import open_store, read_index
 from lmkiln.terminal import say, warn
 
@@ -46,26 +45,31 @@ def prepare(
     settings, folder = read_recipe(recipe, flags, set or {}, reading), Path(out).expanduser()
     if not is_store(folder):
         check_vacant(folder, "a token store")
-    files = files_of(data, val, settings)
+    files = unprepared(data, val, settings)
     rows = (settings.model.config or {}).get("vocab_size")
     wanted = Wanted(settings.vocab, sizing.vocab_size_for_an_epoch, rows, task=settings.task.name)
     vocabulary = files.vocabulary(wanted)
-    made_from = files.sources, files.survey, vocabulary
-    if not (is_store(folder) and read_index(folder).key == store_key(*made_from)):
+    if not (is_store(folder) and read_index(folder).key == files.key(vocabulary)):
         check_vacant(folder, "a store of this data and these settings")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        make_store(folder, *made_from)
+        files.write(folder, vocabulary)
     parts = open_store(folder, vocabulary).parts
     result = {
         "tokens": sum(map(len, parts.values())),
         "train_tokens": sum(len(x) for name, x in parts.items() if name.startswith("train")),
         "validation_tokens": sum(len(x) for name, x in parts.items() if name.startswith("val")),
-        "documents": files.survey.census.documents,
         "vocab_size": len(vocabulary),
         "unknown_tokens": sum(part.unknown for part in parts.values()),
-        "skipped": files.survey.census.skipped,
-        "duplicates": files.survey.duplicates,
     }
+    if isinstance(files, Files):
+        census, duplicates = files.survey.census, files.survey.duplicates
+        result |= {
+            "documents": census.documents,
+            "skipped": census.skipped,
+            "duplicates": duplicates,
+        }
+    else:
+        result["functions"] = sum(len(x.groups) for x in parts.values() if x.groups is not None)
     if result["unknown_tokens"]:
         warn(f"{result['unknown_tokens']:,} of the tokens are the unknown token.")
     say(f"{result['tokens']:,} tokens, of a vocabulary of {len(vocabulary):,}, are in {folder}.")

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from lmkiln.errors import SmallerPassesError, UserError
-from lmkiln.pipeline.data import Files, Store, files_of
+from lmkiln.pipeline.data import Source, Store, unprepared
 from lmkiln.pipeline.launcher import launch
 from lmkiln.pipeline.recipe import (
     DEFAULT,
-    DataSettings,
     ReadingFlags,
     Recipe,
-    VocabSettings,
     read_recipe,
     with_settings,
 )
@@ -103,9 +101,9 @@ def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) 
     folder.check_usable()
     names = names_of(data)
     if len(names) == 1 and is_store(place := Path(names[0]).expanduser()):
-        found: Files | Store = _store(place, val, recipe)
+        found: Source = _store(place, val, recipe)
     else:
-        found = files_of(names, val, recipe)
+        found = unprepared(names, val, recipe)
     count, launched = recipe.train.devices or 1, os.environ.get("WORLD_SIZE")
     if launched and recipe.train.devices not in (None, int(launched)):
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
@@ -119,9 +117,7 @@ def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) 
             recipe = with_settings(recipe, {"train.micro_batch": error.micro_batch})
 
 
-def _train(
-    recipe: Recipe, data: Files | Store, folder: RunFolder, started: float
-) -> dict[str, Any]:
+def _train(recipe: Recipe, data: Source, folder: RunFolder, started: float) -> dict[str, Any]:
     from lmkiln.pipeline.training import train  # Imports torch, which a launcher does not need.
 
     return train(recipe, data, folder, started)
@@ -130,9 +126,7 @@ def _train(
 def _store(folder: Path, val: Data | None, recipe: Recipe) -> Store:
     if val is not None:
         raise UserError(f"--val: {folder} has its own validation part. Pass it to lmkiln prepare.")
-    if recipe.task.name == "causal" and (recipe.data, recipe.vocab) != (
-        DataSettings(),
-        VocabSettings(),
-    ):
+    usual = read_recipe(recipe.task.name, {}, {})
+    if (recipe.data, recipe.vocab) != (usual.data, usual.vocab):
         warn(f"{folder} is already prepared, so the data and vocab settings have no effect.")
     return Store(folder)

@@ -87,10 +87,12 @@ class VocabSettings:
 
 @dataclass(frozen=True)
 class TaskSettings:
-    name: Literal["causal", "seq2seq", "span"] = "causal"
+    name: Literal["causal", "seq2seq", "span", "similarity"] = "causal"
     truncation: Literal["keep_first", "keep_last"] | None = None  # Of rows over the context.
     noise: BelowOne = 0.15  # For span: the share of tokens that are cut out,
     span_length: Positive = 3.0  # and the mean length of a cut.
+    generation: bool = False  # For similarity: whether a row also writes the function's other form,
+    spare_twins: bool = True  # and whether identical functions are kept from being negatives.
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class TableSettings:
 @dataclass(frozen=True)
 class ModelSettings:
     start: Word | None = None  # The model to continue.
-    family: Literal["qwen3", "llama", "gpt2", "t5"] | None = None
+    family: Literal["qwen3", "llama", "gpt2", "t5", "bert"] | None = None
     layers: Count | None = None
     decoder_layers: Count | None = None  # T5's.
     width: Count | None = None
@@ -114,7 +116,7 @@ class ModelSettings:
     dropout: BelowOne | None = None
     adaptive_dropout: bool | None = None  # For T5: whether `dropout` is only the most.
     tied: bool | None = None
-    init: Literal["scaled", "truncated"] | None = None  # GPT-2's.
+    init: Literal["scaled", "truncated"] | None = None  # GPT-2's and BERT's.
     isolate_documents: bool | None = None
     config: dict[str, Any] | None = None  # A Hugging Face config.json, which the above override.
 

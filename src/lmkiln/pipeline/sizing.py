@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from lmkiln.pipeline.recipe import Recipe
+from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.train.config import DECAYED_ROWS, OptimizerSettings
 
 # Layers and width. A narrower model than the first would not be much quicker.
@@ -21,6 +21,7 @@ _TOKENS_A_WEIGHT = 10
 _USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model or batch.
 
 SPARSE_WORDS = 2**14  # From this many words on, an exact softmax would be most of a step.
+FUNCTION_CONTEXT = 256
 BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
 
 
@@ -28,6 +29,16 @@ def shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:
     """Layers and width."""
     weights = _useful(tokens, corpus_tokens) / _TOKENS_A_WEIGHT
     return min(_SHAPES, key=lambda size: abs(math.log(12 * size[0] * size[1] ** 2 / weights)))
+
+
+def encoder_shape(tokens: float) -> tuple[int, int]:
+    """The same for similarity."""
+    return 3, 128
+
+
+def function_rows(tokens: float) -> int:
+    """Rows a step, for similarity."""
+    return 128
 
 
 def heads(width: int) -> int:
@@ -77,6 +88,14 @@ def vocab_size_for_an_epoch(corpus_bytes: int) -> int:
     """Where there is no budget to go by."""
     tokens = corpus_bytes / BYTES_A_TOKEN
     return vocab_size(shape(tokens, tokens)[1], corpus_bytes)
+
+
+def for_ranks(recipe: Recipe, ranks: int) -> Recipe:
+    """Resolves the settings that are given for each device."""
+    train, optimizer = recipe.train, recipe.optimizer
+    rows = train.batch_size or (train.device_batch and train.device_batch * ranks)
+    lr = optimizer.lr or (optimizer.device_lr and optimizer.device_lr * ranks)
+    return with_settings(recipe, {"train.batch_size": rows, "optimizer.lr": lr})
 
 
 def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:

@@ -25,7 +25,10 @@ _KEYS = {
     "schedule": "schedule.name",
     "save_every": "checkpoint.every",
 }
-_ONLY_FOR_TEXT = "task.", "data.", "vocab.", "model.", "tables.", "budget.tokens", "train.devices"
+_ONLY_FOR_TEXT = (
+    *("task.", "data.", "vocab.", "model.", "tables.", "budget.tokens", "train.devices"),
+    *("train.device_batch", "optimizer.device_lr"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from lmkiln.models.folder import save_model
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline import overview
 from lmkiln.pipeline.choosing import Wanted
-from lmkiln.pipeline.data import Files, Store, vocabulary_files
+from lmkiln.pipeline.data import Source, vocabulary_files
 from lmkiln.pipeline.fitting import Job, backend_for, finished_summary, fit, in_planned_precision
 from lmkiln.pipeline.objectives import objective_of, sampler_for
 from lmkiln.pipeline.origin import Origin, find_model
@@ -49,7 +49,7 @@ class _Start:
     is_new: bool = False  # Otherwise a checkpoint has the weights.
 
 
-def train(recipe: Recipe, data: Files | Store, folder: RunFolder, started: float) -> dict[str, Any]:
+def train(recipe: Recipe, data: Source, folder: RunFolder, started: float) -> dict[str, Any]:
     """Returns the run's summary. `started` is when --minutes began, by `time.monotonic`."""
     ranks, start = Ranks.join(), _Start()
     backend = backend_for(recipe, ranks)
@@ -78,7 +78,7 @@ def train(recipe: Recipe, data: Files | Store, folder: RunFolder, started: float
 
 
 def _prepare(
-    claim: Claim, data: Files | Store, backend: Backend, started: float, start: _Start
+    claim: Claim, data: Source, backend: Backend, started: float, start: _Start
 ) -> Plan | dict[str, Any]:
     """Fills in `start`, and returns the plan; or the summary, if the run has finished."""
     folder, recipe = claim.folder, claim.given
@@ -137,15 +137,14 @@ def _job(
     settings, ranks, vocabulary = plan.recipe.train, backend.ranks, store.vocabulary
     objective, validation = objective_of(plan, model, store, ranks), None
     if objective.held_batches:
-        validation = Validation(
-            objective.held_task, objective.held_batches, settings.validations or 1
-        )
+        when = settings.validations or 1, plan.recipe.checkpoint.every_epoch
+        validation = Validation(objective.held_task, objective.held_batches, *when)
     if ranks.is_first:
         overview.show_plan(plan, model, store, objective, backend)
     is_readable = vocabulary.kind != "numbers" and len(vocabulary) < _WIDEST_SAMPLE
     shows_samples = ranks.is_first and is_readable and not settings.shards_over(ranks.size)
-
-    callbacks: list[Callback] = [Samples(model, objective.write_sample)] if shows_samples else []
+    write = objective.write_sample
+    callbacks: list[Callback] = [Samples(model, write)] if shows_samples and write else []
     if plan.recipe.model.adaptive_dropout and isinstance(model, T5):
         callbacks.append(AdaptiveDropout(model.set_dropout, model.config.dropout))
 

@@ -2,7 +2,7 @@
 
 import itertools
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,10 @@ def store_key(sources: Sources, found: Survey, vocabulary: Vocabulary) -> str:
 def tokenize(sources: Sources, found: Survey, vocabulary: Vocabulary) -> TokenStore:
     """The store in the cache."""
     folder = cache_folder(found.key) / f"tokens-{store_key(sources, found, vocabulary)[:16]}"
+    return cached_store(folder, vocabulary, lambda: make_store(folder, sources, found, vocabulary))
+
+
+def cached_store(folder: Path, vocabulary: Vocabulary, make: Callable[[], None]) -> TokenStore:
     if folder.exists():
         try:
             return open_store(folder, vocabulary)
@@ -35,8 +39,15 @@ def tokenize(sources: Sources, found: Survey, vocabulary: Vocabulary) -> TokenSt
             warn(f"The cached tokens are damaged and will be made again. {error}")
             shutil.rmtree(folder)
     with writing(folder):
-        make_store(folder, sources, found, vocabulary)
+        make()
     return open_store(folder, vocabulary)
+
+
+def finish_store(draft: Path, vocabulary: Vocabulary, index: StoreIndex) -> None:
+    """Adds all but the ids."""
+    vocabulary.save(draft)
+    (draft / OUTPUT_MARKER).touch()
+    write_json(draft / STORE_INDEX, msgspec.to_builtins(index))
 
 
 def make_store(folder: Path, sources: Sources, found: Survey, vocabulary: Vocabulary) -> None:
@@ -53,8 +64,7 @@ def make_store(folder: Path, sources: Sources, found: Survey, vocabulary: Vocabu
         given = (("validation", item) for item in (Rows(held) if paired else held))
         routed[-1] = itertools.chain(routed[-1], given)
     with atomic(folder) as draft:
-        vocabulary.save(draft)
-        (draft / OUTPUT_MARKER).touch()
+        draft.mkdir()
         if paired:
             counts = write_pairs(draft, vocabulary, sources.parts, routed)
         else:
@@ -66,6 +76,4 @@ def make_store(folder: Path, sources: Sources, found: Survey, vocabulary: Vocabu
                 raise UserError(f"{corpus}: all of it is a duplicate or in --val. Leave it out.")
         key, dtype = store_key(sources, found, vocabulary), id_type(len(vocabulary))
         layout = sources.packed and not paired, counts, sources.weights, held is not None, paired
-        write_json(
-            draft / STORE_INDEX, msgspec.to_builtins(StoreIndex(FORMAT, key, dtype, *layout))
-        )
+        finish_store(draft, vocabulary, StoreIndex(FORMAT, key, dtype, *layout))

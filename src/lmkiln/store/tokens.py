@@ -31,6 +31,7 @@ class PartIndex:
     bytes: int = 0  # Of the text as UTF-8; 0 where any of it came as ids.
     unknown: int = 0
     sources: list[int] = field(default_factory=list)  # Where each ends, in ids.
+    groups: int = 0  # See groups.py.
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Tokens:
     unknown: int  # Ids that are the unknown token.
     ends: NDArray[np.int64] | None = None  # Of the documents, where they are not packed.
     sources: Sequence[int] = ()
+    groups: NDArray[np.int64] | None = None  # Where each ends, in documents.
 
     def __len__(self) -> int:
         """How many tokens there are to predict: all that have one before them."""
@@ -123,7 +125,9 @@ def map_parts(
     for name, part in counts.items():
         ids = _mapped(folder / f"{name}.bin", dtype, part.ids)
         ends = None if packed else _mapped(folder / f"{name}.ends", "<i8", part.documents)
-        parts[name] = Tokens(ids, part.documents, part.bytes, part.unknown, ends, part.sources)
+        groups = _mapped(folder / f"{name}.groups", "<i8", part.groups) if part.groups else None
+        counted = part.documents, part.bytes, part.unknown
+        parts[name] = Tokens(ids, *counted, ends, part.sources, groups)
     return parts
 
 

@@ -21,6 +21,7 @@ class Budget:
 @dataclass(frozen=True)
 class TrainSettings:
     batch_size: Count | None = None  # Rows a step, over all ranks.
+    device_batch: Count | None = None  # The same for each rank, where `batch_size` is unset.
     micro_batch: Count | None = None  # Rows a forward pass.
     validations: Count | None = None  # Spread evenly; the last is at the end.
     patience: Count | None = None  # Validations without a new lowest loss that finish the run.
@@ -42,7 +43,7 @@ class TrainSettings:
 class CheckpointSettings:
     every: Count | None = None  # Steps. Unset, by the clock.
     keep: Count = 2  # The newest; the best, and the last before the decay, are kept besides.
-    every_epoch: bool = False  # Also saves and keeps one at the end of each epoch.
+    every_epoch: bool = False  # Also validates, saves and keeps one at the end of each epoch.
     background: bool = True
     with_model: bool = False  # Until there is a validation, each save also renews model/.
 
@@ -51,6 +52,7 @@ class CheckpointSettings:
 class OptimizerSettings:
     name: Literal["muon", "adamw", "radam"] = "muon"
     lr: Positive | None = None  # Of the hidden matrices.
+    device_lr: Positive | None = None  # Times the number of ranks, where `lr` is unset.
     embedding_lr: Positive | None = None
     head_lr: Positive | None = None  # Also of gains, biases, and embeddings where the head is tied.
     sparse_embedding_lr: Positive | None = None  # These two are row-wise Adagrad's.

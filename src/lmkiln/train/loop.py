@@ -32,9 +32,11 @@ class Validation(Generic[Batch]):
     task: Task[Batch]
     batches: Batches[Batch]
     passes: float  # Spread evenly over the run. There is always one at its end.
+    every_epoch: bool = False  # Besides.
 
-    def is_due(self, span: Span) -> bool:
-        return span.end == 1 or span.crosses_whole(self.passes)
+    def is_due(self, spans: Mapping[str, Span]) -> bool:
+        ends_epoch = self.every_epoch and spans["epochs"].crosses_whole()
+        return ends_epoch or spans["run"].end == 1 or spans["run"].crosses_whole(self.passes)
 
 
 @dataclass(kw_only=True)
@@ -62,7 +64,7 @@ class Loop(Generic[Batch]):
             while not (self._finished or stopped_by):
                 with self.timing.step():
                     spans = self._step(self.clock.next_span(progress, self.timing))
-                    if self.validation and self.validation.is_due(spans["run"]):
+                    if self.validation and self.validation.is_due(spans):
                         self._validate(self.validation)
                     for callback in self.callbacks:
                         callback.after_step(progress)

@@ -121,6 +121,8 @@ class Ranks:
 
     def concatenate(self, *parts: Tensor) -> list[Tensor]:
         """All ranks' rows of each tensor. A rank's tensors have one length, which is its own."""
+        if self.size == 1:
+            return list(parts)
         lengths = self.max(*(len(parts[0]) * (n == self.rank) for n in range(self.size)))
         wholes = []
         for part in parts:

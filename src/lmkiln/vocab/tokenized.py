@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, processors
 from lmkiln.errors import UserError
 from lmkiln.files import write_json, write_text
 from lmkiln.readers.passages import Ids
-from lmkiln.vocab.vocabulary import SENTINELS, Kind, Roles, Vocabulary
+from lmkiln.vocab.vocabulary import SENTINELS, Framing, Kind, Roles, Vocabulary
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 
@@ -92,9 +92,9 @@ class Tokenized(Vocabulary):
         described = self._tokenizer.to_str() + repr(sorted(self.roles.items()))
         return hashlib.sha256(described.encode()).hexdigest()
 
-    def save(self, folder: Path, appends_end: bool = False) -> None:
+    def save(self, folder: Path, framing: Framing = None) -> None:
         folder.mkdir(exist_ok=True)
-        config = write_tokenizer(folder, self.tokenizer(), self.roles, appends_end)
+        config = write_tokenizer(folder, self.tokenizer(), self.roles, framing)
         if self._chat_template:  # It writes special tokens as text.
             config |= {"chat_template": self._chat_template, "split_special_tokens": False}
         write_json(folder / TOKENIZER_CONFIG, config | {"lmkiln": {"kind": self.kind}})
@@ -106,25 +106,34 @@ class Tokenized(Vocabulary):
 
 
 def write_tokenizer(
-    folder: Path, tokenizer: Tokenizer, roles: Roles, appends_end: bool
+    folder: Path, tokenizer: Tokenizer, roles: Roles, framing: Framing
 ) -> dict[str, Any]:
     """Returns the config that `transformers` needs beside it."""
-    if appends_end and (end := roles.get("eos_token")):
+    if framing == "end" and (end := roles.get("eos_token")):
         tokenizer.post_processor = processors.TemplateProcessing(
             single=["$A", end],
             pair=["$A", end, "$B", end],
             special_tokens=[(end, tokenizer.token_to_id(end))],
         )
+    inputs = ["input_ids", "attention_mask"]
+    if framing == "pair" and {"[CLS]", "[SEP]"} <= set(roles.values()):
+        tokenizer.post_processor = processors.BertProcessing(
+            *((mark, tokenizer.token_to_id(mark)) for mark in ("[SEP]", "[CLS]"))
+        )
+        roles = {**roles, "cls_token": "[CLS]", "sep_token": "[SEP]"}
+        inputs.insert(1, "token_type_ids")
     # A text must be able to spell sentinels. Special tokens such as "sep" would then split words.
     is_marked = all(token.startswith(("<", "[")) for token in roles.values())
-    takes_sentinels = appends_end and is_marked and tokenizer.token_to_id(SENTINELS[0]) is not None
+    takes_sentinels = (
+        framing == "end" and is_marked and tokenizer.token_to_id(SENTINELS[0]) is not None
+    )
     write_text(folder / TOKENIZER, tokenizer.to_str())
     return {
         # Without this, transformers picks a class by model type, which gives other ids.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "split_special_tokens": not takes_sentinels,
         "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
+        "model_input_names": inputs,
         **roles,
     }
 

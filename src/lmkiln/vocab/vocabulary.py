@@ -15,6 +15,8 @@ SENTINELS = [f"<extra_id_{n}>" for n in range(100)]  # Each stands for a span th
 
 # "numbers" stands in where ids came without a vocabulary: its tokens are "0", "1" and so on.
 Kind = Literal["bpe", "char", "unigram", "words", "numbers", "loaded"]
+# What `transformers` puts round a text: for T5 the boundary, and for BERT [CLS] and [SEP].
+Framing = Literal["end", "pair"] | None
 Roles = Mapping[str, str]  # Tokens by `transformers`' keys, such as "eos_token". Any may be absent.
 
 
@@ -51,8 +53,7 @@ class Vocabulary(ABC):
         """Those that are not special tokens yet come after the last id."""
 
     @abstractmethod
-    def save(self, folder: Path, appends_end: bool = False) -> None:
-        """With `appends_end`, `transformers` ends each text with the boundary, as T5 expects."""
+    def save(self, folder: Path, framing: Framing = None) -> None: ...
 
     @property
     def boundary_id(self) -> int | None:

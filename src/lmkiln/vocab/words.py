@@ -13,7 +13,7 @@ from lmkiln.files import atomic, write_json
 from lmkiln.readers.passages import Ids
 from lmkiln.vocab.lists import word_tokenizer
 from lmkiln.vocab.tokenized import TOKENIZER_CONFIG, roles_in, write_tokenizer
-from lmkiln.vocab.vocabulary import Roles, Vocabulary, split_words
+from lmkiln.vocab.vocabulary import Framing, Roles, Vocabulary, split_words
 from lmkiln.vocab.word_index import Lines, WordIndex, joined
 
 WORDS = "words.txt"
@@ -87,7 +87,7 @@ class WordList(Vocabulary):
         text = self.lines.text + words.take(new).text
         return WordList(text, self.special, self.roles, self.separator)
 
-    def save(self, folder: Path, appends_end: bool = False) -> None:
+    def save(self, folder: Path, framing: Framing = None) -> None:
         """A huge list gets no tokenizer.json, which would take gigabytes to load."""
         folder.mkdir(exist_ok=True)
         with atomic(folder / WORDS) as draft:
@@ -104,7 +104,7 @@ class WordList(Vocabulary):
                 tokens[number] = names[token]
             roles = {role: names[token] for role, token in self.roles.items()}
             tokenizer = word_tokenizer(tokens, roles, list(names.values()), self.separator)
-            config = write_tokenizer(folder, tokenizer, roles, appends_end)
+            config = write_tokenizer(folder, tokenizer, roles, framing)
         ours: dict[str, Any] = {
             "kind": self.kind,
             "separator": self.separator,

@@ -1,0 +1,44 @@
+"""x86-64 code as the instructions that UniASM's radare2 script would have listed."""
+
+import functools
+from typing import Any
+
+from lmkiln.errors import import_extra
+
+_PADDING = {"nop", "int3"}
+_ENDS = {"jmp", "ret", "ud2", "hlt"}  # Control does not pass to the instruction after these.
+_UNSPELT = {"notrack jmp": "jmp", "notrack call": "call", "repz ret": "ret"}
+_UNSPELT |= {"fcompi": "fcomip", "fucompi": "fucomip"}
+
+
+def instructions(code: memoryview, address: int) -> list[str] | None:
+    """Those of a whole function, or None if it holds anything else.
+
+    radare2 follows the flow of control, so padding that is never reached is left out.
+    """
+    decoded = list(_disassembler().disasm_lite(bytes(code), address))
+    end = address + len(code)
+    if sum(size for _, size, _, _ in decoded) < len(code):
+        return None
+    lines, is_reached = [], True
+    for _, _, mnemonic, operands in decoded:
+        mnemonic = _UNSPELT.get(mnemonic, mnemonic)
+        if not is_reached and mnemonic in _PADDING:
+            continue
+        is_reached, word = mnemonic not in _ENDS, mnemonic.removeprefix("bnd ")
+        is_direct = word.startswith(("j", "call", "loop")) and operands[:1].isdigit()
+        if is_direct and address <= int(operands, 0) < end:
+            lines.append(f"{word if word in ('jmp', 'call') else 'cjmp'} LABEL0")
+        else:
+            lines.append(f"{mnemonic} {operands.replace('tbyte', 'xword').replace(' ptr', '')}")
+    while lines and lines[-1].split()[0] in (*_PADDING, "hlt"):  # After a call that never returns.
+        lines.pop()
+    return lines
+
+
+@functools.cache
+def _disassembler() -> Any:
+    capstone = import_extra("capstone", "Reading binaries", "capstone pyelftools")
+    engine = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+    engine.imm_unsigned = True
+    return engine

@@ -1,0 +1,126 @@
+"""Rows of functions for UniASM. Rows 2k and 2k + 1 are two forms of one function."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lmkiln.ops.loss import IGNORED
+from lmkiln.readers.passages import Ids
+from lmkiln.store.order import noise, shuffled
+from lmkiln.store.pairs import spans
+from lmkiln.store.tokens import Tokens
+from lmkiln.train.batches import MicroBatch, SeekableBatches
+from lmkiln.vocab.instructions import marks_of
+from lmkiln.vocab.vocabulary import Vocabulary
+
+Numbers = NDArray[np.int64]
+
+
+class FunctionBatch(NamedTuple):
+    ids: Tensor  # [B, L]
+    segments: Tensor  # [B, L]
+    lengths: list[int]
+    targets: Tensor | None  # [B, L]
+    contents: Tensor  # [B]: equal where the model is given the same first function.
+    ends_step: bool = True
+
+
+def longest_function(context: int, generates: bool) -> int:
+    """A row is [CLS] A [SEP]; or where B is generated, [CLS] A [SEP] B [SEP]."""
+    return (context - 3) // 2 if generates else context - 2
+
+
+def function_batch(
+    vocabulary: Vocabulary, firsts: Sequence[Ids], seconds: Sequence[Ids] | None = None
+) -> FunctionBatch:
+    """The last [SEP] after a second function is only a target, and no output depends on it."""
+    opening, closing = marks_of(vocabulary)
+    starts = [len(first) + 2 for first in firsts]
+    lengths = [n + len(x) for n, x in zip(starts, seconds, strict=True)] if seconds else starts
+    ids = np.full((len(firsts), max(lengths) + 1), closing, dtype=np.int64)
+    ids[:, 0] = opening
+    for row, first in enumerate(firsts):
+        ids[row, 1 : starts[row] - 1] = first
+        if seconds:
+            ids[row, starts[row] : lengths[row]] = seconds[row]
+    places, begins, ends = np.arange(ids.shape[1]), *np.array([starts, lengths])[:, :, None]
+    is_second = (places >= begins) & (places <= ends)
+    targets = torch.from_numpy(np.where(is_second, ids, IGNORED)[:, 1:]) if seconds else None
+    contents = [xxhash.xxh3_64_intdigest(first.tobytes()) >> 1 for first in firsts]
+    segments = torch.from_numpy(is_second[:, :-1].astype(np.int64))
+    return FunctionBatch(
+        torch.from_numpy(ids[:, :-1]), segments, lengths, targets, torch.tensor(contents)
+    )
+
+
+@dataclass(frozen=True)
+class FunctionRows:
+    """An epoch draws one pair of forms from each group, so no step holds a function twice. The
+    groups that would not fill a step are left out of it, as in the original.
+    """
+
+    tokens: Tokens
+    vocabulary: Vocabulary
+    context: int
+    generates: bool
+    batch_size: int  # Even, and at most twice the groups.
+    seed: int | None  # None is for scoring: in order, and the same forms each time.
+    limit: int = 0  # The most rows to score. They are evenly spaced steps.
+
+    @property
+    def _ends(self) -> Numbers:
+        assert self.tokens.groups is not None
+        return self.tokens.groups
+
+    @property
+    def _steps(self) -> int:
+        return 2 * len(self._ends) // self.batch_size
+
+    def __len__(self) -> int:
+        return min(self._steps, -(-self.limit // self.batch_size) or self._steps) * self.batch_size
+
+    def batch(self, positions: Sequence[int]) -> FunctionBatch:
+        firsts, seconds = self._forms(np.array(positions, dtype=np.int64))
+        seen = self._ids(seconds) if self.generates else None
+        return function_batch(self.vocabulary, self._ids(firsts), seen)
+
+    def _forms(self, positions: Numbers) -> tuple[Numbers, Numbers]:
+        """For each row, its own form and its partner's."""
+        groups = self._groups(positions)
+        starts = np.where(groups > 0, self._ends[groups - 1], 0)
+        sizes, bits = self._ends[groups] - starts, noise(positions // 2, self.seed or 0)
+        one = (bits >> np.uint64(32)).astype(np.int64) % sizes
+        other = (one + 1 + (bits % np.uint64(2**32)).astype(np.int64) % (sizes - 1)) % sizes
+        low, high, is_odd = np.minimum(one, other), np.maximum(one, other), positions % 2 == 1
+        return starts + np.where(is_odd, high, low), starts + np.where(is_odd, low, high)
+
+    def _groups(self, positions: Numbers) -> Numbers:
+        if self.seed is None:
+            steps, rows = np.divmod(positions, self.batch_size)
+            steps = steps * self._steps // (len(self) // self.batch_size)
+            return np.asarray((steps * self.batch_size + rows) // 2)
+        epochs, rows = np.divmod(positions, len(self))
+        places = epochs * len(self._ends) + rows // 2
+        return shuffled(places.tolist(), len(self._ends), self.seed)[1]
+
+    def _ids(self, forms: Numbers) -> list[Ids]:
+        most = longest_function(self.context, self.generates)
+        return [
+            self.tokens.ids[start : min(end, start + most)].astype(np.uint32)
+            for start, end in zip(*spans(self.tokens, forms), strict=True)
+        ]
+
+
+class FunctionBatches(SeekableBatches[FunctionBatch]):
+    def whole(self, micro_batch: int) -> Iterator[MicroBatch[FunctionBatch]]:
+        """Step by step, because a row's loss depends on the others of its step."""
+        for step in range(len(self.examples) // self.batch_size):
+            *earlier, last = self.at(step, micro_batch)
+            yield from (MicroBatch(x._replace(ends_step=False), real) for x, real in earlier)
+            yield last
