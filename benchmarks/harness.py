@@ -17,6 +17,7 @@ from lmkiln.ops import hardware
 
 CPU = torch.device("cpu")
 Result = dict[str, float]
+Runner = Callable[[], Result]
 
 _KEEPING_STATUS = """
 import pathlib, sys
@@ -67,7 +68,7 @@ def run_peer(**options: object) -> Result:
     return run_python(Path(__file__).with_name("peer.py"), json.dumps(options, default=str))
 
 
-def alternate(runners: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str, list[Result]]:
+def alternate(runners: Mapping[str, Runner], rounds: int) -> dict[str, list[Result]]:
     """Takes turns, so that a slow spell of the machine falls on all alike."""
     results: dict[str, list[Result]] = {name: [] for name in runners}
     for number in range(1, rounds + 1):
@@ -75,6 +76,31 @@ def alternate(runners: Mapping[str, Callable[[], Result]], rounds: int) -> dict[
             print(f"round {number} of {rounds}: {name}", file=sys.stderr)
             results[name].append(runner())
     return results
+
+
+def quickest(candidates: Mapping[str, Runner]) -> tuple[str, Runner]:
+    """By one trial of each."""
+    seconds = {name: run["step_seconds"] for name, (run,) in alternate(candidates, 1).items()}
+    print("seconds a step:", seconds, file=sys.stderr)
+    name = min(seconds, key=seconds.__getitem__)
+    return name, candidates[name]
+
+
+def print_speeds(results: Mapping[str, Sequence[Result]]) -> None:
+    """The first two are the peer at its defaults and at its best."""
+    if len({run["parameters"] for runs in results.values() for run in runs}) > 1:
+        sys.exit(f"The models differ: {results}")
+    defaults, best, *_ = (median(runs, "step_seconds") for runs in results.values())
+    rows = [
+        [
+            name,
+            spread([run["step_seconds"] for run in runs], ".3f"),
+            *(f"{peer / median(runs, 'step_seconds'):.2f}×" for peer in (defaults, best)),
+            f"{median(runs, 'peak_memory_bytes') / 2**20:,.0f}",
+        ]
+        for name, runs in results.items()
+    ]
+    print_table(["", "Step, s", "Over defaults", "Over best", "Peak MiB"], rows)
 
 
 def median(results: Sequence[Result], key: str) -> float:

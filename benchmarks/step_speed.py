@@ -44,10 +44,9 @@ class Shape:
 
 
 SHAPES = {"small": Shape(4, 256, 8192, 16, 256, 15), "large": Shape(10, 768, 50_000, 1, 512, 9)}
-Runner = Callable[[], harness.Result]
 
 
-def best_peer(shape: Shape, peer: Callable[..., harness.Result]) -> tuple[str, Runner]:
+def best_peer(shape: Shape, peer: Callable[..., harness.Result]) -> tuple[str, harness.Runner]:
     # The same function as GPT-2's GELU, in one kernel.
     config = shape.config | {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
     tuned = partial(peer, config=config, bf16=has_bf16(harness.CPU))
@@ -57,12 +56,7 @@ def best_peer(shape: Shape, peer: Callable[..., harness.Result]) -> tuple[str, R
         )
         for attention, compiled in itertools.product(["sdpa", "eager"], [False, True])
     }
-    seconds = {
-        name: run["step_seconds"] for name, (run,) in harness.alternate(candidates, 1).items()
-    }
-    print("seconds a step:", seconds, file=sys.stderr)
-    name = min(seconds, key=seconds.__getitem__)
-    return name, candidates[name]
+    return harness.quickest(candidates)
 
 
 def compare(shape: Shape, data: Path, rounds: int, folder: Path) -> None:

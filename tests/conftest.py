@@ -1,9 +1,12 @@
 import csv
 import json
 import os
+import platform
 import random
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -184,3 +187,68 @@ def hub():
         hf_hub_download("distilbert/distilgpt2", "config.json")
     except OSError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"The Hub is out of reach: {error}")
+
+
+@pytest.fixture(scope="session")
+def gcc():
+    """Compiles C sources, given by their names, into `target`."""
+    if not (shutil.which("gcc") and sys.platform == "linux" and platform.machine() == "x86_64"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no gcc for x86-64 ELF.")
+
+    def build(target, sources, *flags):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in sources.items():
+                Path(folder, name).write_text(text)
+            subprocess.run(["gcc", "-w", *flags, *sources, "-o", target], cwd=folder, check=True)
+        return target
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def c_source():
+    """Makes C functions that differ in their shapes and constants."""
+
+    def make(prefix, count, seed=0):
+        draw, text = random.Random(seed), "int puts(const char *); long labs(long);\n"
+        statements = [
+            "a += p[{0}] * {1};",
+            "if (a > {1}) p[{0}] = b;",
+            "for (int i = 0; i < b; i++) a ^= p[i + {0}] + {1};",
+            'if (p[{0}] == {1}) puts("x");',
+            "b = (b << {2}) - p[{0}];",
+        ]
+        for number in range(count):
+            body = " ".join(
+                draw.choice(statements).format(*(draw.randrange(2, n) for n in (60, 900, 9)))
+                for _ in range(draw.randrange(4, 8))
+            )
+            text += f"long {prefix}{number}(long *p, long a, int b) {{ {body} return a + b; }}\n"
+        return text
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def builds(tmp_path_factory, gcc, c_source):
+    """Three projects, each at O0, O1 and O2."""
+    folder = tmp_path_factory.mktemp("builds")
+    for seed, (project, count) in enumerate({"kiln": 120, "glaze": 60, "clay": 24}.items()):
+        for level in ("O0", "O1", "O2"):
+            sources = {"all.c": c_source(f"{project}_", count, seed)}
+            gcc(folder / project / level / "all.o", sources, f"-{level}", "-c")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def uniasm(tmp_path_factory, shared_data, reference):
+    """The original's small model as a folder, and what the original makes of it."""
+    folder = reference / "uniasm"
+    model = lmkiln.export(
+        folder / "weights.h5",
+        out=tmp_path_factory.mktemp("uniasm") / "model",
+        model_config=folder / "config.json",
+        vocab=shared_data / "uniasm/vocab.txt",
+    )
+    return model, json.loads((folder / "expected.json").read_text())

@@ -9,7 +9,7 @@ import lmkiln
 def test_the_public_names_are_few_and_all_there():
     assert lmkiln.__all__ == [
         *("Callback", "LanguageModel", "Progress", "Run", "TrainConfig", "Trainer", "UserError"),
-        *("export", "inspect", "load", "prepare", "pretrain"),
+        *("export", "extract", "inspect", "load", "prepare", "pretrain"),
     ]
     assert all(getattr(lmkiln, name).__name__ == name for name in lmkiln.__all__)
 

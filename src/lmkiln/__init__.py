@@ -17,6 +17,7 @@ __all__ = [
     "Trainer",
     "UserError",
     "export",
+    "extract",
     "inspect",
     "load",
     "prepare",
@@ -25,6 +26,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from lmkiln.pipeline.export import export
+    from lmkiln.pipeline.extracting import extract
     from lmkiln.pipeline.inspection import inspect
     from lmkiln.pipeline.language_model import LanguageModel, load
     from lmkiln.pipeline.preparing import prepare
@@ -42,6 +44,7 @@ else:
         "TrainConfig": "pipeline.trainer_config",
         "Trainer": "pipeline.trainer",
         "export": "pipeline.export",
+        "extract": "pipeline.extracting",
         "inspect": "pipeline.inspection",
         "load": "pipeline.language_model",
         "prepare": "pipeline.preparing",

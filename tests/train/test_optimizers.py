@@ -4,10 +4,11 @@ import json
 import pytest
 import torch
 
+from lmkiln.ops.mixing import Mixing
 from lmkiln.train import schedules
 from lmkiln.train.clock import Span
-from lmkiln.train.config import ScheduleSettings
-from lmkiln.train.optimizers import AdamW, Muon, RectifiedAdam
+from lmkiln.train.config import OptimizerSettings, ScheduleSettings
+from lmkiln.train.optimizers import AdamW, MixedAdam, Muon, RectifiedAdam
 from lmkiln.train.parameters import parameter_kinds
 from lmkiln.train.ranks import Ranks
 
@@ -105,3 +106,20 @@ def test_rectified_adam_decays_weights_at_the_full_rate():
         weight.grad = torch.zeros(2)
         optimizer.step(1.0, 1.0)
     assert weight.tolist() == pytest.approx([0.95**10] * 2)
+
+
+def test_mixed_adam_trains_a_table_as_adam_trains_its_parts():
+    mixing = Mixing([{"a": 3.0, "b": 4.0}, {"b": 1.0}, {"c": 2.0, "a": 2.0, "d": 1.0}])
+    matrix = torch.tensor([[0.6, 0.8, 0, 0], [0, 1, 0, 0], [2 / 3, 0, 2 / 3, 1 / 3]])
+    parts, target = torch.randn(4, 5, requires_grad=True), torch.randn(3, 5)
+    table = mixing.mix(parts.detach()).requires_grad_()
+    settings = OptimizerSettings(embedding_lr=0.1, betas=(0.8, 0.95))
+    ours = MixedAdam(table, mixing, Ranks(), settings)
+    theirs = torch.optim.Adam([parts], 0.1, (0.8, 0.95))
+    for _ in range(5):
+        table.grad = parts.grad = None
+        for rows in (table, matrix @ parts):
+            (rows - target).square().sum().backward()
+        ours.step(1, 1)
+        theirs.step()
+    torch.testing.assert_close(table, matrix @ parts)

@@ -5,10 +5,11 @@ from typing import Any
 
 from lmkiln.errors import import_extra
 
+_BRANCHES = "j", "call", "loop", "bnd "
 _PADDING = {"nop", "int3"}
 _ENDS = {"jmp", "ret", "ud2", "hlt"}  # Control does not pass to the instruction after these.
-_UNSPELT = {"notrack jmp": "jmp", "notrack call": "call", "repz ret": "ret"}
-_UNSPELT |= {"fcompi": "fcomip", "fucompi": "fucomip"}
+_RESPELT = {"notrack jmp": "jmp", "notrack call": "call", "repz ret": "ret"}
+_RESPELT |= {"fcompi": "fcomip", "fucompi": "fucomip"}
 
 
 def instructions(code: memoryview, address: int) -> list[str] | None:
@@ -20,15 +21,21 @@ def instructions(code: memoryview, address: int) -> list[str] | None:
     end = address + len(code)
     if sum(size for _, size, _, _ in decoded) < len(code):
         return None
-    lines, is_reached = [], True
-    for _, _, mnemonic, operands in decoded:
-        mnemonic = _UNSPELT.get(mnemonic, mnemonic)
-        if not is_reached and mnemonic in _PADDING:
+    targets = {
+        place: target
+        for place, _, mnemonic, operands in decoded
+        if mnemonic.startswith(_BRANCHES) and operands[:1].isdigit()
+        if address <= (target := int(operands, 0)) < end
+    }
+    lines, labels, is_reached = [], set(targets.values()), True
+    for place, _, mnemonic, operands in decoded:
+        mnemonic = _RESPELT.get(mnemonic, mnemonic)
+        if mnemonic in _PADDING and not (is_reached or place in labels):
             continue
-        is_reached, word = mnemonic not in _ENDS, mnemonic.removeprefix("bnd ")
-        is_direct = word.startswith(("j", "call", "loop")) and operands[:1].isdigit()
-        if is_direct and address <= int(operands, 0) < end:
-            lines.append(f"{word if word in ('jmp', 'call') else 'cjmp'} LABEL0")
+        is_reached = mnemonic not in _ENDS
+        if place in targets:
+            kind = mnemonic.removeprefix("bnd ")
+            lines.append(f"{kind if kind in ('jmp', 'call') else 'cjmp'} LABEL0")
         else:
             lines.append(f"{mnemonic} {operands.replace('tbyte', 'xword').replace(' ptr', '')}")
     while lines and lines[-1].split()[0] in (*_PADDING, "hlt"):  # After a call that never returns.

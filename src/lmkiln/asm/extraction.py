@@ -52,6 +52,10 @@ class Extractor:
     skip_bad: bool = False
     _counts: Counter[str] = field(default_factory=Counter)
 
+    def __post_init__(self) -> None:
+        if self.min_instructions < 1:
+            raise UserError(f"--min-instructions: expected 1 or more, not {self.min_instructions}.")
+
     def functions(self, data: Data) -> Iterator[Function]:
         """Of all the files. It is an error if there are none."""
         found = 0

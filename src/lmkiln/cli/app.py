@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from lmkiln.cli import data, training, using
+from lmkiln.cli import asm, data, training, using
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import UserError
 from lmkiln.terminal import say
@@ -30,6 +30,14 @@ app.command(using.evaluate, name="eval", sort_key=4)
 app.command(data.inspect, sort_key=5)
 app.command(data.prepare, sort_key=6)
 app.command(using.export, sort_key=7)
+
+binaries = App(name="asm", help="Functions of x86-64 binaries, and search among them.", sort_key=8)
+binaries.command(asm.extract, sort_key=0)
+binaries.command(asm.embed, sort_key=1)
+binaries.command(asm.compare, sort_key=2)
+binaries.command(asm.index, sort_key=3)
+binaries.command(asm.search, sort_key=4)
+app.command(binaries)
 
 compat = App(
     name="compat",

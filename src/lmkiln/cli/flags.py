@@ -2,10 +2,13 @@
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from cyclopts import Parameter
+
+from lmkiln.terminal import show
 
 Json = Annotated[bool, Parameter(help="Print the result as JSON, alone on standard output.")]
 Device = Annotated[str, Parameter(help="auto, cpu, cuda or mps.")]
@@ -114,3 +117,8 @@ def overrides(assignments: list[str] | None) -> dict[str, Any]:
 def print_json(value: object) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(value))
+
+
+def print_cells(cells: Iterable[str]) -> None:
+    """One line, whatever they hold."""
+    show(["\t".join(cell.replace("\t", "\\t").replace("\n", "\\n") for cell in cells)])

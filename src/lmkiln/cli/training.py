@@ -57,7 +57,7 @@ def train(
     out
         The run folder. The same command again resumes the run there.
     recipe
-        causal, seq2seq, span, gpt2-chinese, t5-words, or a TOML file.
+        causal, seq2seq, span, similarity, gpt2-chinese, t5-words, uniasm, or a TOML file.
     steps
         The budget, in optimizer steps.
     epochs
@@ -69,7 +69,7 @@ def train(
     from_
         A model to continue: a run folder, a model folder, a checkpoint or a Hub name.
     model_config
-        A Hugging Face config.json, of Qwen3, Llama, GPT-2 or T5, to take the architecture from.
+        A Hugging Face config.json, of Qwen3, Llama, GPT-2, T5 or BERT, for the architecture.
     context
         Tokens a row. By default it suits the budget; an input or output may have 512.
     batch_size

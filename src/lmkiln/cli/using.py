@@ -96,7 +96,7 @@ def predict(
             if top_k
             else [result["output"]]
         )
-        show(["\t".join(cell.replace("\t", "\\t").replace("\n", "\\n") for cell in cells)])
+        flags.print_cells(cells)
 
 
 def evaluate(
@@ -107,25 +107,39 @@ def evaluate(
     beams: flags.Beams = 1,
     max_tokens: flags.MostTokens = None,
     exclude_input: flags.ExcludeInput = False,
+    pool_size: int | None = None,
     vocab: flags.OtherVocab = None,
     reading: flags.Reading = flags.READING,
     set: flags.Set = None,
     device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
-    """Score text by loss and bits per byte; or rows by exact match, BLEU, hit@10 and NDCG@10."""
+    """Score text by loss and bits per byte; or rows by exact match, BLEU, hit@10 and NDCG@10.
+
+    For a model of functions, DATA is two builds: the queries, then the pool. It gives Recall@k and
+    MRR, beside those of TF-IDF.
+
+    Parameters
+    ----------
+    pool_size
+        For builds: search in random pools of this many functions. By default in all.
+    """
     loaded = lmkiln.load(model, vocab=vocab, device=device)
     search: dict[str, Any] = {
         "beams": beams,
         "max_tokens": max_tokens,
         "exclude_input": exclude_input,
+        "pool_size": pool_size,
     }
     scores = loaded.evaluate(data, set=flags.overrides(set), **search | reading.keywords())
     if json:
         flags.print_json(scores)
         return
     for name, value in scores.items():
-        print(f"{name.replace('_', ' '):<14} {round(value, 4):,}")
+        baseline = scores.get(f"tfidf_{name}")
+        beside = "" if baseline is None else f"TF-IDF {round(baseline, 4)}"
+        if not name.startswith("tfidf_"):
+            print(f"{name.replace('_', ' '):<15} {round(value, 4):<8,} {beside}".rstrip())
 
 
 def export(

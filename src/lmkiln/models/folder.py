@@ -20,6 +20,7 @@ from lmkiln.models.families import config_to_hf
 from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5Config
 from lmkiln.ops.tensor_files import StoredTensor, are_equal, copy_rows, read_tensors, write_tensors
+from lmkiln.vocab.tokenized import TOKENIZER_CONFIG
 from lmkiln.vocab.vocabulary import Framing, Vocabulary
 
 FORMAT = 1
@@ -68,7 +69,10 @@ def save_model(
             write_tensors(draft, views)
         if not (place / CONFIG).exists():  # It comes last: with it, the folder is a model.
             vocabulary.save(place, framing)
-            if framing != "pair":
+            if framing == "pair":  # So that `truncation=True` cuts a function as lmkiln does.
+                limit = {"model_max_length": model.config.context}
+                write_json(place / TOKENIZER_CONFIG, read_json(place / TOKENIZER_CONFIG) | limit)
+            else:
                 write_json(place / "generation_config.json", generation)
             write_json(place / CONFIG, config)
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lmkiln.ops.mixing import Mixing
+
 _BLOCK_VALUES = 2**22
 
 
@@ -49,6 +51,7 @@ class TokenTable(nn.Embedding):
         super().__init__(vocab_size, width, dtype=dtype)
         self.tied = tied
         self.sparse_rows: SparseRows | None = None
+        self.mixing: Mixing | None = None  # Where its rows are trained through shared parts.
 
     def reset_parameters(self) -> None:
         """The model initialises or loads it. Until then it takes no memory."""

@@ -2,15 +2,20 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, Unpack
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
 
 from lmkiln import settings
+from lmkiln.asm.extraction import Extractor
 from lmkiln.errors import UserError
 from lmkiln.infer.config import Sampling, Search
 from lmkiln.infer.decoding import continuation
+from lmkiln.models.bert import Bert
 from lmkiln.models.causal import CausalModel
 from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5
+from lmkiln.pipeline.function_scores import score_functions
+from lmkiln.pipeline.function_vectors import Encoder
 from lmkiln.pipeline.origin import Location, find_model
 from lmkiln.pipeline.predicting import Predictor
 from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, Recipe, read_recipe
@@ -21,7 +26,15 @@ from lmkiln.readers.rows import Rows
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
 from lmkiln.train.config import TrainSettings
+from lmkiln.vocab.instructions import checked
 from lmkiln.vocab.vocabulary import Vocabulary
+
+
+class CodeFlags(TypedDict, total=False):
+    """The keywords of every method that reads binaries."""
+
+    min_instructions: int
+    skip_bad: bool
 
 
 class Generation:
@@ -95,11 +108,19 @@ class LanguageModel:
         beams: int = 1,
         max_tokens: int | None = None,
         exclude_input: bool = False,
+        pool_size: int | None = None,
         set: Mapping[str, Any] | None = None,
         **reading: Unpack[ReadingFlags],
     ) -> dict[str, Any]:
-        """Scores all of `data`, and returns what `lmkiln eval --json` prints."""
+        """Scores all of `data`, and returns what `lmkiln eval --json` prints.
+
+        For a model of functions, `data` is two builds: the queries, then the pool.
+        """
         search, name = Search(beams, max_tokens, None, exclude_input), DEFAULT
+        if pool_size is not None and (pool_size < 2 or not isinstance(self._model, Bert)):
+            raise UserError("--pool-size is for a model of functions, and is 2 or more.")
+        if isinstance(self._model, Bert):
+            name = "uniasm"
         if isinstance(self._model, T5):
             has_rows = reading.keys() & {"input_field", "output_field"}
             name = "seq2seq" if has_rows else self._model.config.objective or "seq2seq"
@@ -107,12 +128,55 @@ class LanguageModel:
         if name == "seq2seq":
             return self._predictor(search).evaluate(Rows(_corpus(data, recipe)))
         if search != Search():
-            raise UserError("--beams, --max-tokens and --exclude-input are for rows, not for text.")
+            raise UserError("--beams, --max-tokens and --exclude-input are for rows, not for this.")
+        if name == "uniasm":
+            encoder = self._encoder(skip_bad=recipe.data.skip_bad)
+            return score_functions(encoder, self._backend, data, pool_size, recipe)
         return score_text(
             self._model, self._vocabulary, self._backend, _corpus(data, recipe), recipe
         )
 
+    def embed(self, data: Data, **reading: Unpack[CodeFlags]) -> Iterator[dict[str, Any]]:
+        """For each function of `data` in turn, what `lmkiln asm embed --json` prints."""
+        return self._encoder(**reading).embed(data)
+
+    def compare(
+        self,
+        first: Data,
+        second: Data,
+        *,
+        name: str | None = None,
+        other_name: str | None = None,
+        **reading: Unpack[CodeFlags],
+    ) -> Iterator[dict[str, Any]]:
+        """For each function of `first` in turn, its nearest in `second` as "match", and "score"."""
+        return self._encoder(**reading).compare(first, second, name, other_name)
+
+    def index(self, data: Data, index: Location, **reading: Unpack[CodeFlags]) -> dict[str, int]:
+        """Adds the functions of `data` to the folder `index`, and returns how many there are."""
+        return self._encoder(**reading).index(data, Path(index).expanduser())
+
+    def search(
+        self,
+        data: Data,
+        index: Location,
+        *,
+        name: str | None = None,
+        top_k: int = 5,
+        **reading: Unpack[CodeFlags],
+    ) -> Iterator[dict[str, Any]]:
+        """For each function of `data` in turn, its nearest in `index` as "top"."""
+        settings.decode(Search, {"top_k": top_k})
+        return self._encoder(**reading).search(data, Path(index).expanduser(), name, top_k)
+
+    def _encoder(self, **reading: Unpack[CodeFlags]) -> Encoder:
+        if not isinstance(self._model, Bert):
+            raise UserError("This is no model of functions. Train one with --recipe similarity.")
+        return Encoder(self._model, checked(self._vocabulary), Extractor(**reading))
+
     def _predictor(self, search: Search) -> Predictor:
+        if isinstance(self._model, Bert):
+            raise UserError("This model gives vectors of functions. Use lmkiln asm embed.")
         if not isinstance(self._model, T5):
             raise UserError("This model continues a text, and has no inputs. Use lmkiln generate.")
         return Predictor(

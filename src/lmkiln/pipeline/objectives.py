@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lmkiln.asm.traits import traits
 from lmkiln.infer.beams import beam_search
 from lmkiln.infer.config import Sampling
 from lmkiln.infer.decoding import continuation
@@ -15,6 +16,7 @@ from lmkiln.models.bert import Bert
 from lmkiln.models.causal import CausalModel
 from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5
+from lmkiln.ops.mixing import Mixing
 from lmkiln.ops.softmax import Sampler
 from lmkiln.pipeline.costs import LONG_ROW
 from lmkiln.pipeline.extents import PairExtent, corruption_of
@@ -89,7 +91,9 @@ def _similarity(plan: Plan, model: Bert, store: TokenStore, ranks: Ranks) -> Obj
         tokens, layout = store.parts[part], (model.config.context, settings.generation)
         assert train.batch_size and tokens.groups is not None
         size = min(train.batch_size, 2 * len(tokens.groups))
-        rows = FunctionRows(tokens, store.vocabulary, *layout, size, seed, limit)
+        rows = FunctionRows(
+            tokens, store.vocabulary, *layout, size, seed, limit, settings.neighbours
+        )
         return FunctionBatches(rows, size, ranks)
 
     task = SimilarityTask(settings.spare_twins)
@@ -151,3 +155,8 @@ def sampler_for(store: TokenStore, rows: int, samples: int) -> Sampler:
         np.add.at(counts, ids[start : start + 2**22], 1)
     counts[store.vocabulary.sentinel_ids] = counts.max()  # The store has none of them.
     return Sampler(counts, samples)
+
+
+def mixing_for(vocabulary: Vocabulary, rows: int) -> Mixing:
+    tokens = [vocabulary.decode([number]) for number in range(len(vocabulary))]
+    return Mixing(map(traits, [*tokens, *(f"<row {n}>" for n in range(len(tokens), rows))]))

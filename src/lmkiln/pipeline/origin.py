@@ -10,6 +10,7 @@ import torch
 from lmkiln import hub
 from lmkiln.errors import UserError
 from lmkiln.models import folder as layout
+from lmkiln.models.bert import BertConfig
 from lmkiln.models.families import build_model, config_from_hf
 from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.models.t5 import T5Config
@@ -51,7 +52,7 @@ class Origin:
         elif names:
             is_t5, own = isinstance(config, T5Config), self.vocabulary
             rows = config.vocab_size if is_t5 and own.kind == "numbers" else None
-            listing = Listing(words_only=is_t5, t5_rows=rows)
+            listing = Listing(words_only=is_t5 or isinstance(config, BertConfig), t5_rows=rows)
             origin = replace(self, vocabulary=load_vocabulary(names_of(names), listing))
             if isinstance(config, T5Config) and rows and "sep" in origin.vocabulary.special:
                 truncation = config.truncation or "keep_last"  # It is the original's.

@@ -92,7 +92,8 @@ class TaskSettings:
     noise: BelowOne = 0.15  # For span: the share of tokens that are cut out,
     span_length: Positive = 3.0  # and the mean length of a cut.
     generation: bool = False  # For similarity: whether a row also writes the function's other form,
-    spare_twins: bool = True  # and whether identical functions are kept from being negatives.
+    spare_twins: bool = True  # whether identical functions are kept from being negatives,
+    neighbours: Count = 1  # and how many functions in the order of their names share a step.
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class TableSettings:
     sparse: bool | None = None
     samples: Count | None = None  # Tokens in a step's softmax, where the tables are sparse.
     type: Literal["fp32", "bf16"] | None = None
+    traits: bool = False  # For similarity: whether instructions share what they have in common.
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,8 @@ def merge(layers: Iterable[Layer]) -> Recipe:
         raise UserError("The budget is unset. Give steps, epochs, tokens or minutes.")
     if recipe.task.name != "seq2seq" and (recipe.data.input_field or recipe.data.output_field):
         raise UserError("--input-field and --output-field are for rows. Pass --recipe seq2seq too.")
+    if recipe.task.name != "similarity" and (recipe.tables.traits or recipe.task.generation):
+        raise UserError("tables.traits and task.generation are for --recipe similarity.")
     if recipe.vocab.separator and "\n" in recipe.vocab.separator:
         raise UserError("--separator: a line end always separates words. Name something else.")
     if recipe.schedule.units == "run" and (recipe.schedule.warmup or 0) > 1:

@@ -17,7 +17,7 @@ from lmkiln.pipeline import overview
 from lmkiln.pipeline.choosing import Wanted
 from lmkiln.pipeline.data import Source, vocabulary_files
 from lmkiln.pipeline.fitting import Job, backend_for, finished_summary, fit, in_planned_precision
-from lmkiln.pipeline.objectives import objective_of, sampler_for
+from lmkiln.pipeline.objectives import mixing_for, objective_of, sampler_for
 from lmkiln.pipeline.origin import Origin, find_model
 from lmkiln.pipeline.planner import Planner
 from lmkiln.pipeline.recipe import Recipe, with_settings
@@ -70,6 +70,8 @@ def train(recipe: Recipe, data: Source, folder: RunFolder, started: float) -> di
         model = build_model(config_from_hf(plan.recipe.model.config or {}, str(folder.config)))
         if plan.recipe.tables.sparse and (samples := plan.recipe.tables.samples):
             make_sparse(model, sampler_for(store, model.config.vocab_size, samples))
+        if plan.recipe.tables.traits:
+            model.embedding.mixing = mixing_for(vocabulary, model.config.vocab_size)
         ranks.first(lambda: _fill(model, start, len(vocabulary)))
         summary = fit(_job(plan, folder, backend, model, store, started))
     if ranks.is_first:

@@ -72,6 +72,7 @@ class FunctionRows:
     batch_size: int  # Even, and at most twice the groups.
     seed: int | None  # None is for scoring: in order, and the same forms each time.
     limit: int = 0  # The most rows to score. They are evenly spaced steps.
+    neighbours: int = 1  # Groups that follow each other are shuffled in runs of so many.
 
     @property
     def _ends(self) -> Numbers:
@@ -105,9 +106,14 @@ class FunctionRows:
             steps, rows = np.divmod(positions, self.batch_size)
             steps = steps * self._steps // (len(self) // self.batch_size)
             return np.asarray((steps * self.batch_size + rows) // 2)
-        epochs, rows = np.divmod(positions, len(self))
-        places = epochs * len(self._ends) + rows // 2
-        return shuffled(places.tolist(), len(self._ends), self.seed)[1]
+        (epochs, rows), count = np.divmod(positions, len(self)), len(self._ends)
+        size = min(self.neighbours, count)
+        runs, (numbers, places) = count // size, np.divmod(rows // 2, size)
+        order = shuffled((epochs * runs + numbers % runs).tolist(), runs, self.seed)[1]
+        cuts = (noise(epochs, self.seed) % np.uint64(count)).astype(
+            np.int64
+        )  # New runs each epoch.
+        return np.asarray((cuts + np.where(numbers < runs, order, runs) * size + places) % count)
 
     def _ids(self, forms: Numbers) -> list[Ids]:
         most = longest_function(self.context, self.generates)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from lmkiln.ops import updates
+from lmkiln.ops.mixing import Mixing
+from lmkiln.ops.tables import TokenTable
 from lmkiln.train.config import OptimizerSettings
 from lmkiln.train.parameters import Weights, output_weights, parameter_kinds
 from lmkiln.train.ranks import Ranks
@@ -33,7 +35,12 @@ def build_optimizers(replica: Replica, settings: OptimizerSettings) -> list[Opti
     dtype = torch.bfloat16 if replica.backend.precision == "bf16" else torch.float32
     adam = RectifiedAdam if settings.name == "radam" else AdamW
     scales: Mapping[Tensor, float] = getattr(replica.model, "update_scales", dict)()
-    heads = output_weights(replica.model)
+    heads, mixed = output_weights(replica.model), list[Optimizer]()
+    for name, table in replica.model.named_modules():
+        if isinstance(table, TokenTable) and table.mixing:
+            mixed.append(MixedAdam(table.weight, table.mixing, replica.ranks, settings))
+            for weights in kinds.values():
+                weights.pop(f"{name}.weight", None)
     row_rates = {
         name: (settings.sparse_head_lr if x.weight in heads else settings.sparse_embedding_lr) or 0
         for name, x in replica.tables.records.items()
@@ -45,6 +52,7 @@ def build_optimizers(replica: Replica, settings: OptimizerSettings) -> list[Opti
         adam(kinds["embedding"], settings.embedding_lr, betas, eps),
         adam(kinds["head"] | kinds["vector"], settings.head_lr, betas, eps),
         RowAdagrad(replica.tables, row_rates, eps, settings.sparse_weight_decay or 0.0),
+        *mixed,
     ]
 
 
@@ -117,6 +125,38 @@ class RectifiedAdam(AdamW):
             torch._foreach_mul_(weights, 1 - lr * decay)
             means = [self.means[name] for name in group]
             torch._foreach_add_(weights, means, alpha=-lr / (1 - first**step))
+
+
+class MixedAdam:
+    """Adam for a table whose rows are mixed from shared parts.
+
+    The mixing is linear, so the parts need not exist: their update is mixed and added to the table.
+    The model keeps a plain table, which is all that is saved and used.
+    """
+
+    def __init__(
+        self, table: Tensor, mixing: Mixing, ranks: Ranks, settings: OptimizerSettings
+    ) -> None:
+        assert settings.embedding_lr and settings.betas
+        self._table, self._mixing, self._ranks = table, mixing, ranks
+        self._change = local(table).new_zeros(mixing.parts, table.size(1))
+        rates = settings.embedding_lr, settings.betas, settings.eps
+        self._adam = AdamW({"parts": self._change}, *rates)
+
+    def step(self, multiplier: float, gradient_scale: float) -> None:
+        assert self._table.grad is not None
+        gradient, rows = local(self._table.grad), range(len(self._table))
+        if is_sharded(self._table):
+            gradient, rows = (
+                self._ranks.join_shares(gradient, len(rows)),
+                self._ranks.share(len(rows)),
+            )
+        self._change.zero_().grad = self._mixing.collect(gradient)
+        self._adam.step(multiplier, gradient_scale)
+        local(self._table).add_(self._mixing.mix(self._change)[rows.start : rows.stop])
+
+    def state(self) -> dict[str, Tensor]:
+        return self._adam.state()
 
 
 class Muon:

@@ -117,9 +117,8 @@ def write_tokenizer(
         )
     inputs = ["input_ids", "attention_mask"]
     if framing == "pair" and {"[CLS]", "[SEP]"} <= set(roles.values()):
-        tokenizer.post_processor = processors.BertProcessing(
-            *((mark, tokenizer.token_to_id(mark)) for mark in ("[SEP]", "[CLS]"))
-        )
+        marks = [(mark, tokenizer.get_vocab()[mark]) for mark in ("[SEP]", "[CLS]")]
+        tokenizer.post_processor = processors.BertProcessing(*marks)
         roles = {**roles, "cls_token": "[CLS]", "sep_token": "[SEP]"}
         inputs.insert(1, "token_type_ids")
     # A text must be able to spell sentinels. Special tokens such as "sep" would then split words.

@@ -1,0 +1,157 @@
+"""An index of function vectors. It grows by parts, each renamed into place when it is whole.
+
+index.json               The format, and a hash of the model that made the vectors.
+part-N-ID/vectors.npy    Unit vectors, as fp32.
+part-N-ID/places.arrow   The file, name and address of each.
+part-N-ID/sources.json   For each file read: its path, a hash, and how many rows it gave.
+
+A file's rows in a later part take the place of those in earlier ones.
+"""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from lmkiln.errors import UserError
+from lmkiln.files import atomic, check_vacant, read_json, write_json
+from lmkiln.terminal import printable
+
+FORMAT = 1
+
+_INDEX = "index.json"
+_PLACES = pa.schema([("file", pa.string()), ("name", pa.string()), ("address", pa.uint64())])
+_BLOCK_SCORES = 2**22
+
+
+class Source(NamedTuple):
+    path: str
+    digest: str
+    rows: int
+
+
+@dataclass
+class _Part:
+    sources: list[Source]
+    vectors: Tensor
+    places: Any
+    replaced: list[slice] = field(default_factory=list)
+
+
+@dataclass
+class Index:
+    folder: Path
+    model: str  # Its hash.
+
+    def __post_init__(self) -> None:
+        if not self.exists:
+            return
+        facts = read_json(self.folder / _INDEX)
+        if facts.get("lmkiln_index") != FORMAT:
+            raise UserError(f"{self.folder}: not an index, or one of a later lmkiln.")
+        if facts.get("model") != self.model:
+            raise UserError(
+                f"{self.folder}: holds the vectors of another model, which cannot be compared with "
+                "this one's. Use that model, or make a new index in another folder."
+            )
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / _INDEX).is_file()
+
+    def check_writable(self) -> None:
+        if not self.exists:
+            check_vacant(self.folder, "an index")
+
+    def sources(self) -> dict[str, Source]:
+        return {source.path: source for part in self._parts for source in part.sources}
+
+    def __len__(self) -> int:
+        return sum(source.rows for source in self.sources().values())
+
+    def add(
+        self, sources: Sequence[Source], places: Sequence[Mapping[str, Any]], vectors: Tensor
+    ) -> None:
+        """The rows are those of each source in turn. No earlier part is read or changed."""
+        if not self.exists:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(self.folder.resolve()) as draft:
+                draft.mkdir()
+                write_json(draft / _INDEX, {"lmkiln_index": FORMAT, "model": self.model})
+        number = max((int(path.name.split("-")[1]) for path in self._folders()), default=0) + 1
+        rows = [{**place, "file": _utf8(place["file"])} for place in places]
+        with atomic(self.folder / f"part-{number:08}-{uuid.uuid4().hex[:8]}") as draft:
+            draft.mkdir()
+            np.save(draft / "vectors.npy", vectors.numpy())
+            with pa.ipc.new_file(draft / "places.arrow", _PLACES) as writer:
+                writer.write_table(pa.Table.from_pylist(rows, _PLACES))
+            write_json(draft / "sources.json", {"sources": sources})
+        vars(self).pop("_parts", None)
+
+    def nearest(self, queries: Tensor, count: int) -> list[list[dict[str, Any]]]:
+        """For each unit vector, the places of the `count` nearest with their cosines, best first."""
+        best, found = queries[:, :0], queries.new_zeros(len(queries), 0, 2, dtype=torch.long)
+        step = max(count, _BLOCK_SCORES // len(queries))
+        for number, part in enumerate(self._parts):
+            for start in range(0, len(part.vectors), step):
+                scores = queries @ part.vectors[start : start + step].T
+                for rows in part.replaced:
+                    scores[:, max(0, rows.start - start) : max(0, rows.stop - start)] = -torch.inf
+                scores, places = scores.topk(min(count, scores.size(1)))
+                new = torch.stack([torch.full_like(places, number), places + start], -1)
+                best, found = torch.cat([best, scores], 1), torch.cat([found, new], 1)
+                best, kept = best.topk(min(count, best.size(1)))
+                found = found.take_along_dim(kept[:, :, None], 1)
+        return [
+            [
+                self._parts[part].places.slice(row, 1).to_pylist()[0] | {"score": min(1.0, score)}
+                for (part, row), score in zip(places, scores, strict=True)
+                if score > -torch.inf
+            ]
+            for places, scores in zip(found.tolist(), best.tolist(), strict=True)
+        ]
+
+    def _folders(self) -> list[Path]:
+        return sorted(self.folder.glob(f"part-{'[0-9]' * 8}-*"))
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        parts, latest = [], dict[str, tuple[_Part, slice]]()
+        for folder in self._folders():
+            parts.append(part := _read_part(folder))
+            start = 0
+            for source in part.sources:
+                if earlier := latest.get(source.path):
+                    earlier[0].replaced.append(earlier[1])
+                latest[source.path] = part, slice(start, start := start + source.rows)
+        return parts
+
+
+def _read_part(folder: Path) -> _Part:
+    """Small parts are read rather than mapped: there may be more of them than open files."""
+    try:
+        sources = [Source(*source) for source in read_json(folder / "sources.json")["sources"]]
+        is_large = (folder / "vectors.npy").stat().st_size > 2**24
+        vectors = np.load(folder / "vectors.npy", "c" if is_large else None)
+        with (pa.memory_map if is_large else pa.OSFile)(str(folder / "places.arrow")) as stream:
+            places = pa.ipc.open_file(stream).read_all()
+        if not len(vectors) == len(places) == sum(source.rows for source in sources):
+            raise ValueError("its files differ in length")
+    except (UserError, OSError, ValueError, KeyError, TypeError, EOFError) as error:
+        raise UserError(
+            f"{folder}: this part of the index is damaged ({error}). "
+            "Remove it, and index its files again."
+        ) from error
+    return _Part(sources, torch.from_numpy(vectors), places)
+
+
+def _utf8(path: str) -> str:
+    """A file's name may hold bytes that are no text."""
+    return path if path.isascii() else printable(path)

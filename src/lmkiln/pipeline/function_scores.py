@@ -1,0 +1,73 @@
+"""Scores a BERT: by finding one build's functions in another, or by its losses on records."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from lmkiln.asm.extraction import holds_code
+from lmkiln.asm.function import Function
+from lmkiln.asm.matching import match
+from lmkiln.errors import UserError
+from lmkiln.infer.retrieval import scores_of, tf_idf
+from lmkiln.pipeline.function_data import functions_of
+from lmkiln.pipeline.function_vectors import Encoder
+from lmkiln.pipeline.recipe import Recipe, with_settings
+from lmkiln.readers.paths import Data, find_files, names_of
+from lmkiln.store.order import shuffled
+from lmkiln.tasks.function_rows import FunctionBatches, FunctionRows
+from lmkiln.tasks.similarity import SCALE, SimilarityTask
+from lmkiln.train.backend import Backend
+from lmkiln.train.replica import Replica
+
+
+def score_functions(
+    encoder: Encoder, backend: Backend, data: Data, pool_size: int | None, recipe: Recipe
+) -> dict[str, Any]:
+    names = names_of(data)
+    if not any(map(holds_code, find_files(names))):
+        return _score_records(encoder, backend, names, recipe)
+    if len(names) != 2:
+        raise UserError("Name two builds, the queries and then the pool: each a file or a folder.")
+    builds = [list(encoder.extractor.functions(name)) for name in names]
+    pairs = [(queries[0], pool[0]) for queries, pool in match(builds)]
+    if len(pairs) < max(2, pool_size or 0):
+        raise UserError(
+            f"{' and '.join(names)} have {len(pairs):,} function(s) of the same name. "
+            + (
+                "Give a smaller --pool-size."
+                if pairs[1:]
+                else "Are they built from one source, with symbols?"
+            )
+        )
+    size, pools = pool_size or len(pairs), []
+    order = shuffled(range(len(pairs)), len(pairs), 0)[1].tolist()
+    for start in range(0, len(pairs) - size + 1, size):
+        queries, pool = zip(*(pairs[n] for n in order[start : start + size]), strict=True)
+        pools.append(_score_pool(encoder, queries, pool))
+    encoder.tell_losses()
+    means = {name: statistics.fmean(pool[name] for pool in pools) for name in pools[0]}
+    return means | {"pool": size, "queries": size * len(pools)}
+
+
+def _score_pool(
+    encoder: Encoder, queries: Sequence[Function], pool: Sequence[Function]
+) -> dict[str, float]:
+    ours = scores_of(encoder.directions(queries), encoder.directions(pool), SCALE)
+    baseline = scores_of(*tf_idf([x.tokens for x in queries], [x.tokens for x in pool]))
+    return ours | {f"tfidf_{name}": value for name, value in baseline.items()}
+
+
+def _score_records(
+    encoder: Encoder, backend: Backend, data: Data, recipe: Recipe
+) -> dict[str, Any]:
+    """As training validates on them."""
+    records = functions_of(data, None, with_settings(recipe, {"data.held_out": 0.0}))
+    tokens, train = records.store(encoder.vocabulary).parts["train"], recipe.train
+    size = min(max(4, (train.batch_size or train.device_batch or 0) // 2 * 2), tokens.documents)
+    layout = encoder.model.config.context, recipe.task.generation
+    rows, task = (
+        FunctionRows(tokens, encoder.vocabulary, *layout, size, None),
+        SimilarityTask(recipe.task.spare_twins),
+    )
+    loss = task.evaluate(Replica(encoder.model, backend), FunctionBatches(rows, size).whole(size))
+    return task.metrics(loss) | {"rows": len(rows)}

@@ -1,0 +1,159 @@
+"""Uses a BERT on functions: their vectors, and the nearest functions in a file or an index."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+from torch.nn import functional as F
+
+from lmkiln.asm.extraction import Extractor, code_files
+from lmkiln.asm.function import Function
+from lmkiln.asm.matching import source_name
+from lmkiln.cache import content_hashes
+from lmkiln.errors import UserError, suggest
+from lmkiln.infer.index import Index, Source
+from lmkiln.models.bert import Bert
+from lmkiln.readers.paths import Data, names_of
+from lmkiln.tasks.function_rows import function_batch, longest_function
+from lmkiln.terminal import say, warn
+from lmkiln.vocab.vocabulary import Vocabulary
+
+_CHUNK, _BATCH_TOKENS = 1024, 4096
+_PART_FUNCTIONS = 2**15  # An index is written this often, so that a stop loses little.
+_MANY_UNKNOWN = 0.1
+
+
+@dataclass
+class Encoder:
+    model: Bert
+    vocabulary: Vocabulary
+    extractor: Extractor
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    def embed(self, data: Data) -> Iterator[dict[str, Any]]:
+        for chunk in _chunks(self.extractor.functions(data)):
+            for function, vector in zip(chunk, self.vectors(chunk).tolist(), strict=True):
+                yield function.place() | {"tokens": function.tokens, "embedding": vector}
+        self.tell_losses()
+
+    def compare(
+        self, first: Data, second: Data, name: str | None, other_name: str | None
+    ) -> Iterator[dict[str, Any]]:
+        queries, pool = self._named(first, name), self._named(second, other_name or name)
+        targets = self.directions(pool)
+        for chunk in _chunks(queries):
+            scores, nearest = (x.tolist() for x in (self.directions(chunk) @ targets.T).max(1))
+            for query, score, number in zip(chunk, scores, nearest, strict=True):
+                yield query.place() | {"match": pool[number].place(), "score": min(1.0, score)}
+        self.tell_losses()
+
+    def index(self, data: Data, folder: Path) -> dict[str, int]:
+        index = Index(folder, self._digest())
+        index.check_writable()
+        known, files = index.sources(), code_files(data)
+        counts, sources, functions = Counter[str](), list[Source](), list[Function]()
+
+        def write() -> None:
+            if functions or any(source.path in known for source in sources):
+                index.add(sources, [x.place() for x in functions], self.directions(functions))
+            sources.clear()
+            functions.clear()
+
+        for path, content in zip(files, content_hashes(files), strict=True):
+            path, digest = path.resolve(), f"{content} {self.extractor.min_instructions}"
+            if (old := known.get(str(path))) and old.digest == digest:
+                counts["unchanged"] += old.rows
+                continue
+            functions += (found := self.extractor.read(path))
+            sources.append(Source(str(path), digest, len(found)))
+            counts.update(added=len(found), replaced=old.rows if old else 0)
+            if len(functions) >= _PART_FUNCTIONS:
+                write()
+                say(f"{counts['added']:,} functions so far.")
+        write()
+        if not counts.total():
+            raise self.extractor.nothing_in(data)
+        self.extractor.tell_losses()
+        self.tell_losses()
+        changes = {key: counts[key] for key in ("added", "replaced", "unchanged")}
+        told = ", ".join(f"{count:,} {key}" for key, count in changes.items() if count)
+        say(f"{folder} has {len(index):,} functions: {told}.")
+        return {"functions": len(index), **changes}
+
+    def search(
+        self, data: Data, folder: Path, name: str | None, count: int
+    ) -> Iterator[dict[str, Any]]:
+        if not (index := Index(folder, self._digest())).exists:
+            raise UserError(f"{folder}: not an index. Make one with lmkiln asm index.")
+        for chunk in _chunks(self._named(data, name)):
+            for query, top in zip(chunk, index.nearest(self.directions(chunk), count), strict=True):
+                yield query.place() | {"top": top}
+        self.tell_losses()
+
+    def directions(self, functions: Sequence[Function]) -> Tensor:
+        return F.normalize(self.vectors(functions))
+
+    @torch.no_grad()
+    def vectors(self, functions: Sequence[Function]) -> Tensor:
+        """[N, W], on the CPU. Functions that the model cannot tell apart get the same bits."""
+        most = longest_function(self.model.config.context, generates=False)
+        numbers, rows = dict[bytes, int](), []
+        for chunk in _chunks(functions):
+            for ids in self.vocabulary.encode_batch([function.text for function in chunk]):
+                ids = ids[:most]
+                rows.append(numbers.setdefault(ids.tobytes(), len(numbers)))
+                unknown = int((ids == self.vocabulary.unknown_id).sum())
+                self._counts.update(tokens=len(ids), unknown=unknown)
+        vectors, device = torch.empty(len(numbers), self.model.config.width), self._device
+        left = sorted(numbers, key=len)
+        while left:
+            size = max(1, _BATCH_TOKENS * 4 // len(left[-1]))
+            taken, left[-size:] = left[-size:], []
+            batch = function_batch(self.vocabulary, [np.frombuffer(x, np.uint32) for x in taken])
+            found, _ = self.model(batch.ids.to(device), batch.segments.to(device), batch.lengths)
+            vectors[[numbers[x] for x in taken]] = found.cpu()
+        return vectors[rows]
+
+    def tell_losses(self) -> None:
+        if (share := self._counts["unknown"] / max(1, self._counts["tokens"])) > _MANY_UNKNOWN:
+            warn(f"{share:.0%} of the tokens are unknown to the model, so its vectors say little.")
+
+    @property
+    def _device(self) -> torch.device:
+        return self.model.pooler.weight.device
+
+    def _named(self, data: Data, name: str | None) -> list[Function]:
+        """`name` may be a symbol, the function that a clone is of, or an address."""
+        functions = list(self.extractor.functions(data))
+        if name is None:
+            return functions
+        address = name.lower().removeprefix("0x").lstrip("0") if name[:2].lower() == "0x" else None
+        found = [x for x in functions if x.name == name or f"{x.address:x}".lstrip("0") == address]
+        if found := found or [x for x in functions if source_name(x.name) == name]:
+            return found
+        advice = suggest(name, {x.name for x in functions})
+        advice = advice if len(advice) < 200 else "lmkiln asm extract lists them."
+        raise UserError(f"{', '.join(names_of(data))}: has no function {name}. {advice}")
+
+    def _digest(self) -> str:
+        """Of all that a vector depends on. An index keeps it, so it must never change."""
+        config, digest = self.model.config, xxhash.xxh3_128()
+        tokens = self.vocabulary.decode(range(len(self.vocabulary)))
+        digest.update(f"{config.context} {config.heads} {config.norm_eps} {tokens}".encode())
+        for name, weight in sorted(self.model.hf_views(self.model.state_dict()).items()):
+            if name.startswith("bert."):
+                digest.update(weight.cpu().contiguous().numpy())
+        return digest.hexdigest()
+
+
+def _chunks(functions: Iterable[Function]) -> Iterator[list[Function]]:
+    reading = iter(functions)
+    while chunk := list(itertools.islice(reading, _CHUNK)):
+        yield chunk
