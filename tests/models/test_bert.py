@@ -17,7 +17,7 @@ def unilm_mask(segments):
 
 
 def logits_of(model, ids, segments):
-    ragged = Ragged(segments.cumsum(1), [ids.size(1)] * len(ids), torch.float32)
+    ragged = Ragged(segments.cumsum(1), [ids.size(1)] * len(ids))
     hidden = model.for_head(model.hidden_states(ids, segments, ragged))
     return model.head(hidden).unflatten(0, ids.shape)
 

@@ -1,16 +1,40 @@
 """Each fast path against its plain formula, in values and in gradients."""
 
 import math
+import os
+import platform
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from lmkiln.ops import attention, hardware, norm, updates
+from lmkiln.ops import attention, building, hardware, native, norm, updates
+from lmkiln.ops.activation import activate
+from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.linear import linear
 from lmkiln.ops.loss import IGNORED, OutputLayer
+from lmkiln.ops.relative import View
 
 # Of the largest value. bf16 keeps 8 bits, and a result passes through a few roundings.
 TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
+
+
+@pytest.fixture(autouse=True, params=["this CPU", "AVX2", "four lanes", "PyTorch"])
+def kernels(request, monkeypatch):
+    """The kernels as other processors would have them, with our matmul on for all."""
+    flags = {"AVX2": "-mno-avx512f", "four lanes": "-mno-avx"}.get(request.param, "")
+    if flags and platform.machine() != "x86_64":
+        pytest.skip("These are flags for x86-64.")
+    usual = not native.obstacle() and native.multiplies(torch.bfloat16)
+    monkeypatch.setenv("LMKILN_KERNEL_FLAGS", flags)
+    monkeypatch.setenv("LMKILN_KERNELS", str(int(request.param != "PyTorch")))
+    monkeypatch.setattr(building, "begin", building.begin.__wrapped__)
+    library = building.load()
+    if isinstance(library, str) and request.param != "PyTorch":
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"There are no kernels: {library}.")
+    monkeypatch.setattr(native, "_library", lambda: library)
+    monkeypatch.setattr(native, "multiplies", lambda x: x == torch.float32 or (usual and not flags))
 
 
 def assert_same(fast, plain, inputs, device, precision="fp32"):
@@ -26,30 +50,131 @@ def assert_same(fast, plain, inputs, device, precision="fp32"):
         assert (a.cpu().double() - b).abs().max() <= TOLERANCE[precision] * b.abs().max()
 
 
-def plain_attention(q, k, v):
-    k, v = (x.repeat_interleave(q.size(1) // k.size(1), dim=1) for x in (k, v))
-    visible = torch.ones(k.size(2), k.size(2)).tril()[-q.size(2) :].bool()
-    return (q @ k.mT / math.sqrt(q.size(3))).where(visible, -torch.inf).softmax(-1) @ v
+def rounded(tensors, precision):
+    return [x.to(hardware.DTYPES[precision]) for x in tensors]
 
 
-@pytest.mark.parametrize("kernel", [attention.fused_attention, attention.explicit_attention])
+def formula(q, k, v, seen, scale, bias=0):
+    """Of attention, for [B, T, H, D]."""
+    k, v = (x.repeat_interleave(q.size(2) // k.size(2), dim=2) for x in (k, v))
+    scores = torch.einsum("bthd,bshd->bhts", q, k) * scale + bias
+    return torch.einsum("bhts,bshd->bthd", scores.where(seen, -torch.inf).softmax(-1), v)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize(("queries", "kv_heads"), [(19, 4), (19, 2), (1, 2), (5, 4)])
-def test_attention(device, kernel, precision, queries, kv_heads):
-    inputs = [torch.randn(2, 4, queries, 8), *torch.randn(2, 2, kv_heads, 19, 8)]
+@pytest.mark.parametrize(
+    ("queries", "keys", "kv_heads", "size", "isolated"),
+    [
+        (19, 19, 4, 8, False),
+        (70, 70, 2, 43, True),
+        (64, 64, 1, 64, False),
+        (1, 19, 2, 8, False),
+        (5, 19, 4, 8, False),
+    ],
+)
+def test_causal_attention(device, precision, queries, keys, kv_heads, size, isolated):
+    inputs = [torch.randn(2, queries, 4, size), *torch.randn(2, 2, keys, kv_heads, size)]
+    places = torch.arange(keys)
+    firsts = (places * (torch.rand(2, keys) < 0.05)).cummax(1).values[:, -queries:] * isolated
+    seen = (places <= places[-queries:, None]) & (places >= firsts[:, None, :, None])
 
     def fast(*qkv):
-        return kernel(*(x.to(hardware.DTYPES[precision]) for x in qkv), 0.0)
+        given = firsts.to(device) if isolated else None
+        return attention.causal_attention(*rounded(qkv, precision), 0.0, given)
 
-    assert_same(fast, plain_attention, inputs, device, precision)
+    assert_same(fast, lambda *qkv: formula(*qkv, seen, size**-0.5), inputs, device, precision)
 
 
-@pytest.mark.parametrize("kernel", [attention.fused_attention, attention.explicit_attention])
-def test_attention_dropout_varies_about_the_plain_result(kernel):
-    q, k, v = torch.randn(3, 1, 1, 6, 4)
-    draws = kernel(*(x.expand(20_000, -1, -1, -1) for x in (q, k, v)), 0.25)
-    assert draws.std(0).min() > 0.01
-    torch.testing.assert_close(draws.mean(0), plain_attention(q, k, v)[0], atol=0.04, rtol=0)
+@pytest.mark.parametrize(("queries", "biased"), [(37, True), (1, True), (50, False)])
+def test_attention_with_a_bias_by_distance(device, queries, biased):
+    inputs = [torch.randn(3, queries, 2, 8), *torch.randn(2, 3, 37, 2, 8), torch.randn(2, 73)]
+    stops, places = torch.tensor([[37], [1], [20]]), torch.arange(37)
+
+    def fast(q, k, v, bias):
+        view = View.of(q.flatten(2), 37, stops.to(device), bias if biased else None)
+        return view.attend(q, k, v, 0.0) + bias.sum()
+
+    def plain(q, k, v, bias):
+        added = bias[:, 36 + places[-queries:, None] - places] if biased else 0
+        return formula(q, k, v, places < stops[:, None, :, None], 1, added) + bias.sum()
+
+    assert_same(fast, plain, inputs, device)
+
+
+def test_attention_dropout_varies_about_the_plain_result_and_has_its_gradient():
+    q, k, v = torch.randn(3, 1, 40, 2, 4)
+    draws = attention.causal_attention(*(x.expand(4000, -1, -1, -1) for x in (q, k, v)), 0.25)
+    assert draws.std(0).median() > 0.05
+    wanted = attention.causal_attention(q, k, v)[0]
+    torch.testing.assert_close(draws.mean(0), wanted, atol=0.07, rtol=0)
+
+    def dropped(*qkv):
+        torch.manual_seed(1)
+        return attention.causal_attention(*qkv, 0.25)
+
+    kept = dropped(q * 0, k, torch.eye(40)[None, :, None].expand(1, 40, 2, 40)[..., :4].clone())
+    assert 0.1 < (kept[0, 4:] == 0).float().mean() < 0.4
+    inputs, direction = [x.requires_grad_() for x in (q, k, v)], torch.randn(q.shape)
+    gradients = torch.autograd.grad((dropped(*inputs) * direction).sum(), inputs)
+    for n, gradient in enumerate(gradients):
+        change = 1e-2 * gradient / gradient.norm()
+        ends = [dropped(*inputs[:n], inputs[n] + x, *inputs[n + 1 :]) for x in (change, -change)]
+        slope = ((ends[0] - ends[1]) * direction).sum() / 2e-2
+        assert slope.item() == pytest.approx(gradient.norm().item(), rel=1e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (24, 64, 32), (37, 51, 43), (600, 290, 801), (1700, 40, 9)], ids=str
+)
+def test_linear(device, precision, sizes):
+    rows, outputs, width = sizes
+
+    def fast(*given):
+        with hardware.autocast(device, precision):
+            return linear(*given)
+
+    inputs = [torch.randn(1, rows, width), torch.randn(outputs, width), torch.randn(outputs)]
+    assert_same(fast, F.linear, inputs, device, precision)
+    with torch.no_grad():
+        few = [inputs[0][:, :3], *inputs[1:]]
+        found = linear(*(x.to(device) for x in few)).cpu()
+        torch.testing.assert_close(found, F.linear(*few), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("curve", "function"),
+    [("silu", F.silu), ("gelu", F.gelu), ("gelu_tanh", torch.nn.GELU("tanh")), ("relu", F.relu)],
+)
+def test_activations(device, precision, gated, curve, function):
+    inputs = [3 * torch.randn(5, 4099), torch.randn(5, 4099)][: 1 + gated]
+
+    def plain(x, other=1):
+        return function(x) * other
+
+    assert_same(
+        lambda *x: activate(curve, *rounded(x, precision)), plain, inputs, device, precision
+    )
+    far = torch.tensor([-1e4, -100, -30, 0, 30, 100, 1e4, torch.nan])
+    torch.testing.assert_close(activate(curve, far), function(far), equal_nan=True)
+
+
+def test_dropout_drops_its_share_anew_each_time_and_the_same_on_the_way_back(device):
+    base, x = torch.ones(2, 300, 1001, device=device).unbind()
+    ways = (
+        dropout,
+        lambda x, share: residual(base, x, share) - 1,
+        lambda x, share: activate("relu", x, None, share),
+    )
+    for way in ways:
+        y, other = (way(x := x.detach().requires_grad_(), 0.2) for _ in range(2))
+        other.sum().backward()
+        assert torch.equal(x.grad, other)
+        assert y.unique().tolist() == [0, 1.25]
+        for first, second in [(y, other), (y[1:], y[:-1]), (y[:, 1:], y[:, :-1])]:
+            assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.04, abs=0.002)
 
 
 class Loss(OutputLayer):
@@ -88,23 +213,45 @@ def test_the_loss_never_holds_the_full_logits():
     assert 0 < largest <= 4 * rows * vocab_size / 8
 
 
-def test_rms_norm(device):
-    def plain(x, weight):
-        return x / (x.square().mean(-1, keepdim=True) + 0.01).sqrt() * weight
-
-    inputs = [torch.randn(2, 5, 3, 16), torch.randn(16)]
-    assert_same(lambda x, weight: norm.rms_norm(x, weight, 0.01), plain, inputs, device)
+def unit(x):
+    return x / (x.square().mean(-1, keepdim=True) + 0.01).sqrt()
 
 
-def test_rotation_is_multiplying_by_a_unit_complex_number(device):
-    angles = 3 * torch.randn(5, 1, 4)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("shape", [(2, 5, 3, 16), (700, 75)], ids=str)
+def test_norms(device, precision, shape):
+    def fast(layer, x, *weights):
+        with hardware.autocast(device, precision):
+            return torch.func.functional_call(
+                layer, dict(zip(["weight", "bias"], weights, strict=False)), x
+            )
 
-    def plain(x):
-        turned = torch.complex(x[..., :4], x[..., 4:]) * torch.exp(1j * angles.double())
+    def centred(x, weight, bias):
+        return unit(x - x.mean(-1, keepdim=True)) * weight + bias
+
+    inputs = [torch.randn(shape) + 3, *torch.randn(2, shape[-1])]
+    assert_same(partial(fast, norm.LayerNorm(shape[-1], 0.01)), centred, inputs, device, precision)
+    rms = partial(fast, norm.RMSNorm(shape[-1], 0.01))
+    assert_same(rms, lambda x, weight: unit(x) * weight, inputs[:2], device, precision)
+
+
+@pytest.mark.parametrize(("rows", "half", "normed"), [(1, 4, False), (2, 20, True), (1, 32, True)])
+def test_rotation_is_multiplying_by_a_unit_complex_number(device, rows, half, normed):
+    angles, layer = 3 * torch.randn(rows, 5, 1, half), norm.RMSNorm(2 * half, 0.01)
+    rotate = norm.Rotation(angles.cos().to(device), angles.sin().to(device))
+    del layer.weight
+
+    def fast(x, weight=None):
+        layer.weight = weight
+        return rotate(x, layer if normed else None)
+
+    def plain(x, weight=None):
+        x = unit(x) * weight if normed else x
+        turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * angles.double())
         return torch.cat([turned.real, turned.imag], dim=-1)
 
-    tables = norm.rotation(angles.to(device))
-    assert_same(lambda x: norm.rotate(x, *tables), plain, [torch.randn(2, 5, 3, 8)], device)
+    inputs = [torch.randn(2, 5, 3, 2 * half), torch.randn(2 * half)]
+    assert_same(fast, plain, inputs[: 1 + normed], device)
 
 
 @pytest.mark.parametrize("shape", [(3, 24, 8), (3, 8, 24), (1, 16, 16)])

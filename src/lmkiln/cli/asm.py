@@ -1,4 +1,4 @@
-"""The subcommands for binaries. Their signatures are the flags and their docstrings are the help."""
+"""The subcommands for binaries. Signatures are the flags and docstrings are the help."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass

@@ -96,7 +96,7 @@ class Index:
         vars(self).pop("_parts", None)
 
     def nearest(self, queries: Tensor, count: int) -> list[list[dict[str, Any]]]:
-        """For each unit vector, the places of the `count` nearest with their cosines, best first."""
+        """For each unit vector, the `count` nearest places with their cosines, best first."""
         best, found = queries[:, :0], queries.new_zeros(len(queries), 0, 2, dtype=torch.long)
         step = max(count, _BLOCK_SCORES // len(queries))
         for number, part in enumerate(self._parts):

@@ -27,7 +27,7 @@ def scores_of(queries: Tensor, pool: Tensor, scale: float | None = None) -> dict
 
 
 def tf_idf(queries: Sequence[list[str]], pool: Sequence[list[str]]) -> tuple[Tensor, Tensor]:
-    """Sparse unit vectors of (1 + ln count) · (1 + ln((1 + N) / (1 + documents with the token)))."""
+    """Sparse unit vectors of (1 + ln count) · (1 + ln((1 + N) / (1 + those with the token)))."""
     numbers: dict[str, int] = {}
     entries = [
         (row, numbers.setdefault(token, len(numbers)), count)

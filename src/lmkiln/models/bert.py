@@ -10,10 +10,13 @@ from torch.nn import functional as F
 
 from lmkiln.errors import UserError
 from lmkiln.models.family import Lengths, ModelConfig, TokenModel
+from lmkiln.ops.activation import activate
 from lmkiln.ops.compilation import Compilable
-from lmkiln.ops.dropout import dropout
+from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.linear import Linear
 from lmkiln.ops.loss import IGNORED
+from lmkiln.ops.norm import LayerNorm
 from lmkiln.ops.ragged import Ragged
 from lmkiln.settings import BelowOne, Count, Positive
 
@@ -83,22 +86,22 @@ class Output(Compilable):
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
-        self.attention_out = nn.Linear(config.width, config.width)
-        self.attention_norm = nn.LayerNorm(config.width, config.norm_eps)
-        self.up = nn.Linear(config.width, config.inner_width)
-        self.down = nn.Linear(config.inner_width, config.width)
-        self.feed_forward_norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.attention_out = Linear(config.width, config.width)
+        self.attention_norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
+        self.up = Linear(config.width, config.inner_width)
+        self.down = Linear(config.inner_width, config.width)
+        self.feed_forward_norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
 
     def forward(self, x: Tensor, attended: Tensor, share: float) -> Tensor:
-        x = self.attention_norm(x + dropout(self.attention_out(attended), share))
-        return self.feed_forward_norm(x + dropout(self.down(F.gelu(self.up(x))), share))
+        x = self.attention_norm(residual(x, self.attention_out(attended), share))
+        return self.feed_forward_norm(residual(x, self.down(activate("gelu", self.up(x))), share))
 
 
 class Block(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.config = config
-        self.query, self.key, self.value = (nn.Linear(config.width, config.width) for _ in range(3))
+        self.query, self.key, self.value = (Linear(config.width, config.width) for _ in range(3))
         self.output = Output(config)
 
     def forward(self, x: Tensor, ragged: Ragged, wanted: Tensor | None) -> Tensor:
@@ -110,7 +113,7 @@ class Block(nn.Module):
             part.unflatten(1, (config.heads, -1))
             for part in (self.query(asking), self.key(low), self.value(low))
         )
-        attended = ragged.attend(q, k, v, config.attention_dropout * self.training)
+        attended = ragged.attend(q, k, v, config.attention_dropout * self.training).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended if firsts_only else attended[wanted]
         return self.output(x, attended, config.hidden_dropout * self.training)
@@ -145,11 +148,11 @@ class Bert(TokenModel):
         super().__init__(config, head_bias=True)
         self.segments = nn.Embedding(2, config.width)
         self.positions = nn.Embedding(config.positions, config.width)
-        self.norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.pooler = nn.Linear(config.width, config.width)
-        self.transform = nn.Linear(config.width, config.width)
-        self.transform_norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.pooler = Linear(config.width, config.width)
+        self.transform = Linear(config.width, config.width)
+        self.transform_norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
 
     def forward(
         self, ids: Tensor, segments: Tensor, lengths: Sequence[int], targets: Tensor | None = None
@@ -158,7 +161,7 @@ class Bert(TokenModel):
 
         The first segment sees all of itself. The second sees the first, and its own past.
         """
-        ragged = Ragged(segments.cumsum(1), lengths, matmul_dtype(self.norm.weight))
+        ragged = Ragged(segments.cumsum(1), lengths)
         if targets is None:
             hidden, loss = self.hidden_states(ids, segments, ragged, ragged.firsts), None
         else:
@@ -169,7 +172,7 @@ class Bert(TokenModel):
                 [len(ids), len(predicting)]
             )
             loss = self.head.loss(self.for_head(rest), targets[predicting])
-        return ragged.in_row_order(self.pooler(hidden).float().tanh()), loss
+        return self.pooler(hidden).float().tanh(), loss
 
     def hidden_states(
         self, ids: Tensor, segments: Tensor, ragged: Ragged, wanted: Tensor | None = None
@@ -182,7 +185,7 @@ class Bert(TokenModel):
         return x
 
     def for_head(self, hidden: Tensor) -> Tensor:
-        return self.transform_norm(F.gelu(self.transform(hidden)).float())
+        return self.transform_norm(activate("gelu", self.transform(hidden)))
 
     def token_tables(self) -> dict[str, Tensor]:
         return super().token_tables() | {"head.bias": self.head.bias}
@@ -198,6 +201,9 @@ class Bert(TokenModel):
                 nn.init.zeros_(weight)
             elif weight.ndim == 2:
                 nn.init.normal_(weight, std=weight.size(1) ** -0.5)
+        if mixing := self.embedding.mixing:
+            parts = self.embedding.weight.std() * torch.randn(mixing.parts, self.config.width)
+            self.embedding.weight.data.copy_(mixing.mix(parts.detach()))
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         views = {}

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,8 +37,28 @@ class CausalConfig(ModelConfig):
         return row.outputs * self.layers * values
 
 
+class Dropouts(NamedTuple):
+    attention: float = 0.0
+    residual: float = 0.0
+    embedding: float = 0.0
+
+
+class Pass(NamedTuple):
+    """What every block of a forward pass is told."""
+
+    firsts: Tensor | None  # [B, T]: where each id's document begins, if they are kept apart.
+    dropouts: Dropouts
+
+
 class CausalModel(TokenModel):
     config: CausalConfig
+
+    def __init__(self, config: CausalConfig) -> None:
+        super().__init__(config)
+        self.dropouts = Dropouts(*(getattr(config, name) for name in config.dropouts))
+
+    def set_dropout(self, share: float) -> None:
+        self.dropouts = Dropouts(share, share, share)
 
     def forward(
         self,
@@ -53,12 +73,12 @@ class CausalModel(TokenModel):
         Without one, [B, T] `begins` may mark ids that begin a document and see nothing before.
         """
         start = cache[0].length if cache else 0
-        places, unseen = torch.arange(start, start + ids.size(1), device=ids.device)[None], None
+        places, firsts = torch.arange(start, start + ids.size(1), device=ids.device)[None], None
         if begins is not None:
             firsts = (places * begins).cummax(1).values  # [B, T]
-            unseen = (places[:, None] < firsts[:, :, None])[:, None]  # [B, 1, T, T]
             places = places - firsts
-        hidden = self.hidden_states(ids, places, unseen, cache or [None] * self.config.layers)
+        given = Pass(firsts, self.dropouts if self.training else Dropouts())
+        hidden = self.hidden_states(ids, places, given, cache or [None] * self.config.layers)
         if targets is not None:
             return self.head.loss(hidden, targets)
         return self.head(hidden[:, -1:] if cache else hidden)
@@ -68,6 +88,6 @@ class CausalModel(TokenModel):
 
     @abstractmethod
     def hidden_states(
-        self, ids: Tensor, places: Tensor, unseen: Tensor | None, cache: Sequence[LayerCache | None]
+        self, ids: Tensor, places: Tensor, given: Pass, cache: Sequence[LayerCache | None]
     ) -> Tensor:
-        """[B, T, W], for ids at [B or 1, T] `places`. `unseen` is as attention takes it."""
+        """[B, T, W], for ids at [B or 1, T] `places`."""

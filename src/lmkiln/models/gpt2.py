@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from lmkiln.errors import UserError
 from lmkiln.models.cache import LayerCache
-from lmkiln.models.causal import CausalConfig, CausalModel
-from lmkiln.ops.activation import gelu
+from lmkiln.models.causal import CausalConfig, CausalModel, Pass
+from lmkiln.ops.activation import Curve, activate
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.compilation import Compilable
+from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.linear import Linear
+from lmkiln.ops.norm import LayerNorm
 from lmkiln.settings import BelowOne, Count, Positive
 
 
@@ -68,27 +71,24 @@ class Block(Compilable):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__()
         self.config = config
-        self.attention_norm = nn.LayerNorm(config.width, config.norm_eps)
-        self.qkv = nn.Linear(config.width, 3 * config.width)
-        self.attention_out = nn.Linear(config.width, config.width)
-        self.feed_forward_norm = nn.LayerNorm(config.width, config.norm_eps)
-        self.up = nn.Linear(config.width, config.inner_width)
-        self.down = nn.Linear(config.inner_width, config.width)
-        self.dropout = nn.Dropout(config.residual_dropout)
+        self.attention_norm = LayerNorm(config.width, config.norm_eps)
+        self.qkv = Linear(config.width, 3 * config.width)
+        self.attention_out = Linear(config.width, config.width)
+        self.feed_forward_norm = LayerNorm(config.width, config.norm_eps)
+        self.up = Linear(config.width, config.inner_width)
+        self.down = Linear(config.inner_width, config.width)
 
-    def forward(self, x: Tensor, unseen: Tensor | None, cache: LayerCache | None) -> Tensor:
-        attended = self.attend(self.attention_norm(x), unseen, cache)
-        x = x + self.dropout(self.attention_out(attended))
-        inner = gelu(self.up(self.feed_forward_norm(x)), exact=self.config.activation == "gelu")
-        return x + self.dropout(self.down(inner))
+    def forward(self, x: Tensor, given: Pass, cache: LayerCache | None) -> Tensor:
+        attended, share = self.attend(self.attention_norm(x), given, cache), given.dropouts.residual
+        x = residual(x, self.attention_out(attended), share)
+        curve: Curve = "gelu" if self.config.activation == "gelu" else "gelu_tanh"
+        return residual(x, self.down(activate(curve, self.up(self.feed_forward_norm(x)))), share)
 
-    def attend(self, x: Tensor, unseen: Tensor | None, cache: LayerCache | None) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (3, self.config.heads, -1))  # [B, T, 3, H, D]
-        q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # [B, H, T, D]
+    def attend(self, x: Tensor, given: Pass, cache: LayerCache | None) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2)  # [B, T, H, D]
         if cache:
             k, v = cache.extend(k, v)
-        dropout = self.config.attention_dropout if self.training else 0.0
-        return causal_attention(q, k, v, dropout, unseen).transpose(1, 2).flatten(2)
+        return causal_attention(q, k, v, given.dropouts.attention, given.firsts).flatten(2)
 
 
 _HF_LAYERS = {
@@ -107,17 +107,16 @@ class GPT2(CausalModel):
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)
         self.positions = nn.Embedding(config.positions, config.width)
-        self.dropout = nn.Dropout(config.embedding_dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.norm = LayerNorm(config.width, config.norm_eps)
 
     def hidden_states(
-        self, ids: Tensor, places: Tensor, unseen: Tensor | None, cache: Sequence[LayerCache | None]
+        self, ids: Tensor, places: Tensor, given: Pass, cache: Sequence[LayerCache | None]
     ) -> Tensor:
         x = self.embedding(ids)  # [B, T, W]
-        x = self.dropout(x + self.positions(places))
+        x = dropout(x + self.positions(places), given.dropouts.embedding)
         for block, layer_cache in zip(self.blocks, cache, strict=True):
-            x = block(x, unseen, layer_cache)
+            x = block(x, given, layer_cache)
         return self.norm(x)
 
     def initialise(self) -> None:

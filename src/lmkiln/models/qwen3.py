@@ -6,15 +6,16 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from lmkiln.errors import UserError
 from lmkiln.models.cache import LayerCache
-from lmkiln.models.causal import CausalConfig, CausalModel
+from lmkiln.models.causal import CausalConfig, CausalModel, Pass
+from lmkiln.ops.activation import activate
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.compilation import Compilable
-from lmkiln.ops.hardware import matmul_dtype
-from lmkiln.ops.norm import RMSNorm, rotate, rotation
+from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.linear import Linear
+from lmkiln.ops.norm import RMSNorm, Rotation
 from lmkiln.ops.tables import fill_normal
 from lmkiln.settings import BelowOne, Count, Positive
 
@@ -79,41 +80,35 @@ class Qwen3Config(CausalConfig):
 class Attention(nn.Module):
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__()
-        self.size, self.dropout = config.head_size, config.attention_dropout
-        self.q_proj = nn.Linear(config.width, config.heads * self.size, bias=False)
-        self.k_proj = nn.Linear(config.width, config.kv_heads * self.size, bias=False)
-        self.v_proj = nn.Linear(config.width, config.kv_heads * self.size, bias=False)
-        self.o_proj = nn.Linear(config.heads * self.size, config.width, bias=False)
-        self.q_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.size = config.head_size
+        self.q_proj = Linear(config.width, config.heads * self.size, bias=False)
+        self.k_proj = Linear(config.width, config.kv_heads * self.size, bias=False)
+        self.v_proj = Linear(config.width, config.kv_heads * self.size, bias=False)
+        self.o_proj = Linear(config.heads * self.size, config.width, bias=False)
+        self.q_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else None
 
-    def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, unseen: Tensor | None, cache: LayerCache | None
-    ) -> Tensor:
-        x = x.to(matmul_dtype(x))  # Once, where autocast would cast it for each layer.
+    def forward(self, x: Tensor, rotate: Rotation, given: Pass, cache: LayerCache | None) -> Tensor:
         q, k, v = (
             layer(x).unflatten(-1, (-1, self.size))  # [B, T, H, D]
             for layer in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q = rotate(self.q_norm(q), cos, sin).to(v.dtype)
-        k = rotate(self.k_norm(k), cos, sin).to(v.dtype)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, D]
+        q, k = rotate(q, self.q_norm), rotate(k, self.k_norm)
         if cache:
             k, v = cache.extend(k, v)
-        attended = causal_attention(q, k, v, self.dropout if self.training else 0.0, unseen)
-        return self.o_proj(attended.transpose(1, 2).flatten(2))
+        attended = causal_attention(q, k, v, given.dropouts.attention, given.firsts)
+        return self.o_proj(attended.flatten(2))
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.width, config.inner_width, bias=False)
-        self.up_proj = nn.Linear(config.width, config.inner_width, bias=False)
-        self.down_proj = nn.Linear(config.inner_width, config.width, bias=False)
+        self.gate_proj = Linear(config.width, config.inner_width, bias=False)
+        self.up_proj = Linear(config.width, config.inner_width, bias=False)
+        self.down_proj = Linear(config.inner_width, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(matmul_dtype(x))
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(activate("silu", self.gate_proj(x), self.up_proj(x)))
 
 
 class Block(Compilable):
@@ -125,13 +120,11 @@ class Block(Compilable):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
         self.mlp = FeedForward(config)
-        self.dropout = nn.Dropout(config.residual_dropout)
 
-    def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, unseen: Tensor | None, cache: LayerCache | None
-    ) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.input_layernorm(x), cos, sin, unseen, cache))
-        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+    def forward(self, x: Tensor, rotate: Rotation, given: Pass, cache: LayerCache | None) -> Tensor:
+        share = given.dropouts.residual
+        x = residual(x, self.self_attn(self.input_layernorm(x), rotate, given, cache), share)
+        return residual(x, self.mlp(self.post_attention_layernorm(x)), share)
 
 
 class Qwen3(CausalModel):
@@ -139,20 +132,19 @@ class Qwen3(CausalModel):
 
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__(config)
-        self.dropout = nn.Dropout(config.embedding_dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 
     def hidden_states(
-        self, ids: Tensor, places: Tensor, unseen: Tensor | None, cache: Sequence[LayerCache | None]
+        self, ids: Tensor, places: Tensor, given: Pass, cache: Sequence[LayerCache | None]
     ) -> Tensor:
         size = self.config.head_size
         rates = 1 / self.config.rope_theta ** (torch.arange(0, size, 2, device=ids.device) / size)
         angles = places[..., None, None] * self.config.rotary_rates(rates)
-        cos, sin = rotation(angles)  # [B or 1, T, 1, D]
-        x = self.dropout(self.embedding(ids))  # [B, T, W]
+        rotate = Rotation(angles.cos(), angles.sin())
+        x = dropout(self.embedding(ids), given.dropouts.embedding)  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
-            x = block(x, cos, sin, unseen, layer_cache)
+            x = block(x, rotate, given, layer_cache)
         return self.norm(x)
 
     def initialise(self) -> None:

@@ -7,20 +7,17 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from lmkiln.models.cache import LayerCache
 from lmkiln.models.family import Lengths, ModelConfig, TokenModel
-from lmkiln.ops.activation import gelu
-from lmkiln.ops.attention import biased_attention
+from lmkiln.ops.activation import activate
 from lmkiln.ops.compilation import Compilable
-from lmkiln.ops.dropout import dropout
-from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.linear import Linear
 from lmkiln.ops.norm import RMSNorm
+from lmkiln.ops.relative import View
 from lmkiln.ops.tables import fill_normal
 from lmkiln.settings import BelowOne, Count, Natural, Positive
-
-_HIDDEN = -1e30  # A bias that no query sees past. It is in the range of bf16.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,21 +104,20 @@ class Memory(NamedTuple):
     """What the decoder sees of the inputs."""
 
     states: Tensor  # [B, S, W]
-    bias: Tensor  # [B, 1, 1, S], which hides the padding.
+    lengths: Tensor  # [B]. The rest of a row is padding.
 
 
 class Attention(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
         self.heads, inner = config.heads, config.heads * config.head_size
-        self.q, self.k, self.v = (nn.Linear(config.width, inner, bias=False) for _ in range(3))
-        self.o = nn.Linear(inner, config.width, bias=False)
+        self.q, self.k, self.v = (Linear(config.width, inner, bias=False) for _ in range(3))
+        self.o = Linear(inner, config.width, bias=False)
 
     def forward(
-        self, x: Tensor, memory: Tensor | None, bias: Tensor, share: float, cache: LayerCache | None
+        self, x: Tensor, memory: Tensor | None, view: View, share: float, cache: LayerCache | None
     ) -> Tensor:
         """Over `memory`, or else over `x` itself."""
-        x = x.to(matmul_dtype(x))
         if cache and cache.length and memory is not None:
             k, v = cache.held()
         else:
@@ -129,26 +125,27 @@ class Attention(nn.Module):
                 self._heads(layer(x if memory is None else memory)) for layer in (self.k, self.v)
             )
             k, v = cache.extend(k, v) if cache else (k, v)
-        attended = biased_attention(self._heads(self.q(x)), k, v, bias, share)
-        return self.o(attended.transpose(1, 2).flatten(2))
+        return self.o(view.attend(self._heads(self.q(x)), k, v, share).flatten(2))
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [B, H, T, D]
+        return x.unflatten(-1, (self.heads, -1))  # [B, T, H, D]
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
-        self.gated = config.activation == "gated-gelu"
-        for name in ("wi_0", "wi_1") if self.gated else ("wi",):
-            self.add_module(name, nn.Linear(config.width, config.inner_width, bias=False))
-        self.wo = nn.Linear(config.inner_width, config.width, bias=False)
+        for name in ("wi_0", "wi_1") if config.activation == "gated-gelu" else ("wi",):
+            self.add_module(name, Linear(config.width, config.inner_width, bias=False))
+        self.wo = Linear(config.inner_width, config.width, bias=False)
 
     def forward(self, x: Tensor, share: float) -> Tensor:
-        x = x.to(matmul_dtype(x))
         first, *more = (layer(x) for layer in self.children() if layer is not self.wo)
-        inner = gelu(first, exact=False) * more[0] if self.gated else F.relu(first)
-        return self.wo(dropout(inner, share))
+        inner = (
+            activate("gelu_tanh", first, more[0], share)
+            if more
+            else activate("relu", first, None, share)
+        )
+        return self.wo(inner)
 
 
 class Block(Compilable):
@@ -164,15 +161,15 @@ class Block(Compilable):
     def forward(
         self,
         x: Tensor,
-        bias: Tensor,
-        memory: Memory | None,
+        own: View,
+        memory: tuple[Tensor, View] | None,
         share: float,
         cache: Sequence[LayerCache | None],
     ) -> Tensor:
-        x = x + dropout(self.attention(self.norms[0](x), None, bias, share, cache[0]), share)
+        x = residual(x, self.attention(self.norms[0](x), None, own, share, cache[0]), share)
         if self.cross_attention and memory:
-            x = x + dropout(self.cross_attention(self.norms[1](x), *memory, share, cache[1]), share)
-        return x + dropout(self.feed_forward(self.norms[-1](x), share), share)
+            x = residual(x, self.cross_attention(self.norms[1](x), *memory, share, cache[1]), share)
+        return residual(x, self.feed_forward(self.norms[-1](x), share), share)
 
 
 class Stack(nn.Module):
@@ -185,32 +182,32 @@ class Stack(nn.Module):
         self.norm = RMSNorm(config.width, config.norm_eps)
 
     def forward(
-        self, x: Tensor, padding: Tensor, memory: Tensor | None, cache: Sequence[LayerCache] | None
+        self, x: Tensor, lengths: Tensor, memory: Tensor | None, cache: Sequence[LayerCache] | None
     ) -> Tensor:
-        """`padding` is the bias that hides that of the inputs."""
-        share = self.share if self.training else 0.0
-        bias = self.position_bias(x.size(1), x.size(1) + (cache[0].length if cache else 0))
-        bias = (bias if self.is_decoder else bias + padding).to(matmul_dtype(x))
-        seen = None if memory is None else Memory(memory, padding.to(bias.dtype))
+        """`lengths` are those of the inputs."""
+        share, queries = self.share if self.training else 0.0, x.size(1)
+        keys = queries + (cache[0].length if cache else 0)
+        stops = torch.arange(keys - queries, keys, device=x.device)[None] + 1
+        stops = stops if self.is_decoder else lengths[:, None]
+        own = View.of(x, keys, stops, self.position_bias(keys))
+        seen = None if memory is None else (memory, View.of(x, memory.size(1), lengths[:, None]))
         x = dropout(x, share)
         for n, block in enumerate(self.blocks):
-            x = block(x, bias, seen, share, cache[2 * n : 2 * n + 2] if cache else (None, None))
+            x = block(x, own, seen, share, cache[2 * n : 2 * n + 2] if cache else (None, None))
         return dropout(self.norm(x), share)
 
-    def position_bias(self, queries: int, keys: int) -> Tensor:
-        """[1, H, queries, keys]. Near places have a bucket each; far ones share, by their log."""
-        ahead = torch.arange(1 - keys, queries, device=self.positions.weight.device)
+    def position_bias(self, length: int) -> Tensor:
+        """[H, 2·length − 1], by how far a key lies behind its query. Near places have a bucket
+        each; far ones share, by their log.
+        """
+        behind = torch.arange(1 - length, length, device=self.positions.weight.device)
         buckets = self.config.buckets // (1 if self.is_decoder else 2)
-        distance, exact = ahead.abs(), buckets // 2
+        distance, exact = behind.abs(), buckets // 2
         far = (distance / exact).log() / math.log(self.config.farthest / exact) * (buckets - exact)
         bucket = torch.where(
             distance < exact, distance, (exact + far.long()).clamp(max=buckets - 1)
         )
-        if self.is_decoder:
-            bias = self.positions(bucket).masked_fill(ahead[:, None] > 0, _HIDDEN)
-        else:
-            bias = self.positions(bucket + buckets * (ahead > 0))
-        return bias.T.unfold(1, keys, 1).flip(1).contiguous()[None]
+        return self.positions(bucket if self.is_decoder else bucket + buckets * (behind < 0)).T
 
 
 class T5(TokenModel):
@@ -230,15 +227,14 @@ class T5(TokenModel):
         return self.head(hidden) if targets is None else self.head.loss(hidden, targets)
 
     def encode(self, inputs: Tensor, real: Tensor) -> Memory:
-        padding = torch.where(real, 0.0, _HIDDEN)[:, None, None]
-        states = self.encoder(self.embedding(inputs), padding, None, None)
-        return Memory(states.to(matmul_dtype(states)), padding)
+        lengths = real.sum(1)
+        return Memory(self.encoder(self.embedding(inputs), lengths, None, None), lengths)
 
     def decode(
         self, outputs: Tensor, memory: Memory, cache: Sequence[LayerCache] | None = None
     ) -> Tensor:
         """[B, T, W], for the head. With a `cache`, the outputs continue those in it."""
-        hidden = self.decoder(self.embedding(outputs), memory.bias, memory.states, cache)
+        hidden = self.decoder(self.embedding(outputs), memory.lengths, memory.states, cache)
         return hidden * self.config.width**-0.5 if self.config.scaled else hidden
 
     def new_cache(self, inputs: int, outputs: int) -> list[LayerCache]:

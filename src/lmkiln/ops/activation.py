@@ -1,17 +1,45 @@
-"""Activation functions."""
+"""Activation functions, with their gate and their dropout in the same pass."""
 
-import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.ops import native
 
-def gelu(x: Tensor, exact: bool) -> Tensor:
-    """By the error function, or else by GPT-2's approximation with tanh."""
-    if not exact and x.device.type == "cpu" and torch.compiler.is_compiling():
-        # (1 + tanh u) / 2 is sigmoid 2u, and the CPU's vector exp is far quicker than its tanh.
-        wide = x.float()
-        u = math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide)
-        return (wide * torch.sigmoid(2 * u)).to(x.dtype)
-    return F.gelu(x, approximate="none" if exact else "tanh")
+Curve = Literal["silu", "gelu_tanh", "gelu", "relu"]
+
+_PLAIN: dict[Curve, Callable[[Tensor], Tensor]] = {  # In the kernel's order.
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+}
+
+
+def activate(curve: Curve, x: Tensor, other: Tensor | None = None, share: float = 0.0) -> Tensor:
+    """dropout(curve(x) · other). Both have one shape."""
+    if native.takes(x):
+        other = other if other is None else other.contiguous()
+        return _Activation.apply(x.contiguous(), other, list(_PLAIN).index(curve), share)
+    y = _PLAIN[curve](x) if other is None else _PLAIN[curve](x) * other
+    return F.dropout(y, share) if share else y
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, other: Tensor | None, curve: int, share: float) -> Tensor:
+        ctx.save_for_backward(x, other)
+        ctx.settings, y = (x.numel(), curve, native.dropout_draw(share)), torch.empty_like(x)
+        native.call("activation", x, other, y, None, None, None, ctx.settings)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = tuple(ctx.saved_tensors)
+        own = tuple(x if x is None else torch.empty_like(x) for x in inputs)
+        native.call("activation", inputs, None, gradients[0].contiguous(), own, ctx.settings)
+        return *own, None, None

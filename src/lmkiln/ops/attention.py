@@ -1,72 +1,142 @@
 """Attention, by the kernel that suits the device and the type."""
 
+import functools
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lmkiln.ops.dropout import dropout as drop
+from lmkiln.ops import native
 
 _LONGEST_EXPLICIT = 1024  # The explicit form keeps every score, so its memory is quadratic.
+_BIAS_MARGIN = 32  # The kernel reads whole blocks of queries and keys.
+
+
+class Sight(NamedTuple):
+    """For rows that are laid end to end, the keys that each query sees. All are int32."""
+
+    query_ends: Tensor  # [B + 1]: a 0, then where each row's queries end.
+    key_ends: Tensor
+    firsts: Tensor  # [N]: a query's first key, counted within its row,
+    stops: Tensor  # and the one after its last.
+
+    @classmethod
+    def of_batch(cls, keys: int, firsts: Tensor, stops: Tensor) -> "Sight":
+        """For [B, T] queries. One of `firsts` and `stops` may broadcast."""
+        firsts, stops = (x.int().contiguous() for x in torch.broadcast_tensors(firsts, stops))
+        rows = torch.arange(len(stops) + 1, dtype=torch.int32)
+        return cls(rows * stops.size(1), rows * keys, firsts.flatten(), stops.flatten())
 
 
 def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, unseen: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, firsts: Tensor | None = None
 ) -> Tensor:
-    """[B, H, T, D] queries, which are the last T of the [B, H/G, S, D] keys and values.
+    """[B, T, H, D] queries, which are the last T of the [B, S, H/G, D] keys and values.
 
-    [B, 1, T, S] `unseen` is true where a query must not see an earlier key.
+    A query sees no key before its place in [B, T] `firsts`.
     """
-    # The CPU's fused kernel is the quicker in fp32. It makes poor use of bf16, and has no dropout.
-    explicit = q.device.type == "cpu" and (q.dtype != torch.float32 or dropout > 0)
-    if explicit and k.size(2) <= _LONGEST_EXPLICIT:
-        return explicit_attention(q, k, v, dropout, unseen)
-    return fused_attention(q, k, v, dropout, unseen)
+    rows, queries, keys = len(q), q.size(1), k.size(1)
+    if queries == keys and native.takes(q):
+        sight = _causal(rows, keys)
+        sight = sight if firsts is None else sight._replace(firsts=firsts.int().flatten())
+        laid = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        return ranged_attention(*laid, sight, q.size(-1) ** -0.5, dropout).view(q.shape)
+    mask = None
+    if firsts is not None or 1 < queries < keys:
+        places = torch.arange(keys, device=q.device)
+        mask = places <= places[-queries:, None]
+        mask = mask if firsts is None else mask & (places >= firsts[:, None, :, None])
+    return plain_attention(q, k, v, mask, q.size(-1) ** -0.5, dropout, mask is None and queries > 1)
 
 
-def fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, unseen: Tensor | None = None
+def plain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    dropout: float,
+    is_causal: bool = False,
 ) -> Tensor:
-    queries, keys = q.size(2), k.size(2)
-    masked = unseen is not None or 1 < queries < keys
-    return F.scaled_dot_product_attention(
-        q,
-        k,
-        v,
-        attn_mask=~_hidden(q, k, unseen) if masked else None,
-        dropout_p=dropout,
-        is_causal=queries == keys and not masked,
-        enable_gqa=q.size(1) != k.size(1),
-    )
+    """For [B, T, H, D], by PyTorch. `mask` is true where a key is seen, or is a bias."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    is_grouped = q.size(1) != k.size(1)
+    # The CPU's fused kernel makes poor use of bf16, and has no dropout and no gradient for a mask.
+    is_slow = q.dtype != torch.float32 or dropout or (mask is not None and mask.requires_grad)
+    if not (q.is_cpu and is_slow and k.size(2) <= _LONGEST_EXPLICIT):
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": is_grouped}
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal, **options
+        ).transpose(1, 2)
+    if is_grouped:
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    if is_causal:
+        mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = q.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)
+    scores = (q * scale) @ k.contiguous().mT  # [B, H, T, S]
+    scores = scores if mask is None else scores + mask
+    return (F.dropout(scores.softmax(-1), dropout) @ v).transpose(1, 2)
 
 
-def explicit_attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, unseen: Tensor | None = None
+def ranged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sight: Sight,
+    scale: float,
+    dropout: float,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """Two batched matmuls around a softmax, which compilation turns into one pass."""
-    if (group := q.size(1) // k.size(1)) > 1:
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    hidden = _hidden(q, k, unseen)
-    mask = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-    scores = (q * q.size(-1) ** -0.5) @ k.contiguous().mT + mask  # [B, H, T, S]
-    return F.dropout(scores.softmax(-1), dropout) @ v
+    """For [N, H, D], where `native.takes` them. Memory is linear in the length of a row.
+
+    [H, 2·L − 1] `bias` is added to the scores, by L − 1 + query − key, for rows of up to L.
+    """
+    if bias is not None:
+        bias = F.pad(bias.float(), (_BIAS_MARGIN + 1, _BIAS_MARGIN)).contiguous()
+    q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
+    return _Attention.apply(q, k, v, bias, sight, float(scale), dropout)
 
 
-def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> Tensor:
-    """softmax(q·kᵀ + bias)·v, as in T5. The CPU's fused kernel has no gradient for a bias."""
-    if q.device.type == "cpu":
-        return drop((q @ k.mT + bias).softmax(-1), dropout) @ v
-    return F.scaled_dot_product_attention(q, k, v, bias.clamp(min=-3e4), dropout, scale=1.0)
+@functools.lru_cache(maxsize=8)
+def _causal(rows: int, length: int) -> Sight:
+    return Sight.of_batch(length, torch.zeros(rows, 1), torch.arange(1, length + 1)[None])
 
 
-def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> Tensor:
-    """softmax(q·kᵀ / √D + bias)·v, for a constant bias."""
-    if q.device.type == "cpu" and (q.dtype != torch.float32 or dropout):
-        return biased_attention(q * q.size(-1) ** -0.5, k.contiguous(), v, bias, dropout)
-    return F.scaled_dot_product_attention(q, k, v, bias, dropout)
+def _run(name: str, tensors: list[Any], totals: Tensor, biases: tuple[Any, Any], ctx: Any) -> None:
+    heads = tuple((None, 0, 0) if x is None else (x, *x.stride()[:2]) for x in tensors)
+    (q, k), reach = tensors[:2], 0 if biases[0] is None else biases[0].size(1) // 2
+    sizes = len(ctx.sight.query_ends) - 1, q.size(1), k.size(1), q.size(2), reach
+    places = tuple(x.data_ptr() for x in ctx.sight)
+    native.call(name, heads, totals, places, biases, sizes, ctx.scale, ctx.draw)
 
 
-def _hidden(q: Tensor, k: Tensor, unseen: Tensor | None) -> Tensor:
-    """[..., T, S]: true where the key comes after the query, or is `unseen`."""
-    places = torch.arange(k.size(2), device=q.device)
-    future = places > places[-q.size(2) :, None]
-    return future if unseen is None else future | unseen
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        sight: Sight,
+        scale: float,
+        dropout: float,
+    ) -> Tensor:
+        ctx.sight, ctx.scale, ctx.draw = sight, scale, native.dropout_draw(dropout)
+        out, totals = q.new_empty(q.shape), q.new_empty(q.size(1), len(q), dtype=torch.float32)
+        _run("attention_forward", [q, k, v, out, *[None] * 4], totals, (bias, None), ctx)
+        ctx.save_for_backward(q, k, v, out, totals, bias)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        *given, totals, bias = ctx.saved_tensors
+        own = [x.new_empty(x.shape) for x in given[:3]]
+        by_row = (
+            bias if bias is None else bias.new_zeros(len(ctx.sight.query_ends) - 1, *bias.shape)
+        )
+        tensors = [*given, gradients[0].contiguous(), *own]
+        _run("attention_backward", tensors, totals, (bias, by_row), ctx)
+        return *own, None if by_row is None else by_row.sum(0), None, None, None

@@ -1,22 +1,41 @@
-"""Dropout. The plain formula is `F.dropout`."""
+"""Dropout, alone or on a residual branch. The plain formula is `base + F.dropout(x, share)`."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.ops import native
+
 
 def dropout(x: Tensor, share: float) -> Tensor:
-    """On a CPU, drawing the numbers is most of the work, so each draw decides four values.
-
-    There `share` is rounded to a multiple of 1/65,536.
-    """
-    if not share or x.device.type != "cpu":
-        return F.dropout(x, share) if share else x
-    dropped = min(round(share * 2**16), 2**16 - 1)
-    bits = _random_shorts(x.numel()).view(x.shape)
-    return x * ((bits >= dropped - 2**15).to(x.dtype) * (2**16 / (2**16 - dropped)))
+    if not share:
+        return x
+    return _Residual.apply(None, x, share) if native.takes(x) else F.dropout(x, share)
 
 
-def _random_shorts(count: int) -> Tensor:
-    longs = torch.randint(-(2**63), 2**63 - 1, ((count + 3) // 4,))
-    return longs.view(torch.int16)[:count]
+def residual(base: Tensor, x: Tensor, share: float) -> Tensor:
+    """Both have one shape. The sum has the type of `base`."""
+    return _Residual.apply(base, x, share) if native.takes(base, x) else base + dropout(x, share)
+
+
+def _summed(base: Tensor | None, x: Tensor, dtype: torch.dtype, draw: tuple[float, int]) -> Tensor:
+    out, base = x.new_empty(x.shape, dtype=dtype), base if base is None else base.contiguous()
+    native.call("residual", base, x.contiguous(), out, x.numel(), draw)
+    return out
+
+
+class _Residual(torch.autograd.Function):
+    """The mask is a hash of each value's place, so it is made again rather than kept."""
+
+    @staticmethod
+    def forward(ctx: Any, base: Tensor | None, x: Tensor, share: float) -> Tensor:
+        ctx.draw, ctx.dtype = native.dropout_draw(share), x.dtype
+        return _summed(base, x, (x if base is None else base).dtype, ctx.draw)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), is_same = gradients, not ctx.draw[0] and gradients[0].dtype == ctx.dtype
+        own = gradient if is_same else _summed(None, gradient, ctx.dtype, ctx.draw)
+        return gradient if ctx.needs_input_grad[0] else None, own, None

@@ -6,11 +6,12 @@ The plain formula is `F.cross_entropy(hidden @ weight.T, targets, reduction="sum
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
+from lmkiln.ops import native
 from lmkiln.ops.compilation import Compilable
 from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.linear import Linear, column_sums, product
 from lmkiln.ops.softmax import Sample, Sampler, exact_losses, logit_blocks, sampled_losses
 from lmkiln.ops.tables import SparseRows
 
@@ -21,7 +22,7 @@ _CACHED_LOGITS = 2**18  # So many stay in the cores' own caches from one pass to
 _FEWEST_ROWS = 512  # With fewer, adding each chunk's weight gradient rivals the matmuls.
 
 
-class OutputLayer(nn.Linear):
+class OutputLayer(Linear):
     def __init__(
         self, width: int, vocab_size: int, dtype: torch.dtype | None = None, bias: bool = False
     ) -> None:
@@ -32,9 +33,6 @@ class OutputLayer(nn.Linear):
         self.sparse_rows: SparseRows | None = None
         self.sampler: Sampler | None = None
         self.sample: Sample | None = None
-
-    def reset_parameters(self) -> None:
-        """The model initialises or loads it. Until then it takes no memory."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.weight.dtype == torch.float32:
@@ -62,29 +60,33 @@ class OutputLayer(nn.Linear):
 
 class _SoftmaxLoss(Compilable):
     def forward(self, logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
-        """The summed loss of [N, V] logits. With `gradient`, they are overwritten with theirs.
-
-        The gradient of an ignored row is left for the caller to drop, from a narrower matrix.
-        """
-        wanted = targets.clamp(min=0)[:, None]
+        """The summed loss of [N, V] logits. With `gradient`, they are overwritten with theirs."""
+        if native.takes(logits):
+            losses, targets = (
+                logits.new_empty(len(logits), dtype=torch.float32),
+                targets.contiguous(),
+            )
+            native.call("softmax_loss", logits, losses, targets.data_ptr(), *logits.shape, gradient)
+            return losses.sum()
+        wanted, real = targets.clamp(min=0)[:, None], (targets != IGNORED)[:, None]
         if torch.compiler.is_compiling():  # Fuses into one pass over each row.
             log_total = logits.float().logsumexp(-1, keepdim=True)
             losses = log_total - logits.gather(1, wanted)
             if gradient:
                 is_target = torch.arange(logits.size(1), device=logits.device) == wanted
-                logits.copy_((logits - log_total).exp() - is_target.float())
+                logits.copy_(((logits - log_total).exp() - is_target.float()) * real)
         else:
             on_cpu, parts = logits.device.type == "cpu", []
             rows = max(8, _CACHED_LOGITS // logits.size(1)) if on_cpu else len(logits)
-            for block, own in zip(logits.split(rows), wanted.split(rows), strict=True):
+            for block, own, counts in zip(
+                *(x.split(rows) for x in (logits, wanted, real)), strict=True
+            ):
                 log_p = block.log_softmax(-1, dtype=torch.float32)
                 parts.append(log_p.gather(1, own))
                 if gradient:
-                    block.copy_(log_p.exp_())
+                    block.copy_(log_p.exp_().scatter_(1, own, parts[-1].expm1()).mul_(counts))
             losses = -torch.cat(parts)
-            if gradient:
-                logits.scatter_(1, wanted, (-losses).expm1().to(logits.dtype))
-        return (losses[:, 0] * (targets != IGNORED)).sum()
+        return (losses * real).sum()
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -101,28 +103,21 @@ class _ChunkedLoss(torch.autograd.Function):
         softmax: _SoftmaxLoss,
         gradient: bool,
     ) -> Tensor:
-        dtype = matmul_dtype(hidden)
-        table = weight.to(dtype)  # [V, W]
-        total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads, weight_grad = [], None
+        dtype, total = matmul_dtype(hidden), hidden.new_zeros((), dtype=torch.float32)
+        converts_itself = native.takes(hidden, weight) and native.multiplies(dtype)
+        table = weight if converts_itself else weight.to(dtype)  # [V, W]
+        hidden_grad, weight_grad = hidden.new_empty(hidden.shape), weight.new_empty(weight.shape)
         bias_grad = None if bias is None else torch.zeros_like(bias)
-        for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
-            logits = F.linear(rows, table, None if bias is None else bias.to(dtype))
+        parts = (x.chunk(chunks) for x in (hidden.to(dtype), targets, hidden_grad))
+        for number, (rows, wanted, rows_grad) in enumerate(zip(*parts, strict=True)):
+            logits = product(rows, table.T, dtype, rows.new_empty(len(rows), len(table)), bias)
             total += softmax(logits, wanted, gradient)
-            if not gradient:
-                continue
-            counted = (wanted != IGNORED)[:, None]
-            hidden_grads.append((logits @ table) * counted)
-            if bias_grad is not None:
-                bias_grad += (counted.T.to(dtype) @ logits)[0]
-            if weight_grad is None:
-                weight_grad = (logits.T @ (rows * counted)).to(weight.dtype)
-            elif dtype == weight.dtype:
-                weight_grad.addmm_(logits.T, rows * counted)
-            else:
-                weight_grad += logits.T @ (rows * counted)
-        if gradient:
-            ctx.gradients = torch.cat(hidden_grads).to(hidden.dtype), weight_grad, bias_grad
+            if gradient:
+                product(logits, table, dtype, rows_grad)
+                product(logits.T, rows, dtype, weight_grad, adds=number > 0)
+            if gradient and bias_grad is not None:
+                bias_grad += column_sums(logits)
+        ctx.gradients = (hidden_grad, weight_grad, bias_grad) if gradient else None
         return total
 
     @staticmethod

@@ -1,80 +1,96 @@
-"""RMSNorm and rotary positions.
+"""LayerNorm, RMSNorm and rotary positions."""
 
-Compilation fuses the plain formulas. Uncompiled on a CPU, each operation in them is a pass over
-memory and autograd triples their number, so the same functions are written here in fewer passes.
-"""
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lmkiln.ops import native
+from lmkiln.ops.hardware import matmul_dtype
+
+_BLOCK_VALUES, _MOST_BLOCKS = (
+    2**14,
+    64,
+)  # Each block of rows has its own sums, so their order is fixed.
+
+
+class Rotation(NamedTuple):
+    """Turns each pair (x[i], x[i + D/2]) of [B, T, H, D] by its angle."""
+
+    cos: Tensor  # [B or 1, T, 1, D/2]
+    sin: Tensor
+
+    def __call__(self, x: Tensor, norm: "RMSNorm | None" = None) -> Tensor:
+        """After the `norm`. The type stays."""
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+        if native.takes(x):
+            return _Norm.apply(x.contiguous(), weight, None, eps, x.dtype, self)
+        first, second = (norm.plain(x) if norm else x).chunk(2, -1)
+        turned = first * self.cos - second * self.sin, second * self.cos + first * self.sin
+        return torch.cat(turned, -1).to(x.dtype)
+
 
 class RMSNorm(nn.Module):
+    """Its output has the type of the matmul that follows."""
+
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        dtype = matmul_dtype(self.weight)
+        if native.takes(x, self.weight):
+            return _Norm.apply(x.contiguous(), self.weight, None, self.eps, dtype, None)
+        return self.plain(x).to(dtype)
+
+    def plain(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.to(self.weight.dtype), x.shape[-1:], eps=self.eps) * self.weight
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x / √(mean(x²) + eps) · weight, over the last dimension, in the type of `weight`."""
-    x = x.to(weight.dtype)
-    if x.device.type != "cpu" or torch.compiler.is_compiling():
-        return F.rms_norm(x, x.shape[-1:], eps=eps) * weight
-    return _RMSNorm.apply(x, weight, eps)
+class LayerNorm(nn.LayerNorm):
+    """So has this one, unless it `is_residual`: then it keeps its precision."""
+
+    def __init__(self, size: int, eps: float, is_residual: bool = False) -> None:
+        super().__init__(size, eps)
+        self.is_residual = is_residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = self.weight.dtype if self.is_residual else matmul_dtype(self.weight)
+        if native.takes(x, self.weight):
+            return _Norm.apply(x.contiguous(), self.weight, self.bias, self.eps, dtype, None)
+        return super().forward(x.to(self.weight.dtype)).to(dtype)
 
 
-class _RMSNorm(torch.autograd.Function):
+def _layout(x: Tensor, eps: float, rotation: Rotation | None) -> tuple[Any, ...]:
+    """The fields that end a Norm struct."""
+    width, blocks = x.size(-1), min(_MOST_BLOCKS, 1 + x.numel() // _BLOCK_VALUES)
+    places = (x.size(-2), 2 * rotation.cos.numel() // width) if rotation else (1, 1)
+    return tuple(rotation or (None, None)), x.numel() // width, width, blocks, places, float(eps)
+
+
+class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = length.square_().div_(x.size(-1)).add_(eps).rsqrt_()
-        unit = x * scale
-        ctx.save_for_backward(unit, scale, weight)
-        return unit * weight
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        unit, scale, weight = ctx.saved_tensors
-        weight_grad = (gradients[0] * unit).sum_to_size(weight.shape)
-        unit_grad = gradients[0] * weight
-        along = torch.linalg.vecdot(unit_grad, unit)[..., None]
-        return (
-            unit_grad.addcmul_(unit, along, value=-1 / unit.size(-1)).mul_(scale),
-            weight_grad,
-            None,
-        )
-
-
-def rotation(angles: Tensor) -> tuple[Tensor, Tensor]:
-    """The two [..., D] tables that `rotate` takes, for [..., D/2] angles."""
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns each pair (x[i], x[i + D/2]) of [..., D] by its angle."""
-    if torch.compiler.is_compiling():
-        return x * cos + _swap_halves(x) * sin
-    return _Rotate.apply(x, cos, sin)
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return (x * cos).addcmul_(_swap_halves(x), sin)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        dtype: torch.dtype,
+        rotation: Rotation | None,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        ctx.layout, y = _layout(x, eps, rotation), torch.empty_like(x, dtype=dtype)
+        native.call("norm_forward", x, weight, bias, y, None, None, None, ctx.layout)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return (gradients[0] * cos).addcmul_(_swap_halves(gradients[0]), sin, value=-1), None, None
-
-
-def _swap_halves(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, bias), (_, _, width, blocks, *_) = ctx.saved_tensors, ctx.layout
+        x_grad, sums = torch.empty_like(x), x.new_empty(blocks, 2, width, dtype=torch.float32)
+        given = x, weight, bias, None, gradients[0].contiguous()
+        native.call("norm_backward", given, x_grad, sums, ctx.layout)
+        totals = (x if x is None else sums[:, n].sum(0) for n, x in enumerate([weight, bias]))
+        return x_grad, *totals, None, None, None

@@ -1,61 +1,56 @@
-"""Rows of unequal length, laid end to end so that next to no padding is computed."""
+"""Rows of unequal length, laid end to end so that no padding is computed outside attention."""
 
-import itertools
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from lmkiln.ops.attention import masked_attention
-
-_HIDDEN = -3e4  # A bias that no query sees past. It is in the range of fp16.
+from lmkiln.ops import native
+from lmkiln.ops.attention import Sight, plain_attention, ranged_attention
 
 
 class Ragged:
-    """Rows of like length form a group, and are padded only to its length. The N places of all
-    groups follow each other. Attention goes group by group, and all else over [N, ...] at once.
-    """
+    """The N real places of [B, L] rows, in order."""
 
-    def __init__(self, levels: Tensor, lengths: Sequence[int], dtype: torch.dtype) -> None:
-        """A query sees those keys of its row whose [B, L] `levels` are at most its own."""
-        device, widest = levels.device, levels.size(1)
-        unit = 16 if device.type == "cpu" else 64  # A GPU gains more from fewer kernels.
-        padded = [min(widest, -(-length // unit) * unit) for length in lengths]
-        order = sorted(range(len(lengths)), key=padded.__getitem__)
-        groups = itertools.groupby(order, padded.__getitem__)
-        self._shapes = [(len(list(rows)), length) for length, rows in groups]
-        self._order = torch.tensor(order).to(device)
-        sizes = torch.tensor(sorted(padded))
-        starts = sizes.cumsum(0) - sizes
-        self.firsts = starts.to(device)  # [B]: where each row begins, in the groups' order.
-        self.rows = torch.tensor(order).repeat_interleave(sizes).to(device)  # [N]
-        self.places = (torch.arange(len(self.rows)) - starts.repeat_interleave(sizes)).to(device)
-        is_padding = self.places >= torch.tensor(lengths).to(device)[self.rows]
-        self._biases = [
-            torch.where(x[:, None, None, :] > x[:, None, :, None], _HIDDEN, 0.0).to(dtype)
-            for x in self._grouped(self.take(levels).masked_fill(is_padding, widest + 1))
-        ]
+    def __init__(self, levels: Tensor, lengths: Sequence[int]) -> None:
+        """A query sees its row's keys up to its own level. The [B, L] `levels` never fall."""
+        sizes, device = torch.tensor(lengths), levels.device
+        self._ends = F.pad(sizes.cumsum(0), (1, 0))
+        rows = torch.arange(len(sizes)).repeat_interleave(sizes)
+        places = torch.arange(len(rows)) - self._ends[rows]
+        self.rows, self.places, self.firsts = (
+            x.to(device) for x in (rows, places, self._ends[:-1])
+        )
+        self._stops = torch.searchsorted(levels, levels, right=True).minimum(
+            sizes.to(device)[:, None]
+        )
 
     def take(self, values: Tensor) -> Tensor:
         """[B, L] as [N]."""
         return values[self.rows, self.places]
 
-    def in_row_order(self, values: Tensor) -> Tensor:
-        """For [B, ...] values in the order of `firsts`."""
-        return values[self._order.argsort()]
-
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         """For [N, H, D] keys and values. The queries are of all places, or of the `firsts`."""
-        shapes = self._shapes if len(q) == len(k) else [(rows, 1) for rows, _ in self._shapes]
-        groups = self._grouped(q, shapes), self._grouped(k), self._grouped(v)
-        attended = []
-        for *parts, bias in zip(*groups, self._biases, strict=True):
-            q, k, v = (x.transpose(1, 2) for x in parts)  # [rows, H, length, D]
-            mixed = masked_attention(q, k, v, bias[:, :, : q.size(2)], dropout)
-            attended.append(mixed.transpose(1, 2).flatten(2).flatten(0, 1))
-        return torch.cat(attended)
+        scale, are_all = q.size(-1) ** -0.5, len(q) == len(k)
+        if native.takes(q):
+            return ranged_attention(q, k, v, self._sights[are_all], scale, dropout)
+        q, mask = (self._padded(q), self._mask) if are_all else (q[:, None], self._mask[:, :, :1])
+        attended = plain_attention(q, self._padded(k), self._padded(v), mask, scale, dropout)
+        return self.take(attended) if are_all else attended[:, 0]
 
-    def _grouped(self, x: Tensor, shapes: Sequence[tuple[int, int]] = ()) -> list[Tensor]:
-        shapes = shapes or self._shapes
-        parts = x.split([rows * length for rows, length in shapes])
-        return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+    @cached_property
+    def _sights(self) -> list[Sight]:
+        """Of the first places, and of all."""
+        ends = self._ends.int()
+        queries = (torch.arange(len(ends)), self._stops[:, 0]), (ends, self.take(self._stops))
+        return [Sight(x.int(), ends, torch.zeros(len(y)).int(), y.int()) for x, y in queries]
+
+    @cached_property
+    def _mask(self) -> Tensor:
+        stops = self._stops
+        return torch.arange(stops.size(1), device=stops.device) < stops[:, None, :, None]
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return x.new_zeros(*self._stops.shape, *x.shape[1:]).index_put((self.rows, self.places), x)

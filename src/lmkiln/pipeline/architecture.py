@@ -54,7 +54,10 @@ class Architecture:
         layers, width = sizing.shape(tokens, corpus_tokens)
         context = sizing.context(tokens, corpus_tokens)
         if self.family is BertConfig:
-            (layers, width), context = sizing.encoder_shape(tokens), sizing.FUNCTION_CONTEXT
+            (layers, width), context = (
+                sizing.encoder_shape(tokens, corpus_tokens),
+                sizing.FUNCTION_CONTEXT,
+            )
         fields: dict[str, Any] = {"layers": layers, "width": width, "context": context}
         fields |= self.fixed
         fields.setdefault("heads", sizing.heads(fields["width"]))
@@ -70,7 +73,7 @@ class Architecture:
             fields.setdefault("head_size", head_size)
             fields.setdefault("feed_forward", sizing.gated_feed_forward(fields["width"]))
         if self.family is BertConfig:
-            fields.setdefault("feed_forward", 2 * fields["width"])
+            fields.setdefault("feed_forward", fields["width"])
         return self.family(**fields)
 
 

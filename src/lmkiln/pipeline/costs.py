@@ -61,7 +61,8 @@ class Work:
         if isinstance(config, T5Config):
             row = Lengths(*(LONG_ROW * length for length in row))
         drops = getattr(config, "attention_dropout", 0)
-        keeps_scores = backend.device.type == "cpu" and bool(drops or backend.precision != "fp32")
+        is_plain = backend.device.type == "cpu" and not backend.has_kernels
+        keeps_scores = is_plain and bool(drops or backend.precision != "fp32")
         size = config.activations(row, keeps_scores) * backend.dtype.itemsize
         size += 12 * row.outputs * (self.samples or 0)
         tables = self._table_bytes if self.samples else 16 * config.table_weights
@@ -88,6 +89,7 @@ class Work:
         the passes over memory between them take the same time.
         """
         half_rate_width = 150 if _has_slow_matmuls(self.backend) else 250
+        half_rate_width //= 3 if self.backend.has_kernels else 1
         return matmul_flops * 0.85 * self.config.width / (self.config.width + half_rate_width)
 
 

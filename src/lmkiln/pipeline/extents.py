@@ -79,6 +79,7 @@ class PairExtent:
 class FunctionExtent:
     functions: Tokens
     generates: bool
+    thinning: float = 0.0
 
     def tokens(self, context: int | None = None) -> float:
         return self.rows(0) * self.row_tokens(context or FUNCTION_CONTEXT)
@@ -89,7 +90,7 @@ class FunctionExtent:
 
     def row(self, context: int) -> Lengths:
         mean = float(self.lengths.clip(max=longest_function(context, self.generates)).mean())
-        return Lengths(mean + 2, mean * self.generates)
+        return Lengths(mean * (1 - self.thinning) + 2, mean * self.generates)
 
     def row_tokens(self, context: int) -> float:
         return sum(self.row(context))
@@ -116,7 +117,7 @@ def extent_of(store: TokenStore, part: str, task: TaskSettings) -> Extent | None
     if part not in store.parts:
         return None
     if task.name == "similarity":
-        return FunctionExtent(store.parts[part], task.generation)
+        return FunctionExtent(store.parts[part], task.generation, task.thinning * (part == "train"))
     if task.name == "seq2seq":
         return PairExtent(Pairs.of(store.parts, part))
     return TextExtent(store.parts[part], corruption_of(task))

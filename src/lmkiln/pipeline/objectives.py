@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -91,9 +91,9 @@ def _similarity(plan: Plan, model: Bert, store: TokenStore, ranks: Ranks) -> Obj
         tokens, layout = store.parts[part], (model.config.context, settings.generation)
         assert train.batch_size and tokens.groups is not None
         size = min(train.batch_size, 2 * len(tokens.groups))
-        rows = FunctionRows(
-            tokens, store.vocabulary, *layout, size, seed, limit, settings.neighbours
-        )
+        rows = FunctionRows(tokens, store.vocabulary, *layout, size, seed, limit)
+        if seed is not None:
+            rows = replace(rows, neighbours=settings.neighbours, thinning=settings.thinning)
         return FunctionBatches(rows, size, ranks)
 
     task = SimilarityTask(settings.spare_twins)

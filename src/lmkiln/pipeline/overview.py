@@ -2,12 +2,14 @@
 
 import math
 import shlex
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from lmkiln.models.family import TokenModel
+from lmkiln.ops import native
 from lmkiln.ops.hardware import best_precision
 from lmkiln.pipeline.extents import Extent, FunctionExtent, epoch_steps, extent_of
 from lmkiln.pipeline.objectives import Objective
@@ -44,6 +46,7 @@ def show_plan(
     else:
         data = {"Data": f"{len(text):,} tokens in {text.documents:,} document(s)"}
     bound = "up to " if recipe.model.adaptive_dropout else ""
+    uncompiled = "with lmkiln's kernels" if backend.has_kernels else "not compiled"
     lines = {
         **data,
         **_sources(store, tokens, plan),
@@ -70,7 +73,7 @@ def show_plan(
             else ""
         ),
         "Hardware": f"{backend}, "
-        + ("compiled (the first step takes longer)" if recipe.train.compile else "not compiled"),
+        + ("compiled (the first step takes longer)" if recipe.train.compile else uncompiled),
     }
     for label, line in lines.items():
         if line:
@@ -89,8 +92,10 @@ def _warn(plan: Plan, model: TokenModel, store: TokenStore, backend: Backend) ->
         store.vocabulary,
         plan.recipe.schedule,
     )
-    native = "fp32", best_precision(backend.device)
-    if backend.device.type == "cpu" and backend.precision not in native:
+    is_cpu = backend.device.type == "cpu"
+    if is_cpu and sys.platform == "linux" and (obstacle := native.obstacle()):
+        warn(f"Running without lmkiln's kernels, which is slower: {obstacle}.")
+    if is_cpu and backend.precision not in ("fp32", best_precision(backend.device)):
         warn(f"This CPU may have to emulate {backend.precision}, which is far slower than fp32.")
     if schedule.units == "steps" and (schedule.warmup or 0) > plan.steps:
         warn(

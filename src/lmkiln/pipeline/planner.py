@@ -223,7 +223,11 @@ class Planner:
                 self.seconds or size.steps * self._step_seconds(size) / self.backend.nominal_devices
             )
             # Rows of any length take minutes to compile for, and gain about a tenth.
-            suits = self.backend.device.type != "mps" and self.recipe.task.name != "seq2seq"
+            suits = self.backend.device.type != "mps" and self.recipe.task.name in (
+                "causal",
+                "span",
+            )
+            suits = suits and not self.backend.has_kernels
             wanted = suits and costs.repays_compiling(seconds, self.backend)
         if wanted and (obstacle := compilation.obstacle(self.backend.device)):
             warn(f"Running uncompiled, which is slower: {obstacle}.")

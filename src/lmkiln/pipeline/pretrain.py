@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from lmkiln.errors import SmallerPassesError, UserError
+from lmkiln.ops import building
 from lmkiln.pipeline.data import Source, Store, unprepared
 from lmkiln.pipeline.launcher import launch
 from lmkiln.pipeline.recipe import (
@@ -99,6 +100,7 @@ def pretrain(
 def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) -> Run:
     started = time.monotonic()
     folder.check_usable()
+    building.begin()
     names = names_of(data)
     if len(names) == 1 and is_store(place := Path(names[0]).expanduser()):
         found: Source = _store(place, val, recipe)

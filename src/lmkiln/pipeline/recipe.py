@@ -93,7 +93,8 @@ class TaskSettings:
     span_length: Positive = 3.0  # and the mean length of a cut.
     generation: bool = False  # For similarity: whether a row also writes the function's other form,
     spare_twins: bool = True  # whether identical functions are kept from being negatives,
-    neighbours: Count = 1  # and how many functions in the order of their names share a step.
+    neighbours: Count = 1  # how many functions in the order of their names share a step,
+    thinning: BelowOne = 0.0  # and the share of a function's tokens that training leaves out.
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ _SHAPES = [
     *[(6, 320), (6, 384), (8, 448), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)],
     *[(24, 1536), (28, 2048)],
 ]
+_ENCODER_SHAPES = {5e5: (2, 128), 1e8: (2, 256), 5e8: (3, 384), 3e9: (4, 512), math.inf: (6, 768)}
 _REFERENCE_TOKENS = 300_000  # Each power law passes through the run of this size.
 _TOKENS_A_WEIGHT = 10
 _USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model or batch.
@@ -31,14 +32,15 @@ def shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:
     return min(_SHAPES, key=lambda size: abs(math.log(12 * size[0] * size[1] ** 2 / weights)))
 
 
-def encoder_shape(tokens: float) -> tuple[int, int]:
-    """The same for similarity."""
-    return 3, 128
+def encoder_shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:
+    """The same for similarity, where width counts for more than depth."""
+    useful = min(tokens, 8 * _USEFUL_EPOCHS * corpus_tokens)
+    return next(size for most, size in _ENCODER_SHAPES.items() if useful < most)
 
 
 def function_rows(tokens: float) -> int:
-    """Rows a step, for similarity."""
-    return 128
+    """Rows a step, for similarity. They are each other's negatives, so few would teach little."""
+    return min(1024, max(32, _power_of_two(128 * (tokens / 5e6) ** (1 / 4))))
 
 
 def heads(width: int) -> int:
@@ -101,7 +103,8 @@ def for_ranks(recipe: Recipe, ranks: int) -> Recipe:
 def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:
     """Fills in the optimizer and the warm-up."""
     schedule, continues = recipe.schedule, recipe.model.start is not None
-    optimizer = _rates(recipe.optimizer, width, steps, epochs, continues)
+    is_encoder = recipe.task.name == "similarity"
+    optimizer = _rates(recipe.optimizer, width, steps, epochs, continues, is_encoder)
     if schedule.warmup is None and schedule.units == "run":
         # Muon's updates have a fixed size from the first step, so it needs little.
         short = optimizer.name == "muon" and not continues
@@ -131,13 +134,18 @@ def with_sparse_rates(recipe: Recipe, rows: int, width: int, steps: int, epochs:
 
 
 def _rates(
-    given: OptimizerSettings, width: int, steps: int, epochs: float, continues: bool
+    given: OptimizerSettings,
+    width: int,
+    steps: int,
+    epochs: float,
+    continues: bool,
+    is_encoder: bool,
 ) -> OptimizerSettings:
     """Fills in what is unset. A given `lr` moves the other rates with it."""
     scale = 0.1 if continues else 1.0
     if given.name == "muon":
-        lr = given.lr or _rounded(0.02 * scale)
-        head_lr = 0.4 * lr * math.sqrt(96 / width)
+        lr = given.lr or _rounded((0.004 if is_encoder else 0.02) * scale)
+        head_lr = (2 if is_encoder else 0.4) * lr * math.sqrt(96 / width)
         embedding_lr = head_lr if continues else 5 * lr  # Others' tables are far smaller than ours.
         betas = 0.8, 0.95
         weight_decay = min(0.2, max(1, epochs) / (0.02 * steps))

@@ -52,11 +52,14 @@ def function_batch(
     places, begins, ends = np.arange(ids.shape[1]), *np.array([starts, lengths])[:, :, None]
     is_second = (places >= begins) & (places <= ends)
     targets = torch.from_numpy(np.where(is_second, ids, IGNORED)[:, 1:]) if seconds else None
-    contents = [xxhash.xxh3_64_intdigest(first.tobytes()) >> 1 for first in firsts]
     segments = torch.from_numpy(is_second[:, :-1].astype(np.int64))
     return FunctionBatch(
-        torch.from_numpy(ids[:, :-1]), segments, lengths, targets, torch.tensor(contents)
+        torch.from_numpy(ids[:, :-1]), segments, lengths, targets, _contents(firsts)
     )
+
+
+def _contents(functions: Sequence[Ids]) -> Tensor:
+    return torch.tensor([xxhash.xxh3_64_intdigest(ids.tobytes()) >> 1 for ids in functions])
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class FunctionRows:
     seed: int | None  # None is for scoring: in order, and the same forms each time.
     limit: int = 0  # The most rows to score. They are evenly spaced steps.
     neighbours: int = 1  # Groups that follow each other are shuffled in runs of so many.
+    thinning: float = 0.0  # The share of a row's own function that is left out, at random.
 
     @property
     def _ends(self) -> Numbers:
@@ -88,8 +92,13 @@ class FunctionRows:
 
     def batch(self, positions: Sequence[int]) -> FunctionBatch:
         firsts, seconds = self._forms(np.array(positions, dtype=np.int64))
-        seen = self._ids(seconds) if self.generates else None
-        return function_batch(self.vocabulary, self._ids(firsts), seen)
+        whole, seen = self._ids(firsts), self._ids(seconds) if self.generates else None
+        draws = noise(np.array(positions, dtype=np.int64), (self.seed or 0) + 1).tolist()
+        thinned = [
+            ids[noise(np.arange(len(ids)), draw) / 2**64 >= self.thinning] if self.thinning else ids
+            for ids, draw in zip(whole, draws, strict=True)
+        ]
+        return function_batch(self.vocabulary, thinned, seen)._replace(contents=_contents(whole))
 
     def _forms(self, positions: Numbers) -> tuple[Numbers, Numbers]:
         """For each row, its own form and its partner's."""

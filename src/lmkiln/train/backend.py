@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lmkiln.errors import UserError
-from lmkiln.ops import hardware
+from lmkiln.ops import hardware, native
 from lmkiln.train.ranks import Ranks
 
 
@@ -36,6 +36,11 @@ class Backend:
     @property
     def dtype(self) -> torch.dtype:
         return hardware.DTYPES[self.precision]
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether it computes with lmkiln's own, which leave nothing for the compiler to gain."""
+        return self.device.type == "cpu" and self.precision != "fp16" and not native.obstacle()
 
     @property
     def nominal_devices(self) -> float:

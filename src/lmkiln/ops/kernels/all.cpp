@@ -1,0 +1,10 @@
+// The CPU's kernels. ops/native.py compiles this file on first use, and calls it through ctypes.
+// A kernel takes one struct. All its fields are 8 bytes wide, and Python lists them in order.
+
+#include "vectors.h"
+#include "tiles.h"
+
+#include "attention.h"
+#include "matmul.h"
+#include "norms.h"
+#include "pointwise.h"

@@ -1,0 +1,78 @@
+// LayerNorm, and RMSNorm, which has no bias and does not centre. A head may be rotated after it.
+
+struct Norm {
+    Array x, weight, bias, y, y_grad, x_grad;
+    Array sums;      // [blocks, 2, width]: each block's part of the gradients of weight and bias.
+    Array cos, sin;  // [places, width / 2]. Row n is at place n / heads, counted round.
+    Size rows, width, blocks, heads, places;
+    double eps;
+
+    // Leaves the row's unit values in `unit`, and returns what they were scaled by.
+    inline float normalise(Size row, Array unit) const {
+        Floats sum = {}, squares = {};
+        for (Size at = 0; bias && at < width; at += LANES) sum += load(x + row * width, at, width);
+        float mean = bias ? total(sum) / width : 0;
+        for (Size at = 0; at < width; at += LANES) {
+            Floats centred = LANE < (int)(width - at) ? load(x + row * width, at, width) - mean : Floats{};
+            squares += centred * centred;
+            store(unit + at, centred);
+        }
+        return weight ? 1 / __builtin_sqrtf(total(squares) / width + (float)eps) : 1;
+    }
+
+    inline Floats gain(Size at) const { return weight ? load(weight, at, width) : all(1); }
+
+    // Turns each pair (i, i + width / 2) by its angle, or with a `sign` of -1, back.
+    inline void rotate(Size row, Array from, Array to, float sign) const {
+        Size half = width / 2, table = row / heads % places * half;
+        for (Size at = 0; at < half; at += LANES) {
+            Floats first = load(from, at, half), second = load(from + half, at, half);
+            Floats c = load(cos + table, at, half), s = sign * load(sin + table, at, half);
+            store(to, at, half, first * c - second * s), store(to + half, at, half, second * c + first * s);
+        }
+    }
+};
+
+KERNEL(norm_forward, Norm) {
+    for_rows(given->rows, given->width, [=](Size first, Size stop) {
+        Norm n = *given;
+        Array unit = floats(scratch(n.width + LANES));
+        for (Size row = first; row < stop; row++) {
+            float scale = n.normalise(row, unit);
+            Array y = n.y + row * n.width;
+            for (Size at = 0; at < n.width; at += LANES) {
+                Floats scaled = load(unit + at) * scale * n.gain(at);
+                store(n.cos ? unit : y, at, n.width, n.bias ? scaled + load(n.bias, at, n.width) : scaled);
+            }
+            if (n.cos) n.rotate(row, unit, y, 1);
+        }
+    });
+}
+
+KERNEL(norm_backward, Norm) {
+    for_each(given->blocks, [=](Size block) {
+        Norm n = *given;
+        Size width = n.width, room = rounded_up(width, LANES), each = parts(n.rows, n.blocks);
+        Array unit = floats(scratch(4 * room)), turned = unit + room, weight_sums = turned + room, bias_sums = weight_sums + room;
+        __builtin_memset(weight_sums.start, 0, 2 * room * sizeof(float));
+        for (Size row = block * each; row < least(n.rows, block * each + each); row++) {
+            float scale = n.normalise(row, unit);
+            Array slopes = n.y_grad + row * width;
+            if (n.cos) n.rotate(row, slopes, turned, -1), slopes = turned;
+            Floats sum = {}, along = {};
+            for (Size at = 0; at < width; at += LANES) {
+                Floats slope = load(slopes, at, width), product = slope * load(unit + at) * scale, gain = n.gain(at);
+                store(weight_sums + at, load(weight_sums + at) + product);
+                if (n.bias) store(bias_sums + at, load(bias_sums + at) + slope);
+                sum += slope * gain, along += product * gain;
+            }
+            float mean = n.bias ? total(sum) / width : 0, share = n.weight ? total(along) / width * scale : 0;
+            for (Size at = 0; at < width; at += LANES)
+                store(n.x_grad + row * width, at, width, (load(slopes, at, width) * n.gain(at) - mean - load(unit + at) * share) * scale);
+        }
+        for (Size at = 0; at < width; at += LANES) {
+            store(n.sums + 2 * block * width, at, width, load(weight_sums + at));
+            store(n.sums + (2 * block + 1) * width, at, width, load(bias_sums + at));
+        }
+    });
+}
