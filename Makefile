@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint format
+.PHONY: demo test test-gpu bench-gpu lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/lmkiln demo
@@ -12,6 +12,9 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu
+
+bench-gpu: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/step_speed.py --device cuda --shapes gpu-gpt2 gpu-default --rounds 1
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

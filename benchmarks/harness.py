@@ -80,6 +80,8 @@ def alternate(runners: Mapping[str, Runner], rounds: int) -> dict[str, list[Resu
 
 def quickest(candidates: Mapping[str, Runner]) -> tuple[str, Runner]:
     """By one trial of each."""
+    if len(candidates) == 1:
+        return next(iter(candidates.items()))
     seconds = {name: run["step_seconds"] for name, (run,) in alternate(candidates, 1).items()}
     print("seconds a step:", seconds, file=sys.stderr)
     name = min(seconds, key=seconds.__getitem__)

@@ -1,4 +1,4 @@
-"""The peer: GPT-2 in `transformers`, in a bare loop. Takes its options as JSON, and prints JSON.
+"""The peer: a decoder in `transformers`, in a bare loop. Its options are JSON, as is its result.
 
 The defaults are those of `transformers.Trainer`: fp32, SDPA, fused AdamW, clipping at 1.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from lmkiln.ops.memory import peak_bytes
 
@@ -31,6 +31,7 @@ class Options:
     bf16: bool = False
     compile: bool = False
     attention: str = "sdpa"
+    device: str = "cpu"
 
 
 def read(options: Options) -> list[torch.Tensor]:
@@ -59,26 +60,30 @@ def mean_loss(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:
 def main(options: Options) -> dict[str, float]:
     torch.manual_seed(0)
     train, *held = read(options)
-    config = GPT2Config(**options.config, bos_token_id=0, eos_token_id=0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=options.attention).train()
+    config = AutoConfig.for_model(
+        **{"model_type": "gpt2"} | options.config, bos_token_id=0, eos_token_id=0
+    )
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=options.attention)
+    model, train = model.to(options.device).train(), train.to(options.device)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
     stepping = torch.compile(model) if options.compile else model
-    context = config.n_positions
+    context = config.max_position_embeddings
     windows, seconds = train.unfold(0, context + 1, 1), []
     for step in range(options.steps):
         start = time.perf_counter()
         for group in optimizer.param_groups:
             group["lr"] = rate(step, options)
-        with torch.autocast("cpu", torch.bfloat16, enabled=options.bf16):
+        with torch.autocast(options.device, torch.bfloat16, enabled=options.bf16):
             loss = mean_loss(stepping, windows[torch.randint(len(windows), (options.rows,))])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        loss.item()  # Waits for a GPU.
         seconds.append(time.perf_counter() - start)
     result = {
         "step_seconds": statistics.median(seconds),
@@ -89,9 +94,12 @@ def main(options: Options) -> dict[str, float]:
     if held:
         rows = held[0].unfold(0, context + 1, context)
         with torch.no_grad():
-            total = sum(len(part) * mean_loss(model.eval(), part).item() for part in rows.split(64))
+            total = sum(
+                len(part) * mean_loss(model.eval(), part.to(options.device)).item()
+                for part in rows.split(64)
+            )
         result["val_loss"] = total / len(rows)
-    return result | {"peak_memory_bytes": peak_bytes(torch.device("cpu"))}
+    return result | {"peak_memory_bytes": peak_bytes(torch.device(options.device))}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Tokens a second for the same GPT-2, with AdamW and clipping, in lmkiln and in `transformers`.
+"""Tokens a second for the same decoder, with AdamW and clipping, in lmkiln and in `transformers`.
 
 A trial of each way to set `transformers` finds its best, which then runs in turn with the others.
 """
@@ -6,6 +6,7 @@ A trial of each way to set `transformers` finds its best, which then runs in tur
 import argparse
 import itertools
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -15,21 +16,19 @@ from pathlib import Path
 
 import harness
 import numpy as np
+import torch
 from time_to_loss import NO_DROPOUT
 
-from lmkiln.models.families import config_from_hf
-from lmkiln.models.family import Lengths
-from lmkiln.ops.hardware import has_bf16
-from lmkiln.pipeline.costs import Work
+from lmkiln.ops import hardware
 from lmkiln.readers.corpus import Corpus
 from lmkiln.store.learning import build_vocabulary
 from lmkiln.store.prepare import tokenize
 from lmkiln.store.survey import Sources, survey
-from lmkiln.train.backend import Backend
 
 
 @dataclass(frozen=True)
 class Shape:
+    family: str
     layers: int
     width: int
     vocab_size: int
@@ -39,63 +38,100 @@ class Shape:
 
     @property
     def config(self) -> dict[str, object]:
-        sizes = {"n_layer": self.layers, "n_embd": self.width, "n_head": self.width // 64}
-        return sizes | {"vocab_size": self.vocab_size, "n_positions": self.context} | NO_DROPOUT
+        heads, shared = self.width // 64, {"model_type": self.family, "vocab_size": self.vocab_size}
+        if self.family == "gpt2":
+            sizes = {"n_layer": self.layers, "n_embd": self.width, "n_head": heads}
+            return shared | sizes | {"n_positions": self.context} | NO_DROPOUT
+        sizes = {"num_hidden_layers": self.layers, "hidden_size": self.width, "head_dim": 64}
+        sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads}
+        sizes["intermediate_size"] = self.width * 8 // 3 // 32 * 32
+        return shared | sizes | {"max_position_embeddings": self.context}
 
-
-SHAPES = {"small": Shape(4, 256, 8192, 16, 256, 15), "large": Shape(10, 768, 50_000, 1, 512, 9)}
-
-
-def best_peer(shape: Shape, peer: Callable[..., harness.Result]) -> tuple[str, harness.Runner]:
-    # The same function as GPT-2's GELU, in one kernel.
-    config = shape.config | {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
-    tuned = partial(peer, config=config, bf16=has_bf16(harness.CPU))
-    candidates = {
-        f"{attention}, {'' if compiled else 'not '}compiled": partial(
-            tuned, attention=attention, compile=compiled
+    def __str__(self) -> str:
+        return (
+            f"{self.family}, {self.layers}×{self.width}, vocabulary {self.vocab_size:,}, "
+            f"{self.rows}×{self.context} tokens a step"
         )
-        for attention, compiled in itertools.product(["sdpa", "eager"], [False, True])
-    }
-    return harness.quickest(candidates)
 
 
-def compare(shape: Shape, data: Path, rounds: int, folder: Path) -> None:
+SHAPES = {
+    "small": Shape("gpt2", 4, 256, 8192, 16, 256, 9),
+    "large": Shape("gpt2", 10, 768, 50_000, 1, 512, 7),
+    "default": Shape("qwen3", 4, 256, 8192, 16, 256, 9),
+    "gpu-gpt2": Shape("gpt2", 12, 768, 50_304, 32, 1024, 30),
+    "gpu-default": Shape("qwen3", 12, 768, 50_304, 32, 1024, 30),
+}
+
+
+def runners(
+    shape: Shape, data: Path, folder: Path, device: str = "cpu"
+) -> tuple[Callable[..., harness.Result], Callable[..., harness.Result]]:
+    """The peer and lmkiln, on the same ids."""
     sources = Sources((Corpus((data,)),), held_out=0.0)
     found = survey(sources)
-    store = tokenize(sources, found, build_vocabulary(sources, found, "bpe", shape.vocab_size))
+    store = tokenize(sources, found, build_vocabulary(sources, found, "bpe", 8192))
     np.save(folder / "ids.npy", store.parts["train"].ids.astype(np.int32))
     (folder / "config.json").write_text(json.dumps(shape.config))
+    sizes = {"config": shape.config, "rows": shape.rows, "steps": shape.steps}
+    flags = ["--model-config", folder / "config.json", "--context", shape.context, "--lr", 1e-3]
+    flags += ["--batch-size", shape.rows, "--steps", shape.steps, "--vocab-size", 8192]
+    settings = {"optimizer__name": "adamw", "data__held_out": 0, "train__device": device}
+    return (
+        partial(harness.run_peer, train=folder / "ids.npy", device=device, **sizes),
+        partial(harness.run_lmkiln, data, *flags, **settings),
+    )
 
-    peer = partial(harness.run_peer, train=folder / "ids.npy", rows=shape.rows, steps=shape.steps)
-    flags = ["--model-config", folder / "config.json", "--batch-size", shape.rows]
-    flags += ["--steps", shape.steps, "--lr", 1e-3]
-    ours = partial(harness.run_lmkiln, data, *flags, optimizer__name="adamw", data__held_out=0)
-    best, run_best = best_peer(shape, peer)
-    runners = {
-        "transformers, defaults": partial(peer, config=shape.config),
-        f"transformers, best ({best})": run_best,
-        "lmkiln, short run (not compiled)": partial(ours, train__compile="false"),
-        "lmkiln, long run (compiled)": partial(ours, train__compile="true"),
-    }
+
+def compare(shape: Shape, data: Path, folder: Path, arguments: argparse.Namespace) -> None:
+    device = torch.device(arguments.device)
+    peer, ours = runners(shape, data, folder, device.type)
+    precision = arguments.precision or hardware.best_precision(device)
+    ours = partial(
+        ours, train__precision=precision, train__compile=json.dumps(device.type != "cpu")
+    )
+    # The same function as GPT-2's GELU, in one kernel.
+    config = shape.config | {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
+    tuned = partial(peer, config=config, bf16=precision == "bf16")
+    # On a GPU, the best is known, and compiling the others would take minutes.
+    ways = (
+        itertools.product(["sdpa", "eager"], [False, True])
+        if device.type == "cpu"
+        else [("sdpa", True)]
+    )
+    best, run_best = harness.quickest(
+        {
+            f"{kind}, {'not ' * (not compiled)}compiled": partial(
+                tuned, attention=kind, compile=compiled
+            )
+            for kind, compiled in ways
+        }
+    )
+    size = 2048 if device.type == "cpu" else 8192
+    dropping = {"lmkiln, dropout 0.1": partial(ours, model__dropout=0.1)}
     results = harness.alternate(
-        runners | {"limit": lambda: {"flops": harness.matmul_limit()}}, rounds
+        {
+            "transformers, defaults": partial(peer, steps=4),
+            f"transformers, best ({best})": run_best,
+            "lmkiln": ours,
+            **(dropping if device.type == "cpu" else {}),
+            "limit": lambda: {"flops": hardware.measure_flops(device, precision, size, seconds=2)},
+        },
+        arguments.rounds,
     )
     limit = max(run["flops"] for run in results.pop("limit"))
-    if len({(run["parameters"], run["tokens"]) for runs in results.values() for run in runs}) > 1:
-        sys.exit(f"The models or the batches differ: {results}")
-    show(shape, results, limit)
+    print(f"{shape}; {precision} on {hardware.describe(device)}, {limit / 1e9:,.0f} GFLOP/s\n")
+    show(shape, results, limit, hardware.peak_flops(device, precision))
 
 
-def show(shape: Shape, results: dict[str, list[harness.Result]], limit: float) -> None:
-    tokens = shape.rows * shape.context
-    config, backend = config_from_hf(shape.config, "the shape"), Backend.choose("cpu")
-    flops = shape.rows * Work(config, Lengths(0, shape.context), backend).flops
+def show(
+    shape: Shape, results: dict[str, list[harness.Result]], limit: float, peak: float | None
+) -> None:
+    if len({run["parameters"] for runs in results.values() for run in runs}) > 1:
+        sys.exit(f"The models differ: {results}")
+    tokens, run = shape.rows * shape.context, results["lmkiln"][0]
+    flops = tokens * run["flops_per_second"] / run["tokens_per_second"]
     seconds = {name: harness.median(runs, "step_seconds") for name, runs in results.items()}
     defaults, best, *_ = seconds.values()
-    print(
-        f"{shape.layers}×{shape.width}, vocabulary {shape.vocab_size:,}, "
-        f"{shape.rows}×{shape.context} tokens a step; matmul limit {limit / 1e9:.0f} GFLOP/s\n"
-    )
     rows = [
         [
             name,
@@ -107,20 +143,37 @@ def show(shape: Shape, results: dict[str, list[harness.Result]], limit: float) -
         ]
         for name, runs in results.items()
     ]
-    header = ["", "Tokens/s", "Over defaults", "Over best", "Of the limit", "Peak MiB"]
-    harness.print_table(header, rows)
+    harness.print_table(
+        ["", "Tokens/s", "Over defaults", "Over best", "Of the limit", "Peak MiB"], rows
+    )
+    waiting = run["data_seconds"] / run["steps"] / seconds["lmkiln"]
+    print(f"lmkiln waits for data for {waiting:.2%} of a step.")
+    if peak:
+        print(f"It runs at {flops / seconds['lmkiln'] / peak:.0%} of the GPU's peak FLOP/s.")
+    print(flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a text or JSON Lines file of some megabytes")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument(
+        "data", type=Path, nargs="?", help="some megabytes of text; by default Python's source"
+    )
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES, default=["small", "large", "default"]
+    )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--precision", choices=["fp32", "bf16"], help="by default the device's best"
+    )
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     print(harness.machine(), end="\n\n")
-    for name in arguments.shapes:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(SHAPES[name], arguments.data, arguments.rounds, Path(folder))
+    with tempfile.TemporaryDirectory() as name:
+        if not (data := arguments.data):
+            modules = sorted(Path(os.__file__).parent.glob("[a-z]*.py"))
+            (data := Path(name, "source.txt")).write_bytes(b"".join(map(Path.read_bytes, modules)))
+        for shape in arguments.shapes:
+            compare(SHAPES[shape], data, Path(name), arguments)
 
 
 if __name__ == "__main__":

@@ -181,7 +181,7 @@ def test_random_damage_gives_functions_or_a_message(gcc, tmp_path):
 
 
 def test_a_file_without_functions_says_why(gcc, tmp_path):
-    with pytest.raises(lmkiln.UserError, match=r"no functions\. There is no code"):
+    with pytest.raises(lmkiln.UserError, match=r"no functions\. .*data.o: has no code"):
         texts(gcc(tmp_path / "data.o", {"a.c": "int x = 1;"}, "-c"))
     tiny = gcc(tmp_path / "tiny.o", {"a.c": "int f(void) { return 1; }"}, "-c", "-O2")
     with pytest.raises(lmkiln.UserError, match="1 have under 10 instructions"):
@@ -194,3 +194,21 @@ def test_a_missing_extra_gives_its_install_command(gcc, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "elftools.elf.elffile", None)
     with pytest.raises(lmkiln.UserError, match="pip install capstone pyelftools"):
         texts(gcc(tmp_path / "a.o", {"a.c": PROGRAM}, "-c"), skip_bad=True)
+
+
+def test_code_that_cannot_be_read_is_told_of(gcc, c_source, tmp_path, capsys):
+    sources, good = {"a.c": c_source("f", 20)}, gcc(tmp_path / "in/good.o", {"a.c": PROGRAM}, "-c")
+    (tmp_path / "in/gone.so").symlink_to("nowhere")
+    (tmp_path / "bitcode.o").write_bytes(b"BC\xc0\xde")
+    subprocess.run(["ar", "rcS", tmp_path / "mixed.a", good, tmp_path / "bitcode.o"], check=True)
+    subprocess.run(["objcopy", "--only-keep-debug", good, tmp_path / "good.debug"], check=True)
+    bare = "-s", "-shared", "-fvisibility=hidden", "-fno-asynchronous-unwind-tables"
+    remarks = {
+        "compiled with -flto": gcc(tmp_path / "lto.o", sources, "-c", "-flto"),
+        "of its code has neither a symbol nor": gcc(tmp_path / "bare.so", sources, *bare),
+        "(bitcode.o): is LLVM bitcode": tmp_path / "mixed.a",
+        "holds debugging information": tmp_path / "good.debug",
+    }
+    for remark, path in remarks.items():
+        assert texts([tmp_path / "in", path]) == texts(good)
+        assert remark in capsys.readouterr().err

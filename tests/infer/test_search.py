@@ -19,7 +19,7 @@ def test_ties_count_against_the_search():
 
 def test_tf_idf_has_sublinear_counts():
     queries, _ = tf_idf([["a", "a", "a", "b"]], [["b", "c"]])
-    wanted = torch.tensor([[(1 + math.log(3)) * (1 + math.log(3 / 2)), 1, 0]])
+    wanted = torch.tensor([[(1 + math.log(3)) * (1 + math.log(2)), 1, 0]])
     torch.testing.assert_close(queries.to_dense(), F.normalize(wanted))
 
 

@@ -80,14 +80,13 @@ def test_the_first_loss_is_that_of_a_uniform_guess(random_model, tied):
 @torch.no_grad()
 def test_one_beam_is_the_greedy_search_of_transformers(random_model, tmp_path):
     model = random_model(8, family="t5", tied=False).eval()
-    model.embedding.weight.mul_(10)  # So that the words matter, and outputs end at several lengths.
     save_model(tmp_path / "hf", model, build_words([list("abcde")], None, None))
     inputs, real = torch.randint(3, 8, (40, 6)), torch.arange(6) < torch.randint(1, 7, (40, 1))
     stock = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "hf")
-    rows = stock.generate(inputs, attention_mask=real.long(), max_new_tokens=9, eos_token_id=4)
-    expected = [list(itertools.takewhile(lambda n: n != 4, row[1:])) for row in rows.tolist()]
+    rows = stock.generate(inputs, attention_mask=real.long(), max_new_tokens=9, eos_token_id=0)
+    expected = [list(itertools.takewhile(lambda n: n != 0, row[1:])) for row in rows.tolist()]
     assert len(set(map(len, expected))) > 1
-    assert beam_search(model, model.encode(inputs, real), 1, 9, 4, torch.tensor([1, 2])) == expected
+    assert beam_search(model, model.encode(inputs, real), 1, 9, 0, torch.tensor([1, 2])) == expected
 
 
 @torch.no_grad()

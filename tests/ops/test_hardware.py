@@ -1,9 +1,18 @@
+import numpy as np
 import pytest
 import torch
 
 from lmkiln import UserError
 from lmkiln.ops import hardware
+from lmkiln.pipeline.recipe import read_recipe
+from lmkiln.pipeline.sizing import with_rates
+from lmkiln.store.tokens import Tokens
+from lmkiln.tasks.causal import CausalTask, ShuffledWindows
 from lmkiln.train.backend import Backend
+from lmkiln.train.batches import SeekableBatches
+from lmkiln.train.optimizers import build_optimizers
+from lmkiln.train.replica import Replica
+from lmkiln.train.updater import Updater
 
 
 @pytest.mark.parametrize(
@@ -49,3 +58,26 @@ def test_an_absent_device_is_an_error(monkeypatch):
     monkeypatch.setattr(torch.mps, "is_available", lambda: False)
     with pytest.raises(UserError, match="no mps device"):
         Backend.choose("mps")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.gpu
+def test_a_step_on_a_gpu_never_waits_for_it(random_model, family, optimizer):
+    if not torch.cuda.is_available():
+        pytest.skip("There is no cuda device.")
+    replica = Replica(random_model(family=family), Backend.choose("cuda"))
+    settings = with_rates(read_recipe("causal", {}, {"optimizer.name": optimizer}), 32, 10, 1)
+    updater = Updater(replica, build_optimizers(replica, settings.optimizer), clip=1.0)
+    tokens = Tokens(np.arange(500) % 50, 1, 0, 0)
+    batches, task = SeekableBatches(ShuffledWindows(tokens, 16, 0), 4), CausalTask(tokens)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for step in range(2):
+            parts = batches.at(step, 2)
+            task.accumulate(replica, parts, task.count(parts), updater.loss_scale)
+            norm = updater.update(1.0)
+            batches.prefetch(step + 1, 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert norm.isfinite()

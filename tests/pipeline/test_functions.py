@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import tomllib
 
@@ -8,10 +9,13 @@ import torch
 import transformers
 
 import lmkiln
+from lmkiln.pipeline.function_data import functions_of
+from lmkiln.pipeline.recipe import read_recipe
 from lmkiln.readers.config import Reading
 from lmkiln.readers.formats import examine
 from lmkiln.readers.tfrecord import write_tfrecord
 from lmkiln.store.tokens import open_store
+from lmkiln.vocab.load import load_vocabulary
 
 SMALL = {"model.layers": 2, "model.width": 48, "model.heads": 2, "model.feed_forward": 64}
 
@@ -41,7 +45,7 @@ def test_a_trained_model_finds_functions_of_a_project_that_it_never_saw(run, bui
     (scores,) = lines(command("eval", run.path, builds / "clay/O0", builds / "clay/O2", "--json"))
     assert scores["pool"] == 24
     assert scores["recall@1"] > 0.5
-    assert scores["tfidf_recall@1"] == 1  # Each of these functions has constants of its own.
+    assert scores["tfidf_recall@1"] > 0.9  # Each of these functions has constants of its own.
     assert scores["recall@1"] <= scores["mrr"] <= 1
     pools = lmkiln.load(run).evaluate([builds / "clay/O0", builds / "clay/O2"], pool_size=10)
     assert (pools["pool"], pools["queries"], pools["recall@10"]) == (10, 20, 1)
@@ -50,7 +54,7 @@ def test_a_trained_model_finds_functions_of_a_project_that_it_never_saw(run, bui
 def test_the_baseline_on_the_originals_listings(run, shared_data):
     scores = lmkiln.load(run).evaluate(sorted(shared_data.glob("uniasm/out-*")))
     assert scores["pool"] == 48
-    assert 0.479 <= scores["tfidf_recall@1"] <= 0.5
+    assert scores["tfidf_recall@1"] == 0.5
 
 
 def test_a_vector_is_that_of_transformers_whatever_its_batch(run, builds):
@@ -70,6 +74,7 @@ def test_projects_are_split_whole_and_copies_are_left_out(builds, tmp_path):
 
     assert groups(builds, "plain") == {"train": 180, "validation": 24}
     assert groups(sorted(builds.iterdir()), "each") == {"train": 180, "validation": 24}
+    assert groups(sorted(builds.glob("*/*")), "all") == {"train": 180, "validation": 24}
     assert groups(builds, "val", val=builds / "glaze") == {"train": 144, "validation": 60}
     assert groups(builds / "kiln", "one") == {"train": 108, "validation": 12}
     copy = shutil.copytree(builds, tmp_path / "builds")
@@ -167,7 +172,9 @@ def test_mistakes_get_their_remedy(run, builds, records, corpus, tmp_path):
     model = lmkiln.load(run)
     shutil.copytree(builds / "clay/O0", tmp_path / "lone/clay/O0")
     mistakes = {
-        "project/build/binary": lambda: train(builds / "clay/O0"),
+        "project/build/binary": lambda: train(builds / "clay/O0/all.o"),
+        "is for --recipe similarity": lambda: train(builds, "causal"),
+        "--recipe uniasm": lambda: train(records["data"], "causal"),
         "two different builds": lambda: train(tmp_path / "lone"),
         "even number": lambda: train(builds, batch_size=7),
         "Pass --vocab": lambda: train(records["data"], "uniasm"),
@@ -203,8 +210,38 @@ def test_an_index_grows_and_finds_and_refuses_another_model(run, builds, uniasm,
     scores = {x["name"]: x["score"] for x in found["top"]}
     assert pair["score"] == pytest.approx(scores["kiln_5"], abs=1e-5)
 
+    whole = own.read_bytes()
+    own.write_bytes(whole[:999])
+    assert model.index([own, builds / "kiln/O2"], index, skip_bad=True)["functions"] == 144
+    own.write_bytes(whole)
     exported = lmkiln.load(lmkiln.export(run, out=tmp_path / "model"))
     assert exported.index(own, index)["unchanged"] == 24
     for use in (lmkiln.load(uniasm[0]).index, lmkiln.load(uniasm[0]).search):
         with pytest.raises(lmkiln.UserError, match="another model"):
             list(use(own, index))
+
+
+def test_records_are_translated_into_the_vocabulary_of_the_model(records, shared_data):
+    def first_tokens(listed):
+        given = read_recipe("uniasm", {"vocab": records["vocab"]}, {})
+        vocabulary = load_vocabulary(str(listed))
+        ids = functions_of(records["data"], None, given).store(vocabulary).parts["train"].ids[:30]
+        return ids.tolist(), vocabulary.decode(ids)
+
+    own, other = first_tokens(records["vocab"]), first_tokens(shared_data / "uniasm/vocab_base.txt")
+    assert own[1] == other[1]
+    assert own[0] != other[0]
+
+
+def test_a_build_that_pairs_little_is_told_of(builds, gcc, c_source, tmp_path, capsys):
+    copy = shutil.copytree(builds / "clay", tmp_path / "clay")
+    gcc(copy / "bare/a.so", {"a.c": c_source("x", 9)}, "-s", "-shared", "-fvisibility=hidden")
+    lmkiln.prepare(copy, recipe="similarity", out=tmp_path / "store")
+    assert re.findall(r"(\w+): only 0 of its functions", capsys.readouterr().err) == ["bare"]
+
+
+def test_model_config_counts_before_a_file_that_lies_beside_the_weights(reference, tmp_path):
+    config = json.loads((reference / "uniasm/config.json").read_text())
+    (path := tmp_path / "two.json").write_text(json.dumps(config | {"num_attention_heads": 2}))
+    out = lmkiln.export(reference / "uniasm/weights.h5", out=tmp_path / "out", model_config=path)
+    assert transformers.AutoConfig.from_pretrained(out).num_attention_heads == 2

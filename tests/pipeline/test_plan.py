@@ -7,7 +7,7 @@ import torch
 
 from lmkiln import UserError
 from lmkiln.models.families import config_from_hf
-from lmkiln.ops import compilation, hardware, memory
+from lmkiln.ops import compilation, hardware, memory, native
 from lmkiln.pipeline.planner import Planner
 from lmkiln.pipeline.recipe import read_recipe
 from lmkiln.store.tokens import Tokens, TokenStore
@@ -73,8 +73,11 @@ def test_only_minutes_consult_a_timer(monkeypatch):
     assert plan(steps=1000) == plan(steps=1000)
 
 
-def test_only_a_long_run_is_compiled(monkeypatch):
+def test_only_a_long_run_without_kernels_is_compiled(monkeypatch):
     monkeypatch.setattr(compilation, "obstacle", lambda device: None)
+    monkeypatch.setattr(native, "obstacle", lambda: None)
+    assert not plan(tokens=10**8).recipe.train.compile
+    monkeypatch.setattr(native, "obstacle", lambda: "there are none")
     assert not plan(tokens=300_000).recipe.train.compile
     assert plan(tokens=10**8).recipe.train.compile
 

@@ -10,7 +10,7 @@ from lmkiln.tasks.causal import CausalTask, OrderedWindows, ShuffledWindows, Win
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import MicroBatch, SeekableBatches
 from lmkiln.train.replica import Replica
-from lmkiln.train.task import Loss
+from lmkiln.train.task import Loss, add_up
 
 
 def counting(length):
@@ -68,7 +68,7 @@ def test_accumulating_uneven_rows_gives_the_gradient_of_the_mean(random_model, s
     task, parts = CausalTask(counting(9)), list(map(Window, ids.split(sizes), targets.split(sizes)))
     parts = [*map(MicroBatch, parts), MicroBatch(parts[-1], real=False)]
     replica, counts = Replica(model, Backend.choose("cpu", "fp32")), task.count(parts)
-    loss = Loss(task.accumulate(replica, parts, counts, scale=1), counts)
+    loss = Loss(add_up(task.accumulate(replica, parts, counts, scale=1)), counts)
     assert task.metrics(loss)["loss"] == pytest.approx(mean.item(), rel=1e-6)
     assert counts["tokens"] == 3 * 16 + 3 + 9
     torch.testing.assert_close([weight.grad for weight in model.parameters()], expected)

@@ -15,7 +15,7 @@ from lmkiln.tasks.similarity import SimilarityTask
 from lmkiln.train.backend import Backend
 from lmkiln.train.optimizers import build_optimizers
 from lmkiln.train.replica import Replica
-from lmkiln.train.task import Loss
+from lmkiln.train.task import Loss, add_up
 from lmkiln.vocab.instructions import instruction_list
 
 CPU = Backend(torch.device("cpu"), "fp32")
@@ -47,9 +47,9 @@ def test_the_recipe_takes_the_originals_five_steps(uniasm, shared_data):
     optimizers = build_optimizers(replica, sizing.with_rates(recipe, 24, 5, 1).optimizer)
     for step in range(5):
         counts = task.count(parts := FunctionBatches(rows, 8).at(step, 8))
-        found.append(task.metrics(Loss(task.accumulate(replica, parts, counts, 1), counts)))
+        found.append(task.metrics(Loss(add_up(task.accumulate(replica, parts, counts, 1)), counts)))
         for optimizer in optimizers:
-            optimizer.step(1, 1)
+            optimizer.step(1, torch.ones(()))
         replica.clear_gradients()
     names = {"loss": "total", "seq2seq_loss": "generation", "similarity_loss": "similarity"}
     for ours, theirs in names.items():
@@ -81,7 +81,7 @@ def test_micro_batches_change_neither_the_loss_nor_the_gradient(random_model, ge
     batches, found = FunctionBatches(rows_of([2, 3, 4, 2, 5], 10, 0, generates), 10), []
     for micro_batch in (10, 3, 1):
         counts = task.count(parts := batches.at(0, micro_batch))
-        sums = dict(task.accumulate(replica, parts, counts, 1))
+        sums = add_up(task.accumulate(replica, parts, counts, 1))
         found.append(
             (
                 sums,
@@ -100,7 +100,7 @@ def test_with_dropout_the_gradient_is_that_of_the_logged_loss(random_model):
 
     def loss():
         torch.manual_seed(1)
-        return task.accumulate(replica, parts, counts, 1)["rows"] / 8
+        return add_up(task.accumulate(replica, parts, counts, 1))["rows"] / 8
 
     weight, before = replica.model.pooler.weight, loss()
     gradient = weight.grad.clone()

@@ -24,7 +24,7 @@ def moves(weights, ours, theirs):
             b.grad = a.grad * clip_scale
         if step == 3:  # As for a layer that this step did not use.
             mine[0].grad = stock[0].grad = None
-        ours.step(1 / step, clip_scale)
+        ours.step(1 / step, torch.tensor(1 / clip_scale, device=mine[0].device))
         theirs.param_groups[0]["lr"] = theirs.defaults["lr"] / step
         theirs.step()
     return [(a - start, b - start) for a, b, start in zip(mine, stock, weights, strict=True)]
@@ -87,7 +87,7 @@ def rectified_path(start, gradients, lr, schedule):
     for step, gradient in enumerate(gradients):
         weight.grad = torch.tensor(gradient)
         run = Span(step / len(gradients), (step + 1) / len(gradients))
-        optimizer.step(schedules.multiplier(schedule, {"run": run}), 1.0)
+        optimizer.step(schedules.multiplier(schedule, {"run": run}), torch.ones(()))
         path.append(weight.tolist())
     return torch.tensor(path)
 
@@ -104,7 +104,7 @@ def test_rectified_adam_decays_weights_at_the_full_rate():
     optimizer = RectifiedAdam({"w": weight}, 0.1, (0.9, 0.999), 1e-7, weight_decay=0.5)
     for _ in range(10):
         weight.grad = torch.zeros(2)
-        optimizer.step(1.0, 1.0)
+        optimizer.step(1.0, torch.ones(()))
     assert weight.tolist() == pytest.approx([0.95**10] * 2)
 
 
@@ -120,6 +120,21 @@ def test_mixed_adam_trains_a_table_as_adam_trains_its_parts():
         table.grad = parts.grad = None
         for rows in (table, matrix @ parts):
             (rows - target).square().sum().backward()
-        ours.step(1, 1)
+        ours.step(1, torch.ones(()))
         theirs.step()
     torch.testing.assert_close(table, matrix @ parts)
+
+
+@pytest.mark.parametrize("divisor", [torch.nan, torch.inf])
+@pytest.mark.parametrize("kind", [AdamW, RectifiedAdam, Muon])
+def test_a_divisor_that_is_not_finite_changes_nothing(device, kind, divisor):
+    weights = {name: torch.randn(6, 4, device=device, requires_grad=True) for name in "ab"}
+    settings = (0.9, 0.1, torch.float32, Ranks()) if kind is Muon else ((0.9, 0.99), 1e-8, 0.1)
+    optimizer = kind(weights, 0.1, *settings)
+    for value in (2.0, divisor):
+        before = copy.deepcopy(weights | optimizer.state())
+        for weight in weights.values():
+            weight.grad = value * torch.randn_like(weight)
+        optimizer.step(1.0, torch.tensor(value, device=device))
+        now = weights | optimizer.state()
+        assert {torch.equal(before[name], now[name]) for name in now} == {value != 2}

@@ -21,7 +21,7 @@ def train(table, batches, decay):
     for ids, pull in batches:
         (table(ids) * pull).sum().backward()
         tables.exchange()
-        optimizer.step(0.5, 2.0)
+        optimizer.step(0.5, torch.tensor(0.5))
         tables.clear()
 
 

@@ -51,15 +51,16 @@ class _Region(NamedTuple):
     content: bytearray
 
 
-def function_code(content: bytes, place: str) -> list[Code]:
-    """In the order of their addresses. `place` names the file in errors."""
+def function_code(content: bytes, place: str) -> tuple[list[Code], str | None]:
+    """In the order of their addresses, and why that is not all, if it is not."""
     module = import_extra("elftools.elf.elffile", "Reading binaries", "capstone pyelftools")
     try:
         file = module.ELFFile(io.BytesIO(content))
         if content[18:20] != _X86_64.to_bytes(2, "little") or file.elfclass != 64:
             kind = f"{file.elfclass}-bit {file.get_machine_arch().replace('<unknown>', 'code')}"
             raise UserError(f"{place}: its architecture is {kind}. lmkiln reads only x86-64.")
-        return list(_Elf(file, content).functions())
+        elf = _Elf(file, content)
+        return (found := list(elf.functions())), elf.remark(found)
     except UserError:
         raise
     except Exception as error:  # A damaged table can make the parser raise anything.
@@ -73,7 +74,7 @@ class _Elf:
     content: bytes
 
     def functions(self) -> Iterator[Code]:
-        regions, starts = self._regions(), defaultdict[int, dict[int, _Symbol]](dict)
+        regions, starts = self._regions, defaultdict[int, dict[int, _Symbol]](dict)
         named = [symbol for symbol in self._symbols if symbol.is_function and symbol.name]
         # Of several names for one address, the last in this order stays.
         named.sort(key=lambda x: (x.size > 0, not x.is_local, -len(x.name), x.name))
@@ -91,6 +92,19 @@ class _Elf:
                 code = memoryview(content)[address - first : end - first]
                 name = symbol.name or f"{ANONYMOUS}{address:08x}"
                 yield Code(name, symbol.unit, address, address + _BASE * self._is_object, code)
+
+    def remark(self, found: list[Code]) -> str | None:
+        kinds = {part.name.partition("_")[0]: part["sh_type"] for part in self._sections}
+        if not found and ".gnu.lto" in kinds:
+            return "compiled with -flto, so it has no machine code until it is linked"
+        if kinds.get(".text") == "SHT_NOBITS":
+            return "holds debugging information, and not the code itself"
+        whole = sum(len(region.content) for region in self._regions.values())
+        if self._sections and (unread := whole - sum(len(x.content) for x in found)) > max(
+            512, whole / 2
+        ):
+            return f"{unread / whole:.0%} of its code has neither a symbol nor an unwind entry"
+        return None
 
     @cached_property
     def _is_object(self) -> bool:
@@ -114,6 +128,7 @@ class _Elf:
         for part in self.file.iter_segments(kind):
             yield part, self._bytes(part["p_offset"], part["p_filesz"])
 
+    @cached_property
     def _regions(self) -> dict[int, _Region]:
         """By the number of their section. The linker's stubs are not functions."""
         if not self._sections:

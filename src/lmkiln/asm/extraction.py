@@ -27,7 +27,8 @@ _FOREIGN = {
 }
 _CACHED_BYTES = 2**16  # A smaller binary is read again more quickly than it is kept.
 
-_Found = tuple[list[Function], dict[str, int]]  # With how many were left out, by the reason.
+# With how many were left out for each reason, and remarks on code that could not be read.
+_Found = tuple[list[Function], dict[str, int], list[tuple[str, str]]]
 
 
 def holds_code(path: Path) -> bool:
@@ -37,7 +38,10 @@ def holds_code(path: Path) -> bool:
 
 def code_files(data: Data) -> list[Path]:
     """A folder may hold other files too. One that is named must be a binary or a listing."""
-    files, named = find_files(data), {Path(name).expanduser() for name in names_of(data)}
+    files, named = (
+        find_files(data, broken_links=True),
+        {Path(name).expanduser() for name in names_of(data)},
+    )
     found = [path for path in files if path in named or holds_code(path)]
     if not found:
         raise UserError(
@@ -51,6 +55,7 @@ class Extractor:
     min_instructions: int = FEWEST_INSTRUCTIONS
     skip_bad: bool = False
     _counts: Counter[str] = field(default_factory=Counter)
+    _remarks: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.min_instructions < 1:
@@ -60,37 +65,49 @@ class Extractor:
         """Of all the files. It is an error if there are none."""
         found = 0
         for path in code_files(data):
-            found += len(functions := self.read(path))
+            found += len(functions := self.read(path) or [])
             yield from functions
         if not found:
             raise self.nothing_in(data)
         self.tell_losses()
 
-    def read(self, path: Path) -> list[Function]:
+    def read(self, path: Path) -> list[Function] | None:
+        """None if the file is bad, and is skipped."""
         try:
             if is_listing(_head(path)):
                 return list(read_listing(path))
-            functions, counts = self._cached(path)
+            functions, counts, remarks = self._cached(path)
         except UserError as error:
             if not self.skip_bad or isinstance(error, MissingExtraError):
                 raise
-            warn(f"Skipped {error}")
-            return []
+            warn(f"{error} All of {path.name} is skipped.")
+            return None
         self._counts.update(counts)
+        if not (functions or counts or remarks):
+            remarks = [("", "has no code with a symbol or an unwind entry")]
+        self._remarks += [f"{path}{member}: {remark}." for member, remark in remarks]
         return [function._replace(file=f"{path}{function.file}") for function in functions]
 
     def nothing_in(self, data: Data) -> UserError:
-        cause = self._losses() or "There is no code with a symbol or an entry in an unwind table."
-        return UserError(f"{', '.join(names_of(data))}: found no functions. {cause}")
+        advice = "--min-instructions lowers that limit." * bool(self._counts["short"])
+        causes = filter(None, [self._first_remark(), self._left_out(), advice])
+        return UserError(" ".join([f"{', '.join(names_of(data))}: found no functions.", *causes]))
 
     def tell_losses(self) -> None:
-        if losses := self._losses():
-            say(losses)
+        if remark := self._first_remark():
+            warn(remark)
+        if left_out := self._left_out():
+            say(left_out)
         self._counts.clear()
+        self._remarks.clear()
 
-    def _losses(self) -> str:
+    def _first_remark(self) -> str:
+        more = f" {len(self._remarks) - 1:,} more file(s) were not read in full."
+        return "".join(self._remarks[:1]) + more * (len(self._remarks) > 1)
+
+    def _left_out(self) -> str:
         reasons = {
-            "short": f"have under {self.min_instructions} instructions (--min-instructions)",
+            "short": f"have under {self.min_instructions} instructions",
             "invalid": "hold bytes that are no instruction",
         }
         parts = [f"{n:,} {reasons[why]}" for why in reasons if (n := self._counts[why])]
@@ -112,34 +129,36 @@ class Extractor:
 
     def _disassemble(self, path: Path) -> _Found:
         """A function's `file` is only what follows the path."""
-        functions, counts = [], Counter[str]()
+        functions, counts, remarks = [], Counter[str](), []
         for member, content in _objects(path):
-            for code in elf.function_code(content, f"{path}{member}"):
+            if not content.startswith(elf.MAGIC):
+                remarks += [(member, f"is {kind}") for kind in _kinds(content)]
+                continue
+            found, remark = elf.function_code(content, f"{path}{member}")
+            remarks += [(member, remark)] if remark else []
+            for code in found:
                 lines = instructions(code.content, code.loaded_at)
                 if lines is None or len(lines) < self.min_instructions:
                     counts["invalid" if lines is None else "short"] += 1
                     continue
                 text = " ".join(map(normalise, lines))
                 functions.append(Function(member, code.name, code.address, text, code.unit))
-        return functions, counts
+        return functions, counts, remarks
 
 
 def _objects(path: Path) -> list[tuple[str, bytes]]:
     if not holds_code(path):
-        raise _not_elf(str(path), _head(path))
+        what = "".join(f"{kind}, " for kind in _kinds(_head(path)))
+        raise UserError(f"{path}: {what}not an x86-64 ELF file, an archive or a UniASM listing.")
     content = path.read_bytes()
     if content.startswith(elf.MAGIC):
         return [("", content)]
-    members = [(f"({name})", body) for name, body in archive.members(content, str(path))]
-    objects = [(name, body) for name, body in members if body.startswith(elf.MAGIC)]
-    if members and not objects:
-        raise _not_elf(f"{path}{members[-1][0]}", members[-1][1])
-    return objects
+    return [(f"({name})", body) for name, body in archive.members(content, str(path))]
 
 
-def _not_elf(place: str, head: bytes) -> UserError:
-    what = next((f"{name}, " for magic, name in _FOREIGN.items() if re.match(magic, head)), "")
-    return UserError(f"{place}: {what}not an x86-64 ELF file, an archive or a UniASM listing.")
+def _kinds(head: bytes) -> list[str]:
+    """What other kind of code it is, if any."""
+    return [name for magic, name in _FOREIGN.items() if re.match(magic, head)]
 
 
 def _head(path: Path) -> bytes:

@@ -13,7 +13,7 @@ _CLONE = re.compile(
 )
 _FRAGMENT = re.compile(r"\.(part|cold)(\.|$)")
 
-Builds = list[list[Function]]  # What each build has of one function: nothing, itself or its clones.
+Versions = list[list[Function]]  # What each build has of a function: none, itself or clones.
 
 
 def source_name(name: str) -> str | None:
@@ -23,13 +23,13 @@ def source_name(name: str) -> str | None:
     return _CLONE.sub("", name.partition("@")[0])
 
 
-def match(builds: Sequence[Iterable[Function]]) -> Iterator[Builds]:
+def match(builds: Sequence[Iterable[Function]]) -> Iterator[Versions]:
     """Each function that two builds or more have. Within a build, its longest form comes first.
 
     Namesakes are told apart by their source files, or else by their binaries. Where neither tells,
     they are left out: a wrong pair does more harm than a missing one.
     """
-    by_name: dict[str, Builds] = defaultdict(lambda: [[] for _ in builds])
+    by_name: dict[str, Versions] = defaultdict(lambda: [[] for _ in builds])
     for number, functions in enumerate(builds):
         for function in functions:
             if name := source_name(function.name):
@@ -47,20 +47,20 @@ def _binary(function: Function) -> str:
     return PurePath(function.file).name
 
 
-def _is_mixed(builds: Builds) -> bool:
+def _is_mixed(builds: Versions) -> bool:
     """Whether some build has both a global function and a static one."""
     return any(len({function.unit for function in build}) > 1 for build in builds)
 
 
-def _is_ambiguous(builds: Builds) -> bool:
+def _is_ambiguous(builds: Versions) -> bool:
     """Whether some build has two different functions of the very same name."""
     return any(
         len({(x.name, x.text) for x in build}) > len({x.name for x in build}) for build in builds
     )
 
 
-def _split(builds: Builds, key: Callable[[Function], str]) -> list[Builds]:
-    parts: dict[str, Builds] = defaultdict(lambda: [[] for _ in builds])
+def _split(builds: Versions, key: Callable[[Function], str]) -> list[Versions]:
+    parts: dict[str, Versions] = defaultdict(lambda: [[] for _ in builds])
     for number, build in enumerate(builds):
         for function in build:
             parts[key(function)][number].append(function)

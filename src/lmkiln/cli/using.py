@@ -160,6 +160,6 @@ def export(
     format
         hf.
     model_config
-        The architecture, where no config.json lies beside the weights.
+        The architecture. By default that of the config.json beside the weights.
     """
     lmkiln.export(model, out=out, format=format, vocab=vocab, model_config=model_config)

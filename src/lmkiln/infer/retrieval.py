@@ -27,7 +27,9 @@ def scores_of(queries: Tensor, pool: Tensor, scale: float | None = None) -> dict
 
 
 def tf_idf(queries: Sequence[list[str]], pool: Sequence[list[str]]) -> tuple[Tensor, Tensor]:
-    """Sparse unit vectors of (1 + ln count) · (1 + ln((1 + N) / (1 + those with the token)))."""
+    """Sparse unit vectors of (1 + ln count) · (1 + ln((1 + N) / (1 + n))), where n of the
+    pool's N have the token.
+    """
     numbers: dict[str, int] = {}
     entries = [
         (row, numbers.setdefault(token, len(numbers)), count)
@@ -35,7 +37,8 @@ def tf_idf(queries: Sequence[list[str]], pool: Sequence[list[str]]) -> tuple[Ten
         for token, count in Counter(tokens).items()
     ]
     (rows, columns, counts), size = torch.tensor(entries).T, len(queries) + len(pool)
-    rarity = 1 + ((1 + size) / (1 + columns.bincount())).log()
+    having = columns[rows >= len(queries)].bincount(minlength=len(numbers))
+    rarity = 1 + ((1 + len(pool)) / (1 + having)).log()
     values = (1 + counts.log()) * rarity[columns]
     values /= rows.bincount(values.square()).sqrt()[rows]
     whole = torch.sparse_coo_tensor(torch.stack([rows, columns]), values, check_invariants=True)

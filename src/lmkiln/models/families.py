@@ -31,7 +31,7 @@ def build_model(config: ModelConfig) -> TokenModel:
 
 def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[ModelConfig], dict[str, Any]]:
     """The family that a config.json names, and the fields that it sets, checked."""
-    is_bert = hf.get("hidden_act") == "gelu" and "intermediate_size" in hf
+    is_bert = "hidden_act" in hf and "rms_norm_eps" not in hf
     # The originals' files name none.
     model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else "bert" if is_bert else None)
     if not isinstance(model_type, str) or model_type not in FAMILIES:

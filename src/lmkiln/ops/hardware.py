@@ -1,6 +1,7 @@
 """What the machine has. Choices follow from its features, so they repeat from run to run."""
 
 import platform
+import re
 import time
 from contextlib import AbstractContextManager, nullcontext
 
@@ -9,6 +10,13 @@ import torch
 from lmkiln.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H[12]00 NVL": 835e12,
+    r"\bH[12]00": 989e12,
+    r"\bA100\b": 312e12,
+}
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
@@ -67,6 +75,14 @@ def describe(device: torch.device) -> str:
         return "Apple GPU"
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return f"{name}, {torch.get_num_threads()} thread(s)"
+
+
+def peak_flops(device: torch.device, precision: str) -> float | None:
+    """The maker's figure for dense 16-bit matmuls, where it is known."""
+    if device.type != "cuda" or precision == "fp32":
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((rate for model, rate in _PEAK_FLOPS.items() if re.search(model, name)), None)
 
 
 def nominal_flops(device: torch.device, precision: str) -> float:

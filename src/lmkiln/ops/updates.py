@@ -1,5 +1,7 @@
 """The arithmetic of the optimizers, over many tensors at once."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -41,15 +43,19 @@ def adamw(
     betas: tuple[float, float],
     eps: float,
     weight_decay: float,
-    gradient_scale: float,
+    divisor: Tensor,
 ) -> None:
-    """PyTorch's fused kernel. `torch.optim` would first spend 2 s importing the compiler."""
-    device = weights[0].device
-    divisor = None
-    if gradient_scale != 1 and device.type == "mps":  # Its kernel takes no scale.
-        torch._foreach_mul_(gradients, gradient_scale)
-    elif gradient_scale != 1:
-        divisor = torch.full((), 1 / gradient_scale, device=device)
+    """PyTorch's fused kernel. `torch.optim` would first spend 2 s importing the compiler.
+
+    Gradients are divided by `divisor`. If that is not finite, nothing changes.
+    """
+    options: dict[str, Any] = {"grad_scale": divisor, "found_inf": (~divisor.isfinite()).float()}
+    if divisor.device.type != "cuda" and not divisor.isfinite():
+        return
+    if divisor.device.type == "mps":  # Its kernel takes neither.
+        torch._foreach_div_(gradients, divisor)
+    if divisor.device.type == "mps" or (divisor.is_cpu and divisor == 1):  # It spares a write.
+        options = {}
     torch._fused_adamw_(
         weights,
         gradients,
@@ -64,5 +70,5 @@ def adamw(
         eps=eps,
         amsgrad=False,
         maximize=False,
-        grad_scale=divisor,
+        **options,
     )

@@ -24,7 +24,7 @@ def export(
     folder = Path(out).expanduser()
     check_vacant(folder, "to be overwritten")
     config = read_json(Path(model_config)) if model_config else None
-    origin = find_model(model, config).with_vocabulary(vocab)
+    origin = find_model(model, config, insist=True).with_vocabulary(vocab)
     built = origin.build()
     folder.parent.mkdir(parents=True, exist_ok=True)
     save_model(folder, built, origin.vocabulary)

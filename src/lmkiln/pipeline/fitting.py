@@ -13,7 +13,7 @@ from torch import nn
 from lmkiln import signals
 from lmkiln.errors import SmallerPassesError, UserError
 from lmkiln.files import read_json, write_json
-from lmkiln.ops import memory
+from lmkiln.ops import hardware, memory
 from lmkiln.ops.compilation import TrainingCompiler
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.run_folder import Plan, RunFolder
@@ -50,6 +50,7 @@ class Job(Generic[Batch]):
     export: Export
     callbacks: Sequence[Callback]
     started: float  # When the command began, by `time.monotonic`.
+    flops_a_token: float = 0.0  # Where they are known.
 
 
 def backend_for(given: Recipe, ranks: Ranks) -> Backend:
@@ -170,11 +171,20 @@ def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
             named["wandb"] = loggers.WandbLog(
                 train.wandb, folder.path if folder else None, encode(job.plan.recipe)
             )
-        named |= {"display": ProgressDisplay(timing), "overfitting": OverfitWarning()}
+        named |= {
+            "display": ProgressDisplay(timing, _peak_tokens(job)),
+            "overfitting": OverfitWarning(),
+        }
     kinds = [type(callback).__name__ for callback in job.callbacks]
     for n, callback in enumerate(job.callbacks):
         named[f"callback {kinds[n]} {kinds[:n].count(kinds[n]) + 1}"] = callback
     return named
+
+
+def _peak_tokens(job: Job[Batch]) -> float | None:
+    """Tokens a second, if the devices did nothing but the model's matmuls at their peak rate."""
+    peak = hardware.peak_flops(job.backend.device, job.backend.precision)
+    return peak * job.backend.ranks.size / job.flops_a_token if peak and job.flops_a_token else None
 
 
 def _resume(job: Job[Batch], loop: Loop[Batch], state: TrainingState) -> int | None:
@@ -232,5 +242,7 @@ def _summary(job: Job[Batch], state: TrainingState) -> dict[str, Any]:
         "train_seconds": timing.steps + timing.validations,
         "step_seconds": state.median_step_seconds(),
         "tokens_per_second": progress.tokens / timing.steps,
+        "data_seconds": timing.data,
+        "flops_per_second": job.flops_a_token * progress.tokens / timing.steps or None,
         "peak_memory_bytes": memory.peak_bytes(job.backend.device),
     }

@@ -15,8 +15,9 @@ from lmkiln.cache import cache_folder, content_hashes, fingerprint, writing
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.pipeline.choosing import Wanted
-from lmkiln.pipeline.recipe import Recipe
+from lmkiln.pipeline.recipe import DataSettings, Recipe
 from lmkiln.readers.paths import Data, find_files
+from lmkiln.settings import encode
 from lmkiln.store.builds import Builds, Findings, find_projects
 from lmkiln.store.function_records import PairRecords
 from lmkiln.store.groups import Group, write_groups
@@ -29,6 +30,7 @@ from lmkiln.vocab.instructions import RESERVED, checked, instruction_list
 from lmkiln.vocab.load import Listing, load_vocabulary
 from lmkiln.vocab.vocabulary import Vocabulary
 
+_LISTING = Listing(words_only=True)
 _FEWEST_FUNCTIONS = 2  # A token of fewer is unknown, so that the unknown token is trained too.
 
 
@@ -37,7 +39,7 @@ class _Functions:
     """What builds and records share."""
 
     files: Mapping[Path, str]  # With the place that each has in the data.
-    held_out: float | None
+    settings: DataSettings
 
     @cached_property
     def identity(self) -> Mapping[str, str]:
@@ -48,7 +50,7 @@ class _Functions:
 
     @property
     def _key(self) -> str:
-        return fingerprint(["functions", *self.identity.values(), self.held_out])
+        return fingerprint(["functions", *self.identity.values(), encode(self.settings)])
 
     def key(self, vocabulary: Vocabulary) -> str:
         return fingerprint([FORMAT, self._key, vocabulary.digest()])
@@ -66,7 +68,7 @@ class _Functions:
             if counts["train"].groups < 2:
                 raise UserError("The data has under two pairs of functions to train on.")
             if counts["validation"].groups < 2:
-                if self.held_out != 0:
+                if self.settings.held_out != 0:
                     warn("Under two functions are left to validate on, so there is no validation.")
                 del counts["validation"]
             index = StoreIndex(
@@ -77,11 +79,11 @@ class _Functions:
     def vocabulary(self, wanted: Wanted) -> Vocabulary:
         settings, old = wanted.settings, wanted.inherited
         if old is not None and old.kind != "numbers":
-            if settings.kind not in KINDS:
+            if settings.kind not in KINDS and isinstance(self, _Builds):
                 say("The model brings its own vocabulary, so --vocab has no effect.")
             chosen: Vocabulary = checked(old)
         elif settings.kind not in KINDS:
-            chosen = checked(load_vocabulary(settings.kind, Listing(words_only=True)))
+            chosen = checked(load_vocabulary(settings.kind, _LISTING))
         elif old is not None:
             raise UserError("--from: the model has no vocabulary. Pass --vocab with its tokens.")
         elif settings.kind != "words":
@@ -101,17 +103,20 @@ class _Functions:
 class _Records(_Functions):
     train: PairRecords
     validation: PairRecords | None
+    listed: str | tuple[str, ...] | None  # The vocabulary that the ids are of, if it was named.
 
     def _groups(self, vocabulary: Vocabulary) -> Iterator[tuple[str, Group]]:
         """Records do not say which project they are of, so they are held out by their place."""
-        share = 0 if self.validation else 0.1 if self.held_out is None else self.held_out
-        for number, group in enumerate(self.train.groups(vocabulary)):
-            yield (
-                "validation" if int((number + 1) * share) > int(number * share) else "train",
-                group,
-            )
-        for group in self.validation.groups(vocabulary) if self.validation else ():
-            yield "validation", group
+        own = checked(load_vocabulary(self.listed, _LISTING) if self.listed else vocabulary)
+        ids = checked(vocabulary).find(list(map(own.lines.word, range(len(own)))))
+        if not self.listed:
+            say("The records' ids are taken to be those of the model's own vocabulary.")
+        share = 0.1 if self.settings.held_out is None else self.settings.held_out
+        for number, group in enumerate(self.train.groups(own)):
+            is_held = not self.validation and int((number + 1) * share) > int(number * share)
+            yield "validation" if is_held else "train", [ids[form] for form in group]
+        for group in self.validation.groups(own) if self.validation else ():
+            yield "validation", [ids[form] for form in group]
 
 
 @dataclass(frozen=True)
@@ -157,7 +162,7 @@ def functions_of(data: Data, val: Data | None, recipe: Recipe) -> Functions:
     settings = recipe.data
     if settings.weights:
         raise UserError("--weights is not for functions: an epoch has each of them once.")
-    files, held = find_files(data), find_files(val) if val else []
+    files, held = find_files(data, True), find_files(val, True) if val else []
     if any(map(holds_code, files)):
         validation = find_projects(val) if val else {}
         taken = {Path(name).resolve() for name in validation}
@@ -171,8 +176,12 @@ def functions_of(data: Data, val: Data | None, recipe: Recipe) -> Functions:
             for path in paths
         }
         builds = Builds(train, validation, settings.held_out, settings.skip_bad)
-        return _Builds(places, settings.held_out, builds)
+        return _Builds(places, settings, builds)
     files = [path for path in files if path not in held] or files
     places = dict.fromkeys(files, "train") | dict.fromkeys(held, "held out")
+    listed = None if recipe.vocab.kind in KINDS else recipe.vocab.kind
+    if isinstance(listed, str) and Path(listed).is_file():  # It says what the ids mean.
+        places = {path: x for path, x in places.items() if not path.samefile(listed)}
+        files, places = [x for x in files if x in places], places | {Path(listed): "vocabulary"}
     records = PairRecords(held, settings.reading) if held else None
-    return _Records(places, settings.held_out, PairRecords(files, settings.reading), records)
+    return _Records(places, settings, PairRecords(files, settings.reading), records, listed)

@@ -16,6 +16,7 @@ from lmkiln.readers.paths import Data, find_files, names_of
 from lmkiln.store.order import shuffled
 from lmkiln.tasks.function_rows import FunctionBatches, FunctionRows
 from lmkiln.tasks.similarity import SCALE, SimilarityTask
+from lmkiln.terminal import say
 from lmkiln.train.backend import Backend
 from lmkiln.train.replica import Replica
 
@@ -24,7 +25,9 @@ def score_functions(
     encoder: Encoder, backend: Backend, data: Data, pool_size: int | None, recipe: Recipe
 ) -> dict[str, Any]:
     names = names_of(data)
-    if not any(map(holds_code, find_files(names))):
+    if not any(map(holds_code, find_files(names, broken_links=True))):
+        if pool_size:
+            raise UserError("--pool-size is for two builds, and these are not binaries.")
         return _score_records(encoder, backend, names, recipe)
     if len(names) != 2:
         raise UserError("Name two builds, the queries and then the pool: each a file or a folder.")
@@ -65,9 +68,9 @@ def _score_records(
     tokens, train = records.store(encoder.vocabulary).parts["train"], recipe.train
     size = min(max(4, (train.batch_size or train.device_batch or 0) // 2 * 2), tokens.documents)
     layout = encoder.model.config.context, recipe.task.generation
-    rows, task = (
-        FunctionRows(tokens, encoder.vocabulary, *layout, size, None),
-        SimilarityTask(recipe.task.spare_twins),
-    )
+    rows = FunctionRows(tokens, encoder.vocabulary, *layout, size, None)
+    task = SimilarityTask(recipe.task.spare_twins)
     loss = task.evaluate(Replica(encoder.model, backend), FunctionBatches(rows, size).whole(size))
+    if left := tokens.documents - len(rows):
+        say(f"The last {left} rows do not fill a batch of {size}, and are left out.")
     return task.metrics(loss) | {"rows": len(rows)}

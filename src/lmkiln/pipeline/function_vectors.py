@@ -71,7 +71,9 @@ class Encoder:
             if (old := known.get(str(path))) and old.digest == digest:
                 counts["unchanged"] += old.rows
                 continue
-            functions += (found := self.extractor.read(path))
+            if (found := self.extractor.read(path)) is None:
+                continue
+            functions += found
             sources.append(Source(str(path), digest, len(found)))
             counts.update(added=len(found), replaced=old.rows if old else 0)
             if len(functions) >= _PART_FUNCTIONS:
@@ -140,7 +142,8 @@ class Encoder:
             return found
         advice = suggest(name, {x.name for x in functions})
         advice = advice if len(advice) < 200 else "lmkiln asm extract lists them."
-        raise UserError(f"{', '.join(names_of(data))}: has no function {name}. {advice}")
+        what = f"{name} of {self.extractor.min_instructions} instructions or more"
+        raise UserError(f"{', '.join(names_of(data))}: has no function {what}. {advice}")
 
     def _digest(self) -> str:
         """Of all that a vector depends on. An index keeps it, so it must never change."""

@@ -101,8 +101,10 @@ class Origin:
         return self.weights if isinstance(self.weights, Path) else self.weights.path
 
 
-def find_model(name: Location, config: dict[str, Any] | None = None) -> Origin:
-    """`config` serves where the model has no config.json."""
+def find_model(
+    name: Location, config: dict[str, Any] | None = None, insist: bool = False
+) -> Origin:
+    """`config` serves where the model has no config.json; with `insist`, in its place too."""
     path = (
         _fetch(name) if isinstance(name, str) and hub.is_hub_name(name) else Path(name).expanduser()
     )
@@ -120,11 +122,12 @@ def find_model(name: Location, config: dict[str, Any] | None = None) -> Origin:
         raise UserError(f"{path}: this run has no model yet. One is saved at its first validation.")
     if weights is None:
         raise UserError(f"{path}: not a run folder or a model folder: it has no {layout.WEIGHTS}.")
-    if (folder / layout.CONFIG).is_file():
-        config = layout.read_config(folder / layout.CONFIG)
+    source = "--model-config"
+    if (folder / layout.CONFIG).is_file() and not (insist and config):
+        config, source = layout.read_config(folder / layout.CONFIG), str(folder / layout.CONFIG)
     elif config is None:
         raise UserError(f"{folder}: has no config.json. Pass --model-config.")
-    found = config_from_hf(config, str(folder / layout.CONFIG))
+    found = config_from_hf(config, source)
     if isinstance(found, T5Config):
         found = layout.as_stored(found, layout.stored_tensors(weights))
     vocabulary = find_vocabulary(folder) or number_list(found.vocab_size, boundary=False)

@@ -16,13 +16,13 @@ _SHAPES = [
     *[(6, 320), (6, 384), (8, 448), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)],
     *[(24, 1536), (28, 2048)],
 ]
-_ENCODER_SHAPES = {5e5: (2, 128), 1e8: (2, 256), 5e8: (3, 384), 3e9: (4, 512), math.inf: (6, 768)}
+_ENCODER_SHAPES = {5e5: (2, 128), 1.5e7: (2, 256), 2e8: (3, 256), 2e9: (4, 512), math.inf: (6, 768)}
 _REFERENCE_TOKENS = 300_000  # Each power law passes through the run of this size.
 _TOKENS_A_WEIGHT = 10
 _USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model or batch.
 
 SPARSE_WORDS = 2**14  # From this many words on, an exact softmax would be most of a step.
-FUNCTION_CONTEXT = 256
+FUNCTION_CONTEXT = 512
 BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
 
 

@@ -15,7 +15,9 @@ from lmkiln.models.folder import save_model
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline import overview
 from lmkiln.pipeline.choosing import Wanted
+from lmkiln.pipeline.costs import Work
 from lmkiln.pipeline.data import Source, vocabulary_files
+from lmkiln.pipeline.extents import extent_of
 from lmkiln.pipeline.fitting import Job, backend_for, finished_summary, fit, in_planned_precision
 from lmkiln.pipeline.objectives import mixing_for, objective_of, sampler_for
 from lmkiln.pipeline.origin import Origin, find_model
@@ -150,6 +152,10 @@ def _job(
     if plan.recipe.model.adaptive_dropout and isinstance(model, T5):
         callbacks.append(AdaptiveDropout(model.set_dropout, model.config.dropout))
 
+    extent = extent_of(store, "train", plan.recipe.task)
+    assert extent
+    work = Work(model.config, extent.row(model.config.context), backend, plan.recipe.tables.samples)
+
     def export(weights: Mapping[str, Tensor]) -> None:
         save_model(folder.model, model, vocabulary, weights)
 
@@ -164,4 +170,5 @@ def _job(
         export=export,
         callbacks=callbacks,
         started=started,
+        flops_a_token=work.flops / sum(work.row),
     )

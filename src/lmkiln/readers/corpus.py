@@ -124,6 +124,8 @@ def _text_field(file: DataFile, reading: Reading) -> str | None:
             f"{file.path}: its first row looks like text, not like the names of columns. "
             "If it has no header, pass --no-header; otherwise name the column with --text-field."
         )
+    if name is None and sample[0].keys() == {"id", "seg"}:
+        raise UserError(f"{place}: a pair of functions. Train on these with --recipe uniasm.")
     if name is None:
         raise UserError(f"{place}: it is not plain which field is the text {fields.advice(sample)}")
     return name

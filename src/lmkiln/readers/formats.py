@@ -73,6 +73,9 @@ class DataFile:
                 return arrays.read_npy(stream, faults)
             case "bin":
                 return arrays.read_bin(stream, faults)
+        if self.encoding is None and stream.read(7).startswith((b"\x7fELF", b"!<arch>")):
+            faults.damage(0, "compiled code, which is for --recipe similarity and lmkiln asm.")
+            return iter(())
         if self.encoding is None:
             faults.damage(
                 0,

@@ -22,17 +22,18 @@ _NOT_DATA = re.compile(
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def find_files(data: Data) -> list[Path]:
-    return [path for source in find_sources(data) for path in source]
+def find_files(data: Data, broken_links: bool = False) -> list[Path]:
+    """With `broken_links`, those within a folder are passed over."""
+    return [path for source in find_sources(data, broken_links) for path in source]
 
 
-def find_sources(data: Data) -> list[list[Path]]:
+def find_sources(data: Data, broken_links: bool = False) -> list[list[Path]]:
     """The files of each source, sorted within it. A file named twice is listed the first time."""
     sources: list[list[Path]] = []
     seen: set[Path] = set()
     for name in names_of(data):
         sources.append([])
-        for path in _expand(name):
+        for path in _expand(name, broken_links):
             if (real := path.resolve()) not in seen:
                 seen.add(real)
                 sources[-1].append(path)
@@ -49,7 +50,7 @@ def is_store(path: Path) -> bool:
     return (path / STORE_INDEX).is_file() and (path / "train.bin").is_file()
 
 
-def _expand(source: str) -> list[Path]:
+def _expand(source: str, broken_links: bool) -> list[Path]:
     if not source:
         raise UserError("An empty string was given as data. Name a file, a folder or a glob.")
     path = Path(os.path.expanduser(source))
@@ -71,7 +72,7 @@ def _expand(source: str) -> list[Path]:
     else:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
         matches = [match for match in matches if not _is_output(match, pattern=path)]
-    files = list(_walk(matches, seen={path.resolve()}))
+    files = list(_walk(matches, {path.resolve()}, broken_links))
     if not files:
         raise UserError(f"{path}: found no files with anything in them.")
     return files
@@ -83,14 +84,14 @@ def _is_output(match: Path, pattern: Path) -> bool:
     return any((folder / OUTPUT_MARKER).exists() for folder in entered)
 
 
-def _walk(paths: Iterable[Path], seen: set[Path]) -> Iterator[Path]:
+def _walk(paths: Iterable[Path], seen: set[Path], broken_links: bool) -> Iterator[Path]:
     for path in paths:
         if path.name.startswith(".") or _NOT_DATA.fullmatch(path.name):
             continue
-        if not path.exists():
+        if not (path.exists() or broken_links):
             raise UserError(f"{path}: a broken link. Mend it or remove it.")
         if path.is_file() and path.stat().st_size:
             yield path
         elif path.is_dir() and path.resolve() not in seen and not (path / OUTPUT_MARKER).exists():
             seen.add(path.resolve())  # Links may form a loop.
-            yield from _walk(sorted(path.iterdir()), seen)
+            yield from _walk(sorted(path.iterdir()), seen, broken_links)

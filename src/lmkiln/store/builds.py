@@ -1,14 +1,16 @@
 """Folders of builds, laid out as project/build/binary, as groups of functions to train on."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
 
 from lmkiln.asm.extraction import Extractor, code_files
-from lmkiln.asm.matching import match
+from lmkiln.asm.function import Function
+from lmkiln.asm.matching import Versions, match
 from lmkiln.errors import UserError
 from lmkiln.readers.paths import Data, names_of
 from lmkiln.terminal import say, warn
@@ -18,19 +20,21 @@ Forms = list[str]  # The distinct texts of one function.
 
 _LAYOUT = "Lay the files out as project/build/binary, as in builds/zlib/gcc-O2/libz.so."
 _USUAL_SHARE, _ENOUGH_HELD_OUT = 0.1, 2000
+_FEW_PAIRED = 1 / 3  # Inlining alone leaves more than this.
 
 
 def find_projects(data: Data) -> dict[str, Project]:
-    """A folder that has files directly in its builds is one project."""
+    """Each folder holds projects, or is a project or a build, by how deep most of its files lie."""
     projects: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for name in names_of(data):
-        folder = Path(name).expanduser()
+        folder, files = Path(name).expanduser(), code_files(name)
         if not folder.is_dir():
-            code_files(name)
             raise UserError(f"{name}: not a folder of builds. {_LAYOUT}")
-        places = {path: path.relative_to(folder).parts for path in code_files(name)}
-        if loose := [path for path, parts in places.items() if len(parts) == 1]:
-            raise UserError(f"{loose[0]}: is in no build's folder. {_LAYOUT}")
+        places = {path: path.relative_to(folder).parts for path in files}
+        if all(len(parts) == 1 for parts in places.values()):
+            build = Path(os.path.abspath(folder))
+            projects[str(build.parent)][build.name] += files
+            continue
         shallow = {parts[0] for parts in places.values() if len(parts) == 2}
         depth = int(2 * len(shallow) <= len({parts[0] for parts in places.values()}))
         for path, parts in places.items():
@@ -65,12 +69,21 @@ class Builds:
         extractor = Extractor(skip_bad=self.skip_bad)
         for name, project in {**self.train, **self.validation}.items():
             say(f"Reading {name}: {len(project)} build(s).")
-            groups, counts[name] = list(_groups(project, extractor)), Counter()
+            builds, counts[name] = _read(project, extractor), Counter()
+            groups = list(_groups(matched := list(match(builds))))
+            for number, (build, functions) in enumerate(zip(project, builds, strict=True)):
+                paired = {x.name for function in matched for x in function[number]}
+                if len(paired) < _FEW_PAIRED * len({x.name for x in functions}) and groups:
+                    warn(
+                        f"{name}, {build}: only {len(paired):,} of its functions could be paired. "
+                        "Is it stripped, or does it hold several builds?"
+                    )
             for forms in groups:
                 counts[name].update({token for text in forms for token in text.split()})
             found.groups[name] = len(groups)
             if not groups:
                 warn(f"{name}: no function has two different forms in two builds, under one name.")
+        extractor.tell_losses()
         sizes = {name: found.groups[name] for name in self.train if found.groups[name]}
         if sum(sizes.values()) < 2:
             raise UserError(
@@ -91,7 +104,7 @@ class Builds:
         plan = [("train", name) for name in projects if name not in found.held]
         plan += [("validation", name) for name in (projects if every else found.held)]
         for part, name in plan:
-            for number, forms in enumerate(_groups(projects[name], extractor)):
+            for number, forms in enumerate(_groups(match(_read(projects[name], extractor)))):
                 if every and (number % every == 0) != (part == "validation"):
                     continue
                 hashes = {xxhash.xxh3_64_intdigest(text.encode()) for text in forms}
@@ -122,9 +135,12 @@ class Builds:
             held += sizes[name]
 
 
-def _groups(project: Project, extractor: Extractor) -> Iterator[Forms]:
-    builds = [[x for path in files for x in extractor.read(path)] for files in project.values()]
-    for function in match(builds):
+def _read(project: Project, extractor: Extractor) -> list[list[Function]]:
+    return [[x for path in files for x in extractor.read(path) or ()] for files in project.values()]
+
+
+def _groups(matched: Iterable[Versions]) -> Iterator[Forms]:
+    for function in matched:
         # Copies in several binaries differ only in where things lie, so one of each name serves.
         named = [{x.name: x.text for x in reversed(build)} for build in function]
         if len(forms := list(dict.fromkeys(x for build in named for x in build.values()))) > 1:

@@ -134,9 +134,9 @@ class CausalTask(Task[Window]):
         return {"tokens": int((batch.targets != IGNORED).sum())}
 
     def sums(self, model: nn.Module, batch: Window, device: torch.device) -> Mapping[str, Tensor]:
-        ids = batch.ids.to(device)
+        ids, targets = (x.to(device, non_blocking=True) for x in batch)
         begins = None if self._isolating_id is None else ids == self._isolating_id
-        return {"tokens": model(ids, batch.targets.to(device), begins=begins)}
+        return {"tokens": model(ids, targets, begins=begins)}
 
     def metrics(self, loss: Loss) -> dict[str, float]:
         """Bits per byte is exact over all the tokens, and an estimate over some of them.

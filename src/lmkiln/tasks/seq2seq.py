@@ -171,4 +171,4 @@ class Seq2SeqTask(Task[PairBatch]):
         outputs = batch.targets.clamp(min=0).roll(1, 1)
         outputs[:, 0] = self._start_id
         parts = batch.inputs, batch.real, outputs, batch.targets
-        return {"targets": model(*(part.to(device) for part in parts))}
+        return {"targets": model(*(part.to(device, non_blocking=True) for part in parts))}

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from lmkiln.tasks.function_rows import FunctionBatch
 from lmkiln.train.batches import MicroBatch
 from lmkiln.train.replica import Replica, Sums
 from lmkiln.train.seeding import reseed
-from lmkiln.train.task import Counts, Loss, Task
+from lmkiln.train.task import Counts, Loss, Task, add_up
 
 SCALE = 30  # From cosines to logits.
 
@@ -45,7 +45,7 @@ class SimilarityTask(Task[FunctionBatch]):
 
     def accumulate(
         self, replica: Replica, parts: _Parts, counts: Counts, scale: float
-    ) -> Mapping[str, float]:
+    ) -> Sequence[Sums]:
         """The similarity loss needs every vector of the step before any pass can go backward. So
         all passes but the first are made twice: for their vectors, and again for their gradients.
         """
@@ -60,34 +60,34 @@ class SimilarityTask(Task[FunctionBatch]):
         replica.exchanging = replica.sharded
         with torch.no_grad(), replica.backend.autocast():
             later = [run(replica.model, number)[0] for number in range(1, len(parts))]
-        totals, gradients = Counter[str](), list[Tensor]()
+        sums, gradients = list[Sums](), list[Tensor]()
 
         def forward(model: nn.Module, number: int) -> Sums:
             vectors, written = run(model, number)
             if not number:
-                totals.update(self._whole_step(replica, parts, [vectors, *later], gradients))
+                sums.append(self._whole_step(replica, parts, [vectors, *later], gradients))
             return written | {"rows": (vectors * gradients[number]).sum()}
 
         for number, (_, real) in enumerate(parts):
             scales = {name: real * scale / max(1, count) for name, count in counts.items()}
             last = number == len(parts) - 1
             found = replica.backward(functools.partial(forward, number=number), scales, last)
-            totals.update({name: real * x.item() for name, x in found.items() if name != "rows"})
-        return totals
+            sums.append({name: real * x.detach() for name, x in found.items() if name != "rows"})
+        return sums
 
     def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[FunctionBatch]]) -> Loss:
-        sums, counts, step, vectors = Counter[str](), Counter[str](), [], []
+        sums, counts, step, vectors = list[Sums](), Counter[str](), [], []
         with replica.evaluating():
             for part in parts:
                 found, written = _run(replica.model, part.batch, replica.backend.device)
-                sums.update({name: part.real * x.item() for name, x in written.items()})
+                sums.append({name: part.real * x for name, x in written.items()})
                 counts.update(self.count([part]))
                 step.append(part)
                 vectors.append(found)
                 if part.batch.ends_step:
-                    sums.update(self._whole_step(replica, step, vectors))
+                    sums.append(self._whole_step(replica, step, vectors))
                     step, vectors = [], []
-        return Loss(replica.ranks.sum(sums), replica.ranks.sum(counts))
+        return Loss(replica.ranks.sum(add_up(sums)), replica.ranks.sum(counts))
 
     def _whole_step(
         self,
@@ -95,7 +95,7 @@ class SimilarityTask(Task[FunctionBatch]):
         parts: _Parts,
         vectors: Sequence[Tensor],
         gradients: list[Tensor] | None = None,
-    ) -> dict[str, float]:
+    ) -> Sums:
         """Gathers all ranks' vectors. The sums count on the first rank, and `gradients` gets that
         of the loss for each of this rank's parts.
         """
@@ -109,7 +109,7 @@ class SimilarityTask(Task[FunctionBatch]):
             (gradient,), share = torch.autograd.grad(sums["rows"], whole), ranks.share(len(whole))
             pieces = gradient[share.start : share.stop].split(sizes)
             gradients += [piece if len(piece) else piece.new_zeros(()) for piece in pieces]
-        return {name: ranks.is_first * total.item() for name, total in sums.items()}
+        return {name: ranks.is_first * total.detach() for name, total in sums.items()}
 
     def _contrast(self, vectors: Tensor, contents: Tensor) -> dict[str, Tensor]:
         rows = torch.arange(len(vectors), device=vectors.device)

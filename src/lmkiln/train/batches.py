@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from torch.utils.data._utils.pin_memory import pin_memory
+
 from lmkiln.train.progress import Stateful
 from lmkiln.train.ranks import Ranks
 
@@ -23,6 +25,9 @@ class Batches(Stateful, Generic[Batch_co]):
     def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Batch_co]]:
         """Steps are asked for in order, and one may be asked for again in smaller parts."""
         raise NotImplementedError
+
+    def prefetch(self, step: int, micro_batch: int) -> None:
+        """May make the step ready for a GPU, if that changes no state."""
 
     def epochs_after(self, steps: int) -> float:
         raise NotImplementedError
@@ -50,12 +55,19 @@ class SeekableBatches(Batches[Batch_co]):
     examples: Examples[Batch_co]
     batch_size: int
     ranks: Ranks = field(default_factory=Ranks)
+    _ready: dict[tuple[int, int], Sequence[MicroBatch[Batch_co]]] = field(
+        default_factory=dict, init=False
+    )
 
     def positions(self, step: int) -> range:
         return range(step * self.batch_size, (step + 1) * self.batch_size)
 
     def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Batch_co]]:
-        return list(self._parts(self.positions(step), micro_batch))
+        ready = self._ready.pop((step, micro_batch), None)
+        return ready or list(self._parts(self.positions(step), micro_batch))
+
+    def prefetch(self, step: int, micro_batch: int) -> None:
+        self._ready = {(step, micro_batch): pin_memory(self.at(step, micro_batch))}
 
     def epochs_after(self, steps: int) -> float:
         return self.positions(steps).start / len(self.examples)

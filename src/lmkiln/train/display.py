@@ -17,8 +17,8 @@ _OVERFIT_MARGIN = 1.01  # A rise smaller than this is within the noise of a cons
 
 
 class ProgressDisplay(Callback):
-    def __init__(self, timing: Timing) -> None:
-        self._timing = timing
+    def __init__(self, timing: Timing, peak_tokens: float | None = None) -> None:
+        self._timing, self._peak_tokens = timing, peak_tokens
         self._bar = bars.Progress(
             bars.BarColumn(bar_width=None),
             bars.TextColumn("{task.description}", markup=False),
@@ -67,7 +67,9 @@ class ProgressDisplay(Callback):
         if pace := self._timing.pace:
             tokens, done = self._before
             left = timedelta(seconds=round(pace * (1 - progress.done) / (progress.done - done)))
-            status += f"  {(progress.tokens - tokens) / pace:,.0f} tokens/s  {left} left"
+            rate = (progress.tokens - tokens) / pace
+            share = f" ({rate / self._peak_tokens:.0%} of peak FLOP/s)" if self._peak_tokens else ""
+            status += f"  {rate:,.0f} tokens/s{share}  {left} left"
         return status
 
 

@@ -18,10 +18,10 @@ from lmkiln.train.batches import Batches
 from lmkiln.train.clock import Clock, Span
 from lmkiln.train.config import ScheduleSettings
 from lmkiln.train.progress import Callback, Progress, Timing
-from lmkiln.train.replica import Replica
+from lmkiln.train.replica import Replica, Sums
 from lmkiln.train.saving import Saver
 from lmkiln.train.seeding import reseed, seed_of
-from lmkiln.train.task import Batch, Loss, Task
+from lmkiln.train.task import Batch, Loss, Task, add_up
 from lmkiln.train.updater import Updater
 
 T = TypeVar("T")
@@ -87,31 +87,36 @@ class Loop(Generic[Batch]):
     def _step(self, span: Span) -> Mapping[str, Span]:
         progress, ranks, step = self.progress, self.replica.ranks, self.progress.step
         parts = functools.cache(functools.partial(self.batches.at, step))  # By micro-batch.
-        counts = ranks.sum(self.task.count(parts(self.micro_batch)))
+        with self.timing.waiting():
+            counts = ranks.sum(self.task.count(parts(self.micro_batch)))
         undo = self.replica.undo_point()
         self.replica.tables.begin(seed_of(self.seed, step))
 
-        def accumulate() -> Mapping[str, float]:
+        def accumulate() -> Sequence[Sums]:
             undo()
             own = parts(self.micro_batch)
             reseed(self.seed, step, ranks.rank, device=self.replica.backend.device)
             return self.task.accumulate(self.replica, own, counts, self.updater.loss_scale)
 
-        metrics = self.task.metrics(Loss(ranks.sum(self._within_memory(accumulate)), counts))
+        sums = self._within_memory(accumulate)
         spans = {
             "run": span,
             "steps": Span(step, step + 1),
             "epochs": Span(progress.epoch, self.batches.epochs_after(step + 1)),
             "tokens": Span(progress.tokens, progress.tokens + counts["tokens"]),
         }
-        multiplier, norm = schedules.multiplier(self.schedule, spans), self.updater.gradient_norm()
         if self.saver:
             self.saver.release_weights()
-        if not self.updater.update(step + 1, metrics["loss"], norm, multiplier):
+        norm = self.updater.update(multiplier := schedules.multiplier(self.schedule, spans))
+        if self.replica.backend.device.type == "cuda":  # It is still at work on this step.
+            self.batches.prefetch(step + 1, self.micro_batch)
+        metrics = self.task.metrics(Loss(ranks.sum(add_up(sums)), counts))  # The first wait for it.
+        metrics["gradient_norm"] = norm.item()
+        if not self.updater.review(step + 1, metrics["loss"], metrics["gradient_norm"]):
             undo()
         progress.step, progress.done, progress.epoch = step + 1, span.end, spans["epochs"].end
         progress.tokens, progress.lr = int(spans["tokens"].end), self.lr * multiplier
-        progress.metrics, progress.validation = metrics | {"gradient_norm": norm}, {}
+        progress.metrics, progress.validation = metrics, {}
         return spans
 
     def _validate(self, validation: Validation[Batch]) -> None:

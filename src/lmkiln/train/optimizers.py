@@ -19,8 +19,11 @@ from lmkiln.train.sparse import RowAdagrad
 
 
 class Optimizer(Protocol):
-    def step(self, multiplier: float, gradient_scale: float) -> None:
-        """Updates at `multiplier` times the peak rate, with gradients times `gradient_scale`."""
+    def step(self, multiplier: float, divisor: Tensor) -> None:
+        """Updates at `multiplier` times the peak rate, with gradients over `divisor`.
+
+        If that is not finite, nothing changes.
+        """
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, as "weight:what". All but scalars have their weight's local shape."""
@@ -73,15 +76,16 @@ class AdamW:
             name: torch.zeros((), device=mean.device) for name, mean in self.means.items()
         }
 
-    def step(self, multiplier: float, gradient_scale: float) -> None:
+    def step(self, multiplier: float, divisor: Tensor) -> None:
         gradients = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
         if not gradients:
             return
-        torch._foreach_add_([self.steps[name] for name in gradients], 1)
+        steps = [self.steps[name] for name in gradients]
+        torch._foreach_add_(steps, [divisor.isfinite().float()] * len(steps))
         if held := {name: local(x) for name, x in gradients.items() if self.means[name].numel()}:
-            self._update(held, self.lr * multiplier, self.weight_decay, gradient_scale)
+            self._update(held, self.lr * multiplier, self.weight_decay, divisor)
 
-    def _update(self, gradients: Weights, lr: float, decay: float, gradient_scale: float) -> None:
+    def _update(self, gradients: Weights, lr: float, decay: float, divisor: Tensor) -> None:
         updates.adamw(
             [local(self.weights[name]) for name in gradients],
             list(gradients.values()),
@@ -93,7 +97,7 @@ class AdamW:
             betas=self.betas,
             eps=self.eps,
             weight_decay=decay,
-            gradient_scale=gradient_scale,
+            divisor=divisor,
         )
 
     def state(self) -> dict[str, Tensor]:
@@ -106,7 +110,9 @@ class RectifiedAdam(AdamW):
     plain momentum until that variance is bounded.
     """
 
-    def _update(self, gradients: Weights, lr: float, decay: float, gradient_scale: float) -> None:
+    def _update(self, gradients: Weights, lr: float, decay: float, divisor: Tensor) -> None:
+        if not divisor.isfinite():
+            return
         by_step: dict[float, Weights] = defaultdict(dict)
         steps = torch.stack([self.steps[name] for name in gradients]).tolist()
         for step, name in zip(steps, gradients, strict=True):
@@ -118,9 +124,9 @@ class RectifiedAdam(AdamW):
                 cut = math.sqrt(
                     (length - 4) * (length - 2) * limit / (limit - 4) / (limit - 2) / length
                 )
-                super()._update(group, lr * cut, decay / cut, gradient_scale)
+                super()._update(group, lr * cut, decay / cut, divisor)
                 continue
-            super()._update(group, 0.0, 0.0, gradient_scale)  # The moments alone.
+            super()._update(group, 0.0, 0.0, divisor)  # The moments alone.
             weights = [local(self.weights[name]) for name in group]
             torch._foreach_mul_(weights, 1 - lr * decay)
             means = [self.means[name] for name in group]
@@ -143,7 +149,7 @@ class MixedAdam:
         rates = settings.embedding_lr, settings.betas, settings.eps
         self._adam = AdamW({"parts": self._change}, *rates)
 
-    def step(self, multiplier: float, gradient_scale: float) -> None:
+    def step(self, multiplier: float, divisor: Tensor) -> None:
         assert self._table.grad is not None
         gradient, rows = local(self._table.grad), range(len(self._table))
         if is_sharded(self._table):
@@ -152,7 +158,7 @@ class MixedAdam:
                 self._ranks.share(len(rows)),
             )
         self._change.zero_().grad = self._mixing.collect(gradient)
-        self._adam.step(multiplier, gradient_scale)
+        self._adam.step(multiplier, divisor)
         local(self._table).add_(self._mixing.mix(self._change)[rows.start : rows.stop])
 
     def state(self) -> dict[str, Tensor]:
@@ -184,25 +190,27 @@ class Muon:
         for name, weight in weights.items():
             self.stacks[weight.shape][name] = weight
 
-    def step(self, multiplier: float, gradient_scale: float) -> None:
-        lr = self.lr * multiplier
+    def step(self, multiplier: float, divisor: Tensor) -> None:
+        lr, taken = self.lr * multiplier, divisor.isfinite()
+        kept = 1 - lr * self.weight_decay * taken
         for shape, stack in self.stacks.items():
             gradients = {name: local(w.grad) for name, w in stack.items() if w.grad is not None}
             if not gradients:
                 continue
             weights = [local(stack[name]) for name in gradients]
             means = [self.means[name] for name in gradients]
-            update = torch.stack(list(gradients.values())).mul_(gradient_scale)  # [N, rows, ...]
+            update = torch.stack(list(gradients.values())).div_(divisor)  # [N, rows, ...]
+            update = update.where(taken, torch.stack(means))
             torch._foreach_lerp_(means, update.unbind(), 1 - self.momentum)
             torch._foreach_lerp_(update.unbind(), means, self.momentum)
             sharded = any(map(is_sharded, stack.values()))
-            update = self._orthogonalise(update, shape[0], sharded)
+            update = self._orthogonalise(update, shape[0], sharded).to(kept.dtype) * taken
             # A tall matrix spreads each input over more outputs, so it takes a longer step.
             stretch = max(1, shape[0] / shape[1:].numel()) ** 0.5
             if min(scales := [self.scales[name] for name in gradients]) != 1:
                 torch._foreach_mul_(update.unbind(), scales)
             if self.weight_decay:
-                torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
+                torch._foreach_mul_(weights, kept)
             torch._foreach_add_(weights, update.unbind(), alpha=-lr * stretch)
 
     def _orthogonalise(self, stack: Tensor, rows: int, sharded: bool) -> Tensor:

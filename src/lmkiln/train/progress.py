@@ -32,6 +32,7 @@ class Timing:
 
     startup: float = 0.0  # Of the first launch.
     steps: float = 0.0
+    data: float = 0.0  # The part of the steps that went to waiting for it.
     validations: float = 0.0
     last_validation: float = 0.0
     recent: MutableSequence[float] = field(default_factory=lambda: array("f"))  # Of this launch.
@@ -43,6 +44,12 @@ class Timing:
         yield
         self.recent.append(time.perf_counter() - began - (self.validations - before))
         self.steps += self.recent[-1]
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.data += time.perf_counter() - began
 
     @property
     def elapsed(self) -> float:

@@ -107,6 +107,12 @@ class Ranks:
             dist.broadcast(whole, 0, self.tensor_group(tensor.device))
             tensor.detach().copy_(whole)
 
+    def add(self, tensor: Tensor) -> Tensor:
+        """Overwrites `tensor` with the sum of all ranks', on its device."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.tensor_group(tensor.device))
+        return tensor
+
     def join_shares(self, part: Tensor, count: int, dim: int = 0) -> Tensor:
         """The whole of a tensor of which each rank holds its `share(count)` along `dim`."""
         if self.size == 1:

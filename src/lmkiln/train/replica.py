@@ -81,7 +81,8 @@ class Replica:
             self.exchanging = self.sharded or (last and self.ranks.size > 1)
             # DDP and FSDP2 divide by the number of ranks.
             terms = [sums[name] * (scales[name] * self.ranks.size) for name in sums]
-            torch.stack(terms).sum().backward()
+            loss = torch.stack(terms).sum()
+            loss.backward(1 + 0 * loss.detach())  # One that is not finite shows in every gradient.
         return sums
 
     @contextmanager

@@ -74,9 +74,11 @@ class RowAdagrad:
             for name, record in tables.records.items()
         }
 
-    def step(self, multiplier: float, gradient_scale: float) -> None:
+    def step(self, multiplier: float, divisor: Tensor) -> None:
+        if not (self._tables.gradients and divisor.isfinite()):
+            return
         for name, (ids, gradient) in self._tables.gradients.items():
-            weight, gradient = self._tables.records[name].weight, gradient * gradient_scale
+            weight, gradient = self._tables.records[name].weight, gradient / divisor
             squares = self._squares[name][ids] + gradient.square().mean(1)
             self._squares[name][ids] = squares
             rates = multiplier * self._rates[name] / (squares.sqrt() + self._eps)

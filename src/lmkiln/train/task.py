@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lmkiln.train.batches import MicroBatch
 from lmkiln.train.replica import Replica, Sums
@@ -46,8 +46,9 @@ class Task(ABC, Generic[Batch]):
 
     def accumulate(
         self, replica: Replica, parts: Sequence[MicroBatch[Batch]], counts: Counts, scale: float
-    ) -> Mapping[str, float]:
-        """Leaves the gradient of `scale` times the step's loss, and returns this rank's sums.
+    ) -> Sequence[Sums]:
+        """Leaves the gradient of `scale` times the step's loss, and returns this rank's sums, in
+        parts that are still on the device.
 
         `counts` are those of all ranks. A task whose terms span micro-batches overrides this.
         """
@@ -57,7 +58,7 @@ class Task(ABC, Generic[Batch]):
             scales = {name: real * scale / max(1, count) for name, count in counts.items()}
             found = replica.backward(forward, scales, last=number == len(parts))
             sums.append({name: real * value.detach() for name, value in found.items()})
-        return _add_up(sums)
+        return sums
 
     def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[Batch]]) -> Loss:
         """Over all ranks."""
@@ -68,9 +69,10 @@ class Task(ABC, Generic[Batch]):
                 sums.append({name: part.real * value for name, value in found.items()})
                 counts.append(self.count([part]))
         total = {name: sum(count[name] for count in counts) for name in counts[0]}
-        return Loss(replica.ranks.sum(_add_up(sums)), replica.ranks.sum(total))
+        return Loss(replica.ranks.sum(add_up(sums)), replica.ranks.sum(total))
 
 
-def _add_up(sums: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+def add_up(sums: Sequence[Sums]) -> dict[str, float]:
     """Reads each term from the device once, and adds in double precision."""
-    return {name: sum(torch.stack([part[name] for part in sums]).tolist()) for name in sums[0]}
+    names = dict.fromkeys(name for part in sums for name in part)
+    return {name: sum(torch.stack([x[name] for x in sums if name in x]).tolist()) for name in names}

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from lmkiln.errors import UserError
 from lmkiln.ops.updates import gradient_norm
 from lmkiln.terminal import warn
@@ -26,25 +28,29 @@ class Updater(Stateful):
         self.loss_scale = _FIRST_LOSS_SCALE if self._scales else 1.0
         self._good_steps = self._bad_steps = 0  # In a row.
 
-    def gradient_norm(self) -> float:
+    def update(self, multiplier: float) -> Tensor:
+        """Returns the gradient's norm. The device itself clips by it, or skips the step, so the
+        host waits for nothing.
+        """
         gradients = self.replica.gradients()
         if not gradients:
             raise UserError("The loss depends on no trainable parameter.")
-        norm = gradient_norm(gradients).item()
+        norm = gradient_norm(gradients)
         if self.replica.sharded:
-            norm = math.sqrt(self.replica.ranks.sum({"square": norm * norm})["square"])
+            norm = self.replica.ranks.add(norm.square()).sqrt()
         if rows := self.replica.tables.exchange():
-            norm = math.hypot(norm, gradient_norm(rows).item())
-        return norm / self.loss_scale
+            norm = norm.hypot(gradient_norm(rows))
+        norm = norm / self.loss_scale
+        excess = (norm / self._clip).clamp(min=1) if self._clip else 1 + 0 * norm
+        for optimizer in self.optimizers:
+            optimizer.step(multiplier, (excess * self.loss_scale).float())
+        return norm
 
-    def update(self, step: int, loss: float, norm: float, multiplier: float) -> bool:
-        """Whether the weights changed."""
-        if not (math.isfinite(loss) and math.isfinite(norm)):
+    def review(self, step: int, loss: float, norm: float) -> bool:
+        """Whether the last update changed the weights."""
+        if not math.isfinite(norm):
             self._skip(step, loss)
             return False
-        clipping = self._clip / norm if 0 < self._clip < norm else 1.0
-        for optimizer in self.optimizers:
-            optimizer.step(multiplier, clipping / self.loss_scale)
         self.replica.clear_gradients()
         self._good_steps, self._bad_steps = self._good_steps + 1, 0
         if self._scales and self._good_steps % _GROWTH_STEPS == 0:

@@ -13,7 +13,8 @@ struct Norm {
         for (Size at = 0; bias && at < width; at += LANES) sum += load(x + row * width, at, width);
         float mean = bias ? total(sum) / width : 0;
         for (Size at = 0; at < width; at += LANES) {
-            Floats centred = LANE < (int)(width - at) ? load(x + row * width, at, width) - mean : Floats{};
+            Floats centred =
+                LANE < (int)(width - at) ? load(x + row * width, at, width) - mean : Floats{};
             squares += centred * centred;
             store(unit + at, centred);
         }
@@ -28,7 +29,8 @@ struct Norm {
         for (Size at = 0; at < half; at += LANES) {
             Floats first = load(from, at, half), second = load(from + half, at, half);
             Floats c = load(cos + table, at, half), s = sign * load(sin + table, at, half);
-            store(to, at, half, first * c - second * s), store(to + half, at, half, second * c + first * s);
+            store(to, at, half, first * c - second * s),
+                store(to + half, at, half, second * c + first * s);
         }
     }
 };
@@ -42,7 +44,10 @@ KERNEL(norm_forward, Norm) {
             Array y = n.y + row * n.width;
             for (Size at = 0; at < n.width; at += LANES) {
                 Floats scaled = load(unit + at) * scale * n.gain(at);
-                store(n.cos ? unit : y, at, n.width, n.bias ? scaled + load(n.bias, at, n.width) : scaled);
+                store(
+                    n.cos ? unit : y, at, n.width,
+                    n.bias ? scaled + load(n.bias, at, n.width) : scaled
+                );
             }
             if (n.cos) n.rotate(row, unit, y, 1);
         }
@@ -53,7 +58,8 @@ KERNEL(norm_backward, Norm) {
     for_each(given->blocks, [=](Size block) {
         Norm n = *given;
         Size width = n.width, room = rounded_up(width, LANES), each = parts(n.rows, n.blocks);
-        Array unit = floats(scratch(4 * room)), turned = unit + room, weight_sums = turned + room, bias_sums = weight_sums + room;
+        Array unit = floats(scratch(4 * room)), turned = unit + room, weight_sums = turned + room,
+              bias_sums = weight_sums + room;
         __builtin_memset(weight_sums.start, 0, 2 * room * sizeof(float));
         for (Size row = block * each; row < least(n.rows, block * each + each); row++) {
             float scale = n.normalise(row, unit);
@@ -61,14 +67,19 @@ KERNEL(norm_backward, Norm) {
             if (n.cos) n.rotate(row, slopes, turned, -1), slopes = turned;
             Floats sum = {}, along = {};
             for (Size at = 0; at < width; at += LANES) {
-                Floats slope = load(slopes, at, width), product = slope * load(unit + at) * scale, gain = n.gain(at);
+                Floats slope = load(slopes, at, width), product = slope * load(unit + at) * scale,
+                       gain = n.gain(at);
                 store(weight_sums + at, load(weight_sums + at) + product);
                 if (n.bias) store(bias_sums + at, load(bias_sums + at) + slope);
                 sum += slope * gain, along += product * gain;
             }
-            float mean = n.bias ? total(sum) / width : 0, share = n.weight ? total(along) / width * scale : 0;
+            float mean = n.bias ? total(sum) / width : 0,
+                  share = n.weight ? total(along) / width * scale : 0;
             for (Size at = 0; at < width; at += LANES)
-                store(n.x_grad + row * width, at, width, (load(slopes, at, width) * n.gain(at) - mean - load(unit + at) * share) * scale);
+                store(
+                    n.x_grad + row * width, at, width,
+                    (load(slopes, at, width) * n.gain(at) - mean - load(unit + at) * share) * scale
+                );
         }
         for (Size at = 0; at < width; at += LANES) {
             store(n.sums + 2 * block * width, at, width, load(weight_sums + at));

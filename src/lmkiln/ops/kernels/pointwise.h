@@ -3,17 +3,25 @@
 enum Curve { SILU, GELU_TANH, GELU_ERF, RELU };
 
 // Every activation here is x · gate(x). Returns the gate, and sets the slope of the whole.
-template <Curve curve> INLINE Floats gate(Floats x, Floats &slope) {
+template <Curve curve>
+INLINE Floats gate(Floats x, Floats &slope) {
     if (curve == RELU) return slope = x > 0 ? all(1) : Floats{};
     if (curve == GELU_ERF) {  // Abramowitz and Stegun, 26.2.17: within 7.5e-8.
-        Floats t = 1 / (1 + 0.2316419f * larger(x, -x)), density = 0.39894228f * exponential(-0.5f * x * x);
-        Floats tail = density * t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+        Floats t = 1 / (1 + 0.2316419f * larger(x, -x)),
+               density = 0.39894228f * exponential(-0.5f * x * x);
+        Floats tail =
+            density * t *
+            (0.319381530f +
+             t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
         Floats share = x > 0 ? 1 - tail : tail;
         return slope = share + x * density, share;
     }
-    Floats inner = curve == SILU ? x : x * (1.59576912f + 0.07135481f * x * x);  // (1 + tanh u) / 2 is sigmoid 2u.
+    Floats inner =
+        curve == SILU ? x
+                      : x * (1.59576912f + 0.07135481f * x * x);  // (1 + tanh u) / 2 is sigmoid 2u.
     Floats share = 1 / (1 + exponential(inner > -40 ? -inner : all(40)));
-    slope = share + x * share * (1 - share) * (curve == SILU ? all(1) : 1.59576912f + 0.21406444f * x * x);
+    slope = share +
+            x * share * (1 - share) * (curve == SILU ? all(1) : 1.59576912f + 0.21406444f * x * x);
     return share;
 }
 
@@ -24,7 +32,8 @@ struct Activation {
     Dropout dropout;
 };
 
-template <Curve curve, bool backward> static void activate(const Activation a, Size first, Size stop) {
+template <Curve curve, bool backward>
+static void activate(const Activation a, Size first, Size stop) {
     for (Size at = first * LANES; at < stop * LANES; at += LANES) {
         Floats x = load(a.x, at, a.count), slope, y = x * gate<curve>(x, slope);
         Floats factor = backward ? load(a.y_grad, at, a.count) : all(1);
@@ -67,7 +76,8 @@ KERNEL(residual, Residual) {
     });
 }
 
-// Each row's loss; 0 where its target is negative. With `gradient`, the logits are overwritten with theirs.
+// Each row's loss; 0 where its target is negative. With `gradient`, the logits are overwritten with
+// theirs.
 struct Softmax {
     Array logits, losses;
     const Size *targets;
@@ -95,7 +105,8 @@ KERNEL(softmax_loss, Softmax) {
             float sum = total(sums), share = target < 0 ? 0 : 1 / sum;
             ((float *)s.losses.start)[row] = target < 0 ? 0 : top - own + __builtin_logf(sum);
             ((float *)weights.start)[most(0, target)] -= sum;
-            for (Size at = 0; s.gradient && at < s.width; at += LANES) store(logits, at, s.width, load(weights + at) * share);
+            for (Size at = 0; s.gradient && at < s.width; at += LANES)
+                store(logits, at, s.width, load(weights + at) * share);
         }
     });
 }

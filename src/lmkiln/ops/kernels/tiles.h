@@ -8,7 +8,8 @@ struct Tile {
     Floats sums[ROWS][2];
 };
 
-template <bool pairs> INLINE Floats add_product(Floats sum, Floats a, Floats b) {
+template <bool pairs>
+INLINE Floats add_product(Floats sum, Floats a, Floats b) {
 #if defined(__AVX512BF16__)
     if (pairs) {
         asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -26,46 +27,56 @@ static __attribute__((noinline)) void multiply(
     Floats sums[ROWS][2] = {};
     for (; words > 0; words--, a += a_step, b += b_step) {
         Floats left = *(Floats *)b, right = *(Floats *)(b + LANES);
-        UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLLED (int r = 0; r < ROWS; r++) {
             Floats word = (Floats)(Bits{} + *(const unsigned *)(a + r * a_row));
             sums[r][0] = add_product<pairs>(sums[r][0], word, left);
             sums[r][1] = add_product<pairs>(sums[r][1], word, right);
         }
     }
-    UNROLL for (int r = 0; r < ROWS; r++) tile.sums[r][0] = sums[r][0], tile.sums[r][1] = sums[r][1];
+    UNROLLED (int r = 0; r < ROWS; r++) tile.sums[r][0] = sums[r][0], tile.sums[r][1] = sums[r][1];
 }
 
 // The words from `at` on, of a row of `length` that runs along the summed dimension.
 INLINE Floats words_of(Array row, Size at, Size length, bool pairs) {
     if (!pairs) return load(row, at, length);
     if (row.is_short && 2 * (at + LANES) <= length) return *(Floats *)(row + 2 * at).start;
-    Shorts halves[2] = {shortened(load(row, 2 * at, length)), shortened(load(row, 2 * at + LANES, length))};
+    Shorts halves[2] = {
+        shortened(load(row, 2 * at, length)), shortened(load(row, 2 * at + LANES, length))
+    };
     return *(Floats *)halves;
 }
 
 // A panel is [words][COLUMNS], and is 0 where the source ends. This one is of `count` rows of
 // `length`, each of which becomes a column. It is written up to a whole vector of words.
-static void panel_of_rows(float *panel, Array rows, Size step, Size count, Size length, bool pairs) {
+static void panel_of_rows(
+    float *panel, Array rows, Size step, Size count, Size length, bool pairs
+) {
     for (Size half = 0; half < COLUMNS; half += LANES)
         for (Size at = 0; at < (length + pairs) >> pairs; at += LANES) {
             Floats block[LANES];
             for (Size n = 0; n < LANES; n++)
-                block[n] = half + n < count ? words_of(rows + (half + n) * step, at, length, pairs) : Floats{};
+                block[n] = half + n < count ? words_of(rows + (half + n) * step, at, length, pairs)
+                                            : Floats{};
             transpose(block);
-            for (Size n = 0; n < LANES; n++) *(Floats *)(panel + (at + n) * COLUMNS + half) = block[n];
+            for (Size n = 0; n < LANES; n++)
+                *(Floats *)(panel + (at + n) * COLUMNS + half) = block[n];
         }
 }
 
 // Panels, `size` floats apart, for `count` columns of `length`.
-static void panels_of_columns(float *panels, Size size, Array rows, Size step, Size count, Size length, bool pairs) {
+static void panels_of_columns(
+    float *panels, Size size, Array rows, Size step, Size count, Size length, bool pairs
+) {
     for (Size k = 0; k < length; k += 1 + pairs)
         for (Size at = 0; at < rounded_up(count, COLUMNS); at += LANES) {
             Floats word = load(rows + k * step, at, count);
             if (pairs) {
                 Floats second = k + 1 < length ? load(rows + (k + 1) * step, at, count) : Floats{};
-                if (!rows.is_short) word = widened(shortened(word)), second = widened(shortened(second));
+                if (!rows.is_short)
+                    word = widened(shortened(word)), second = widened(shortened(second));
                 word = (Floats)((Bits)word >> 16 | (Bits)second);
             }
-            *(Floats *)(panels + at / COLUMNS * size + (k >> pairs) * COLUMNS + at % COLUMNS) = word;
+            *(Floats *)(panels + at / COLUMNS * size + (k >> pairs) * COLUMNS + at % COLUMNS) =
+                word;
         }
 }

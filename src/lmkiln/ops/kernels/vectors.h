@@ -2,11 +2,13 @@
 // No header is included, so that the whole library compiles in about two seconds.
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 
 #if defined(__AVX512F__)
 #define LANES 16
-#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f)                                                                               \
+    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
+        f(15)
 #elif defined(__AVX2__)
 #define LANES 8
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
@@ -69,11 +71,15 @@ INLINE Shorts shortened(Floats x) {
     return narrow;
 }
 
-INLINE Floats load(Array x) { return x.is_short ? widened(*(Shorts *)x.start) : *(Floats *)x.start; }
+INLINE Floats load(Array x) {
+    return x.is_short ? widened(*(Shorts *)x.start) : *(Floats *)x.start;
+}
 
 INLINE void store(Array x, Floats values) {
-    if (x.is_short) *(Shorts *)x.start = shortened(values);
-    else *(Floats *)x.start = values;
+    if (x.is_short)
+        *(Shorts *)x.start = shortened(values);
+    else
+        *(Floats *)x.start = values;
 }
 
 static __attribute__((noinline)) Floats load_part(Array x, Size count) {
@@ -90,41 +96,48 @@ static __attribute__((noinline)) void store_part(Array x, Size count, Floats val
 
 // The vector at `at` of a row of `length`. Lanes past its end are read as 0, and are not written.
 INLINE Floats load(Array x, Size at, Size length) {
-    return __builtin_expect(at + LANES <= length, 1) ? load(x + at) : load_part(x + at, length - at);
+    return __builtin_expect(at + LANES <= length, 1) ? load(x + at)
+                                                     : load_part(x + at, length - at);
 }
 
 INLINE void store(Array x, Size at, Size length, Floats values) {
-    if (__builtin_expect(at + LANES <= length, 1)) store(x + at, values);
-    else store_part(x + at, length - at, values);
+    if (__builtin_expect(at + LANES <= length, 1))
+        store(x + at, values);
+    else
+        store_part(x + at, length - at, values);
 }
 
 #define LOW_HALVES(n) n / 2 + n % 2 * LANES
 #define HIGH_HALVES(n) n / 2 + n % 2 * LANES + LANES / 2
 
 INLINE float total(Floats x) {
-    UNROLL for (int n = 1; n < LANES; n *= 2) x = SHUFFLE(x, x, LOW_HALVES) + SHUFFLE(x, x, HIGH_HALVES);
+    UNROLLED (int n = 1; n < LANES; n *= 2)
+        x = SHUFFLE(x, x, LOW_HALVES) + SHUFFLE(x, x, HIGH_HALVES);
     return x[0];
 }
 
 static __attribute__((noinline)) void transpose(Floats *rows) {
     Floats x[LANES], next[LANES];
-    UNROLL for (int n = 0; n < LANES; n++) x[n] = rows[n];
-    UNROLL for (int round = 1; round < LANES; round *= 2) {
-        UNROLL for (int n = 0; n < LANES / 2; n++) {
+    UNROLLED (int n = 0; n < LANES; n++) x[n] = rows[n];
+    UNROLLED (int round = 1; round < LANES; round *= 2) {
+        UNROLLED (int n = 0; n < LANES / 2; n++) {
             next[2 * n] = SHUFFLE(x[n], x[n + LANES / 2], LOW_HALVES);
             next[2 * n + 1] = SHUFFLE(x[n], x[n + LANES / 2], HIGH_HALVES);
         }
-        UNROLL for (int n = 0; n < LANES; n++) x[n] = next[n];
+        UNROLLED (int n = 0; n < LANES; n++) x[n] = next[n];
     }
-    UNROLL for (int n = 0; n < LANES; n++) rows[n] = x[n];
+    UNROLLED (int n = 0; n < LANES; n++) rows[n] = x[n];
 }
 
-// eˣ to 2e-7, for x up to 88. Below -60 it is 0: products of smaller values would be subnormal, and slow.
+// eˣ to 2e-7, for x up to 88. Below -60 it is 0: products of smaller values would be subnormal, and
+// slow.
 INLINE Floats exponential(Floats x) {
-    const float whole = 12582912.0f;  // Adding it rounds to a whole number, and leaves that in the low bits.
+    const float whole =
+        12582912.0f;  // Adding it rounds to a whole number, and leaves that in the low bits.
     Floats shifted = x * 1.44269504f + whole, twos = shifted - whole;
     Floats r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
-    Floats series = ((((r * (1.0f / 720) + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1;
+    Floats series =
+        ((((r * (1.0f / 720) + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1;
     return x < -60 ? Floats{} : (series * r + 1) * (Floats)(((Bits)shifted << 23) + 0x3f800000);
 }
 
@@ -133,7 +146,8 @@ struct Dropout {
     double share;
     Size seed;
     inline Floats operator()(Size place) const {
-        Bits x = ((Bits)LANE + (unsigned)place) * 0x9e3779b1u + (unsigned)(seed + (place >> 32) * 0x632be5ab);
+        Bits x = ((Bits)LANE + (unsigned)place) * 0x9e3779b1u +
+                 (unsigned)(seed + (place >> 32) * 0x632be5ab);
         x = (x ^ x >> 16 ^ (unsigned)(seed >> 32)) * 0x7feb352du;
         x = (x ^ x >> 15) * 0x846ca68bu;
         return x >= (unsigned)(share * 4294967295.0) ? all(1 / (1 - share)) : Floats{};
@@ -153,20 +167,22 @@ static float *scratch(Size count) {
 
 static __thread int threads = 1;  // Those that the caller's torch uses.
 
-#define KERNEL(name, Given) \
-    static void run_##name(const Given *given); \
+#define KERNEL(name, Given)                                                                     \
+    static void run_##name(const Given *given);                                                 \
     extern "C" void name(const Given *given, int count) { threads = count, run_##name(given); } \
     static void run_##name(const Given *given)
 
 // Tasks go to whichever thread is free, so no result may depend on which one takes it.
-template <class Task> static void for_each(Size count, Task task) {
+template <class Task>
+static void for_each(Size count, Task task) {
     int wanted = threads;
 #pragma omp parallel for schedule(dynamic) num_threads(wanted) if (count > 1)
     for (Size number = 0; number < count; number++) task(number);
 }
 
 // Calls `task(first, stop)` on blocks of rows that are each worth a thread.
-template <class Task> static void for_rows(Size rows, Size width, Task task) {
+template <class Task>
+static void for_rows(Size rows, Size width, Task task) {
     Size each = parts(1 << 14, most(1, width));
     for_each(parts(rows, each), [=](Size n) { task(n * each, least(rows, n * each + each)); });
 }
