@@ -49,12 +49,15 @@ def _build() -> Path | str:
         # Machines of several kinds may share a cache.
         processor = _SHORT_LIVED.sub("", Path("/proc/cpuinfo").read_text().partition("\n\n")[0])
         sources = [path.read_text(encoding="utf-8") for path in sorted(_SOURCES.iterdir())]
-        library = cache_folder(fingerprint([command, processor, sources])) / "kernels.so"
+        library = cache_folder(fingerprint([command, processor, sources, os.getuid()]))
+        library /= "kernels.so"
         if not library.exists():
             library = _writable(library)
             with atomic(library) as draft:
                 arguments = [*command, str(_SOURCES / "all.cpp"), "-o", str(draft)]
                 subprocess.run(arguments, capture_output=True, check=True)
+        if library.stat().st_uid != os.getuid():  # In a shared cache, it could be any code.
+            return f"{library} belongs to another user"
     except FileNotFoundError as error:
         return f"{error.filename} was not found"
     except (OSError, subprocess.CalledProcessError):

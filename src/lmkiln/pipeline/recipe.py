@@ -117,7 +117,7 @@ class ModelSettings:
     activation: Literal["relu", "gated-gelu"] | None = None  # T5's.
     context: Count | None = None
     dropout: BelowOne | None = None
-    adaptive_dropout: bool | None = None  # For T5: whether `dropout` is only the most.
+    adaptive_dropout: bool | None = None  # Whether `dropout` is only the most. Not for BERT.
     tied: bool | None = None
     init: Literal["scaled", "truncated"] | None = None  # GPT-2's and BERT's.
     isolate_documents: bool | None = None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmkiln.models.causal import CausalModel
 from lmkiln.models.families import build_model, config_from_hf, config_to_hf
 from lmkiln.models.family import TokenModel
 from lmkiln.models.folder import save_model
@@ -149,8 +150,9 @@ def _job(
     shows_samples = ranks.is_first and is_readable and not settings.shards_over(ranks.size)
     write = objective.write_sample
     callbacks: list[Callback] = [Samples(model, write)] if shows_samples and write else []
-    if plan.recipe.model.adaptive_dropout and isinstance(model, T5):
-        callbacks.append(AdaptiveDropout(model.set_dropout, model.config.dropout))
+    if plan.recipe.model.adaptive_dropout and isinstance(model, T5 | CausalModel):
+        most = max(getattr(model.config, name) for name in model.config.dropouts)
+        callbacks.append(AdaptiveDropout(model.set_dropout, most))
 
     extent = extent_of(store, "train", plan.recipe.task)
     assert extent

@@ -17,10 +17,9 @@ from lmkiln.readers.formats import examine
 from lmkiln.readers.text import read_text
 from lmkiln.terminal import warn
 from lmkiln.vocab.vocabulary import BOUNDARY, PADDING, UNKNOWN, Roles
-from lmkiln.vocab.word_index import Lines, joined, text_of, with_line_ends
+from lmkiln.vocab.word_index import WORTH_CACHING, Lines, arrow_text, joined, with_line_ends
 from lmkiln.vocab.words import WordList
 
-_WORTH_CACHING = 2**22  # Bytes.
 _T5_WORDS = "cls", "sep", "unk", "mask", "0", "1"
 _RESERVED_ROLES = "pad_token", "eos_token", "unk_token"  # Then a mask, then ordinary words.
 
@@ -43,8 +42,8 @@ def read_words(path: Path) -> bytes:
     with suppress(OSError):
         return kept.read_bytes()
     trimmed = compute.utf8_trim_whitespace(Lines.split(read_lines(path)).arrow())
-    text = text_of(with_line_ends(trimmed))
-    if len(text) >= _WORTH_CACHING:
+    text = arrow_text(with_line_ends(trimmed))
+    if len(text) >= WORTH_CACHING:
         with suppress(OSError):
             kept.parent.mkdir(parents=True, exist_ok=True)
             with atomic(kept) as draft:
@@ -65,7 +64,7 @@ def count_words(batches: Iterable[list[str]], left_out: Sequence[str], most: int
     table = _added_up(tables).sort_by([("count", "descending"), ("word", "ascending")])
     words = table["word"].combine_chunks()
     wanted = compute.invert(compute.is_in(words, pa.array(left_out, pa.large_string())))
-    return text_of(with_line_ends(words.filter(wanted)[:most]))
+    return arrow_text(with_line_ends(words.filter(wanted)[:most]))
 
 
 def _added_up(tables: list[Any]) -> Any:

@@ -16,7 +16,7 @@ from lmkiln.cache import cache_folder
 from lmkiln.files import atomic
 
 _BLOCK = 2**20  # Words.
-_WORTH_CACHING = 2**22  # Bytes.
+WORTH_CACHING = 2**22  # Bytes.
 _ARRAYS = "offsets", "hashes", "numbers", "repeated"
 _FIRST_BYTES = np.array([256**count - 1 for count in range(9)], dtype=np.uint64)
 
@@ -42,7 +42,7 @@ class Lines:
         return self.text[self.offsets[number] : self.offsets[number + 1] - 1].decode()
 
     def take(self, numbers: NDArray[Any]) -> "Lines":
-        return Lines.split(text_of(self.arrow().take(numbers)))
+        return Lines.split(arrow_text(self.arrow().take(numbers)))
 
     def arrow(self) -> Any:
         """A view. Its strings have their line ends."""
@@ -71,7 +71,7 @@ def joined(words: Iterable[str]) -> bytes:
     return "\n".join([*words, ""]).encode()
 
 
-def text_of(lines: Any) -> bytes:
+def arrow_text(lines: Any) -> bytes:
     """The same, from an Arrow array of large strings that have their line ends."""
     if not len(lines):
         return b""
@@ -99,7 +99,7 @@ class WordIndex:
             arrays = [np.asarray(np.load(folder / f"{name}.npy", "r")) for name in _ARRAYS]
         except (OSError, ValueError, EOFError):
             self._build(text)
-            if len(text) >= _WORTH_CACHING:
+            if len(text) >= WORTH_CACHING:
                 self._keep(folder)
         else:
             offsets, self._hashes, self._numbers, self.repeated = arrays

@@ -95,7 +95,7 @@ KERNEL(softmax_loss, Softmax) {
                 Floats x = LANE < (int)(s.width - at) ? load(logits, at, s.width) : all(HIDDEN);
                 largest = larger(x, largest), store(weights + at, x);
             }
-            Size target = s.targets[row];
+            Size target = least(s.targets[row], s.width - 1);
             float top = HIDDEN, own = ((float *)weights.start)[most(0, target)];
             for (Size n = 0; n < LANES; n++) top = largest[n] > top ? largest[n] : top;
             for (Size at = 0; at < s.width; at += LANES) {
@@ -105,6 +105,7 @@ KERNEL(softmax_loss, Softmax) {
             float sum = total(sums), share = target < 0 ? 0 : 1 / sum;
             ((float *)s.losses.start)[row] = target < 0 ? 0 : top - own + __builtin_logf(sum);
             ((float *)weights.start)[most(0, target)] -= sum;
+            if (target < s.targets[row]) ((float *)s.losses.start)[row] = __builtin_nanf("");
             for (Size at = 0; s.gradient && at < s.width; at += LANES)
                 store(logits, at, s.width, load(weights + at) * share);
         }
