@@ -21,22 +21,16 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not native.takes(x, weight):
-        return F.linear(x, weight, bias)
-    dtype = matmul_dtype(x)
-    if x.numel() <= _FEW_ROWS * x.size(-1) and not torch.is_grad_enabled():
-        rows, out = (
-            x.contiguous().view(-1, x.size(-1)),
-            x.new_empty(*x.shape[:-1], len(weight), dtype=dtype),
-        )
-        operands = (rows, rows.stride(0), 1), (weight, weight.stride(0), 1)
-        native.call("matvec", *operands, out, bias, len(rows), *weight.shape, 0, 0)
+    is_native, dtype = native.takes(x, weight), matmul_dtype(x)
+    if is_native and x.numel() <= _FEW_ROWS * x.size(-1) and not torch.is_grad_enabled():
+        rows = x.contiguous().view(-1, x.size(-1))
+        out = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
+        operands = (rows, rows.stride(0), True), (weight, weight.stride(0), True)
+        native.call("matvec", operands, out, bias, len(rows), *weight.shape, False, False)
         return out
-    return (
-        _Linear.apply(x, weight, bias, dtype)
-        if native.multiplies(dtype)
-        else F.linear(x, weight, bias)
-    )
+    if is_native and native.multiplies(dtype):
+        return _Linear.apply(x, weight, bias, dtype)
+    return F.linear(x, weight, bias)
 
 
 def product(
@@ -47,23 +41,17 @@ def product(
     bias: Tensor | None = None,
     adds: bool = False,
 ) -> Tensor:
-    """a·b + bias for matrices, multiplied in `dtype`. It is written, or added, to `out`."""
-    if not (native.takes(a, b) and native.multiplies(dtype)):
-        a, b, result = a.to(dtype), b.to(dtype), out.view(len(a), -1)
-        if adds and out.dtype == dtype:
-            result.addmm_(a, b)
-        elif out.dtype == dtype:
-            torch.mm(a, b, out=result) if bias is None else torch.addmm(
-                bias.to(dtype), a, b, out=result
-            )
-        else:
-            result.add_(a @ b) if adds else result.copy_(F.linear(a, b.T, bias))
+    """a·b, multiplied in `dtype`. It is written to `out` with any `bias`, or else added to it."""
+    if native.takes(a, b) and native.multiplies(dtype):
+        operands, sizes = (_operand(a), _operand(b.T)), (len(a), b.size(1), len(b))
+        native.call("matmul", operands, out, bias, sizes, adds, dtype == torch.bfloat16)
         return out
-    sizes = len(a), b.size(1), len(b)
-    native.call(
-        "matmul", _operand(a), _operand(b.T), out, bias, *sizes, adds, dtype == torch.bfloat16
-    )
-    return out
+    a, b = a.to(dtype), b.to(dtype)
+    if out.dtype != dtype:
+        return out.add_(a @ b) if adds else out.copy_(F.linear(a, b.T, bias))
+    if bias is None:
+        return out.addmm_(a, b, beta=int(adds))
+    return torch.addmm(bias.to(dtype), a, b, out=out)
 
 
 def column_sums(x: Tensor) -> Tensor:
@@ -95,13 +83,9 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), (shape, dtype), wanted = ctx.saved_tensors, ctx.input, ctx.needs_input_grad
         gradient = gradients[0].contiguous().view(len(rows), -1)
-        return (
-            product(gradient, weight, rows.dtype, rows.new_empty(shape, dtype=dtype))
-            if wanted[0]
-            else None,
-            product(gradient.T, rows, rows.dtype, weight.new_empty(weight.shape))
-            if wanted[1]
-            else None,
-            column_sums(gradient) if wanted[2] else None,
-            None,
-        )
+        x_grad = weight_grad = None
+        if wanted[0]:
+            x_grad = product(gradient, weight, rows.dtype, rows.new_empty(shape, dtype=dtype))
+        if wanted[1]:
+            weight_grad = product(gradient.T, rows, rows.dtype, weight.new_empty(weight.shape))
+        return x_grad, weight_grad, column_sums(gradient) if wanted[2] else None, None

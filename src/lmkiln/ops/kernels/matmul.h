@@ -40,29 +40,27 @@ struct Product {
 
     void block(Size top, Size rows, Size left, Size columns) const {
         Size depth = rounded_up(parts(k, parts(k, BLOCK_WORDS << pairs)), COLUMNS);
-        Size size = rounded_up(depth >> pairs, LANES) * COLUMNS +
-                    LANES;  // Panels must not share cache sets.
-        float *b_panels =
-            scratch((BLOCK_ROWS + BLOCK_COLUMNS) / COLUMNS * size + BLOCK_ROWS * BLOCK_COLUMNS);
-        float *a_panels = b_panels + BLOCK_COLUMNS / COLUMNS * size;
+        // One vector more, or the panels would all fall in the same sets of the cache.
+        Size size = rounded_up(depth >> pairs, LANES) * COLUMNS + LANES;
+        Size a_room = BLOCK_ROWS / COLUMNS * size, b_room = BLOCK_COLUMNS / COLUMNS * size;
+        float *a_panels = scratch(a_room + b_room + BLOCK_ROWS * BLOCK_COLUMNS);
+        float *b_panels = a_panels + a_room;
         for (Size from = 0; from < k; from += depth) {
             Size length = least(depth, k - from), words = (length + pairs) >> pairs;
-            bool in_place = a.is_along_k && a.values.is_short == pairs && rows % ROWS == 0 &&
-                            !((length | a.step) & pairs);
+            bool has_words = a.values.is_short == pairs && !((length | a.step) & pairs);
+            bool in_place = a.is_along_k && has_words && rows % ROWS == 0;
+            Size a_row = in_place ? a.step >> pairs : 1, a_step = in_place ? 1 : COLUMNS;
             pack(b_panels, size, b, left, columns, from, length);
             if (!in_place) pack(a_panels, size, a, top, rows, from, length);
-            Tile *earlier = (Tile *)(a_panels + BLOCK_ROWS / COLUMNS * size), tile;
+            Tile tile, *earlier = (Tile *)(b_panels + b_room);  // The sums before `from`.
             for (Size row = 0; row < rows; row += ROWS) {
-                float *strip = in_place ? (float *)a.at(top + row, from).start
-                                        : a_panels + row / COLUMNS * size + row % COLUMNS;
-                for (Size column = 0; column < columns; column += COLUMNS, earlier++) {
-                    (pairs ? multiply<true>
-                           : multiply<false>)(tile, strip, in_place ? a.step >> pairs : 1,
-                                              in_place ? 1 : COLUMNS,
-                                              b_panels + column / COLUMNS * size, COLUMNS, words);
-                    for (Size r = 0; from && r < ROWS; r++)
-                        tile.sums[r][0] += earlier->sums[r][0],
-                            tile.sums[r][1] += earlier->sums[r][1];
+                float *strip = a_panels + row / COLUMNS * size + row % COLUMNS, *panel = b_panels;
+                if (in_place) strip = (float *)a.at(top + row, from).start;
+                for (Size column = 0; column < columns;
+                     column += COLUMNS, earlier++, panel += size) {
+                    multiplier(pairs)(tile, strip, a_row, a_step, panel, COLUMNS, words);
+                    for (Size n = 0; from && n < 2 * ROWS; n++)
+                        tile.sums[n / 2][n % 2] += earlier->sums[n / 2][n % 2];
                     if (from + length < k)
                         *earlier = tile;
                     else
@@ -74,10 +72,8 @@ struct Product {
 };
 
 extern "C" int multiplies(int pairs) {
-#if defined(__AVX512BF16__)
-    return __builtin_cpu_is("amd");
-#elif defined(__AVX512F__)
-    return !pairs && __builtin_cpu_is("amd");
+#if defined(__AVX512F__)
+    return (HAS_PAIRS || !pairs) && __builtin_cpu_is("amd");
 #else
     return 0;
 #endif
@@ -86,11 +82,13 @@ extern "C" int multiplies(int pairs) {
 KERNEL(matmul, Product) {
     Product x = *given;
     Size across = parts(x.n, BLOCK_COLUMNS), down = parts(x.m, BLOCK_ROWS);
-    while ((across * down < threads || (across * down % threads && across * down < 4 * threads)) &&
-           x.m * x.n / across / down > 2048)
+    // Blocks are cut further until the threads can share them evenly, unless they are tiny.
+    for (Size tasks; (tasks = across * down) % threads && tasks < 4 * threads;) {
+        if (x.m * x.n <= 2048 * tasks) break;
         (x.m / down >= x.n / across ? down : across)++;
-    Size rows = rounded_up(parts(x.m, down), COLUMNS),
-         columns = rounded_up(parts(x.n, across), COLUMNS);
+    }
+    Size rows = rounded_up(parts(x.m, down), COLUMNS);
+    Size columns = rounded_up(parts(x.n, across), COLUMNS);
     across = parts(x.n, columns);
     for_each(across * parts(x.m, rows), [=](Size task) {
         Size top = task / across * rows, left = task % across * columns;
@@ -113,10 +111,8 @@ KERNEL(matvec, Product) {
                 }
                 UNROLLED (int n = 0; n < 4; n++) found[n] = total(sums[n]);
                 Size count = least(4, x.n - column);
-                store(
-                    x.c + row * x.n + column, 0, count,
-                    x.bias ? found + load(x.bias + column, 0, count) : found
-                );
+                if (x.bias) found += load(x.bias + column, 0, count);
+                store(x.c + row * x.n + column, 0, count, found);
             }
     });
 }
@@ -132,9 +128,9 @@ KERNEL(add_rows, Sum) {
     for_each(parts(width, each), [=](Size part) {
         Sum s = *given;
         for (Size row = 0; row < s.rows; row++)
-            for (Size at = part * each; at < least(width, part * each + each); at += LANES)
-                store(
-                    s.sums, at, width, load(s.sums, at, width) + load(s.x + row * width, at, width)
-                );
+            for (Size at = part * each; at < least(width, (part + 1) * each); at += LANES) {
+                Floats own = load(s.x + row * width, at, width);
+                store(s.sums, at, width, load(s.sums, at, width) + own);
+            }
     });
 }

@@ -7,7 +7,7 @@ struct Norm {
     Size rows, width, blocks, heads, places;
     double eps;
 
-    // Leaves the row's unit values in `unit`, and returns what they were scaled by.
+    // Leaves the row's centred values in `unit`, and returns what scales them to unit size.
     inline float normalise(Size row, Array unit) const {
         Floats sum = {}, squares = {};
         for (Size at = 0; bias && at < width; at += LANES) sum += load(x + row * width, at, width);
@@ -29,8 +29,8 @@ struct Norm {
         for (Size at = 0; at < half; at += LANES) {
             Floats first = load(from, at, half), second = load(from + half, at, half);
             Floats c = load(cos + table, at, half), s = sign * load(sin + table, at, half);
-            store(to, at, half, first * c - second * s),
-                store(to + half, at, half, second * c + first * s);
+            store(to, at, half, first * c - second * s);
+            store(to + half, at, half, second * c + first * s);
         }
     }
 };
@@ -44,10 +44,8 @@ KERNEL(norm_forward, Norm) {
             Array y = n.y + row * n.width;
             for (Size at = 0; at < n.width; at += LANES) {
                 Floats scaled = load(unit + at) * scale * n.gain(at);
-                store(
-                    n.cos ? unit : y, at, n.width,
-                    n.bias ? scaled + load(n.bias, at, n.width) : scaled
-                );
+                if (n.bias) scaled += load(n.bias, at, n.width);
+                store(n.cos ? unit : y, at, n.width, scaled);
             }
             if (n.cos) n.rotate(row, unit, y, 1);
         }
@@ -58,28 +56,28 @@ KERNEL(norm_backward, Norm) {
     for_each(given->blocks, [=](Size block) {
         Norm n = *given;
         Size width = n.width, room = rounded_up(width, LANES), each = parts(n.rows, n.blocks);
-        Array unit = floats(scratch(4 * room)), turned = unit + room, weight_sums = turned + room,
-              bias_sums = weight_sums + room;
+        Array unit = floats(scratch(4 * room)), turned = unit + room;
+        Array weight_sums = turned + room, bias_sums = weight_sums + room;
         __builtin_memset(weight_sums.start, 0, 2 * room * sizeof(float));
-        for (Size row = block * each; row < least(n.rows, block * each + each); row++) {
+        for (Size row = block * each; row < least(n.rows, (block + 1) * each); row++) {
             float scale = n.normalise(row, unit);
-            Array slopes = n.y_grad + row * width;
-            if (n.cos) n.rotate(row, slopes, turned, -1), slopes = turned;
+            if (n.cos) n.rotate(row, n.y_grad + row * width, turned, -1);
+            Array slopes = n.cos ? turned : n.y_grad + row * width;
             Floats sum = {}, along = {};
             for (Size at = 0; at < width; at += LANES) {
-                Floats slope = load(slopes, at, width), product = slope * load(unit + at) * scale,
-                       gain = n.gain(at);
+                Floats slope = load(slopes, at, width), gain = n.gain(at);
+                Floats product = slope * load(unit + at) * scale;
                 store(weight_sums + at, load(weight_sums + at) + product);
                 if (n.bias) store(bias_sums + at, load(bias_sums + at) + slope);
-                sum += slope * gain, along += product * gain;
+                sum += slope * gain;
+                along += product * gain;
             }
-            float mean = n.bias ? total(sum) / width : 0,
-                  share = n.weight ? total(along) / width * scale : 0;
-            for (Size at = 0; at < width; at += LANES)
-                store(
-                    n.x_grad + row * width, at, width,
-                    (load(slopes, at, width) * n.gain(at) - mean - load(unit + at) * share) * scale
-                );
+            float mean = n.bias ? total(sum) / width : 0;
+            float share = n.weight ? total(along) / width * scale : 0;
+            for (Size at = 0; at < width; at += LANES) {
+                Floats slope = load(slopes, at, width) * n.gain(at) - mean;
+                store(n.x_grad + row * width, at, width, (slope - load(unit + at) * share) * scale);
+            }
         }
         for (Size at = 0; at < width; at += LANES) {
             store(n.sums + 2 * block * width, at, width, load(weight_sums + at));

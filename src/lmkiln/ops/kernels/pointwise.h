@@ -7,21 +7,19 @@ template <Curve curve>
 INLINE Floats gate(Floats x, Floats &slope) {
     if (curve == RELU) return slope = x > 0 ? all(1) : Floats{};
     if (curve == GELU_ERF) {  // Abramowitz and Stegun, 26.2.17: within 7.5e-8.
-        Floats t = 1 / (1 + 0.2316419f * larger(x, -x)),
-               density = 0.39894228f * exponential(-0.5f * x * x);
-        Floats tail =
-            density * t *
-            (0.319381530f +
-             t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
-        Floats share = x > 0 ? 1 - tail : tail;
-        return slope = share + x * density, share;
+        Floats t = 1 / (1 + 0.2316419f * larger(x, -x));
+        Floats series = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
+        series = t * (0.319381530f + t * (-0.356563782f + t * series));
+        Floats density = 0.39894228f * exponential(-0.5f * x * x);
+        Floats share = x > 0 ? 1 - density * series : density * series;
+        slope = share + x * density;
+        return share;
     }
-    Floats inner =
-        curve == SILU ? x
-                      : x * (1.59576912f + 0.07135481f * x * x);  // (1 + tanh u) / 2 is sigmoid 2u.
+    // (1 + tanh u) / 2 is sigmoid 2u.
+    Floats inner = curve == SILU ? x : x * (1.59576912f + 0.07135481f * x * x);
+    Floats inner_slope = curve == SILU ? all(1) : 1.59576912f + 0.21406444f * x * x;
     Floats share = 1 / (1 + exponential(inner > -40 ? -inner : all(40)));
-    slope = share +
-            x * share * (1 - share) * (curve == SILU ? all(1) : 1.59576912f + 0.21406444f * x * x);
+    slope = share + x * share * (1 - share) * inner_slope;
     return share;
 }
 
@@ -93,14 +91,16 @@ KERNEL(softmax_loss, Softmax) {
             Floats largest = all(HIDDEN), sums = {};
             for (Size at = 0; at < s.width; at += LANES) {
                 Floats x = LANE < (int)(s.width - at) ? load(logits, at, s.width) : all(HIDDEN);
-                largest = larger(x, largest), store(weights + at, x);
+                largest = larger(x, largest);
+                store(weights + at, x);
             }
             Size target = least(s.targets[row], s.width - 1);
             float top = HIDDEN, own = ((float *)weights.start)[most(0, target)];
             for (Size n = 0; n < LANES; n++) top = largest[n] > top ? largest[n] : top;
             for (Size at = 0; at < s.width; at += LANES) {
                 Floats weight = exponential(load(weights + at) - top);
-                sums += weight, store(weights + at, weight);
+                sums += weight;
+                store(weights + at, weight);
             }
             float sum = total(sums), share = target < 0 ? 0 : 1 / sum;
             ((float *)s.losses.start)[row] = target < 0 ? 0 : top - own + __builtin_logf(sum);

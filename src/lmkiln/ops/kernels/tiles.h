@@ -4,6 +4,12 @@
 
 static const Size ROWS = LANES == 8 ? 4 : 8, COLUMNS = 2 * LANES;
 
+#if defined(__AVX512BF16__)
+static const bool HAS_PAIRS = true;
+#else
+static const bool HAS_PAIRS = false;
+#endif
+
 struct Tile {
     Floats sums[ROWS][2];
 };
@@ -21,19 +27,26 @@ INLINE Floats add_product(Floats sum, Floats a, Floats b) {
 
 // sums[r][c] = Σ a[r · a_row + k · a_step] · b[k · b_step + c], over so many words k.
 template <bool pairs>
-static __attribute__((noinline)) void multiply(
+static __attribute__((noinline)) void multiply_words(
     Tile &tile, const float *a, Size a_row, Size a_step, const float *b, Size b_step, Size words
 ) {
     Floats sums[ROWS][2] = {};
     for (; words > 0; words--, a += a_step, b += b_step) {
-        Floats left = *(Floats *)b, right = *(Floats *)(b + LANES);
+        Floats left = vector(b), right = vector(b + LANES);
         UNROLLED (int r = 0; r < ROWS; r++) {
             Floats word = (Floats)(Bits{} + *(const unsigned *)(a + r * a_row));
             sums[r][0] = add_product<pairs>(sums[r][0], word, left);
             sums[r][1] = add_product<pairs>(sums[r][1], word, right);
         }
     }
-    UNROLLED (int r = 0; r < ROWS; r++) tile.sums[r][0] = sums[r][0], tile.sums[r][1] = sums[r][1];
+    UNROLLED (int n = 0; n < 2 * ROWS; n++) tile.sums[n / 2][n % 2] = sums[n / 2][n % 2];
+}
+
+INLINE auto multiplier(bool pairs) { return pairs ? multiply_words<true> : multiply_words<false>; }
+
+// Words of two bf16, whose lanes come one from each.
+INLINE Floats paired(Floats first, Floats second) {
+    return (Floats)((Bits)widened(shortened(first)) >> 16 | (Bits)widened(shortened(second)));
 }
 
 // The words from `at` on, of a row of `length` that runs along the summed dimension.
@@ -58,8 +71,7 @@ static void panel_of_rows(
                 block[n] = half + n < count ? words_of(rows + (half + n) * step, at, length, pairs)
                                             : Floats{};
             transpose(block);
-            for (Size n = 0; n < LANES; n++)
-                *(Floats *)(panel + (at + n) * COLUMNS + half) = block[n];
+            for (Size n = 0; n < LANES; n++) vector(panel + (at + n) * COLUMNS + half) = block[n];
         }
 }
 
@@ -72,11 +84,9 @@ static void panels_of_columns(
             Floats word = load(rows + k * step, at, count);
             if (pairs) {
                 Floats second = k + 1 < length ? load(rows + (k + 1) * step, at, count) : Floats{};
-                if (!rows.is_short)
-                    word = widened(shortened(word)), second = widened(shortened(second));
-                word = (Floats)((Bits)word >> 16 | (Bits)second);
+                Floats exact = (Floats)((Bits)word >> 16 | (Bits)second);
+                word = rows.is_short ? exact : paired(word, second);
             }
-            *(Floats *)(panels + at / COLUMNS * size + (k >> pairs) * COLUMNS + at % COLUMNS) =
-                word;
+            vector(panels + at / COLUMNS * size + (k >> pairs) * COLUMNS + at % COLUMNS) = word;
         }
 }

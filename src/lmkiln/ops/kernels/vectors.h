@@ -37,6 +37,7 @@ INLINE Size least(Size a, Size b) { return a < b ? a : b; }
 INLINE Size most(Size a, Size b) { return a > b ? a : b; }
 INLINE Size parts(Size count, Size each) { return (count + each - 1) / each; }
 INLINE Size rounded_up(Size count, Size each) { return parts(count, each) * each; }
+INLINE Floats &vector(const float *start) { return *(Floats *)start; }
 INLINE Floats all(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
@@ -96,8 +97,8 @@ static __attribute__((noinline)) void store_part(Array x, Size count, Floats val
 
 // The vector at `at` of a row of `length`. Lanes past its end are read as 0, and are not written.
 INLINE Floats load(Array x, Size at, Size length) {
-    return __builtin_expect(at + LANES <= length, 1) ? load(x + at)
-                                                     : load_part(x + at, length - at);
+    if (__builtin_expect(at + LANES <= length, 1)) return load(x + at);
+    return load_part(x + at, length - at);
 }
 
 INLINE void store(Array x, Size at, Size length, Floats values) {
@@ -129,15 +130,13 @@ static __attribute__((noinline)) void transpose(Floats *rows) {
     UNROLLED (int n = 0; n < LANES; n++) rows[n] = x[n];
 }
 
-// eˣ to 2e-7, for x up to 88. Below -60 it is 0: products of smaller values would be subnormal, and
-// slow.
+// eˣ to 2e-7, for x up to 88. Below -60 it is 0, as smaller products would be subnormal and slow.
 INLINE Floats exponential(Floats x) {
-    const float whole =
-        12582912.0f;  // Adding it rounds to a whole number, and leaves that in the low bits.
+    const float whole = 12582912.0f;  // Adding it leaves the nearest whole number in the low bits.
     Floats shifted = x * 1.44269504f + whole, twos = shifted - whole;
     Floats r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
-    Floats series =
-        ((((r * (1.0f / 720) + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1;
+    Floats series = (r * (1.0f / 720) + 1.0f / 120) * r + 1.0f / 24;
+    series = ((series * r + 1.0f / 6) * r + 0.5f) * r + 1;
     return x < -60 ? Floats{} : (series * r + 1) * (Floats)(((Bits)shifted << 23) + 0x3f800000);
 }
 
