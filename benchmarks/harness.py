@@ -8,7 +8,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -80,12 +82,22 @@ def alternate(runners: Mapping[str, Runner], rounds: int) -> dict[str, list[Resu
 
 def quickest(candidates: Mapping[str, Runner]) -> tuple[str, Runner]:
     """By one trial of each."""
-    if len(candidates) == 1:
-        return next(iter(candidates.items()))
     seconds = {name: run["step_seconds"] for name, (run,) in alternate(candidates, 1).items()}
     print("seconds a step:", seconds, file=sys.stderr)
     name = min(seconds, key=seconds.__getitem__)
     return name, candidates[name]
+
+
+def best_way(peer: Callable[..., Result]) -> tuple[str, Runner]:
+    """The quickest of the peer's two kinds of attention, compiled or not."""
+    return quickest(
+        {
+            f"{kind}, {'not ' * (not compiled)}compiled": partial(
+                peer, attention=kind, compile=compiled
+            )
+            for kind, compiled in product(["sdpa", "eager"], [False, True])
+        }
+    )
 
 
 def print_speeds(results: Mapping[str, Sequence[Result]]) -> None:

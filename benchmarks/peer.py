@@ -26,6 +26,7 @@ class Options:
     rows: int
     steps: int
     validation: str | None = None
+    validations: int = 1
     lr: float = 1e-3
     warmup: int = 1
     bf16: bool = False
@@ -35,9 +36,10 @@ class Options:
 
 
 def read(options: Options) -> list[torch.Tensor]:
-    if options.validation is None:
-        return [torch.from_numpy(np.load(options.train))]
-    texts = [Path(path).read_text() for path in (options.train, options.validation)]
+    paths = [Path(path) for path in (options.train, options.validation) if path]
+    if paths[0].suffix == ".npy":
+        return [torch.from_numpy(np.load(path)) for path in paths]
+    texts = [path.read_text() for path in paths]
     ids = {char: number for number, char in enumerate(sorted(set("".join(texts))))}
     options.config["vocab_size"] = len(ids)
     return [torch.tensor([ids[char] for char in text]) for text in texts]
@@ -57,14 +59,22 @@ def mean_loss(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:
     return model(rows[:, :-1], labels=targets, shift_labels=targets).loss
 
 
-def main(options: Options) -> dict[str, float]:
+@torch.no_grad()
+def held_out_loss(model: torch.nn.Module, ids: torch.Tensor, context: int) -> float:
+    rows = ids.unfold(0, context + 1, context)
+    total = sum(len(part) * mean_loss(model.eval(), part).item() for part in rows.split(64))
+    model.train()
+    return total / len(rows)
+
+
+def main(options: Options) -> dict[str, Any]:
     torch.manual_seed(0)
-    train, *held = read(options)
+    train, *held = (ids.to(options.device) for ids in read(options))
     config = AutoConfig.for_model(
         **{"model_type": "gpt2"} | options.config, bos_token_id=0, eos_token_id=0
     )
     model = AutoModelForCausalLM.from_config(config, attn_implementation=options.attention)
-    model, train = model.to(options.device).train(), train.to(options.device)
+    model = model.to(options.device).train()
     groups = [
         {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
@@ -72,7 +82,8 @@ def main(options: Options) -> dict[str, float]:
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
     stepping = torch.compile(model) if options.compile else model
     context = config.max_position_embeddings
-    windows, seconds = train.unfold(0, context + 1, 1), []
+    windows, seconds, curve = train.unfold(0, context + 1, 1), [], []
+    scored = {options.steps * (n + 1) // options.validations for n in range(options.validations)}
     for step in range(options.steps):
         start = time.perf_counter()
         for group in optimizer.param_groups:
@@ -85,21 +96,17 @@ def main(options: Options) -> dict[str, float]:
         optimizer.zero_grad()
         loss.item()  # Waits for a GPU.
         seconds.append(time.perf_counter() - start)
-    result = {
+        if held and step + 1 in scored:
+            curve.append([step + 1, held_out_loss(model, held[0], context)])
+    return {
         "step_seconds": statistics.median(seconds),
         "train_seconds": sum(seconds),
         "tokens": options.steps * options.rows * context,
         "parameters": model.num_parameters(),
+        "val_loss": curve[-1][1] if curve else None,
+        "curve": curve,
+        "peak_memory_bytes": peak_bytes(torch.device(options.device)),
     }
-    if held:
-        rows = held[0].unfold(0, context + 1, context)
-        with torch.no_grad():
-            total = sum(
-                len(part) * mean_loss(model.eval(), part.to(options.device)).item()
-                for part in rows.split(64)
-            )
-        result["val_loss"] = total / len(rows)
-    return result | {"peak_memory_bytes": peak_bytes(torch.device(options.device))}
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ search    a query among 1M functions
 
 import argparse
 import csv
-import itertools
 import json
 import sys
 import tempfile
@@ -73,14 +72,7 @@ def speed(arguments: argparse.Namespace, folder: Path) -> None:
         options |= {"records": str(arguments.samples / "train-86.tfrec"), "steps": steps}
         return harness.run_python(Path(__file__).with_name("bert_peer.py"), json.dumps(options))
 
-    tuned = partial(peer, bf16=has_bf16(harness.CPU), trim=True)
-    candidates = {
-        f"{kind}, {'not ' * (not compiled)}compiled": partial(
-            tuned, attention=kind, compile=compiled
-        )
-        for kind, compiled in itertools.product(["sdpa", "eager"], [False, True])
-    }
-    best, run_best = harness.quickest(candidates)
+    best, run_best = harness.best_way(partial(peer, bf16=has_bf16(harness.CPU), trim=True))
     flags = *records(arguments.samples), "--steps", 30
     runners = {
         "transformers, defaults": partial(peer, 7),

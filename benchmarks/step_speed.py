@@ -4,7 +4,6 @@ A trial of each way to set `transformers` finds its best, which then runs in tur
 """
 
 import argparse
-import itertools
 import json
 import os
 import sys
@@ -92,20 +91,9 @@ def compare(shape: Shape, data: Path, folder: Path, arguments: argparse.Namespac
     # The same function as GPT-2's GELU, in one kernel.
     config = shape.config | {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
     tuned = partial(peer, config=config, bf16=precision == "bf16")
-    # On a GPU, the best is known, and compiling the others would take minutes.
-    ways = (
-        itertools.product(["sdpa", "eager"], [False, True])
-        if device.type == "cpu"
-        else [("sdpa", True)]
-    )
-    best, run_best = harness.quickest(
-        {
-            f"{kind}, {'not ' * (not compiled)}compiled": partial(
-                tuned, attention=kind, compile=compiled
-            )
-            for kind, compiled in ways
-        }
-    )
+    best, run_best = "sdpa, compiled", partial(tuned, compile=True)
+    if device.type == "cpu":  # On a GPU, compiling the others would take minutes.
+        best, run_best = harness.best_way(tuned)
     size = 2048 if device.type == "cpu" else 8192
     dropping = {"lmkiln, dropout 0.1": partial(ours, model__dropout=0.1)}
     results = harness.alternate(
