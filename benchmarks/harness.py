@@ -126,13 +126,6 @@ def spread(values: Sequence[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}}–{max(values):{form}})"
 
 
-def matmul_limit() -> float:
-    """FLOP/s, in the precision that lmkiln chooses here."""
-    return hardware.measure_flops(
-        CPU, "bf16" if hardware.has_bf16(CPU) else "fp32", 2048, seconds=2
-    )
-
-
 def machine() -> str:
     bf16 = "with" if hardware.has_bf16(CPU) else "without"
     return (

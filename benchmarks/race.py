@@ -56,7 +56,8 @@ def peer(train: Path, held: Path, folder: Path) -> tuple[float, list[tuple[float
     config = SHAPE.config | {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
     run = partial(harness.run_peer, config=config, rows=SHAPE.rows, bf16=has_bf16(harness.CPU))
     timing = partial(run, train=files["train"], steps=15)
-    pace = kept(folder.with_name("pace.json"), lambda: harness.best_way(timing)[1]())["step_seconds"]
+    best = kept(folder.with_name("pace.json"), lambda: harness.best_way(timing)[1]())
+    pace = best["step_seconds"]
 
     def trained(steps: int, lr: float, **options: object) -> harness.Result:
         work = partial(run, **files, **options, steps=steps, lr=lr, warmup=steps // 10)

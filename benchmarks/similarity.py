@@ -87,7 +87,7 @@ def speed(arguments: argparse.Namespace, folder: Path) -> None:
 def search(arguments: argparse.Namespace, folder: Path) -> None:
     """On random vectors: the time of an exact search does not depend on them."""
     rows, size = [], 2**15
-    for width in (128, 516):
+    for width in (256, 516):
         for number in range(-(-(10**6) // size)):
             places = [{"file": f"{number}.so", "name": f"f{n}", "address": n} for n in range(size)]
             vectors = F.normalize(torch.randn(size, width))

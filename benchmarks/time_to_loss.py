@@ -21,26 +21,13 @@ NANOGPT = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-
-    text = arguments.text.read_text()
-    cut = int(0.9 * len(text))
-    with tempfile.TemporaryDirectory() as folder:
-        train, held = Path(folder, "train.txt"), Path(folder, "val.txt")
-        train.write_text(text[:cut])
-        held.write_text(text[cut:])
-        flags = [train, "--val", held, "--vocab", "char", "--context", 64, "--tokens", 307_200]
-        runners = {
-            "nanoGPT's recipe": partial(harness.run_peer, train=train, validation=held, **NANOGPT),
-            "lmkiln": partial(harness.run_lmkiln, *flags, cached_tokens=False),
-        }
-        results = harness.alternate(runners, arguments.rounds)
-
-    print(f"{harness.machine()}; matmul limit {harness.matmul_limit() / 1e9:.0f} GFLOP/s\n")
+def against_nanogpt(train: Path, held: Path, tokens: int, rounds: int) -> None:
+    flags = [train, "--val", held, "--vocab", "char", "--context", 64, "--tokens", tokens]
+    runners = {
+        "nanoGPT's recipe": partial(harness.run_peer, train=train, validation=held, **NANOGPT),
+        "lmkiln": partial(harness.run_lmkiln, *flags, cached_tokens=False),
+    }
+    results = harness.alternate(runners, rounds)
     peer_seconds = harness.median(results["nanoGPT's recipe"], "process_seconds")
     rows = [
         [
@@ -55,6 +42,33 @@ def main() -> None:
         for name, runs in results.items()
     ]
     harness.print_table(["", "Tokens", "Loss", "Loop, s", "Process, s", "Sooner", "Peak MiB"], rows)
+
+
+def at_context_256(train: Path, held: Path, minutes: float) -> None:
+    flags = [train, "--val", held, "--vocab", "char", "--context", 256, "--minutes", minutes]
+    run = harness.run_lmkiln(*flags, cached_tokens=False)
+    names = "val_loss", "process_seconds", "epochs", "parameters"
+    harness.print_table(names, [[f"{round(run[name], 3):,}" for name in names]])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
+    parser.add_argument("--tokens", type=int, default=307_200, help="lmkiln's budget")
+    parser.add_argument("--minutes", type=float, help="instead, lmkiln alone at context 256")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    text = arguments.text.read_text()
+    cut = int(0.9 * len(text))
+    print(harness.machine(), end="\n\n")
+    with tempfile.TemporaryDirectory() as folder:
+        train, held = Path(folder, "train.txt"), Path(folder, "val.txt")
+        train.write_text(text[:cut])
+        held.write_text(text[cut:])
+        if arguments.minutes:
+            at_context_256(train, held, arguments.minutes)
+        else:
+            against_nanogpt(train, held, arguments.tokens, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -190,6 +190,18 @@ def hub():
 
 
 @pytest.fixture(scope="session")
+def program():
+    """Finds one that is not part of the project."""
+
+    def find(name):
+        if not (path := shutil.which(name)):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on the PATH.")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
 def gcc():
     """Compiles C sources, given by their names, into `target`."""
     if not (shutil.which("gcc") and sys.platform == "linux" and platform.machine() == "x86_64"):

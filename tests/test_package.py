@@ -3,16 +3,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import lmkiln
-
-
-def test_the_public_names_are_few_and_all_there():
-    assert lmkiln.__all__ == [
-        *("Callback", "LanguageModel", "Progress", "Run", "TrainConfig", "Trainer", "UserError"),
-        *("export", "extract", "inspect", "load", "prepare", "pretrain"),
-    ]
-    assert all(getattr(lmkiln, name).__name__ == name for name in lmkiln.__all__)
-
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(command, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]

@@ -20,17 +20,21 @@ __all__ = [
     "extract",
     "inspect",
     "load",
+    "plan",
     "prepare",
     "pretrain",
+    "report",
 ]
 
 if TYPE_CHECKING:
     from lmkiln.pipeline.export import export
     from lmkiln.pipeline.extracting import extract
+    from lmkiln.pipeline.forecast import plan
     from lmkiln.pipeline.inspection import inspect
     from lmkiln.pipeline.language_model import LanguageModel, load
     from lmkiln.pipeline.preparing import prepare
     from lmkiln.pipeline.pretrain import Run, pretrain
+    from lmkiln.pipeline.reporting import report
     from lmkiln.pipeline.trainer import Trainer
     from lmkiln.pipeline.trainer_config import TrainConfig
     from lmkiln.train.progress import Callback, Progress
@@ -47,8 +51,10 @@ else:
         "extract": "pipeline.extracting",
         "inspect": "pipeline.inspection",
         "load": "pipeline.language_model",
+        "plan": "pipeline.forecast",
         "prepare": "pipeline.preparing",
         "pretrain": "pipeline.pretrain",
+        "report": "pipeline.reporting",
     }
 
     def __getattr__(name: str) -> object:

@@ -58,7 +58,7 @@ def check(kind: type, table: Mapping[str, Any], where: Callable[[str], str]) -> 
         try:
             values[name] = msgspec.convert(_plain(value, types[name]), types[name])
         except msgspec.ValidationError as error:
-            expected = _meaning(types[name])
+            expected = meaning(types[name])
             raise UserError(f"{where(name)}: expected {expected}, not {value!r}.") from error
     return values
 
@@ -107,11 +107,11 @@ def _decode_section(
     return decode(kind, table, lambda key: where(f"{name}.{key}"))
 
 
-def _meaning(kind: object) -> str:
+def meaning(kind: object) -> str:
     if get_origin(kind) in (Union, UnionType):
-        return ", or ".join(_meaning(part) for part in get_args(kind) if part is not type(None))
+        return ", or ".join(meaning(part) for part in get_args(kind) if part is not type(None))
     if get_args(kind)[1:] == (...,):
-        return f"a list, each {_meaning(get_args(kind)[0])}"
+        return f"a list, each {meaning(get_args(kind)[0])}"
     if get_origin(kind) is Literal:
         return " or ".join(map(str, get_args(kind)))
     return _MEANINGS.get(kind, "a table")

@@ -254,16 +254,37 @@ def test_rotation_is_multiplying_by_a_unit_complex_number(device, rows, half, no
     assert_same(fast, plain, inputs[: 1 + normed], device)
 
 
-@pytest.mark.parametrize("shape", [(3, 24, 8), (3, 8, 24), (1, 16, 16)])
-def test_orthogonalising_applies_the_quintic_to_the_singular_values(device, shape):
+@pytest.mark.parametrize(
+    "shape", [(3, 24, 8), (3, 8, 24), (1, 16, 16), (2, 37, 601), (2, 520, 259)]
+)
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.08)])
+def test_orthogonalising_applies_the_quintic_to_the_singular_values(device, shape, dtype, error):
+    if dtype == torch.bfloat16 and not hardware.has_bf16(device):
+        pytest.skip("This device has no bf16.")
     matrices = torch.randn(shape)
     u, s, vh = torch.linalg.svd(matrices.double(), full_matrices=False)
     s = s / s.norm(dim=1, keepdim=True)
     for _ in range(5):
         s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-    got = updates.orthogonalise(matrices.to(device), torch.float32).cpu()
-    torch.testing.assert_close(got, (u * s[:, None] @ vh).float(), atol=1e-4, rtol=0)
-    assert not updates.orthogonalise(torch.zeros(shape, device=device), torch.float32).any()
+    got, wanted = updates.orthogonalise(matrices.to(device), dtype).cpu(), u * s[:, None] @ vh
+    assert (got - wanted).norm() < error * wanted.norm()
+    assert (got - wanted).abs().max() < error
+    assert not updates.orthogonalise(torch.zeros(shape, device=device), dtype).any()
+
+
+@pytest.mark.parametrize("losses", [0, 1, 2])
+def test_a_tied_table_gets_the_gradient_of_each_lookup_and_each_loss(random_model, losses):
+    model, ids = random_model(family="gpt2"), torch.randint(50, (3, 40))
+    weight = model.embedding.weight
+
+    def gradient(look_up, loss):
+        hidden = look_up(ids[0]) * look_up(ids[1])
+        total = hidden.sum() + sum(loss(hidden * n + 1, ids[2]) for n in range(losses))
+        return torch.autograd.grad(total, weight)[0]
+
+    got = gradient(model.embedding, model.head.loss)
+    plain = gradient(weight.__getitem__, lambda x, y: F.cross_entropy(x @ weight.T, y) * len(y))
+    torch.testing.assert_close(got, plain, atol=1e-4, rtol=1e-4)
 
 
 def test_gradient_norm(device):

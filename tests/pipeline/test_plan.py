@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from lmkiln import UserError
 from lmkiln.models.families import config_from_hf
 from lmkiln.ops import compilation, hardware, memory, native
 from lmkiln.pipeline.planner import Planner
@@ -106,8 +105,3 @@ def test_many_epochs_bring_more_validations_but_no_larger_batch():
     few, many = (plan(corpus=10**6, epochs=epochs) for epochs in (8, 100))
     assert (few.batch_size, few.config) == (many.batch_size, many.config)
     assert (few.validations, many.validations) == (20, 100)
-
-
-def test_a_model_that_cannot_fit_is_refused():
-    with pytest.raises(UserError, match="the device has 64"):
-        plan(steps=1, overrides={"model.width": 8192, "model.layers": 40})

@@ -120,4 +120,4 @@ def test_identical_functions_are_not_each_others_negatives():
 
     assert loss(False)["rows"] == pytest.approx(6 * math.log(5))
     assert loss(True)["rows"] == pytest.approx(4 * math.log(4) + 2 * math.log(5))
-    assert loss(True)["hits"] == 0
+    assert loss(True)["recall@1"] == 0

@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -24,12 +24,14 @@ app = App(
 )
 app.command(training.demo, sort_key=0)
 app.command(training.train, sort_key=1)
+app.command(training.plan, sort_key=1.5)
 app.command(using.generate, sort_key=2)
 app.command(using.predict, sort_key=3)
 app.command(using.evaluate, name="eval", sort_key=4)
 app.command(data.inspect, sort_key=5)
 app.command(data.prepare, sort_key=6)
 app.command(using.export, sort_key=7)
+app.command(training.report, sort_key=7)
 
 binaries = App(name="asm", help="Functions of x86-64 binaries, and search among them.", sort_key=8)
 binaries.command(asm.extract, sort_key=0)
@@ -49,6 +51,18 @@ compat.command(gpt2_chinese.prepare, name="gpt2-prepare", sort_key=0)
 compat.command(gpt2_chinese.train, name="gpt2-train", sort_key=1)
 compat.command(gpt2_chinese.generate, name="gpt2-generate", sort_key=2)
 app.command(compat)
+
+
+@app.command(sort_key=100)
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print a script that completes commands and flags. Source it when your shell starts.
+
+    Parameters
+    ----------
+    shell
+        The shell that it is for.
+    """
+    print(app.generate_completion(shell=shell))
 
 
 def main() -> None:

@@ -25,7 +25,8 @@ MostTokens = Annotated[
 ]
 ExcludeInput = Annotated[bool, Parameter(help="Leave the words of the input out of a ranking.")]
 Set = Annotated[
-    list[str] | None, Parameter(help="Any other setting, as section.key=value. May be repeated.")
+    list[str] | None,
+    Parameter(help="Any other setting, as section.key=value. May be repeated. By default none."),
 ]
 
 
@@ -85,7 +86,7 @@ class Preparing:
     separator
         What stands between words. By default white space; in rows, it is found.
     add_tokens
-        Texts that each become one more token.
+        Texts that each become one more token. By default none.
     deduplicate
         Keep one copy of each document.
     weights

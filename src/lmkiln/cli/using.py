@@ -73,9 +73,10 @@ def predict(
     Parameters
     ----------
     top_k
-        Give this many words that are likeliest to come first, with their probabilities.
+        Give this many words that are likeliest to come first, with their probabilities. By default
+        the whole output.
     key_field
-        A field to copy from each row to its result.
+        A field to copy from each row to its result. By default none.
     """
     results = lmkiln.load(model, vocab=vocab, device=device).predict(
         data,
@@ -151,14 +152,14 @@ def export(
     vocab: flags.OtherVocab = None,
     model_config: Path | None = None,
 ) -> None:
-    """Write a model as a Hugging Face folder. It may be a Keras .h5 file, or a folder with one.
+    """Write a model as a Hugging Face folder, or as a GGUF file. MODEL may be a Keras .h5 file.
 
     Parameters
     ----------
     out
-        A new or empty folder.
+        A new or empty folder; for gguf, a new file.
     format
-        hf.
+        hf, or gguf for llama.cpp.
     model_config
         The architecture. By default that of the config.json beside the weights.
     """

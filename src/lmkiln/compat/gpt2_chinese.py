@@ -194,7 +194,7 @@ def train(
     save_interval
         Steps between saves.
     spm_model_path
-        Not in the original: the vocabulary, to be saved with the model.
+        Not in the original: the vocabulary, to be saved with the model. By default none.
     pad
         Not in the original: the id that fills a short row.
     """
@@ -280,7 +280,7 @@ def generate(
     samples
         Not in the original: how many; 0 goes on until Ctrl-C. By default 0 on a terminal, else 1.
     seed
-        Not in the original: makes the samples repeatable.
+        Not in the original: makes the samples repeatable. By default each call differs.
     """
     from lmkiln.pipeline.language_model import load
 

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, check_vacant, read_json, write_json
+from lmkiln.ops.linear import linear
 from lmkiln.terminal import printable
 
 FORMAT = 1
@@ -95,13 +96,14 @@ class Index:
             write_json(draft / "sources.json", {"sources": sources})
         vars(self).pop("_parts", None)
 
+    @torch.no_grad()
     def nearest(self, queries: Tensor, count: int) -> list[list[dict[str, Any]]]:
         """For each unit vector, the `count` nearest places with their cosines, best first."""
         best, found = queries[:, :0], queries.new_zeros(len(queries), 0, 2, dtype=torch.long)
         step = max(count, _BLOCK_SCORES // len(queries))
         for number, part in enumerate(self._parts):
             for start in range(0, len(part.vectors), step):
-                scores = queries @ part.vectors[start : start + step].T
+                scores = linear(queries, part.vectors[start : start + step])
                 for rows in part.replaced:
                     scores[:, max(0, rows.start - start) : max(0, rows.stop - start)] = -torch.inf
                 scores, places = scores.topk(min(count, scores.size(1)))

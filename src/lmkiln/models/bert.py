@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from lmkiln.errors import UserError
 from lmkiln.models.family import Lengths, ModelConfig, TokenModel
@@ -177,7 +176,7 @@ class Bert(TokenModel):
     def hidden_states(
         self, ids: Tensor, segments: Tensor, ragged: Ragged, wanted: Tensor | None = None
     ) -> Tensor:
-        x = F.embedding(ragged.take(ids), self.embedding.weight)  # [N, W]
+        x = self.embedding(ragged.take(ids))  # [N, W]
         x = self.norm(x + self.segments(ragged.take(segments)) + self.positions(ragged.places))
         x = dropout(x, self.config.hidden_dropout * self.training)
         for number, block in enumerate(self.blocks, start=1):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lmkiln.ops.loss import OutputLayer
-from lmkiln.ops.tables import TokenTable
+from lmkiln.ops.tables import Tie, TokenTable
 from lmkiln.settings import Count, Positive
 
 
@@ -79,10 +79,11 @@ class TokenModel(nn.Module, ABC):
         super().__init__()
         self.config = config
         dtype = torch.bfloat16 if config.table_type == "bf16" else torch.float32
-        self.embedding = TokenTable(config.vocab_size, config.width, config.tied, dtype)
+        self.embedding = TokenTable(config.vocab_size, config.width, dtype)
         self.head = OutputLayer(config.width, config.vocab_size, dtype, head_bias)
         if config.tied:
             self.head.weight = self.embedding.weight
+            self.head.tie = self.embedding.tie = Tie()
 
     def token_tables(self) -> dict[str, Tensor]:
         """The weights that have a row for each token."""

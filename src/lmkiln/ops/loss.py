@@ -13,13 +13,18 @@ from lmkiln.ops.compilation import Compilable
 from lmkiln.ops.hardware import matmul_dtype
 from lmkiln.ops.linear import Linear, column_sums, product
 from lmkiln.ops.softmax import Sample, Sampler, exact_losses, logit_blocks, sampled_losses
-from lmkiln.ops.tables import SparseRows
+from lmkiln.ops.tables import SparseRows, Tie
 
 IGNORED = -100  # A target that is left out of the loss.
 
 _WIDEST_CHUNK = 2**16  # Scoring goes over a larger vocabulary in blocks of it.
 _CACHED_LOGITS = 2**18  # So many stay in the cores' own caches from one pass to the next.
 _FEWEST_ROWS = 512  # With fewer, adding each chunk's weight gradient rivals the matmuls.
+
+
+def chunk_rows(vocab_size: int, device: torch.device) -> int:
+    logits = 2**21 if device.type == "cpu" else 2**28  # A CPU's fit its cache.
+    return max(_FEWEST_ROWS, logits // vocab_size)
 
 
 class OutputLayer(Linear):
@@ -29,6 +34,7 @@ class OutputLayer(Linear):
         """One with a `bias` cannot be trained sparsely."""
         super().__init__(width, vocab_size, bias=bias, dtype=dtype)
         self.softmax = _SoftmaxLoss()
+        self.tie: Tie | None = None
         # Where it is trained sparsely. `sample` is that of the step.
         self.sparse_rows: SparseRows | None = None
         self.sampler: Sampler | None = None
@@ -48,13 +54,12 @@ class OutputLayer(Linear):
             return (sampled_losses(hidden, wanted, self.sparse_rows, self.sample) * real).sum()
         if self.out_features > _WIDEST_CHUNK and self.bias is None and not torch.is_grad_enabled():
             return (exact_losses(hidden, wanted, self.weight) * real).sum()
-        logits_a_chunk = 2**21 if hidden.device.type == "cpu" else 2**28  # A CPU's fit its cache.
-        rows = max(_FEWEST_ROWS, logits_a_chunk // self.out_features)
+        rows = chunk_rows(self.out_features, hidden.device)
         if matmul_dtype(hidden) == torch.float16:  # A chunk's summed gradient must stay in range.
             rows = min(rows, 2048)
         chunks = -(-len(targets) // rows)
         return _ChunkedLoss.apply(
-            hidden, self.weight, self.bias, targets, chunks, self.softmax, torch.is_grad_enabled()
+            hidden, self.weight, self.bias, targets, chunks, self, torch.is_grad_enabled()
         )
 
 
@@ -100,7 +105,7 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         chunks: int,
-        softmax: _SoftmaxLoss,
+        layer: OutputLayer,
         gradient: bool,
     ) -> Tensor:
         dtype, total = matmul_dtype(hidden), hidden.new_zeros((), dtype=torch.float32)
@@ -111,17 +116,20 @@ class _ChunkedLoss(torch.autograd.Function):
         parts = (x.chunk(chunks) for x in (hidden.to(dtype), targets, hidden_grad))
         for number, (rows, wanted, rows_grad) in enumerate(zip(*parts, strict=True)):
             logits = product(rows, table.T, dtype, rows.new_empty(len(rows), len(table)), bias)
-            total += softmax(logits, wanted, gradient)
+            total += layer.softmax(logits, wanted, gradient)
             if gradient:
                 product(logits, table, dtype, rows_grad)
                 product(logits.T, rows, dtype, weight_grad, adds=number > 0)
             if gradient and bias_grad is not None:
                 bias_grad += column_sums(logits)
         ctx.gradients = (hidden_grad, weight_grad, bias_grad) if gradient else None
+        ctx.tie = layer.tie
         return total
 
     @staticmethod
     def backward(ctx: Any, *scales: Tensor) -> tuple[Tensor | None, ...]:
         # With no other reference to them, autograd adopts these tensors instead of copying them.
         gradients, ctx.gradients = ctx.gradients, None
+        if ctx.tie:
+            ctx.tie.offer(gradients[1])
         return *(x if x is None else x.mul_(scales[0]) for x in gradients), None, None, None, None

@@ -1,6 +1,8 @@
 """Tables with a row for each token, and the gradients of those too large to have a dense one."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,10 +48,42 @@ def added_up(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return distinct, sums.index_put_((places,), rows, accumulate=True)
 
 
+class Tie:
+    """Between a table and the output layer that shares its weight. That layer's backward pass comes
+    first, and makes a dense gradient. Autograd would make another for the lookup, and add the two.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.gradient: Callable[[], Tensor | None] = lambda: None
+
+    def offer(self, gradient: Tensor) -> None:
+        """Weakly: if autograd lets go of it, nothing must be added to it."""
+        self.gradient = weakref.ref(gradient)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, tie: Tie) -> Tensor:
+        tie.forget()
+        ctx.ids, ctx.shape, ctx.tie = ids.flatten(), weight.shape, tie
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        rows, waiting = gradients[0].flatten(0, -2), ctx.tie.gradient()
+        if waiting is None:
+            return None, rows.new_zeros(ctx.shape).index_add_(0, ctx.ids, rows), None
+        waiting.index_add_(0, ctx.ids, rows)
+        return None, None, None
+
+
 class TokenTable(nn.Embedding):
-    def __init__(self, vocab_size: int, width: int, tied: bool, dtype: torch.dtype) -> None:
+    def __init__(self, vocab_size: int, width: int, dtype: torch.dtype) -> None:
         super().__init__(vocab_size, width, dtype=dtype)
-        self.tied = tied
+        self.tie: Tie | None = None
         self.sparse_rows: SparseRows | None = None
         self.mixing: Mixing | None = None  # Where its rows are trained through shared parts.
 
@@ -57,13 +91,11 @@ class TokenTable(nn.Embedding):
         """The model initialises or loads it. Until then it takes no memory."""
 
     def forward(self, ids: Tensor) -> Tensor:
-        """A tied table gets a dense gradient from the output layer anyway. On a CPU, adding only
-        the rows that were looked up to it saves zeroing, filling and adding a second one.
-        """
         if self.sparse_rows:
             return self.sparse_rows.rows(ids)
-        adds_rows = self.tied and self.weight.device.type == "cpu"
-        return F.embedding(ids, self.weight, sparse=adds_rows).float()
+        if self.tie and self.weight.is_cpu:  # A GPU's index_add_ has no fixed order.
+            return _Lookup.apply(ids, self.weight, self.tie).float()
+        return F.embedding(ids, self.weight).float()
 
 
 def row_blocks(rows: int, width: int) -> Iterator[slice]:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmkiln.ops import native
+
 # The quintic that Muon's authors tuned: five rounds take any singular value above 0.002 of the
 # Frobenius norm to between 0.68 and 1.2.
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
@@ -13,6 +15,11 @@ _ROUNDS = 5
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Approximates U·Vᵀ for each U·S·Vᵀ of [N, rows, columns], computing in `dtype`."""
+    fills_threads = len(matrices) >= torch.get_num_threads() or matrices.shape[1:].numel() < 2**16
+    if native.takes(matrices) and native.multiplies(dtype) and fills_threads:
+        found, sizes = matrices.new_empty(matrices.shape, dtype=dtype), (*matrices.shape, _ROUNDS)
+        native.call("orthogonalise", matrices.contiguous(), found, sizes, _NEWTON_SCHULZ)
+        return found
     a, b, c = _NEWTON_SCHULZ
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x = (matrices / norms.clamp(min=1e-12)).to(dtype)

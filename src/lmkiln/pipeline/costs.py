@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from lmkiln.errors import UserError
 from lmkiln.models.bert import BertConfig
 from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.models.t5 import T5Config
@@ -32,6 +31,11 @@ class Work:
         dispatch = 0.001 * (self.config.depth + 1)
         return dispatch + rows * self.flops / self._rate(matmul_flops)
 
+    def nominal_seconds(self, rows: int) -> float:
+        """Of a step, without a timer."""
+        flops = hardware.nominal_flops(self.backend.device, self.backend.precision)
+        return self.step_seconds(rows, flops) / self.backend.nominal_devices
+
     def scoring_seconds(self, rows: int, matmul_flops: float) -> float:
         """Without a backward pass, and with the exact softmax."""
         exact = Work(self.config, self.row, self.backend)
@@ -40,33 +44,35 @@ class Work:
     @property
     def saving_seconds(self) -> float:
         """Sparse tables are far larger than a step's work. Other saves go on behind the steps."""
-        return 2 * self._table_bytes / _DISK_BYTES_A_SECOND if self.samples else 0.0
+        return 2 * self.table_bytes / _DISK_BYTES_A_SECOND
 
-    def check_room(self, sharded: bool) -> None:
-        """Refuses a model whose weights, gradients and one moment alone exceed the memory."""
-        config, tables = self.config, self._table_bytes if self.samples else 0
-        dense = config.hidden_weights + (0 if self.samples else config.table_weights)
-        needed = tables + 12 * dense // (self.backend.ranks.size if sharded else 1)
-        if (total := memory.total_bytes(self.backend.device)) and needed > total:
-            raise UserError(
-                f"A model of {config.layers} layers, width {config.width} and "
-                f"{config.vocab_size:,} tokens needs over {needed / 2**30:,.0f} GiB, and the "
-                f"device has {total / 2**30:,.0f}. Set a smaller model.width and model.layers, or "
-                "train.shard=true with several devices."
-            )
+    @property
+    def table_bytes(self) -> int:
+        """Of sparse tables."""
+        size = 2 if self.config.table_type == "bf16" else 4
+        return size * self.config.table_weights if self.samples else 0
 
-    def rows_that_fit(self) -> int:
-        """The rows of a forward and backward pass that the device has room for."""
+    @property
+    def dense_weights(self) -> int:
+        return self.config.hidden_weights + (0 if self.samples else self.config.table_weights)
+
+    @property
+    def activation_bytes(self) -> float:
+        """For a row."""
         config, backend, row = self.config, self.backend, self.row
         if isinstance(config, T5Config):
             row = Lengths(*(LONG_ROW * length for length in row))
         drops = getattr(config, "attention_dropout", 0)
         is_plain = backend.device.type == "cpu" and not backend.has_kernels
         keeps_scores = is_plain and bool(drops or backend.precision != "fp32")
-        size = config.activations(row, keeps_scores) * backend.dtype.itemsize
-        size += 12 * row.outputs * (self.samples or 0)
-        tables = self._table_bytes if self.samples else 16 * config.table_weights
-        budget = memory.activation_budget(backend.device, 16 * config.hidden_weights + tables)
+        return config.activations(row, keeps_scores) * backend.dtype.itemsize
+
+    def rows_that_fit(self) -> int:
+        """The rows of a forward and backward pass that the device has room for."""
+        config, backend = self.config, self.backend
+        size = self.activation_bytes + 12 * LONG_ROW * self.row.outputs * (self.samples or 0)
+        state = 16 * self.dense_weights + self.table_bytes
+        budget = memory.activation_budget(backend.device, state)
         if isinstance(config, BertConfig) and backend.device.type == "cpu":
             # Further passes would each be made twice, which costs more than a larger one does.
             budget = max(
@@ -79,10 +85,6 @@ class Work:
         fewest_passes = math.ceil(rows / self.rows_that_fit())
         even = (n for n in range(fewest_passes, 2 * fewest_passes + 1) if rows % n == 0)
         return math.ceil(rows / next(even, fewest_passes))
-
-    @property
-    def _table_bytes(self) -> int:
-        return self.config.table_weights * (2 if self.config.table_type == "bf16" else 4)
 
     def _rate(self, matmul_flops: float) -> float:
         """Narrow models fall further short of the matmul rate, and so do faster matmuls, because

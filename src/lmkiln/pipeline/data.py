@@ -9,9 +9,9 @@ from pathlib import Path
 from lmkiln.errors import UserError
 from lmkiln.pipeline.choosing import Wanted, choose_vocabulary
 from lmkiln.pipeline.function_data import Functions, functions_of
-from lmkiln.pipeline.recipe import Recipe
+from lmkiln.pipeline.recipe import Recipe, read_recipe
 from lmkiln.readers.corpus import Corpus
-from lmkiln.readers.paths import Data, find_files, find_sources, names_of
+from lmkiln.readers.paths import Data, find_files, find_sources, is_store, names_of
 from lmkiln.store.pairs import survey_pairs
 from lmkiln.store.prepare import make_store, store_key, tokenize
 from lmkiln.store.survey import Sources, Survey, survey
@@ -90,6 +90,18 @@ class Store:
 
 
 Source = Files | Functions | Store
+
+
+def find_data(data: Data, val: Data | None, recipe: Recipe) -> Source:
+    names = names_of(data)
+    if not (len(names) == 1 and is_store(folder := Path(names[0]).expanduser())):
+        return unprepared(names, val, recipe)
+    if val is not None:
+        raise UserError(f"--val: {folder} has its own validation part. Pass it to lmkiln prepare.")
+    usual = read_recipe(recipe.task.name, {}, {})
+    if (recipe.data, recipe.vocab) != (usual.data, usual.vocab):
+        warn(f"{folder} is already prepared, so the data and vocab settings have no effect.")
+    return Store(folder)
 
 
 def unprepared(data: Data, val: Data | None, recipe: Recipe) -> Files | Functions:

@@ -4,9 +4,11 @@ import errno
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
+import tomli_w
 import torch
 from torch import nn
 
@@ -16,7 +18,9 @@ from lmkiln.files import read_json, write_json
 from lmkiln.ops import hardware, memory
 from lmkiln.ops.compilation import TrainingCompiler
 from lmkiln.pipeline.recipe import Recipe, with_settings
+from lmkiln.pipeline.reporting import Reporter
 from lmkiln.pipeline.run_folder import Plan, RunFolder
+from lmkiln.reports.history import History
 from lmkiln.settings import encode
 from lmkiln.terminal import say, warn
 from lmkiln.train import loggers
@@ -51,6 +55,7 @@ class Job(Generic[Batch]):
     callbacks: Sequence[Callback]
     started: float  # When the command began, by `time.monotonic`.
     flops_a_token: float = 0.0  # Where they are known.
+    history: History = field(default_factory=History)  # With its facts. Training fills in the rest.
 
 
 def backend_for(given: Recipe, ranks: Ranks) -> Backend:
@@ -69,6 +74,12 @@ def in_planned_precision(backend: Backend, plan: Plan) -> Backend:
         began = plan.recipe.train.precision
         warn(f"The run began in {began}. On this device it goes on in {backend.precision}.")
     return backend
+
+
+def training_memory(recipe: Recipe, backend: Backend, size: int) -> AbstractContextManager[None]:
+    """For all from building a model to the end of its run, which should take about `size` bytes."""
+    expected = 2**28 + size * 5 // 4 if backend.device.type == "cpu" else 0
+    return memory.keeping_freed(expected, frugal=recipe.train.shards_over(backend.ranks.size))
 
 
 def fit(job: Job[Batch]) -> dict[str, Any]:
@@ -110,6 +121,14 @@ def finished_summary(folder: RunFolder) -> dict[str, Any]:
     return read_json(folder.summary)
 
 
+def updater_for(model: nn.Module, recipe: Recipe, backend: Backend) -> Updater:
+    train = recipe.train
+    if train.compile:
+        TrainingCompiler(model, shapes_vary=recipe.task.name in ("seq2seq", "similarity"))
+    replica = Replica(model, backend, train.shard, train.activation_checkpointing)
+    return Updater(replica, build_optimizers(replica, recipe.optimizer), train.clip)
+
+
 def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
     recipe, backend = job.plan.recipe, job.backend
     train, progress, timing = recipe.train, Progress(rank=backend.ranks.rank), Timing()
@@ -119,12 +138,8 @@ def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
             f"{gpus - 1} of {gpus} GPUs are idle. To use them all, pass --devices {gpus} to lmkiln "
             f"train, or start your script with torchrun --nproc-per-node {gpus}."
         )
-    memory.tune_allocator(frugal=train.shards_over(backend.ranks.size))
-    if train.compile:
-        TrainingCompiler(job.model, shapes_vary=recipe.task.name in ("seq2seq", "similarity"))
-    replica = Replica(job.model, backend, train.shard, train.activation_checkpointing)
-    updater = Updater(replica, build_optimizers(replica, recipe.optimizer), train.clip)
-    callbacks = _callbacks(job, timing)
+    updater = updater_for(job.model, recipe, backend)
+    replica, callbacks = updater.replica, _callbacks(job, timing)
     parts: dict[str, Stateful] = {"batches": job.batches, "updater": updater, **callbacks}
     state = TrainingState(replica, updater.optimizers, parts, progress, timing)
     saver = None
@@ -167,6 +182,8 @@ def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
         if folder:
             named["metrics"] = loggers.CsvLog(folder.metrics, job.task.metric_names)
             named["tensorboard"] = loggers.TensorBoardLog(folder.tensorboard)
+            job.history.settings = _settings_text(job.plan.recipe)
+            named["report"] = Reporter(folder, job.history, timing)
         if train.wandb:
             named["wandb"] = loggers.WandbLog(
                 train.wandb, folder.path if folder else None, encode(job.plan.recipe)
@@ -179,6 +196,12 @@ def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
     for n, callback in enumerate(job.callbacks):
         named[f"callback {kinds[n]} {kinds[:n].count(kinds[n]) + 1}"] = callback
     return named
+
+
+def _settings_text(recipe: Recipe) -> str:
+    """Those of training. The others may name private paths, and the facts tell of them."""
+    sections = "budget", "train", "optimizer", "schedule"
+    return tomli_w.dumps({name: encode(getattr(recipe, name)) for name in sections})
 
 
 def _peak_tokens(job: Job[Batch]) -> float | None:

@@ -61,6 +61,11 @@ class LanguageModel:
     def __init__(self, model: TokenModel, vocabulary: Vocabulary, backend: Backend) -> None:
         self._model, self._vocabulary, self._backend = model.to(backend.device), vocabulary, backend
 
+    def __repr__(self) -> str:
+        config = self._model.config
+        size = f"{config.depth} layers, width {config.width}, {len(self._vocabulary):,} tokens"
+        return f"<lmkiln.LanguageModel: {config.model_type}, {size}>"
+
     def generate(
         self,
         prompt: str = "",

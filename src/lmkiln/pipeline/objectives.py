@@ -34,6 +34,8 @@ from lmkiln.train.ranks import Ranks
 from lmkiln.train.task import Task
 from lmkiln.vocab.vocabulary import Vocabulary
 
+_WIDEST_SAMPLE = 10**6  # Each token of a sample takes a pass over the whole output layer.
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -45,6 +47,14 @@ class Objective:
 
 
 def objective_of(plan: Plan, model: TokenModel, store: TokenStore, ranks: Ranks) -> Objective:
+    objective, vocabulary = _wired(plan, model, store, ranks), store.vocabulary
+    is_readable = vocabulary.kind != "numbers" and len(vocabulary) < _WIDEST_SAMPLE
+    if ranks.is_first and is_readable and not plan.recipe.train.shards_over(ranks.size):
+        return objective
+    return replace(objective, write_sample=None)
+
+
+def _wired(plan: Plan, model: TokenModel, store: TokenStore, ranks: Ranks) -> Objective:
     if isinstance(model, CausalModel):
         return _causal(plan, model, store, ranks)
     if isinstance(model, Bert):

@@ -59,7 +59,7 @@ class Origin:
                 origin = replace(origin, config=replace(config, truncation=truncation))
         if len(origin.vocabulary) > config.vocab_size:
             raise UserError(
-                f"{self._path}: the vocabulary has {len(origin.vocabulary):,} tokens, and "
+                f"{self.path}: the vocabulary has {len(origin.vocabulary):,} tokens, and "
                 f"the model has only {config.vocab_size:,} rows."
             )
         return origin
@@ -97,7 +97,7 @@ class Origin:
             table[known:tokens] = table[rows:] = table[: known : 1 + known // 2**18].float().mean(0)
 
     @property
-    def _path(self) -> Path:
+    def path(self) -> Path:
         return self.weights if isinstance(self.weights, Path) else self.weights.path
 
 

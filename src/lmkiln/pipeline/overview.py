@@ -3,15 +3,18 @@
 import math
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lmkiln.models.family import TokenModel
+from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.ops import native
 from lmkiln.ops.hardware import best_precision
-from lmkiln.pipeline.extents import Extent, FunctionExtent, epoch_steps, extent_of
+from lmkiln.pipeline.beginning import Beginning
+from lmkiln.pipeline.data import Source
+from lmkiln.pipeline.extents import Extent, FunctionExtent, extent_of
 from lmkiln.pipeline.objectives import Objective
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.store.pairs import Pairs
@@ -20,19 +23,20 @@ from lmkiln.tasks.function_rows import longest_function
 from lmkiln.tasks.seq2seq import PairBatches
 from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
+from lmkiln.vocab.vocabulary import Vocabulary
 
 _MANY_EPOCHS = 20
 _RARE_SHARE = 0.02
 
 
 def show_plan(
-    plan: Plan, model: TokenModel, store: TokenStore, objective: Objective, backend: Backend
-) -> None:
-    recipe, config, vocabulary = plan.recipe, model.config, store.vocabulary
-    train, text = extent_of(store, "train", recipe.task), store.parts["train"]
-    assert train and recipe.train.batch_size and recipe.train.micro_batch
-    rows, total = recipe.train.batch_size, sum(weight.numel() for weight in model.parameters())
-    epochs = plan.steps / epoch_steps(train, config.context, rows)
+    run: Beginning, model: TokenModel, source: Source, objective: Objective
+) -> dict[str, str]:
+    """Returns what it has said, by label."""
+    plan, store, backend, train = run.plan, run.store, run.backend, run.extent
+    recipe, config, text = plan.recipe, run.config, store.parts["train"]
+    assert recipe.train.micro_batch
+    rows, epochs, total = run.rows, run.epochs, sum(x.numel() for x in model.parameters())
     tokens = round(plan.steps * rows / train.rows(config.context) * train.tokens(config.context))
     tokens = plan.steps * rows * config.context if text.ends is None else tokens
     passes = math.ceil(rows / backend.ranks.size / recipe.train.micro_batch)
@@ -45,22 +49,19 @@ def show_plan(
         data = {"Data": f"{train.rows(0) // 2:,} functions in {forms}"}
     else:
         data = {"Data": f"{len(text):,} tokens in {text.documents:,} document(s)"}
-    bound = "up to " if recipe.model.adaptive_dropout else ""
+        data["Data"] += f", {text.bytes / len(text):.2f} bytes a token" * bool(text.bytes)
+    share = getattr(config, config.dropouts[-1])
     uncompiled = "with lmkiln's kernels" if backend.has_kernels else "not compiled"
     lines = {
+        "Files": _files(list(source.identity)),
         **data,
         **_sources(store, tokens, plan),
         "Validation": _validation(
             plan, extent_of(store, "validation", recipe.task), config.context
         ),
-        "Vocabulary": f"{len(vocabulary):,} tokens ({vocabulary.kind})"
-        + (f", separated by {vocabulary.separator!r}" if vocabulary.separator else "")
-        + (f", {text.bytes / len(text):.2f} bytes a token" if text.bytes else ""),
-        "Model": f"{config.model_type}, {config.depth} layers, width {config.width}, "
-        f"{config.heads} heads, feed-forward {config.inner_width}, context {config.context}"
-        + (f", dropout {bound}{share:g}" if (share := getattr(config, config.dropouts[-1])) else "")
-        + (f", from {recipe.model.start}" if recipe.model.start else ""),
-        "Parameters": f"{total:,}, of which {config.hidden_weights:,} are in the blocks' matrices",
+        **model_facts(config, total, store.vocabulary),
+        "Dropout": share and f"{'up to ' * bool(recipe.model.adaptive_dropout)}{share:g}",
+        "Begun from": recipe.model.start and _public_name(recipe.model.start),
         "Tables": recipe.tables.sparse
         and f"sparse, in {config.table_type}, with a softmax over {recipe.tables.samples:,} "
         "sampled tokens",
@@ -75,15 +76,38 @@ def show_plan(
         "Hardware": f"{backend}, "
         + ("compiled (the first step takes longer)" if recipe.train.compile else uncompiled),
     }
-    for label, line in lines.items():
-        if line:
-            say(f"{label:<11} {line}")
+    facts = {label: str(line) for label, line in lines.items() if line}
+    for label, line in facts.items():
+        say(f"{label:<11} {line}")
     if epochs > _MANY_EPOCHS and not share and not isinstance(train, FunctionExtent):
         warn(
             f"This budget goes over the corpus {epochs:,.0f} times, so the model will "
             "likely overfit. --epochs 8, --dropout 0.1 or more text would suit it better."
         )
     _warn(plan, model, store, backend)
+    return facts
+
+
+def model_facts(config: ModelConfig, parameters: int, vocabulary: Vocabulary) -> dict[str, str]:
+    separator = f", separated by {vocabulary.separator!r}" if vocabulary.separator else ""
+    return {
+        "Vocabulary": f"{len(vocabulary):,} tokens ({vocabulary.kind}){separator}",
+        "Model": f"{config.model_type}, {config.depth} layers, width {config.width}, "
+        f"{config.heads} heads, feed-forward {config.inner_width}, context {config.context}",
+        "Parameters": f"{parameters:,}, of which {config.hidden_weights:,} are in the blocks' "
+        "matrices",
+    }
+
+
+def _files(paths: Sequence[str]) -> str:
+    names = [Path(path).name for path in paths if not path.startswith("--val ")]
+    shown = list(dict.fromkeys(names))[:5]
+    return ", ".join(shown) + f", and {len(names) - len(shown):,} more" * (shown != names)
+
+
+def _public_name(model: str) -> str:
+    """A model card may be published, so it names no folder of this machine."""
+    return Path(model).name if Path(model).is_absolute() else model
 
 
 def _warn(plan: Plan, model: TokenModel, store: TokenStore, backend: Backend) -> None:
@@ -160,7 +184,8 @@ def _validation(plan: Plan, held: Extent | None, context: int) -> str:
     if held is None:
         return "none"
     by_epoch = plan.recipe.checkpoint.every_epoch
-    when = "after each epoch" if by_epoch else f"{plan.recipe.train.validations} time(s)"
+    times = min(plan.steps, plan.recipe.train.validations or 1)
+    when = "after each epoch" if by_epoch else f"{times} time(s)"
     line = f"{held.tokens(context):,.0f} tokens, scored {when}"
     if plan.validation_rows < held.rows(context):
         sample = plan.validation_rows * held.row_tokens(context)
@@ -187,4 +212,5 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> No
         "similarity": f"eval {run} BUILD OTHER_BUILD",
     }[task]
     command = f"compat gpt2-generate --model_path {run}" if folder.model_place else command
-    say(f"The model is in {folder.model}. Try: lmkiln {command}")
+    say(f"The model is in {folder.model}, and the report is {folder.report}.")
+    say(f"Try: lmkiln {command}")

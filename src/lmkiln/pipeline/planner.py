@@ -6,7 +6,7 @@ from typing import Any
 
 from lmkiln.errors import UserError
 from lmkiln.models.families import config_to_hf
-from lmkiln.models.family import ModelConfig
+from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.models.t5 import T5Config
 from lmkiln.ops import compilation, hardware
 from lmkiln.pipeline import costs, sizing
@@ -25,6 +25,7 @@ from lmkiln.pipeline.run_folder import Plan
 from lmkiln.store.tokens import TokenStore
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
+from lmkiln.vocab.vocabulary import Vocabulary
 
 _FEWEST_HELD_OUT = 16  # Tokens.
 _VALIDATIONS = 20, 200  # At most one an epoch, within these: a small corpus overfits early.
@@ -64,6 +65,11 @@ class Planner:
             size = sizing.vocab_size(self._size(text, size, False).config.width, corpus_bytes)
         return size
 
+    def least_work(self, vocabulary: Vocabulary) -> costs.Work:
+        """That of the smallest model that the settings allow, whatever the corpus."""
+        size = self._size_for(1, 1, TextExtent(1), len(vocabulary), self._is_sparse(vocabulary))
+        return replace(size.work, row=Lengths(0, 1))
+
     def plan(self, store: TokenStore, spent: float = 0) -> Plan:
         """`spent` is the seconds that the command has taken so far."""
         whole_seconds, task = self._spend(spent), self.recipe.task
@@ -79,7 +85,6 @@ class Planner:
                 f"The corpus is too small: its {len(tokens):,} training tokens do not fill one row "
                 f"of {config.context:,}. Give more text, or a smaller --context."
             )
-        size.work.check_room(self.recipe.train.shard)
         epochs = size.steps / epoch_steps(train, config.context, size.rows)
         validations, rows, steps = self._validation(
             size, extent_of(store, "validation", task), epochs
@@ -133,13 +138,14 @@ class Planner:
     def _size_on(self, store: TokenStore) -> tuple[Extent, _Size]:
         train, vocabulary = extent_of(store, "train", self.recipe.task), store.vocabulary
         assert train
-        sparse, is_encoder = self.recipe.tables.sparse, isinstance(train, FunctionExtent)
+        return train, self._size(train, len(vocabulary), self._is_sparse(vocabulary))
+
+    def _is_sparse(self, vocabulary: Vocabulary) -> bool:
+        sparse, is_encoder = self.recipe.tables.sparse, self.recipe.task.name == "similarity"
         if sparse and is_encoder:
             raise UserError("tables.sparse: a BERT has no sparse tables. Leave it unset.")
-        if sparse is None:
-            is_large = vocabulary.kind == "words" and len(vocabulary) >= sizing.SPARSE_WORDS
-            sparse = is_large and not is_encoder
-        return train, self._size(train, len(vocabulary), sparse)
+        is_large = vocabulary.kind == "words" and len(vocabulary) >= sizing.SPARSE_WORDS
+        return is_large and not is_encoder if sparse is None else sparse
 
     def _size(self, train: Extent, vocab_size: int, sparse: bool) -> _Size:
         """The rule gives a size for a number of tokens, but how many tokens the budget buys depends
@@ -219,9 +225,7 @@ class Planner:
     def _compiles(self, size: _Size) -> bool:
         wanted = self.recipe.train.compile
         if wanted is None:
-            seconds = (
-                self.seconds or size.steps * self._step_seconds(size) / self.backend.nominal_devices
-            )
+            seconds = self.seconds or size.steps * size.work.nominal_seconds(size.rows)
             # Rows of any length take minutes to compile for, and gain about a tenth.
             suits = self.backend.device.type != "mps" and self.recipe.task.name in (
                 "causal",

@@ -15,6 +15,7 @@ from lmkiln import settings
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
 from lmkiln.readers.config import Reading
+from lmkiln.readers.paths import Data
 from lmkiln.settings import BelowOne, Count, Positive, Word
 from lmkiln.train.config import (
     Budget,
@@ -27,7 +28,7 @@ from lmkiln.train.config import (
 DEFAULT = "causal"
 RECORD = "run"  # The table of a run's config.toml that holds facts instead of settings.
 
-_FLAGS = {
+FLAGS = {
     "steps": "budget.steps",
     "epochs": "budget.epochs",
     "tokens": "budget.tokens",
@@ -64,12 +65,42 @@ class ReadingFlags(TypedDict, total=False):
     skip_bad: bool
 
 
+class TrainFlags(ReadingFlags, total=False):
+    """The keywords of `pretrain` and `plan`. None leaves one unset."""
+
+    steps: int | None
+    epochs: float | None
+    tokens: int | None
+    minutes: float | None
+    deduplicate: bool | None
+    weights: Sequence[float] | None
+    vocab: Data | None
+    vocab_size: int | None
+    separator: str | None
+    add_tokens: Sequence[str] | None
+    from_: str | os.PathLike[str] | None
+    model_config: str | os.PathLike[str] | None
+    context: int | None
+    batch_size: int | None
+    lr: float | None
+    dropout: float | None
+    seed: int | None
+    precision: str | None
+    devices: int | None
+    save_every: int | None
+    set: Mapping[str, Any] | None
+
+
 @dataclass(frozen=True)
 class DataSettings(Reading):
-    held_out: BelowOne | None = None  # A share of the characters; 0 trains without validation.
+    held_out: BelowOne | None = None
+    """The share to validate on, without `--val`. Unset, at most a tenth; 0 is no validation."""
     deduplicate: bool = False
+    """Whether only one copy of each document is kept."""
     weights: tuple[Positive, ...] = ()
-    pack: bool = True  # Otherwise a row holds one document, or a part of one, and padding.
+    """For each source, its share of the rows. Otherwise its size decides."""
+    pack: bool = True
+    """Otherwise a row holds one document, or a part of one, and padding."""
 
     @property
     def reading(self) -> Reading:
@@ -78,50 +109,82 @@ class DataSettings(Reading):
 
 @dataclass(frozen=True)
 class VocabSettings:
-    kind: Word | tuple[Word, ...] = "bpe"  # One to build, or where to load one from.
+    kind: Word | tuple[Word, ...] = "bpe"
+    """`bpe`, `char`, `unigram` or `words` to build one; or where to load one from."""
     size: Count | None = None
+    """The most tokens in one that is built. Unset, it suits the model."""
     separator: Word | None = None
+    """What stands between words. Unset, white space; in rows, it is found."""
     add: tuple[Word, ...] = ()
-    reserved: tuple[Word, ...] = ()  # Before the words: padding, end, unknown, a mask, then words.
+    """Texts that each become one more token."""
+    reserved: tuple[Word, ...] = ()
+    """Tokens before a list's words: padding, end, unknown, a mask, then any words."""
 
 
 @dataclass(frozen=True)
 class TaskSettings:
     name: Literal["causal", "seq2seq", "span", "similarity"] = "causal"
-    truncation: Literal["keep_first", "keep_last"] | None = None  # Of rows over the context.
-    noise: BelowOne = 0.15  # For span: the share of tokens that are cut out,
-    span_length: Positive = 3.0  # and the mean length of a cut.
-    generation: bool = False  # For similarity: whether a row also writes the function's other form,
-    spare_twins: bool = True  # whether identical functions are kept from being negatives,
-    neighbours: Count = 1  # how many functions in the order of their names share a step,
-    thinning: BelowOne = 0.0  # and the share of a function's tokens that training leaves out.
+    """The objective."""
+    truncation: Literal["keep_first", "keep_last"] | None = None
+    """Of an input or output that is longer than the context. Unset, its beginning is kept."""
+    noise: BelowOne = 0.15
+    """For `span`: the share of tokens that are cut out."""
+    span_length: Positive = 3.0
+    """For `span`: the mean length of a cut."""
+    generation: bool = False
+    """For `similarity`: whether a row also writes the function's other form."""
+    spare_twins: bool = True
+    """For `similarity`: whether identical functions are kept from being negatives."""
+    neighbours: Count = 1
+    """For `similarity`: how many functions in the order of their names share a step."""
+    thinning: BelowOne = 0.0
+    """For `similarity`: the share of a function's tokens that training leaves out."""
 
 
 @dataclass(frozen=True)
 class TableSettings:
     sparse: bool | None = None
-    samples: Count | None = None  # Tokens in a step's softmax, where the tables are sparse.
+    """Whether token tables are trained by rows, with a sampled softmax. Unset, for long lists."""
+    samples: Count | None = None
+    """Tokens in a step's softmax, where the tables are sparse."""
     type: Literal["fp32", "bf16"] | None = None
-    traits: bool = False  # For similarity: whether instructions share what they have in common.
+    """Of sparse tables. Unset, bf16 from 1 GiB on."""
+    traits: bool = False
+    """For `similarity`: whether instructions share what they have in common."""
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    start: Word | None = None  # The model to continue.
+    start: Word | None = None
+    """A model to continue. Unset, a new one is made."""
     family: Literal["qwen3", "llama", "gpt2", "t5", "bert"] | None = None
+    """Unset, `qwen3`; for rows and spans, `t5`; for functions, `bert`."""
     layers: Count | None = None
-    decoder_layers: Count | None = None  # T5's.
+    """In a T5, those of the encoder."""
+    decoder_layers: Count | None = None
+    """T5's. Unset, as many as `layers`."""
     width: Count | None = None
+    """Of the residual stream."""
     heads: Count | None = None
+    """Of attention."""
     feed_forward: Count | None = None
-    activation: Literal["relu", "gated-gelu"] | None = None  # T5's.
+    """The width inside a feed-forward layer."""
+    activation: Literal["relu", "gated-gelu"] | None = None
+    """T5's. Unset, `relu`."""
     context: Count | None = None
+    """Tokens a row."""
     dropout: BelowOne | None = None
-    adaptive_dropout: bool | None = None  # Whether `dropout` is only the most. Not for BERT.
+    """On embeddings, attention and residual branches."""
+    adaptive_dropout: bool | None = None
+    """Whether dropout rises to that share only as the model overfits. Not for BERT."""
     tied: bool | None = None
-    init: Literal["scaled", "truncated"] | None = None  # GPT-2's and BERT's.
+    """Whether the output layer is the embedding. Unset, it is, except in Qwen3 and Llama."""
+    init: Literal["scaled", "truncated"] | None = None
+    """For GPT-2 and BERT. `truncated` is Keras's: one spread at every depth. Unset, `scaled`."""
     isolate_documents: bool | None = None
-    config: dict[str, Any] | None = None  # A Hugging Face config.json, which the above override.
+    """Whether packed documents are hidden from each other. Unset, they are not."""
+    config: dict[str, Any] | None = None
+    """A Hugging Face `config.json`, which the settings above override."""
 
 
 @dataclass(frozen=True)
@@ -148,10 +211,9 @@ def read_recipe(
     reading: ReadingFlags | None = None,
 ) -> Recipe:
     """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys."""
-    if unknown := set(reading or ()) - ReadingFlags.__optional_keys__:
-        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    _check_keywords(reading or {}, ReadingFlags.__optional_keys__)
     given: Layer = {
-        _FLAGS.get(key, f"data.{key}"): (
+        FLAGS.get(key, f"data.{key}"): (
             read_json(Path(value)) if key == "model_config" else value,
             settings.flag(key),
         )
@@ -160,6 +222,17 @@ def read_recipe(
     }
     given |= {key: (value, f"--set {key}") for key, value in overrides.items()}
     return merge([_read_file(DEFAULT), _read_file(os.fspath(name)), given])
+
+
+def read_flags(name: str | os.PathLike[str], flags: TrainFlags) -> Recipe:
+    _check_keywords(flags, TrainFlags.__optional_keys__)
+    return read_recipe(name, {**flags, "set": None}, flags.get("set") or {})
+
+
+def _check_keywords(given: Iterable[str], known: frozenset[str]) -> None:
+    if unknown := min(set(given) - known, default=None):
+        advice = suggest(unknown, known)
+        raise TypeError(f"got an unexpected keyword argument {unknown!r}. {advice}")
 
 
 def recipe_from_tables(tables: Mapping[str, Any], source: str) -> Recipe:
@@ -230,7 +303,7 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def _is_budget(key: str) -> bool:
-    return key.startswith("budget.") and key in _FLAGS.values()
+    return key.startswith("budget.") and key in FLAGS.values()
 
 
 def _read_file(name: str) -> Layer:

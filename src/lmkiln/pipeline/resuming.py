@@ -135,7 +135,7 @@ class Claim:
                 (draft / "model").mkdir(parents=True)
                 for path in filter(Path.is_file, folder.model.glob("[!.]*")):
                     shutil.copy(path, draft / "model")
-                for path in (folder.config, folder.metrics, folder.summary):
+                for path in (folder.config, folder.metrics, folder.summary, folder.report):
                     if path.exists():
                         shutil.copy(path, draft)
             say(f"The budget has grown. The model and metrics so far are kept in {ending}.")

@@ -83,6 +83,14 @@ class RunFolder:
         return self.path / "summary.json"
 
     @property
+    def history(self) -> Path:
+        return self.path / "history.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def is_run(self) -> bool:
         """By its marker, or by its config where a copy has left hidden files behind."""
         names = {path.name for path in self.path.glob("*")}

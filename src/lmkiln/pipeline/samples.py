@@ -7,10 +7,21 @@ from dataclasses import dataclass
 from torch import nn
 
 from lmkiln.errors import UserError
+from lmkiln.reports.history import History
 from lmkiln.terminal import say
 from lmkiln.train.progress import Callback, Progress
 
 _SAMPLES = 4
+
+
+def sampled_tokens(steps: int) -> int:
+    """In a whole run."""
+    return min(steps, _SAMPLES) * _length(steps // _SAMPLES)
+
+
+def _length(steps: int) -> int:
+    """A token costs a fraction of a step, so this bounds sampling in a run of few steps."""
+    return max(8, min(64, steps // 4))
 
 
 @dataclass
@@ -19,6 +30,7 @@ class Samples(Callback):
 
     model: nn.Module
     write: Callable[[int], str]  # With at most so many new tokens.
+    kept: History
     shown: int = 0
 
     def start(self, progress: Progress) -> None:
@@ -30,11 +42,11 @@ class Samples(Callback):
         self.shown = due
         self.model.eval()
         try:
-            # A token costs a fraction of a step, so this bounds sampling in a run of few steps.
-            text = self.write(max(8, min(64, progress.step // due)))
+            text = self.write(_length(progress.step // due))
         except UserError:  # The model has diverged, which the loop reports.
             return
         finally:
             self.model.train()
+        self.kept.samples.append((progress.step, text))
         say(f"step {progress.step:,}  sample", style="cyan")
         say(textwrap.indent(text, "  | ", lambda line: True))

@@ -11,7 +11,7 @@ from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.train.config import DECAYED_ROWS, OptimizerSettings
 
 # Layers and width. A narrower model than the first would not be much quicker.
-_SHAPES = [
+SHAPES = [
     *[(2, 96), (2, 128), (3, 128), (4, 128), (4, 160), (4, 192), (4, 256), (6, 256)],
     *[(6, 320), (6, 384), (8, 448), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)],
     *[(24, 1536), (28, 2048)],
@@ -29,7 +29,7 @@ BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
 def shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:
     """Layers and width."""
     weights = _useful(tokens, corpus_tokens) / _TOKENS_A_WEIGHT
-    return min(_SHAPES, key=lambda size: abs(math.log(12 * size[0] * size[1] ** 2 / weights)))
+    return min(SHAPES, key=lambda size: abs(math.log(12 * size[0] * size[1] ** 2 / weights)))
 
 
 def encoder_shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:

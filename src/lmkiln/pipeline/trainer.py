@@ -16,11 +16,12 @@ from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.ops.tensor_files import write_tensors
 from lmkiln.pipeline import sizing
-from lmkiln.pipeline.fitting import Job, backend_for, fit, in_planned_precision
+from lmkiln.pipeline.fitting import Job, backend_for, fit, in_planned_precision, training_memory
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.resuming import Claim
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.trainer_config import TrainConfig, recipe_of
+from lmkiln.reports.history import History
 from lmkiln.tasks.datasets import Loading, MapBatches
 from lmkiln.tasks.streams import StreamBatches
 from lmkiln.tasks.supervised import SupervisedTask
@@ -74,6 +75,8 @@ class Trainer:
             batches, held, data = self._data(ranks)
             plan = self._open(folder, data, batches, backend, stack)
             passes = train.validations or plan.recipe.budget.epochs or _VALIDATIONS
+            size = 4 * sum(weight.nbytes for weight in self._model.parameters())
+            stack.enter_context(training_memory(recipe, backend, size))
             return fit(
                 Job(
                     plan=plan,
@@ -86,8 +89,16 @@ class Trainer:
                     export=lambda weights: _export(folder, weights),
                     callbacks=self._callbacks,
                     started=started,
+                    history=History(self._facts(backend)),
                 )
             )
+
+    def _facts(self, backend: Backend) -> dict[str, str]:
+        sets = {"Data": self._train_set, "Validation": self._val_set}
+        facts = {name: f"{len(x):,} examples" for name, x in sets.items() if isinstance(x, Sized)}
+        parameters = sum(weight.numel() for weight in self._model.parameters())
+        model = {"Model": type(self._model).__name__, "Parameters": f"{parameters:,}"}
+        return facts | model | {"Hardware": str(backend)}
 
     def _data(self, ranks: Ranks) -> tuple[_Batches, _Batches | None, dict[str, str]]:
         """The training and validation batches, and what identifies all that is trained on."""

@@ -1,6 +1,5 @@
 """One rank's part in pre-training a language model: from files to a job for the loop."""
 
-import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,24 +9,29 @@ import torch
 from torch import Tensor
 
 from lmkiln.models.causal import CausalModel
-from lmkiln.models.families import build_model, config_from_hf, config_to_hf
 from lmkiln.models.family import TokenModel
 from lmkiln.models.folder import save_model
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline import overview
-from lmkiln.pipeline.choosing import Wanted
-from lmkiln.pipeline.costs import Work
+from lmkiln.pipeline.beginning import Beginning, begin, model_for
 from lmkiln.pipeline.data import Source, vocabulary_files
-from lmkiln.pipeline.extents import extent_of
-from lmkiln.pipeline.fitting import Job, backend_for, finished_summary, fit, in_planned_precision
-from lmkiln.pipeline.objectives import mixing_for, objective_of, sampler_for
+from lmkiln.pipeline.fitting import (
+    Job,
+    backend_for,
+    finished_summary,
+    fit,
+    in_planned_precision,
+    training_memory,
+)
+from lmkiln.pipeline.objectives import objective_of
 from lmkiln.pipeline.origin import Origin, find_model
 from lmkiln.pipeline.planner import Planner
-from lmkiln.pipeline.recipe import Recipe, with_settings
+from lmkiln.pipeline.recipe import Recipe
 from lmkiln.pipeline.resuming import Claim
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.samples import Samples
-from lmkiln.store.tokens import TokenStore
+from lmkiln.reports.card import write_card
+from lmkiln.reports.history import History
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
 from lmkiln.train.checkpoints import Checkpoints
@@ -36,11 +40,8 @@ from lmkiln.train.progress import Callback
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.regularising import AdaptiveDropout
 from lmkiln.train.seeding import own_randomness
-from lmkiln.train.sparse import make_sparse
 from lmkiln.vocab.load import saved_vocabulary
 from lmkiln.vocab.vocabulary import Vocabulary
-
-_WIDEST_SAMPLE = 10**6  # Each token of a sample takes a pass over the whole output layer.
 
 
 @dataclass
@@ -70,13 +71,11 @@ def train(recipe: Recipe, data: Source, folder: RunFolder, started: float) -> di
         ranks.gather(lambda: ranks.local_rank == 0 and bool(data.store(vocabulary)))
         store = data.store(vocabulary)
         torch.manual_seed(recipe.train.seed)
-        model = build_model(config_from_hf(plan.recipe.model.config or {}, str(folder.config)))
-        if plan.recipe.tables.sparse and (samples := plan.recipe.tables.samples):
-            make_sparse(model, sampler_for(store, model.config.vocab_size, samples))
-        if plan.recipe.tables.traits:
-            model.embedding.mixing = mixing_for(vocabulary, model.config.vocab_size)
+        run = Beginning(plan, store, backend, recipe)
+        stack.enter_context(training_memory(recipe, backend, run.footprint.total))
+        model = model_for(plan, store)
         ranks.first(lambda: _fill(model, start, len(vocabulary)))
-        summary = fit(_job(plan, folder, backend, model, store, started))
+        summary = fit(_job(run, folder, data, model, started))
     if ranks.is_first:
         overview.show_summary(summary, folder, recipe.task.name)
     return summary
@@ -89,37 +88,27 @@ def _prepare(
     folder, recipe = claim.folder, claim.given
 
     def replan(plan: Plan) -> Plan:
-        store = data.store(saved_vocabulary(folder.vocabulary))
-        return Planner(plan.recipe, backend).lengthened(plan, store)
+        start.vocabulary = saved_vocabulary(folder.vocabulary)
+        return Planner(plan.recipe, backend).lengthened(plan, data.store(start.vocabulary))
 
-    if (plan := claim.recorded_plan(replan)) and folder.summary.exists() and folder.has_model:
+    if not (plan := claim.recorded_plan(replan)):
+        run = begin(recipe, data, backend, started)
+        run.check_room(folder.path)
+        start.vocabulary, start.origin, start.is_new = run.store.vocabulary, run.origin, True
+        claim.begin(run.plan, lambda: run.store.vocabulary.save(folder.vocabulary))
+        return run.plan
+    if folder.summary.exists() and folder.has_model:
         return finished_summary(folder)
     # Once there is a checkpoint, the model that the run began from may go.
-    start.is_new = not (plan and Checkpoints(folder.checkpoints).all())
+    start.is_new = not Checkpoints(folder.checkpoints).all()
     if start.is_new and recipe.model.start:
         start.origin = find_model(recipe.model.start, recipe.model.config)
-    if plan:
-        began = max(path.stat().st_mtime for path in folder.vocabulary.iterdir())
-        if any(
-            path.is_file() and path.stat().st_mtime > began for path in vocabulary_files(recipe)
-        ):
-            warn(
-                "--vocab has changed since the run began, and the run keeps the vocabulary that it "
-                f"began with. To add words, begin another with --from {folder.path}."
-            )
-        return plan
-
-    if (origin := start.origin) and recipe.model.config is None:
-        recipe = with_settings(recipe, {"model.config": config_to_hf(origin.config)})
-    planner = Planner(recipe, backend)
-    rows = planner.architecture.fixed.get("vocab_size")
-    inherited = origin.vocabulary if origin else None
-    wanted = Wanted(recipe.vocab, planner.vocab_size, rows, inherited, recipe.task.name)
-    start.vocabulary = vocabulary = data.vocabulary(wanted)
-    plan = planner.plan(data.store(vocabulary), spent=time.monotonic() - started)
-    if origin:
-        origin.check_fits(config_from_hf(plan.recipe.model.config or {}, "the plan"))
-    claim.begin(plan, lambda: vocabulary.save(folder.vocabulary))
+    began = max(path.stat().st_mtime for path in folder.vocabulary.iterdir())
+    if any(path.is_file() and path.stat().st_mtime > began for path in vocabulary_files(recipe)):
+        warn(
+            "--vocab has changed since the run began, and the run keeps the vocabulary that it "
+            f"began with. To add words, begin another with --from {folder.path}."
+        )
     return plan
 
 
@@ -132,39 +121,29 @@ def _fill(model: TokenModel, start: _Start, tokens: int) -> None:
 
 
 def _job(
-    plan: Plan,
-    folder: RunFolder,
-    backend: Backend,
-    model: TokenModel,
-    store: TokenStore,
-    started: float,
+    run: Beginning, folder: RunFolder, data: Source, model: TokenModel, started: float
 ) -> Job[Any]:
-    settings, ranks, vocabulary = plan.recipe.train, backend.ranks, store.vocabulary
-    objective, validation = objective_of(plan, model, store, ranks), None
+    plan, recipe, ranks = run.plan, run.plan.recipe, run.backend.ranks
+    objective, validation, history = objective_of(plan, model, run.store, ranks), None, History()
     if objective.held_batches:
-        when = settings.validations or 1, plan.recipe.checkpoint.every_epoch
+        when = recipe.train.validations or 1, recipe.checkpoint.every_epoch
         validation = Validation(objective.held_task, objective.held_batches, *when)
     if ranks.is_first:
-        overview.show_plan(plan, model, store, objective, backend)
-    is_readable = vocabulary.kind != "numbers" and len(vocabulary) < _WIDEST_SAMPLE
-    shows_samples = ranks.is_first and is_readable and not settings.shards_over(ranks.size)
+        history.facts = overview.show_plan(run, model, data, objective)
     write = objective.write_sample
-    callbacks: list[Callback] = [Samples(model, write)] if shows_samples and write else []
-    if plan.recipe.model.adaptive_dropout and isinstance(model, T5 | CausalModel):
+    callbacks: list[Callback] = [Samples(model, write, history)] if write else []
+    if recipe.model.adaptive_dropout and isinstance(model, T5 | CausalModel):
         most = max(getattr(model.config, name) for name in model.config.dropouts)
         callbacks.append(AdaptiveDropout(model.set_dropout, most))
 
-    extent = extent_of(store, "train", plan.recipe.task)
-    assert extent
-    work = Work(model.config, extent.row(model.config.context), backend, plan.recipe.tables.samples)
-
     def export(weights: Mapping[str, Tensor]) -> None:
-        save_model(folder.model, model, vocabulary, weights)
+        save_model(folder.model, model, run.store.vocabulary, weights)
+        write_card(folder.model, model.config.model_type, history)
 
     return Job(
         plan=plan,
         folder=folder,
-        backend=backend,
+        backend=run.backend,
         model=model,
         task=objective.task,
         batches=objective.batches,
@@ -172,5 +151,6 @@ def _job(
         export=export,
         callbacks=callbacks,
         started=started,
-        flops_a_token=work.flops / sum(work.row),
+        flops_a_token=run.work.flops / sum(run.work.row),
+        history=history,
     )

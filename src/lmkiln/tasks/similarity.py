@@ -18,19 +18,20 @@ from lmkiln.train.task import Counts, Loss, Task, add_up
 
 SCALE = 30  # From cosines to logits.
 
+_RECALLS = {"recall@1": 1, "recall@5": 5}  # Among the rows of a step.
 _Parts = Sequence[MicroBatch[FunctionBatch]]
 
 
 @dataclass(frozen=True)
 class SimilarityTask(Task[FunctionBatch]):
-    metric_names = ("loss", "seq2seq_loss", "similarity_loss", "recall@1")  # As the original's.
+    metric_names = ("loss", "seq2seq_loss", "similarity_loss", *_RECALLS)
 
     spares_twins: bool  # Whether a row is kept from having to tell identical functions apart.
 
     def counts(self, batch: FunctionBatch) -> Counts:
         targets = 0 if batch.targets is None else int((batch.targets != IGNORED).sum())
-        rows = len(batch.lengths)
-        return {"targets": targets, "rows": rows, "hits": rows, "tokens": sum(batch.lengths)}
+        rows = dict.fromkeys(["rows", *_RECALLS], len(batch.lengths))
+        return rows | {"targets": targets, "tokens": sum(batch.lengths)}
 
     def sums(self, model: nn.Module, batch: FunctionBatch, device: torch.device) -> Sums:
         """For a batch that is a whole step."""
@@ -41,7 +42,7 @@ class SimilarityTask(Task[FunctionBatch]):
         means = {name: total / max(1, loss.counts[name]) for name, total in loss.sums.items()}
         written = {"seq2seq_loss": means["targets"]} if "targets" in means else {}
         terms = written | {"similarity_loss": means["rows"]}
-        return {"loss": sum(terms.values()), **terms, "recall@1": means["hits"]}
+        return {"loss": sum(terms.values()), **terms, **{name: means[name] for name in _RECALLS}}
 
     def accumulate(
         self, replica: Replica, parts: _Parts, counts: Counts, scale: float
@@ -122,7 +123,7 @@ class SimilarityTask(Task[FunctionBatch]):
             logits = (SCALE * unit @ unit.T).masked_fill(barred, -torch.inf)
         rivals = (logits >= logits[rows, partners, None]).sum(1)
         loss = F.cross_entropy(logits, partners, reduction="sum")
-        return {"rows": loss, "hits": (rivals == 1).sum().float()}
+        return {"rows": loss} | {name: (rivals <= k).sum().float() for name, k in _RECALLS.items()}
 
 
 def _run(

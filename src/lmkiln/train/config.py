@@ -13,27 +13,45 @@ class Budget:
     """One of these is set."""
 
     steps: Count | None = None
+    """Optimizer steps. Give only one of these four."""
     epochs: Positive | None = None
+    """Passes over the data."""
     tokens: Count | None = None
+    """Tokens trained on."""
     minutes: Positive | None = None
+    """For the whole command."""
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    batch_size: Count | None = None  # Rows a step, over all ranks.
-    device_batch: Count | None = None  # The same for each rank, where `batch_size` is unset.
-    micro_batch: Count | None = None  # Rows a forward pass.
-    validations: Count | None = None  # Spread evenly; the last is at the end.
-    patience: Count | None = None  # Validations without a new lowest loss that finish the run.
-    clip: NonNegative = 1.0  # The largest gradient norm; 0 does not clip.
+    batch_size: Count | None = None
+    """Rows a step, over all ranks."""
+    device_batch: Count | None = None
+    """The same for each rank, where `batch_size` is unset."""
+    micro_batch: Count | None = None
+    """Rows a pass. It does not change the gradient. Unset, what fits."""
+    validations: Count | None = None
+    """How many in the run. They are spread evenly, and the last is at the end."""
+    patience: Count | None = None
+    """Validations without a new lowest loss that finish the run. Unset, none do."""
+    clip: NonNegative = 1.0
+    """The largest gradient norm; 0 does not clip."""
     seed: Natural = 0
+    """Decides the first weights, the order of examples and dropout."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` is `cuda`, else `mps`, else `cpu`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of matmuls. `auto` is `bf16` where the hardware has it, `fp16` on older GPUs, else `fp32`."""
     compile: bool | None = None
-    devices: Count | None = None  # Local processes to start.
-    shard: bool = False  # FSDP2, instead of DDP.
+    """By `torch.compile`, in place of the CPU's kernels. It needs a C++ compiler."""
+    devices: Count | None = None
+    """Local processes to start. Unset, one."""
+    shard: bool = False
+    """FSDP2, instead of DDP."""
     activation_checkpointing: bool = False
-    wandb: str | None = None  # A Weights & Biases project to log to.
+    """Whether each block is computed again in the backward pass, to save memory."""
+    wandb: str | None = None
+    """A Weights & Biases project to log to, given `pip install wandb`. Unset, none."""
 
     def shards_over(self, ranks: int) -> bool:
         return self.shard and ranks > 1
@@ -41,40 +59,66 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    every: Count | None = None  # Steps. Unset, by the clock.
-    keep: Count = 2  # The newest; the best, and the last before the decay, are kept besides.
-    every_epoch: bool = False  # Also validates, saves and keeps one at the end of each epoch.
+    every: Count | None = None
+    """Steps. Unset, by the clock."""
+    keep: Count = 2
+    """How many of the newest. The best, and the last before the decay, are kept besides."""
+    every_epoch: bool = False
+    """Also validates, saves and keeps one at the end of each epoch."""
     background: bool = True
-    with_model: bool = False  # Until there is a validation, each save also renews model/.
+    """Whether training goes on while one is written."""
+    with_model: bool = False
+    """Until there is a validation, each save also renews `model/`."""
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
     name: Literal["muon", "adamw", "radam"] = "muon"
-    lr: Positive | None = None  # Of the hidden matrices.
-    device_lr: Positive | None = None  # Times the number of ranks, where `lr` is unset.
+    """Muon is for the blocks' matrices, with Adam for the rest. `radam` is RectifiedAdam."""
+    lr: Positive | None = None
+    """Of the blocks' matrices. `embedding_lr` and `head_lr` move with it."""
+    device_lr: Positive | None = None
+    """Times the number of ranks, where `lr` is unset."""
     embedding_lr: Positive | None = None
-    head_lr: Positive | None = None  # Also of gains, biases, and embeddings where the head is tied.
-    sparse_embedding_lr: Positive | None = None  # These two are row-wise Adagrad's.
+    """Of an untied embedding."""
+    head_lr: Positive | None = None
+    """Of the output layer, gains and biases, and of the embeddings of a tied model."""
+    sparse_embedding_lr: Positive | None = None
+    """Row-wise Adagrad's. `lr` does not move it."""
     sparse_head_lr: Positive | None = None
-    sparse_weight_decay: Share | None = None  # The share that a step at the peak rate takes off.
-    momentum: BelowOne = 0.9  # Muon's.
+    """The same for the output layer."""
+    sparse_weight_decay: Share | None = None
+    """The share that a step at the peak rate takes off a sparse table."""
+    momentum: BelowOne = 0.9
+    """Muon's."""
     betas: Betas | None = None
+    """Adam's."""
     eps: Positive = 1e-8
-    weight_decay: NonNegative | None = None  # Of the hidden matrices.
+    """Adam's and Adagrad's."""
+    weight_decay: NonNegative | None = None
+    """Of the blocks' matrices."""
 
 
 @dataclass(frozen=True)
 class ScheduleSettings:
     name: Literal["wsd", "cosine", "linear", "constant", "token_cosine", "ramp", "radam"] = "wsd"
-    unit: Literal["run", "steps", "epochs", "tokens"] | None = None  # Of the next three.
+    """What the rate does after the warm-up."""
+    unit: Literal["run", "steps", "epochs", "tokens"] | None = None
+    """Of the next three. Unset, that of the schedule."""
     warmup: NonNegative | None = None
-    length: Positive | None = None  # Where the floor is reached. Unset, at the end of the run.
-    sustain: NonNegative = 0.0  # For ramp: how long the peak is held.
-    decay: Share = 0.7  # For wsd: the share of the length that decays.
-    factor: Share = 0.8  # For ramp: what is left of the height after each further unit.
-    floor: Share | None = None  # The lowest rate, over the peak.
-    min_lr: NonNegative | None = None  # The same as a rate, where `floor` is unset.
+    """How long the rate rises."""
+    length: Positive | None = None
+    """Where the floor is reached. Unset, at the end of the run."""
+    sustain: NonNegative = 0.0
+    """For `ramp`: how long the peak is held."""
+    decay: Share = 0.7
+    """For `wsd`: the share of the length that decays."""
+    factor: Share = 0.8
+    """For `ramp`: what is left of the height after each further unit."""
+    floor: Share | None = None
+    """The lowest rate, over the peak. Unset, that of the schedule."""
+    min_lr: NonNegative | None = None
+    """The same as a rate, where `floor` is unset."""
 
     @property
     def units(self) -> str:

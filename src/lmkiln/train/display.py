@@ -28,7 +28,7 @@ class ProgressDisplay(Callback):
             expand=True,
         )
         self._task = self._bar.add_task("starting", total=1)
-        self._live = console.is_interactive or console.is_jupyter
+        self._live = console.is_interactive
         self._losses: deque[float] = deque(maxlen=20)
         self._due = 0.0
         self._before = 0, 0.0  # Tokens and share done, a step ago.

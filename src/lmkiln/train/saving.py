@@ -25,7 +25,16 @@ from lmkiln.train.state import MODEL, TrainingState
 
 Export = Callable[[Mapping[str, Tensor]], None]  # Writes the model for use, from its weights.
 
-_INTERVAL_SECONDS = 30, 900  # By the clock: a tenth of the run so far, within these.
+
+def saves_by_clock(seconds: float) -> int:
+    count, elapsed = 0, _interval(0)
+    while elapsed < min(seconds, 1e7):
+        count, elapsed = count + 1, elapsed + _interval(elapsed)
+    return count
+
+
+def _interval(elapsed: float) -> float:
+    return max(30, min(900, elapsed / 10))
 
 
 @dataclass
@@ -62,10 +71,7 @@ class Saver:
         """Whether the clock calls for a save, or the last one failed and must be heard of."""
         if self._saving and not self._saving.done():
             return False
-        shortest, longest = _INTERVAL_SECONDS
-        interval = max(
-            shortest, min(longest, self.state.timing.elapsed / 10), 20 * self._write_seconds
-        )
+        interval = max(_interval(self.state.timing.elapsed), 20 * self._write_seconds)
         by_clock = not self.settings.every and time.monotonic() - self._saved_at >= interval
         return by_clock or bool(self._saving and self._saving.exception())
 

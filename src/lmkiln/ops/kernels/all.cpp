@@ -6,5 +6,6 @@
 
 #include "attention.h"
 #include "matmul.h"
+#include "polar.h"
 #include "norms.h"
 #include "pointwise.h"

@@ -127,10 +127,12 @@ KERNEL(add_rows, Sum) {
     Size width = given->width, each = rounded_up(parts(width, threads), COLUMNS);
     for_each(parts(width, each), [=](Size part) {
         Sum s = *given;
-        for (Size row = 0; row < s.rows; row++)
+        for (Size top = 0; top < s.rows; top += 16)
             for (Size at = part * each; at < least(width, (part + 1) * each); at += LANES) {
-                Floats own = load(s.x + row * width, at, width);
-                store(s.sums, at, width, load(s.sums, at, width) + own);
+                Floats sum = {};
+                for (Size row = top; row < least(s.rows, top + 16); row++)
+                    sum += load(s.x + row * width, at, width);
+                store(s.sums, at, width, load(s.sums, at, width) + sum);
             }
     });
 }

@@ -1,0 +1,108 @@
+"""A decoder as one GGUF file, in fp32, for llama.cpp."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkiln.errors import UserError, import_extra
+from lmkiln.files import atomic
+from lmkiln.models.causal import CausalConfig
+from lmkiln.models.family import ModelConfig, TokenModel
+from lmkiln.models.gpt2 import GPT2Config
+from lmkiln.models.llama import LlamaConfig
+from lmkiln.models.qwen3 import Qwen3Config
+from lmkiln.terminal import warn
+from lmkiln.vocab.gguf import GgufTokens, gguf_tokens
+from lmkiln.vocab.vocabulary import Vocabulary
+
+_NAMES = {
+    "embedding": "token_embd",
+    "positions": "position_embd",
+    "norm": "output_norm",
+    "head": "output",
+    "attention_norm": "attn_norm",
+    "qkv": "attn_qkv",
+    "attention_out": "attn_output",
+    "feed_forward_norm": "ffn_norm",
+    "up": "ffn_up",
+    "down": "ffn_down",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "o_proj": "attn_output",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "gate_proj": "ffn_gate",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+}
+
+
+def check_gguf(config: ModelConfig, vocabulary: Vocabulary) -> GgufTokens:
+    """Refuses what cannot be written, before any weights are read."""
+    import_extra("gguf", "Writing GGUF")
+    if not isinstance(config, CausalConfig):
+        raise UserError(f"--format gguf is for decoders, and this is a {config.model_type}.")
+    return gguf_tokens(vocabulary)
+
+
+def save_gguf(path: Path, model: TokenModel, tokens: GgufTokens) -> None:
+    config = model.config
+    with atomic(path) as draft:
+        writer = import_extra("gguf", "Writing GGUF").GGUFWriter(draft, config.model_type)
+        writer.add_name(path.stem)
+        writer.add_file_type(0)  # All fp32.
+        _describe(writer, config)
+        tokens.write(writer)
+        for name, tensor in _tensors(model, len(tokens.texts)):
+            writer.add_tensor(name, tensor.float().contiguous().numpy())
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def _describe(writer: Any, config: ModelConfig) -> None:
+    writer.add_context_length(config.context)
+    writer.add_block_count(config.layers)
+    writer.add_embedding_length(config.width)
+    writer.add_feed_forward_length(config.inner_width)
+    writer.add_head_count(config.heads)
+    if isinstance(config, GPT2Config):
+        writer.add_layer_norm_eps(config.norm_eps)
+        if config.activation == "gelu":
+            warn("llama.cpp has GPT-2's usual GELU and not the exact one, so logits will differ.")
+        return
+    assert isinstance(config, Qwen3Config)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_freq_base(config.rope_theta)
+
+
+def _tensors(model: TokenModel, tokens: int) -> Iterator[tuple[str, Tensor]]:
+    """llama.cpp wants exactly a row for each token and for each place of the context."""
+    config, tables = model.config, model.token_tables()
+    for name, tensor in model.state_dict().items():
+        *path, layer, kind = name.split(".")
+        if name == "head.weight" and config.tied:
+            continue
+        if name in tables or layer == "positions":
+            tensor = tensor[: tokens if name in tables else config.context]
+        if isinstance(config, LlamaConfig) and layer in ("q_proj", "k_proj"):
+            # Its Llama turns neighbours, where transformers' pairs a head's two halves.
+            tensor = tensor.unflatten(0, (-1, 2, config.head_size // 2)).transpose(1, 2)
+            tensor = tensor.flatten(0, 2)
+        yield (f"blk.{path[1]}." if path else "") + f"{_NAMES[layer]}.{kind}", tensor
+    if isinstance(config, LlamaConfig) and config.stretch:
+        rates = config.rope_theta ** -(torch.arange(0, config.head_size, 2) / config.head_size)
+        yield "rope_freqs.weight", rates / config.rotary_rates(rates)

@@ -1,0 +1,71 @@
+"""Times a few steps of a model that is then thrown away, to tell how long its run would take."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmkiln.models.family import TokenModel
+from lmkiln.pipeline.fitting import updater_for
+from lmkiln.pipeline.objectives import Objective
+from lmkiln.pipeline.recipe import Recipe
+from lmkiln.train.backend import Backend
+from lmkiln.train.checkpoints import seal
+from lmkiln.train.task import add_up
+
+_SECONDS, _MOST_PASSES = 3.0, 2
+_PROBE_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Times:
+    """In seconds."""
+
+    first_step: float  # It may compile.
+    step: float
+    validation: float
+    sample_token: float
+
+
+def rehearse(model: TokenModel, objective: Objective, recipe: Recipe, backend: Backend) -> Times:
+    micro_batch, task = recipe.train.micro_batch or 1, objective.task
+    updater, steps = updater_for(model, recipe, backend), list[float]()
+    replica, began = updater.replica, time.perf_counter()
+    while len(steps) < 3 or time.perf_counter() - began - steps[0] < _SECONDS:
+        start, parts = time.perf_counter(), objective.batches.at(len(steps), micro_batch)
+        replica.tables.begin(len(steps))
+        some, fetched = parts[:_MOST_PASSES], time.perf_counter()
+        add_up(task.accumulate(replica, some, task.count(some), updater.loss_scale))
+        skipped = (time.perf_counter() - fetched) * (len(parts) / len(some) - 1)
+        updater.update(0.01).item()
+        replica.clear_gradients()
+        steps.append(time.perf_counter() - start + skipped)
+    validation = 0.0
+    if held := objective.held_batches:
+        some = list(itertools.islice(held.whole(micro_batch), 16))
+        rows = sum(len(batch[0]) for batch, _ in some)
+        validation = _timed(lambda: objective.held_task.evaluate(replica, some))
+        validation *= len(held.examples) / rows
+    write = objective.write_sample
+    sample = _timed(lambda: write(8)) / 8 if write else 0.0
+    return Times(steps[0], statistics.fmean(steps[1:]), validation, sample)
+
+
+def saving_seconds(size: int, place: Path) -> float:
+    """To write so many bytes near `place`, make them durable, and read them for their checksum."""
+    existing = next(path for path in (place, *place.absolute().parents) if path.is_dir())
+    probe = os.urandom(2**16) * (1 + min(size, _PROBE_BYTES) // 2**16)
+    near = existing if os.access(existing, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix=".lmkiln-", dir=near) as folder:
+        path = Path(folder, "probe")
+        return _timed(lambda: (path.write_bytes(probe), seal(path))) * max(1, size / len(probe))
+
+
+def _timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began

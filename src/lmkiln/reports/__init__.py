@@ -1,0 +1,1 @@
+"""What is written about a run for people to read: its history, its page and its model card."""

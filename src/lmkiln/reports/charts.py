@@ -1,0 +1,75 @@
+"""Line charts as SVG. A plotting library would take a second from training to draw each page."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+COLOURS = "#d9622b", "#2b7bd9", "#2a9d62", "#a35cd6", "#c49a00", "#d6457f", "#1aa3b0", "#808080"
+
+_WIDTH, _HEIGHT = 360, 220
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 346, 10, 184
+
+
+@dataclass(frozen=True)
+class Line:
+    points: Sequence[tuple[float, float]]
+    colour: str
+    is_faint: bool = False
+    has_dots: bool = False
+
+
+def chart(title: str, across: str, lines: Sequence[Line], from_zero: bool = False) -> str:
+    """Unless it is `from_zero`, it leaves a loss's first plunge out, so that the rest shows."""
+    points = [point for line in lines for point in line.points]
+    longest = max(x for x, _ in points) or 1
+    settled = [y for line in lines for x, y in line.points if x >= line.points[-1][0] / 20]
+    xs = _ticks(0, longest)
+    ys = _ticks(0 if from_zero else min(y for _, y in points), max(settled))
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        height = (y - ys[0]) / (ys[-1] - ys[0])
+        return _LEFT + (_RIGHT - _LEFT) * x / longest, _BOTTOM - (_BOTTOM - _TOP) * min(99, height)
+
+    parts = []
+    for y in ys:
+        level = place(0, y)[1]
+        parts.append(f'<path d="M{_LEFT} {level:.1f}H{_RIGHT}" stroke="#8884"/>')
+        parts.append(_text(_LEFT - 6, level + 4, short(y), "end"))
+    parts += [_text(place(x, 0)[0], _BOTTOM + 15, short(x)) for x in xs if x <= longest]
+    parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 5, across))
+    for line in lines:
+        style = f'stroke="{line.colour}" opacity="{0.45 if line.is_faint else 1}"'
+        path = " ".join("{:.1f},{:.1f}".format(*place(*point)) for point in line.points)
+        parts.append(f'<polyline points="{path}" fill="none" stroke-width="1.6" {style}/>')
+        for x, y in line.points if line.has_dots or len(line.points) == 1 else ():
+            centre = 'cx="{:.1f}" cy="{:.1f}"'.format(*place(x, y))
+            tip = f"<title>{y:.4g} at {escape(across)} {x:,.0f}</title>"
+            parts.append(f'<circle {centre} r="2.4" fill="{line.colour}">{tip}</circle>')
+    return (
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}" '
+        f'font-size="11" font-family="sans-serif">{"".join(parts)}</svg>'
+    )
+
+
+def short(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.0e}".replace("e-0", "e-") if _is_tiny_and_round(value) else f"{value:.4g}"
+
+
+def _is_tiny_and_round(value: float) -> bool:
+    return 0 < abs(value) < 1e-3 and math.isclose(value, float(f"{value:.0e}"))
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="#888">{escape(text)}</text>'
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that span both."""
+    high = max(high, low + (abs(low) / 100 or float(high <= low)))
+    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(n * unit for n in (1, 2, 5, 10) if (high - low) / (n * unit) <= 5.001)
+    return [n * step for n in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]

@@ -1,0 +1,65 @@
+"""What a run has done, at a size that does not grow with its steps."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from lmkiln.errors import UserError
+from lmkiln.files import read_json
+
+FORMAT = 1
+PLACES = "step", "tokens", "seconds"  # Each point has these, as they were at its last step.
+
+_MOST_POINTS = 400
+
+Point = dict[str, float]
+
+
+@dataclass
+class History:
+    facts: dict[str, str] = field(default_factory=dict)  # What was said before training.
+    settings: str = ""  # TOML.
+    status: Literal["running", "stopped", "finished"] = "running"
+    done: float = 0.0
+    stride: int = 1  # Each of `points` holds the means of so many steps; the last, of up to that.
+    points: list[Point] = field(default_factory=list)
+    validations: list[Point] = field(default_factory=list)
+    best: Point = field(default_factory=dict)
+    samples: list[tuple[int, str]] = field(default_factory=list)
+    format: int = FORMAT
+
+    def add_step(self, values: Mapping[str, float]) -> None:
+        point, before = finite(values), (int(values["step"]) - 1) % self.stride
+        if before and self.points:
+            old = self.points.pop()
+            means = {k: x + (point.get(k, x) - x) / (before + 1) for k, x in old.items()}
+            point = point | means | {name: point[name] for name in PLACES}
+        self.points.append(point)
+        if len(self.points) >= _MOST_POINTS and before + 1 == self.stride:
+            self.stride *= 2
+            self.points = [_merged(self.points[n : n + 2]) for n in range(0, len(self.points), 2)]
+
+
+def finite(values: Mapping[str, float]) -> Point:
+    return {name: value for name, value in values.items() if math.isfinite(value)}
+
+
+def _merged(points: list[Point]) -> Point:
+    names = dict.fromkeys(name for point in points for name in point)
+    means = {name: statistics.fmean(x[name] for x in points if name in x) for name in names}
+    return means | {name: points[-1][name] for name in PLACES}
+
+
+def read_history(path: Path) -> History:
+    found = read_json(path)
+    if found.get("format", FORMAT) != FORMAT:
+        raise UserError(f"{path}: a later version of lmkiln wrote this. Upgrade lmkiln.")
+    try:
+        return msgspec.convert(found, History)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path}: damaged ({error}).") from error

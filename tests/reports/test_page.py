@@ -1,0 +1,113 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+
+import lmkiln
+
+MARKUP = "</pre><img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
+
+
+@pytest.fixture(scope="module")
+def browser(program):
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    with sync_playwright() as driver:
+        chromium = program("chromium")
+        yield driver.chromium.launch(
+            executable_path=chromium, args=quiet, chromium_sandbox=not is_root
+        )
+
+
+@pytest.fixture
+def open_on_phone(browser):
+    """Afterwards, it checks that the page fitted the screen and fetched nothing."""
+    page, requests = browser.new_page(viewport={"width": 360, "height": 740}, is_mobile=True), []
+    page.on("request", lambda request: requests.append(request.url))
+    yield lambda path: page.goto(path.as_uri()) and page
+    assert requests == [page.url]
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.close()
+
+
+def charts(page):
+    return [chart.get_attribute("aria-label") for chart in page.locator("svg").all()]
+
+
+def test_a_runs_page_has_its_curves_samples_and_data(trained, open_on_phone, column):
+    page = open_on_phone(trained.path / "report.html")
+    assert charts(page)[:4] == ["Loss", "Bits per byte", "Learning rate", "Tokens a second"]
+    dots = page.locator("svg").first.locator("circle title").all_text_contents()
+    assert [float(dot.split()[0]) for dot in dots] == pytest.approx(
+        column(trained.path, "val_loss"), rel=1e-3
+    )
+    assert page.locator("section h3").all_inner_texts() == [f"Step {n}" for n in (20, 40, 60, 80)]
+    text = page.inner_text("body")
+    for expected in ("finished", f"{trained.summary['val_loss']:.4f}", "stories.jsonl"):
+        assert expected in text
+
+
+def test_text_from_the_corpus_and_names_stay_text(open_on_phone, tmp_path):
+    (data := tmp_path / "&lt;b.txt").write_text((MARKUP + "\x1b" + "w" * 70 + "\x1b") * 200)
+    options = {"vocab": "words", "separator": "\x1b", "context": 8, "steps": 8}
+    run = lmkiln.pretrain(data, out=tmp_path / "&amp;", **options)
+    page = open_on_phone(run.path / "report.html")
+    assert rf"\x1b{MARKUP}" in page.locator("section pre").last.inner_text()
+    assert page.locator("img, script").count() == 0
+    assert page.title() == "&amp;"
+    assert "&lt;b.txt" in page.inner_text("body")
+
+
+def test_runs_of_any_kinds_are_compared_on_shared_charts(
+    trained, builds, command, open_on_phone, tmp_path
+):
+    other = lmkiln.pretrain(builds, out=tmp_path / "run", recipe="similarity", steps=4)
+    command("report", trained.path, other.path, cwd=tmp_path)
+    page = open_on_phone(tmp_path / "report.html")
+    assert {"Recall@1", "Recall@5", "Bits per byte"} <= set(charts(page))
+    lines = page.locator("svg").first.locator("polyline").all()
+    assert len({line.get_attribute("stroke") for line in lines}) == 2
+    assert str(other.path) in page.inner_text("body")  # Both are named "run".
+
+
+def test_the_page_is_kept_current_and_a_resumed_run_keeps_its_past(tmp_path, monkeypatch):
+    monkeypatch.setattr("lmkiln.pipeline.reporting._INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("lmkiln.pipeline.reporting._PATIENCE", 0)
+    pages, data = [], [(torch.ones(2) * n, torch.ones(1)) for n in range(8)]
+
+    class Reader(lmkiln.Callback):
+        def after_step(self, progress):
+            pages.append((tmp_path / "report.html").read_text(encoding="utf-8"))
+            if len(pages) == 6:
+                raise KeyboardInterrupt
+
+    def fit():
+        config = lmkiln.TrainConfig(out=tmp_path, steps=10, batch_size=2, save_every=4)
+        options = {"loss": torch.nn.MSELoss(), "callbacks": [Reader()]}
+        lmkiln.Trainer(torch.nn.Linear(2, 1), data, data, config, **options).fit()
+
+    with pytest.raises(KeyboardInterrupt):
+        fit()
+    assert "running at 30%" in pages[2]
+    assert "refresh" in pages[2]
+    assert "stopped at 60%" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    fit()
+    history = json.loads((tmp_path / "history.json").read_text())
+    assert [point["step"] for point in history["points"]] == list(range(1, 11))
+    assert "refresh" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_report_replaces_only_a_report(trained, tmp_path):
+    (tmp_path / "thesis.html").write_text("years")
+    with pytest.raises(lmkiln.UserError, match="is not a report"):
+        lmkiln.report(trained, out=tmp_path / "thesis.html")
+    with pytest.raises(lmkiln.UserError, match="not a run folder"):
+        lmkiln.report([trained, tmp_path])
+    run = shutil.copytree(trained, tmp_path / "run")
+    assert lmkiln.report(run) == run / "report.html"
+    (run / "history.json").write_text('{"points": 3}')
+    with pytest.raises(lmkiln.UserError, match="damaged"):
+        lmkiln.report(run)

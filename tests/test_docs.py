@@ -1,0 +1,98 @@
+"""Runs what the README and the guides show, on small data and for a few steps."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+from lmkiln.cli.app import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+
+
+def commands(block):
+    lines = block.replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("lmkiln ")]
+
+
+@pytest.fixture
+def users_files(tmp_path, monkeypatch, prose, builds):
+    monkeypatch.chdir(tmp_path)
+    Path("novels").mkdir()
+    for seed, name in enumerate(["novels/one.txt", "novels/two.txt", "another_book.txt"]):
+        Path(name).write_text(prose(200, seed), encoding="utf-8")
+    for name, users in {"rows.jsonl": 100, "test.jsonl": 9, "new.jsonl": 3}.items():
+        rows = (
+            {"user": n, "input": f"{n % 9}#{n % 7}", "output": f"{n % 20}"} for n in range(users)
+        )
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("items.txt").write_text("".join(f"{n}\n" for n in range(30)))
+    shutil.copytree(builds, "builds")
+    for name in ("other/gcc-O0", "other/clang-O2", "known"):
+        shutil.copytree(builds / "clay" / ("O0" if name.endswith("O0") else "O2"), name)
+    shutil.copy(builds / "clay/O1/all.o", "firmware.so")
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guide_runs_from_top_to_bottom(users_files, page):
+    names = {}
+    for language, block in blocks(page):
+        block = re.sub(r"minutes(?=[ =]\d)", "steps", block)
+        if language == "python":
+            exec(block, names)
+        for words in commands(block) if language == "sh" else ():
+            if words != ["demo"]:  # It takes a minute, and has a test of its own.
+                app(words, exit_on_error=False)
+    assert list(Path().glob("*/model/model.safetensors"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_command_parses_and_every_link_leads_somewhere(page):
+    for words in (words for _, block in blocks(page) for words in commands(block)):
+        app.parse_args(words[: words.index(">") if ">" in words else None], exit_on_error=False)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+
+
+def test_the_reference_of_settings_is_current():
+    written = subprocess.check_output([sys.executable, ROOT / "docs/write_settings.py"], text=True)
+    assert written == (ROOT / "docs/settings.md").read_text(encoding="utf-8"), "Run make docs."
+
+
+def test_bash_completes_commands_and_flags(command, program, tmp_path):
+    (tmp_path / "script").write_text(command("completion", "bash").stdout)
+    ask = "COMP_WORDS=(lmkiln plan --vocab-s); COMP_CWORD=2; . ./script; _lmkiln; echo $COMPREPLY"
+    assert subprocess.check_output([program("bash"), "-c", ask], cwd=tmp_path) == b"--vocab-size\n"
+
+
+def test_a_notebook_gets_plain_lines_and_survives_a_mistake(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    train = f"lmkiln.pretrain({str(corpus)!r}, out='run', steps=12)"
+    cells = "import lmkiln", "lmkiln.load('nothing/here/at/all')", train, "lmkiln.load('run')"
+    book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    where = {"metadata": {"path": str(tmp_path)}}
+    nbclient.NotebookClient(book, allow_errors=True, resources=where).execute()
+    _, (mistake,), (*shown, run), (model,) = (cell.outputs for cell in book.cells)
+    assert mistake.ename == "UserError"
+    text = "".join(output.text for output in shown)
+    assert re.search(r"step 12 +loss", text)
+    assert not re.search(r"\x1b\[[\d?]*[A-Zlh]|\r", text)  # Colours are shown, but not moves.
+    assert "val_loss" in run.data["text/plain"]
+    assert "qwen3" in model.data["text/plain"]

@@ -1,0 +1,101 @@
+"""The two promises: what was stored still opens, and what was offered is still there."""
+
+import dataclasses
+import inspect
+import json
+import shutil
+import typing
+from pathlib import Path
+
+import pytest
+from cyclopts import Parameter
+
+import lmkiln
+from lmkiln import settings
+from lmkiln.cli.app import app
+from lmkiln.compat import mingpt
+from lmkiln.pipeline.recipe import Recipe
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.fixture(params=sorted(RELEASED.glob("set-*")), ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5", "bert"])
+def test_a_stored_run_loads_and_resumes(stored, column, family):
+    expected = stored[family]
+    for model in (family, f"{family}/checkpoints/step-4"):
+        loss = lmkiln.load(model).evaluate(expected["scored"])["loss"]
+        assert loss == pytest.approx(expected["loss"], abs=1e-4)
+    assert "stopped at 50%" in lmkiln.report(family).read_text(encoding="utf-8")
+    run = lmkiln.pretrain(out=family, **expected["flags"])
+    assert run.summary["resumed_from"] == 4
+    assert column(run.path) == pytest.approx(expected["losses"], abs=1e-3)
+
+
+def test_a_stored_index_is_searched_and_grows(stored):
+    model = lmkiln.load("bert")
+    model.index("builds/kiln/O1", "index")
+    for found in model.search("builds/clay/O1", "index", top_k=16):
+        assert len(found["top"]) == 16
+        assert (found["top"][0]["name"], found["top"][0]["score"]) == (
+            found["name"],
+            pytest.approx(1, abs=1e-5),
+        )
+
+
+def commands(parent=app, words=()):
+    for name in (name for name in parent if not name.startswith("-")):
+        if parent[name].default_command:
+            found = parent[name].assemble_argument_collection(
+                default_parameter=Parameter.combine(
+                    app.default_parameter, parent.default_parameter
+                ),
+                parse_docstring=True,
+            )
+            yield " ".join([*words, name]), [argument for argument in found if argument.show]
+        yield from commands(parent[name], (*words, name))
+
+
+def keywords(function):
+    for parameter in inspect.signature(function).parameters.values():
+        if typing.get_origin(parameter.annotation) is typing.Unpack:
+            yield from typing.get_args(parameter.annotation)[0].__annotations__
+        elif parameter.name != "self":
+            yield parameter.name
+
+
+def offered():
+    """A line for each command, setting section, function and class, with its names."""
+    for name, arguments in commands():
+        yield f"lmkiln {name}", [word for argument in arguments for word in argument.names]
+    yield "--set", settings.keys(Recipe)
+    things = {name: getattr(lmkiln, name) for name in lmkiln.__all__}
+    things |= {f"compat.mingpt.{x}": getattr(mingpt, x) for x in ("Trainer", "TrainerConfig")}
+    for name, thing in things.items():
+        if dataclasses.is_dataclass(thing):
+            yield name, [field.name for field in dataclasses.fields(thing)]
+        elif name != "LanguageModel":
+            yield name, list(keywords(thing)) if name != "UserError" else []
+        for method, function in inspect.getmembers(thing, inspect.isfunction):
+            if not method.startswith("_"):
+                yield f"{name}.{method}", list(keywords(function))
+
+
+def test_the_public_names_and_flags_are_those_promised():
+    """Add to public.txt what is new. Never take anything from it."""
+    lines = [" ".join([f"{name}:", *names]) for name, names in offered()]
+    assert lines == (RELEASED / "public.txt").read_text(encoding="utf-8").splitlines()
+
+
+def test_every_flag_has_help_that_gives_its_default():
+    for name, arguments in commands():
+        for argument in arguments:
+            text, default = argument.parameter.help or "", argument.field_info.default
+            is_unsaid = default is None and "default" not in text
+            assert text, (name, argument.name)
+            assert not is_unsaid, (name, argument.name)
