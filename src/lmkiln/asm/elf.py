@@ -60,7 +60,8 @@ def function_code(content: bytes, place: str) -> tuple[list[Code], str | None]:
             kind = f"{file.elfclass}-bit {file.get_machine_arch().replace('<unknown>', 'code')}"
             raise UserError(f"{place}: its architecture is {kind}. lmkiln reads only x86-64.")
         elf = _Elf(file, content)
-        return (found := list(elf.functions())), elf.remark(found)
+        found = list(elf.functions())
+        return found, elf.remark(found)
     except UserError:
         raise
     except Exception as error:  # A damaged table can make the parser raise anything.
@@ -100,9 +101,8 @@ class _Elf:
         if kinds.get(".text") == "SHT_NOBITS":
             return "holds debugging information, and not the code itself"
         whole = sum(len(region.content) for region in self._regions.values())
-        if self._sections and (unread := whole - sum(len(x.content) for x in found)) > max(
-            512, whole / 2
-        ):
+        unread = whole - sum(len(x.content) for x in found)
+        if self._sections and unread > max(512, whole / 2):
             return f"{unread / whole:.0%} of its code has neither a symbol nor an unwind entry"
         return None
 
@@ -189,9 +189,8 @@ class _Elf:
         number, address, table = self._unwind_table()
         targets = {offset: (x, addend) for offset, _, x, addend in self._relocations[number]}
         structs = DWARFStructs(little_endian=True, dwarf_format=32, address_size=8)
-        for entry in CallFrameInfo(
-            io.BytesIO(table), len(table), address, structs, True
-        ).get_entries():
+        frames = CallFrameInfo(io.BytesIO(table), len(table), address, structs, for_eh_frame=True)
+        for entry in frames.get_entries():
             if not isinstance(entry, FDE):
                 continue
             section, start = 0, entry["initial_location"]

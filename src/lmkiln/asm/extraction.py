@@ -38,10 +38,8 @@ def holds_code(path: Path) -> bool:
 
 def code_files(data: Data) -> list[Path]:
     """A folder may hold other files too. One that is named must be a binary or a listing."""
-    files, named = (
-        find_files(data, broken_links=True),
-        {Path(name).expanduser() for name in names_of(data)},
-    )
+    files = find_files(data, broken_links=True)
+    named = {Path(name).expanduser() for name in names_of(data)}
     found = [path for path in files if path in named or holds_code(path)]
     if not found:
         raise UserError(

@@ -130,9 +130,8 @@ def prepare(
                 ids = np.frombuffer(spool.read(ends[article + 1] - ends[article]), np.int32)
                 for start in range(0, len(ids) - n_ctx, n_ctx):
                     yield {"ids": ids[start : start + n_ctx]}
-                yield {
-                    "ids": np.pad(ids[-n_ctx:], (0, max(0, n_ctx - len(ids))), constant_values=pad)
-                }
+                last = ids[-n_ctx:]
+                yield {"ids": np.pad(last, (0, n_ctx - len(last)), constant_values=pad)}
 
         save_tfrecord_path.mkdir(parents=True, exist_ok=True)
         target = save_tfrecord_path / "tokenized.tfrecord"

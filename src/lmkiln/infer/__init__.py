@@ -1,1 +1,1 @@
-"""Using a trained model: sampling and decoding."""
+"""Using a trained model: sampling, decoding, retrieval scores and the index of vectors."""

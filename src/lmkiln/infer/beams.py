@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lmkiln.errors import UserError
+from lmkiln.infer.sampling import check_finite
 from lmkiln.models.t5 import T5, Memory
 from lmkiln.ops.softmax import likeliest
 
@@ -13,9 +13,8 @@ def first_words(
 ) -> tuple[Tensor, Tensor]:
     """As `likeliest`, for the first word of each output."""
     starts = barred.new_full((len(memory.states), 1), model.config.start_id)
-    return likeliest(
-        _finite(model.decode(starts, memory)), model.head.weight, count, barred, barred_pairs
-    )
+    hidden = _finite(model.decode(starts, memory))
+    return likeliest(hidden, model.head.weight, count, barred, barred_pairs)
 
 
 def beam_search(
@@ -40,9 +39,8 @@ def beam_search(
         ended = (ids == end) | (length == most)
 
         top = scores.topk(beams).indices  # Only an end among these finishes a beam.
-        means, first = (
-            (scores.gather(1, top) / length).where(ended.gather(1, top), -torch.inf).max(1)
-        )
+        ending = scores.gather(1, top).where(ended.gather(1, top), -torch.inf)
+        means, first = (ending / length).max(1)
         for n in (means > best[rows]).nonzero().flatten().tolist():
             place = int(top[n, first[n]])
             output = [*paths[n, place // (beams + 1), 1:].tolist(), int(ids[n, place])]
@@ -66,6 +64,5 @@ def beam_search(
 
 
 def _finite(hidden: Tensor) -> Tensor:
-    if not hidden.isfinite().all():
-        raise UserError("The model gives NaN or infinite logits: its training has diverged.")
+    check_finite(hidden)
     return hidden[:, 0]

@@ -6,7 +6,7 @@ import torch
 
 from lmkiln.errors import UserError
 from lmkiln.infer.config import Sampling
-from lmkiln.infer.sampling import probabilities
+from lmkiln.infer.sampling import check_finite, probabilities
 from lmkiln.models.causal import CausalModel
 from lmkiln.vocab.vocabulary import Vocabulary
 
@@ -39,8 +39,7 @@ def continuation(
             cache, unread = model.new_cache(context), ids[-kept:]
         # A model may have more rows than its vocabulary has tokens.
         logits = model(torch.tensor([unread], device=device), cache=cache)[0, -1, : len(vocabulary)]
-        if not logits.isfinite().all():
-            raise UserError("The model gives NaN or infinite logits: its training has diverged.")
+        check_finite(logits)
         logits[barred] = -torch.inf
         ends = probabilities(logits, seen, sampling).cumsum(0)  # multinomial stops at 2**24 ids.
         place = torch.rand((), dtype=ends.dtype, generator=generator) * ends[-1]

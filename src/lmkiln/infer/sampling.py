@@ -5,7 +5,14 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from lmkiln.errors import UserError
 from lmkiln.infer.config import Sampling
+
+
+def check_finite(values: Tensor) -> None:
+    """For logits, or the states that they come from."""
+    if not values.isfinite().all():
+        raise UserError("The model gives NaN or infinite logits: its training has diverged.")
 
 
 def probabilities(logits: Tensor, seen: Collection[int], sampling: Sampling) -> Tensor:
@@ -14,9 +21,8 @@ def probabilities(logits: Tensor, seen: Collection[int], sampling: Sampling) -> 
     if sampling.repetition_penalty != 1:
         repeats, penalty = torch.tensor(list(seen), dtype=torch.long), sampling.repetition_penalty
         old = logits[repeats]
-        logits[repeats] = torch.where(old < 0, old * penalty, old / penalty).nan_to_num(
-            neginf=-torch.inf
-        )
+        new = torch.where(old < 0, old * penalty, old / penalty)
+        logits[repeats] = new.nan_to_num(neginf=-torch.inf)
     if sampling.temperature == 0:
         return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
     logits = (logits - logits.max()) / sampling.temperature

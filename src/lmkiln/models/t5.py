@@ -121,9 +121,8 @@ class Attention(nn.Module):
         if cache and cache.length and memory is not None:
             k, v = cache.held()
         else:
-            k, v = (
-                self._heads(layer(x if memory is None else memory)) for layer in (self.k, self.v)
-            )
+            source = x if memory is None else memory
+            k, v = self._heads(self.k(source)), self._heads(self.v(source))
             k, v = cache.extend(k, v) if cache else (k, v)
         return self.o(view.attend(self._heads(self.q(x)), k, v, share).flatten(2))
 
@@ -140,12 +139,9 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, share: float) -> Tensor:
         first, *more = (layer(x) for layer in self.children() if layer is not self.wo)
-        inner = (
-            activate("gelu_tanh", first, more[0], share)
-            if more
-            else activate("relu", first, None, share)
-        )
-        return self.wo(inner)
+        if more:
+            return self.wo(activate("gelu_tanh", first, more[0], share))
+        return self.wo(activate("relu", first, None, share))
 
 
 class Block(Compilable):
@@ -204,9 +200,8 @@ class Stack(nn.Module):
         buckets = self.config.buckets // (1 if self.is_decoder else 2)
         distance, exact = behind.abs(), buckets // 2
         far = (distance / exact).log() / math.log(self.config.farthest / exact) * (buckets - exact)
-        bucket = torch.where(
-            distance < exact, distance, (exact + far.long()).clamp(max=buckets - 1)
-        )
+        shared = (exact + far.long()).clamp(max=buckets - 1)
+        bucket = torch.where(distance < exact, distance, shared)
         return self.positions(bucket if self.is_decoder else bucket + buckets * (behind < 0)).T
 
 

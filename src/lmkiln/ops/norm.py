@@ -9,10 +9,8 @@ from torch.nn import functional as F
 from lmkiln.ops import native
 from lmkiln.ops.hardware import matmul_dtype
 
-_BLOCK_VALUES, _MOST_BLOCKS = (
-    2**14,
-    64,
-)  # Each block of rows has its own sums, so their order is fixed.
+# Each block of rows has its own sums, so their order is fixed.
+_BLOCK_VALUES, _MOST_BLOCKS = 2**14, 64
 
 
 class Rotation(NamedTuple):
@@ -50,7 +48,7 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(nn.LayerNorm):
-    """So has this one, unless it `is_residual`: then it keeps its precision."""
+    """Its output has the type of the matmul that follows, or its own if it `is_residual`."""
 
     def __init__(self, size: int, eps: float, is_residual: bool = False) -> None:
         super().__init__(size, eps)

@@ -20,12 +20,10 @@ class Ragged:
         self._ends = F.pad(sizes.cumsum(0), (1, 0))
         rows = torch.arange(len(sizes)).repeat_interleave(sizes)
         places = torch.arange(len(rows)) - self._ends[rows]
-        self.rows, self.places, self.firsts = (
-            x.to(device) for x in (rows, places, self._ends[:-1])
-        )
-        self._stops = torch.searchsorted(levels, levels, right=True).minimum(
-            sizes.to(device)[:, None]
-        )
+        self.rows, self.places = rows.to(device), places.to(device)
+        self.firsts = self._ends[:-1].to(device)
+        level_ends = torch.searchsorted(levels, levels, right=True)
+        self._stops = level_ends.minimum(sizes.to(device)[:, None])
 
     def take(self, values: Tensor) -> Tensor:
         """[B, L] as [N]."""

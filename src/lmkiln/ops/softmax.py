@@ -37,9 +37,8 @@ class Sampler:
         # With the n largest certain, the others share what is left of the sample.
         scales = (size - np.arange(size)) / (odds.sum() - np.cumsum(largest) + largest)
         scale = scales[np.argmax(largest * scales <= 1 + 1e-9)]
-        self._ends = np.cumsum(
-            np.minimum(np.multiply(odds, scale, out=odds), 1, out=odds), out=odds
-        )
+        odds *= scale  # In place: there is one for each of millions of words.
+        self._ends = np.cumsum(np.minimum(odds, 1, out=odds), out=odds)
 
     def sample(self, offset: float) -> Sample:
         """`offset` is uniform, from 0 to 1."""

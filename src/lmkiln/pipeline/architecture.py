@@ -54,10 +54,8 @@ class Architecture:
         layers, width = sizing.shape(tokens, corpus_tokens)
         context = sizing.context(tokens, corpus_tokens)
         if self.family is BertConfig:
-            (layers, width), context = (
-                sizing.encoder_shape(tokens, corpus_tokens),
-                sizing.FUNCTION_CONTEXT,
-            )
+            layers, width = sizing.encoder_shape(tokens, corpus_tokens)
+            context = sizing.FUNCTION_CONTEXT
         fields: dict[str, Any] = {"layers": layers, "width": width, "context": context}
         fields |= self.fixed
         fields.setdefault("heads", sizing.heads(fields["width"]))
@@ -89,13 +87,8 @@ def _t5_fields(
         fields["truncation"] = task.truncation
     if model.config is not None and "dropout" not in found:
         fields["dropout"] = T5Config.dropout
-    return (
-        fields
-        if model.start
-        else fields
-        | {
-            key: value
-            for key, value in T5Config.implied(given).items()
-            if key != "scaled" or "tied" in given
-        }
-    )
+    if not model.start:
+        fields |= T5Config.implied(given)
+        if "tied" not in given:
+            del fields["scaled"]
+    return fields

@@ -62,11 +62,9 @@ def _loaded(sources: Sources, wanted: Wanted) -> Vocabulary:
     given = load_vocabulary(settings.kind, listing)
     if old is None or is_bare:
         return given
-    return (
-        given
-        if given.begins_with(old) and len(given) > len(old)
-        else with_tokens_of(old, given, settings.size)
-    )
+    if given.begins_with(old) and len(given) > len(old):
+        return given
+    return with_tokens_of(old, given, settings.size)
 
 
 def _built(sources: Sources, found: Survey, wanted: Wanted) -> Vocabulary:

@@ -73,9 +73,8 @@ class Store:
     def vocabulary(self, wanted: Wanted) -> Vocabulary:
         own, old = saved_vocabulary(self.folder), wanted.inherited
         index = read_index(self.folder)
-        made = (
-            "seq2seq" if index.paired else "similarity" if index.parts["train"].groups else "text"
-        )
+        made = "similarity" if index.parts["train"].groups else "text"
+        made = "seq2seq" if index.paired else made
         needed = "text" if wanted.task in ("causal", "span") else wanted.task
         if made != needed or (wanted.task == "span" and not own.sentinel_ids):
             raise UserError(
@@ -128,12 +127,14 @@ def files_of(data: Data, val: Data | None, recipe: Recipe) -> Files:
     return Files(Sources(train, validation, *options, paired=recipe.task.name == "seq2seq"))
 
 
-def vocabulary_files(recipe: Recipe) -> list[Path]:
-    """A word list may lie in the data's folder."""
+def vocabulary_files(recipe: Recipe) -> set[Path]:
+    """All that --vocab names, which may lie in the data's folder. Unlike `word_files`, this
+    refuses nothing: they may be on the Hub, or gone by the time a run resumes.
+    """
     names = names_of(recipe.vocab.kind) if recipe.vocab.kind not in KINDS else []
-    found = [Path(name).expanduser() for name in names]
-    found += [Path(match) for path in found for match in glob.glob(str(path), recursive=True)]
-    return [inner for path in found for inner in (path.rglob("*") if path.is_dir() else [path])]
+    found = {Path(name).expanduser() for name in names}
+    found |= {Path(match) for path in found for match in glob.glob(str(path), recursive=True)}
+    return {inner for path in found for inner in (path.rglob("*") if path.is_dir() else [path])}
 
 
 def _without(sources: list[list[Path]], others: Iterable[Path], flag: str) -> list[list[Path]]:

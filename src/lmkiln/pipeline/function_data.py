@@ -2,16 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import msgspec
-
 from lmkiln.asm.extraction import holds_code
 from lmkiln.asm.tokens import CONSTANTS
-from lmkiln.cache import cache_folder, content_hashes, fingerprint, writing
+from lmkiln.cache import cache_folder, content_hashes, fingerprint
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.pipeline.choosing import Wanted
@@ -22,6 +19,7 @@ from lmkiln.store.builds import Builds, Findings, find_projects
 from lmkiln.store.function_records import PairRecords
 from lmkiln.store.groups import Group, write_groups
 from lmkiln.store.prepare import cached_store, finish_store
+from lmkiln.store.survey import cached_record
 from lmkiln.store.tokens import FORMAT, StoreIndex, TokenStore, id_type
 from lmkiln.terminal import say, warn
 from lmkiln.vocab.build import KINDS
@@ -62,19 +60,15 @@ class _Functions:
     def write(self, folder: Path, vocabulary: Vocabulary) -> None:
         with atomic(folder) as draft:
             draft.mkdir()
-            counts = write_groups(
-                draft, vocabulary, ["train", "validation"], self._groups(vocabulary)
-            )
+            counts = write_groups(draft, vocabulary, self._groups(vocabulary))
             if counts["train"].groups < 2:
                 raise UserError("The data has under two pairs of functions to train on.")
             if counts["validation"].groups < 2:
                 if self.settings.held_out != 0:
                     warn("Under two functions are left to validate on, so there is no validation.")
                 del counts["validation"]
-            index = StoreIndex(
-                FORMAT, self.key(vocabulary), id_type(len(vocabulary)), False, counts
-            )
-            finish_store(draft, vocabulary, index)
+            key, dtype = self.key(vocabulary), id_type(len(vocabulary))
+            finish_store(draft, vocabulary, StoreIndex(FORMAT, key, dtype, False, counts))
 
     def vocabulary(self, wanted: Wanted) -> Vocabulary:
         settings, old = wanted.settings, wanted.inherited
@@ -128,12 +122,7 @@ class _Builds(_Functions):
         """The same files in another place have the same findings, under other names."""
         names = fingerprint([*self.builds.train, *self.builds.validation])
         path = cache_folder(self._key) / f"findings-{names[:16]}.msgpack"
-        with suppress(OSError, msgspec.DecodeError):
-            return msgspec.msgpack.decode(path.read_bytes(), type=Findings)
-        found = self.builds.survey()
-        with writing(path), atomic(path) as draft:
-            draft.write_bytes(msgspec.msgpack.encode(found))
-        return found
+        return cached_record(path, Findings, self.builds.survey)
 
     def vocabulary(self, wanted: Wanted) -> Vocabulary:
         if held := self._findings.held:

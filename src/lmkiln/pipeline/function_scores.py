@@ -34,13 +34,11 @@ def score_functions(
     builds = [list(encoder.extractor.functions(name)) for name in names]
     pairs = [(queries[0], pool[0]) for queries, pool in match(builds)]
     if len(pairs) < max(2, pool_size or 0):
+        advice = "Are they built from one source, with symbols?"
+        if pairs[1:]:
+            advice = "Give a smaller --pool-size."
         raise UserError(
-            f"{' and '.join(names)} have {len(pairs):,} function(s) of the same name. "
-            + (
-                "Give a smaller --pool-size."
-                if pairs[1:]
-                else "Are they built from one source, with symbols?"
-            )
+            f"{' and '.join(names)} have {len(pairs):,} function(s) of the same name. {advice}"
         )
     size, pools = pool_size or len(pairs), []
     order = shuffled(range(len(pairs)), len(pairs), 0)[1].tolist()

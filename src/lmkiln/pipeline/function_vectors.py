@@ -113,7 +113,8 @@ class Encoder:
                 rows.append(numbers.setdefault(ids.tobytes(), len(numbers)))
                 unknown = int((ids == self.vocabulary.unknown_id).sum())
                 self._counts.update(tokens=len(ids), unknown=unknown)
-        vectors, device = torch.empty(len(numbers), self.model.config.width), self._device
+        vectors = torch.empty(len(numbers), self.model.config.width)
+        device = self.model.pooler.weight.device
         left = sorted(numbers, key=len)
         while left:
             size = max(1, _BATCH_TOKENS * 4 // len(left[-1]))
@@ -126,10 +127,6 @@ class Encoder:
     def tell_losses(self) -> None:
         if (share := self._counts["unknown"] / max(1, self._counts["tokens"])) > _MANY_UNKNOWN:
             warn(f"{share:.0%} of the tokens are unknown to the model, so its vectors say little.")
-
-    @property
-    def _device(self) -> torch.device:
-        return self.model.pooler.weight.device
 
     def _named(self, data: Data, name: str | None) -> list[Function]:
         """`name` may be a symbol, the function that a clone is of, or an address."""

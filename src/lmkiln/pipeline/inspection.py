@@ -87,9 +87,8 @@ class _Tally:
             length = 0
             for piece, ids in encoded(counted(), vocabulary):
                 length += len(ids)
-                counts["unknown"] += int(
-                    ((ids == vocabulary.unknown_id) | (ids >= len(vocabulary))).sum()
-                )
+                is_unknown = (ids == vocabulary.unknown_id) | (ids >= len(vocabulary))
+                counts["unknown"] += int(is_unknown.sum())
                 if piece.ends_document:
                     lengths[length] += 1
                     length = 0

@@ -195,10 +195,8 @@ class LanguageModel:
         except UnicodeEncodeError as error:
             raise UserError("--prompt: not valid UTF-8. Check the terminal's encoding.") from error
         if not isinstance(self._model, CausalModel):
-            if (
-                sampling != Sampling(sampling.max_tokens, seed=sampling.seed)
-                and sampling.temperature
-            ):
+            usual = Sampling(sampling.max_tokens, seed=sampling.seed)
+            if sampling != usual and sampling.temperature:
                 warn("A T5 gives its greedy output, so the settings for sampling have no effect.")
             predictor = self._predictor(Search(max_tokens=sampling.max_tokens or None))
             (output,) = predictor.outputs(predictor.tokens([prompt], "input"))

@@ -107,9 +107,9 @@ def _similarity(plan: Plan, model: Bert, store: TokenStore, ranks: Ranks) -> Obj
         return FunctionBatches(rows, size, ranks)
 
     task = SimilarityTask(settings.spare_twins)
-    held = (
-        batches("validation", None, plan.validation_rows) if "validation" in store.parts else None
-    )
+    held = None
+    if "validation" in store.parts:
+        held = batches("validation", None, plan.validation_rows)
     return Objective(task, batches("train", train.seed), task, held)
 
 
@@ -128,11 +128,8 @@ def _pairs(plan: Plan, model: T5, store: TokenStore, ranks: Ranks) -> _Batches:
 
 
 def _span(plan: Plan, model: T5, store: TokenStore, ranks: Ranks) -> _Batches:
-    train, context, corruption = (
-        plan.recipe.train,
-        model.config.context,
-        corruption_of(plan.recipe.task),
-    )
+    train, context = plan.recipe.train, model.config.context
+    corruption = corruption_of(plan.recipe.task)
     assert corruption
 
     def corrupted(windows: Any, seed: int) -> SeekableBatches[Any]:
@@ -142,9 +139,8 @@ def _span(plan: Plan, model: T5, store: TokenStore, ranks: Ranks) -> _Batches:
     batches = corrupted(training_windows(store, context, train.seed), train.seed)
     if not (held := store.parts.get("validation")):
         return batches, None
-    return batches, corrupted(
-        OrderedWindows(held, held.row_length(context), plan.validation_rows), 0
-    )
+    windows = OrderedWindows(held, held.row_length(context), plan.validation_rows)
+    return batches, corrupted(windows, 0)
 
 
 @torch.no_grad()

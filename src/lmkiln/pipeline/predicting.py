@@ -106,14 +106,9 @@ class Predictor:
     @torch.no_grad()
     def rankings(self, inputs: Tokens, count: int) -> list[list[tuple[int, float]]]:
         """For each input, the real words that are likeliest to come first, with their odds."""
-        marks = self._barred.new_tensor(
-            [self.vocabulary.boundary_id, *self.vocabulary.sentinel_ids]
-        )
-        barred, count, found = (
-            torch.cat([self._barred, marks]),
-            min(count, len(self.vocabulary)),
-            {},
-        )
+        marks = [self.vocabulary.boundary_id, *self.vocabulary.sentinel_ids]
+        barred = torch.cat([self._barred, self._barred.new_tensor(marks)])
+        count, found = min(count, len(self.vocabulary)), {}
         for rows, memory in self._encoded(inputs, 1):
             own = _own_words(inputs, rows).to(barred.device) if self.search.exclude_input else None
             scores, ids = (x.tolist() for x in first_words(self.model, memory, count, barred, own))

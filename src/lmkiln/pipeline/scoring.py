@@ -61,10 +61,8 @@ def _score(
         task = CausalTask(tokens, isolating_id(model.config, vocabulary))
     else:
         assert isinstance(model, T5) and corruption
-        task, examples = (
-            Seq2SeqTask(model.config),
-            CorruptedWindows(examples, corruption, vocabulary, 0),
-        )
+        task = Seq2SeqTask(model.config)
+        examples = CorruptedWindows(examples, corruption, vocabulary, 0)
     rows = Work(config, TextExtent(tokens, corruption).row(config.context), backend).rows_that_fit()
     loss = task.evaluate(Replica(model, backend), SeekableBatches(examples, rows).whole(rows))
     scored = loss.counts.get("targets", loss.counts["tokens"])

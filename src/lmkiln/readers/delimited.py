@@ -31,9 +31,8 @@ def find_dialect(head: str, whole: bool, tabs: bool) -> Dialect:
     best: tuple[int, Dialect] | None = None
     for quoting, delimiter in itertools.product(quotings, delimiters):
         dialect = {"delimiter": delimiter, **quoting}
-        if delimiter != "\t" and re.match(
-            rf"[^\n{re.escape(delimiter)}]*{re.escape(delimiter)} ", head
-        ):
+        mark = re.escape(delimiter)
+        if delimiter != "\t" and re.match(rf"[^\n{mark}]*{mark} ", head):
             dialect["skipinitialspace"] = True
         rows = [row for _, row in _rows(io.StringIO(head), dialect)][: None if whole else -1]
         bad = sum(isinstance(row, str) or len(row) != len(rows[0]) for row in rows)

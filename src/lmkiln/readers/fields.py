@@ -118,7 +118,7 @@ def content(value: Any, name: str | None, encoding: str) -> str | Ids:
     if isinstance(value, bytes):
         value = decode(value, encoding)
     if isinstance(value, str):
-        return value if value.isascii() else _checked(value, encoding)
+        return value if value.isascii() else _valid_text(value, encoding)
     if isinstance(value, list) and all(isinstance(item, str | bytes) for item in value):
         return "\n".join(str(content(item, name, encoding)) for item in value)
     if isinstance(value, list) and all(type(item) is int for item in value):
@@ -141,7 +141,7 @@ def _ids(values: Any, least: int, most: int) -> Ids:
     return np.asarray(values, dtype=np.uint32)
 
 
-def _checked(text: str, encoding: str) -> str:
+def _valid_text(text: str, encoding: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

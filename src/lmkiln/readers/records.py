@@ -28,7 +28,7 @@ class Faults:
 
     def bad_record(self, number: int, reason: str) -> None:
         """`reason` is the cause, and the remedy if there is one of its own, as sentences."""
-        message = self.at(number, reason)
+        message = f"{self.place(number)}: {reason}"
         if not self.skip_bad:
             raise UserError(f"{message} --skip-bad passes over bad records.")
         self.skipped += 1
@@ -36,15 +36,12 @@ class Faults:
 
     def damage(self, number: int, reason: str) -> None:
         """The next record cannot be found, so the reader ends after this."""
-        message = self.at(number, reason)
+        message = f"{self.place(number)}: {reason}"
         if not self.skip_bad:
             skipped = "the rest of the file" if number > 1 else "the file"
             raise UserError(f"{message} --skip-bad passes over {skipped}.")
         self.skipped += 1
         self.abandoned = message
-
-    def at(self, number: int, reason: str) -> str:
-        return f"{self.place(number)}: {reason}"
 
     def place(self, number: int) -> str:
         """0 is the file as a whole."""

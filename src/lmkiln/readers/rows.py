@@ -52,13 +52,13 @@ class Rows:
         columns = {part for name in names.values() for part in (name, name.partition(".")[0])}
         if file.format == "text":
             is_named = self.corpus.reading.input_field or self.key_field
-            records = _lines(file, faults, None if is_named else 2, blank=not self.with_output)
+            records = _cells(file, faults, None if is_named else 2, blank=not self.with_output)
         else:
             records = file.records(faults, columns)
         for number, record in records:
-            named = (
-                record if isinstance(record, dict) else fields.fields_of(record) or {"0": record}
-            )
+            named = fields.fields_of(record)
+            if named is None:
+                named = {"0": record}
             try:
                 values = {flag: fields.field_value(named, x, flag) for flag, x in names.items()}
                 key = _key(values.pop("--key-field", None), encoding)
@@ -100,8 +100,8 @@ _NO_TAB = (
 _MANY_TABS = "it has more than two columns. Name two, as in --input-field 1 --output-field 2."
 
 
-def _lines(file: DataFile, faults: Faults, widest: int | None, blank: bool) -> Records:
-    """Their cells. With `blank`, blank lines count too, so that each line gets its result."""
+def _cells(file: DataFile, faults: Faults, widest: int | None, blank: bool) -> Records:
+    """Of each line. With `blank`, blank lines count too, so that each line gets its result."""
     number = 0
     try:
         with file.text() as stream:

@@ -18,7 +18,7 @@ from lmkiln.terminal import say, warn
 Project = Mapping[str, Sequence[Path]]  # The files of each build.
 Forms = list[str]  # The distinct texts of one function.
 
-_LAYOUT = "Lay the files out as project/build/binary, as in builds/zlib/gcc-O2/libz.so."
+_LAYOUT_ADVICE = "Lay the files out as project/build/binary, as in builds/zlib/gcc-O2/libz.so."
 _USUAL_SHARE, _ENOUGH_HELD_OUT = 0.1, 2000
 _FEW_PAIRED = 1 / 3  # Inlining alone leaves more than this.
 
@@ -29,7 +29,7 @@ def find_projects(data: Data) -> dict[str, Project]:
     for name in names_of(data):
         folder, files = Path(name).expanduser(), code_files(name)
         if not folder.is_dir():
-            raise UserError(f"{name}: not a folder of builds. {_LAYOUT}")
+            raise UserError(f"{name}: not a folder of builds. {_LAYOUT_ADVICE}")
         places = {path: path.relative_to(folder).parts for path in files}
         if all(len(parts) == 1 for parts in places.values()):
             build = Path(os.path.abspath(folder))
@@ -39,7 +39,7 @@ def find_projects(data: Data) -> dict[str, Project]:
         depth = int(2 * len(shallow) <= len({parts[0] for parts in places.values()}))
         for path, parts in places.items():
             if len(parts) < depth + 2:
-                raise UserError(f"{path}: is in no build's folder. {_LAYOUT}")
+                raise UserError(f"{path}: is in no build's folder. {_LAYOUT_ADVICE}")
             projects[str(folder.joinpath(*parts[:depth]))][parts[depth]].append(path)
     return dict(projects)
 
@@ -88,7 +88,7 @@ class Builds:
         if sum(sizes.values()) < 2:
             raise UserError(
                 f"{', '.join(self.train)}: under two functions could be paired. Each project needs "
-                f"two different builds or more, with their symbols. {_LAYOUT}"
+                f"two different builds or more, with their symbols. {_LAYOUT_ADVICE}"
             )
         found.held = list(self.validation)
         if not self.validation and self.held_out != 0:
@@ -118,9 +118,7 @@ class Builds:
     def _hold_out(self, found: Findings, sizes: Mapping[str, int]) -> None:
         """Whole projects, as near to the share as they come, and never the largest."""
         total = sum(sizes.values())
-        wanted = (
-            self.held_out * total if self.held_out else min(_USUAL_SHARE * total, _ENOUGH_HELD_OUT)
-        )
+        wanted = (self.held_out or 0) * total or min(_USUAL_SHARE * total, _ENOUGH_HELD_OUT)
         if len(sizes) == 1:
             warn("There is one project, so validation is on functions of it, and will flatter.")
             found.held_every = max(2, round(total / max(2, wanted)))

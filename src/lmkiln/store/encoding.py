@@ -1,7 +1,7 @@
 """Turns passages into ids, in batches that keep every core busy and memory bounded."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,11 +11,12 @@ from lmkiln.readers.passages import Cutter, Ids, Passage
 from lmkiln.vocab.vocabulary import Vocabulary
 
 Tag = TypeVar("Tag", bound=Hashable)
+Item = TypeVar("Item")
 
 # The tokenizer spreads a batch's pieces over the cores, and needs about 100 bytes a character.
 PIECE_CHARACTERS = 2**14
-_BATCH_CHARACTERS = 2**19
-_BATCH_PIECES = 2**12
+_BATCH_LENGTH = 2**19  # Characters, words or ids.
+_BATCH_ITEMS = 2**12
 _LEAD_CHARACTERS = 24
 
 
@@ -32,7 +33,7 @@ def encoded(
     """In order. Reading goes on while the tokenizer works."""
     pending: deque[tuple[list[Piece[Tag]], Future[list[Ids]]]] = deque()
     with ThreadPoolExecutor(2, "lmkiln-tokenize") as threads:
-        for batch in _batches(_pieces(passages, vocabulary)):
+        for batch in batched(_pieces(passages, vocabulary), lambda piece: len(piece.content)):
             pending.append((batch, threads.submit(_encode, batch, vocabulary)))
             if len(pending) > 2:
                 pieces, ids = pending.popleft()
@@ -54,12 +55,13 @@ def _pieces(
             lead = "" if last else text[-_LEAD_CHARACTERS:]
 
 
-def _batches(pieces: Iterable[Piece[Tag]]) -> Iterator[list[Piece[Tag]]]:
+def batched(items: Iterable[Item], length_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """As much as a vocabulary is given to encode at once."""
     batch, length = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        length += len(piece.content)
-        if length >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PIECES:
+    for item in items:
+        batch.append(item)
+        length += length_of(item)
+        if length >= _BATCH_LENGTH or len(batch) >= _BATCH_ITEMS:
             yield batch
             batch, length = [], 0
     if batch:
@@ -81,11 +83,9 @@ def _encode(batch: list[Piece[Tag]], vocabulary: Vocabulary) -> list[Ids]:
         ids = next(text_ids)
         if piece.lead:
             lead = next(lead_ids)
-            token_ends_at_cut = np.array_equal(ids[: len(lead)], lead)
-            ids = (
-                ids[len(lead) :]
-                if token_ends_at_cut
-                else vocabulary.encode_batch([piece.content])[0]
-            )
+            if np.array_equal(ids[: len(lead)], lead):  # A token ends at the cut.
+                ids = ids[len(lead) :]
+            else:
+                ids = vocabulary.encode_batch([piece.content])[0]
         found.append(ids)
     return found

@@ -18,13 +18,13 @@ Group = Sequence[Ids]
 
 
 def write_groups(
-    folder: Path, vocabulary: Vocabulary, parts: Sequence[str], groups: Iterable[tuple[str, Group]]
+    folder: Path, vocabulary: Vocabulary, groups: Iterable[tuple[str, Group]]
 ) -> dict[str, PartIndex]:
-    counts, dtype = {part: PartIndex() for part in parts}, id_type(len(vocabulary))
+    counts, dtype = {"train": PartIndex(), "validation": PartIndex()}, id_type(len(vocabulary))
     with ExitStack() as stack:
         streams = {
             (part, suffix): stack.enter_context((folder / f"{part}.{suffix}").open("wb"))
-            for part in parts
+            for part in counts
             for suffix in ("bin", "ends", "groups")
         }
         for part, forms in groups:

@@ -9,7 +9,7 @@ from lmkiln.errors import UserError
 from lmkiln.readers.passages import WORD_ENDS, Cutter, Passage
 from lmkiln.readers.rows import Field
 from lmkiln.store.encoding import PIECE_CHARACTERS
-from lmkiln.store.pairs import batched, routed_rows
+from lmkiln.store.pairs import routed_rows, row_batches
 from lmkiln.store.survey import Sources, Survey
 from lmkiln.terminal import say
 from lmkiln.vocab import build
@@ -47,7 +47,7 @@ def build_vocabulary(
         assert size is not None
         say(f"Learning a vocabulary of up to {size:,} tokens.")
         share = min(size * _SAMPLE_A_TOKEN, _LARGEST_SAMPLE) / max(1, found.census.characters)
-        sample = _sample(_pieces(_text(sources, found), Cutter(PIECE_CHARACTERS, WORD_ENDS)), share)
+        sample = _sample(_cut(_text(sources, found), Cutter(PIECE_CHARACTERS, WORD_ENDS)), share)
         vocabulary = (build.build_bpe if kind == "bpe" else build.build_unigram)(sample, size)
     with writing(folder / TOKENIZER_CONFIG):
         vocabulary.save(folder)
@@ -55,7 +55,7 @@ def build_vocabulary(
 
 
 def _fields(sources: Sources, found: Survey, held_out_too: bool = False) -> Iterator[list[Field]]:
-    for batch in batched(itertools.chain.from_iterable(routed_rows(sources, found))):
+    for batch in row_batches(itertools.chain.from_iterable(routed_rows(sources, found))):
         yield [field for part, row in batch if held_out_too or part == "train" for field in row[:2]]
 
 
@@ -76,11 +76,11 @@ def _words(sources: Sources, found: Survey, separator: str | None) -> Iterator[l
     if sources.paired:
         batches = _fields(sources, found)
         return ([word for x in batch for word in words_of(x, separator)] for batch in batches)
-    pieces = _pieces(found.passages(sources), Cutter(2**20, word_ends(separator)))
+    pieces = _cut(found.passages(sources), Cutter(2**20, word_ends(separator)))
     return (split_words(text, separator) for text in _joined(pieces, "\n"))
 
 
-def _pieces(text: Iterable[Passage], cutter: Cutter) -> Iterator[str]:
+def _cut(text: Iterable[Passage], cutter: Cutter) -> Iterator[str]:
     return (piece for content, last in text for piece, _ in cutter.feed(str(content), last))
 
 

@@ -31,6 +31,11 @@ def shuffled(
     return epochs, examples.astype(np.int64)
 
 
+def epoch_cuts(epochs: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
+    """The place at which each epoch cuts a ring of `size` things."""
+    return (noise(epochs, seed) % np.uint64(size)).astype(np.int64)
+
+
 def noise(values: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
     """64 random bits for each value, the same in every process and version."""
     return _mix(_mix(np.array([seed], dtype=np.uint64)) + values.astype(np.uint64))

@@ -18,6 +18,7 @@ from lmkiln.errors import UserError
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.rows import Field, Row, Rows
 from lmkiln.store.census import Census, bucket_of
+from lmkiln.store.encoding import batched
 from lmkiln.store.split import Split
 from lmkiln.store.survey import Sources, Survey, sift
 from lmkiln.store.tokens import PartIndex, Tokens, id_type
@@ -25,8 +26,6 @@ from lmkiln.vocab.fields import encode_fields
 from lmkiln.vocab.vocabulary import Vocabulary
 
 INPUTS = "-inputs"
-
-_BATCH_ROWS, _BATCH_LENGTH = 2**12, 2**19
 
 
 @dataclass(frozen=True)
@@ -107,16 +106,8 @@ def routed_rows(sources: Sources, found: Survey) -> Iterator[Iterator[tuple[str,
     return map(routed, sources.train)
 
 
-def batched(rows: Iterable[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]:
-    batch, length = [], 0
-    for part, row in rows:
-        batch.append((part, row))
-        length += len(row.input) + len(row.output)
-        if len(batch) >= _BATCH_ROWS or length >= _BATCH_LENGTH:
-            yield batch
-            batch, length = [], 0
-    if batch:
-        yield batch
+def row_batches(routed: Iterable[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]:
+    return batched(routed, lambda item: len(item[1].input) + len(item[1].output))
 
 
 def write_pairs(
@@ -132,22 +123,20 @@ def write_pairs(
             (name, suffix): stack.enter_context((folder / f"{name}.{suffix}").open("wb"))
             for name, suffix in itertools.product(counts, ("bin", "ends"))
         }
+
+        def append(name: str, fields: list[Field]) -> None:
+            index = counts[name]
+            ids, ends = encode_fields(vocabulary, fields)
+            streams[name, "bin"].write(ids.astype(dtype).tobytes())
+            streams[name, "ends"].write((index.ids + ends).astype("<i8").tobytes())
+            index.ids, index.documents = index.ids + len(ids), index.documents + len(ends)
+            index.unknown += int((ids == vocabulary.unknown_id).sum())
+
         for source in sources:
-            for batch, part, side in (
-                (batch, part, side)
-                for batch in batched(source)
-                for part in parts
-                for side in (0, 1)
-            ):
-                name = part + (INPUTS, "")[side]
-                ids, ends = encode_fields(
-                    vocabulary, [row[side] for at, row in batch if at == part]
-                )
-                index = counts[name]
-                streams[name, "bin"].write(ids.astype(dtype).tobytes())
-                streams[name, "ends"].write((index.ids + ends).astype("<i8").tobytes())
-                index.ids, index.documents = index.ids + len(ids), index.documents + len(ends)
-                index.unknown += int((ids == vocabulary.unknown_id).sum())
+            for batch in row_batches(source):
+                for part in parts:
+                    append(part + INPUTS, [row.input for at, row in batch if at == part])
+                    append(part, [row.output for at, row in batch if at == part])
             for index in counts.values():
                 index.sources.append(index.ids)
     return counts

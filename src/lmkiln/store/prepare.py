@@ -69,10 +69,9 @@ def make_store(folder: Path, sources: Sources, found: Survey, vocabulary: Vocabu
             counts = write_pairs(draft, vocabulary, sources.parts, routed)
         else:
             counts = write_documents(draft, vocabulary, sources.parts, routed, sources.packed)
-        for corpus, ends in zip(
-            sources.train, itertools.pairwise([0, *counts["train"].sources]), strict=True
-        ):
-            if ends[0] == ends[1]:
+        extents = itertools.pairwise([0, *counts["train"].sources])
+        for corpus, (start, end) in zip(sources.train, extents, strict=True):
+            if start == end:
                 raise UserError(f"{corpus}: all of it is a duplicate or in --val. Leave it out.")
         key, dtype = store_key(sources, found, vocabulary), id_type(len(vocabulary))
         layout = sources.packed and not paired, counts, sources.weights, held is not None, paired

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -21,6 +22,8 @@ from lmkiln.readers.passages import Passage
 from lmkiln.settings import encode
 from lmkiln.store.census import Census, Sieve
 from lmkiln.store.split import Part, Split, choose_split
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -102,9 +105,14 @@ def survey(sources: Sources, take: Callable[[Sources, str], Survey] | None = Non
     settings = [reading, sources.share, sources.deduplicate, bool(sources.weights), sources.paired]
     key = fingerprint([*sources.files.values(), *settings])
     path = cache_folder(key) / "survey.msgpack"
+    return cached_record(path, Survey, lambda: (take or _survey_text)(sources, key))
+
+
+def cached_record(path: Path, kind: type[T], find: Callable[[], T]) -> T:
+    """The one kept at `path`; or else it is found, and kept there."""
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.msgpack.decode(path.read_bytes(), type=Survey)
-    found = (take or _survey_text)(sources, key)
+        return msgspec.msgpack.decode(path.read_bytes(), type=kind)
+    found = find()
     with writing(path), atomic(path) as draft:
         draft.write_bytes(msgspec.msgpack.encode(found))
     return found

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lmkiln.models.causal import CausalConfig
 from lmkiln.ops.loss import IGNORED
-from lmkiln.store.order import mixed, noise, shuffled
+from lmkiln.store.order import epoch_cuts, mixed, shuffled
 from lmkiln.store.tokens import Tokens, TokenStore
 from lmkiln.train.task import Loss, Task
 from lmkiln.vocab.vocabulary import Vocabulary
@@ -77,7 +77,7 @@ class ShuffledWindows(_Windows):
             return self._in_order(windows)
         ids = self.tokens.ids
         ring = len(ids) - int(ids[0] == ids[-1])
-        cuts = (noise(epochs, self.seed) % np.uint64(ring)).astype(np.int64)
+        cuts = epoch_cuts(epochs, ring, self.seed)
         places = (cuts + windows * self.context)[:, None] + np.arange(self.context + 1)
         rows = torch.from_numpy(ids[places % ring].astype(np.int64))
         return Window(rows[:, :-1], rows[:, 1:])

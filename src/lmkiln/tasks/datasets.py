@@ -67,9 +67,8 @@ class _Examples:
             indices = shuffled(positions, len(self), self.loading.seed)[1].tolist()
         examples = []
         for position, index in zip(positions, indices, strict=True):
-            reseed(
-                self.loading.seed, "example", position
-            )  # A dataset may crop or augment at random.
+            # A dataset may crop or augment at random.
+            reseed(self.loading.seed, "example", position)
             examples.append(self.dataset[index])
         return self.loading.rows(examples)
 
@@ -174,15 +173,8 @@ def _content(value: Any) -> Iterator[bytes]:
         for item in value:
             yield from _content(item)
     elif isinstance(value, Tensor) and value.layout == torch.strided:
-        yield (
-            value.detach()
-            .cpu()
-            .flatten()
-            .clone(memory_format=torch.contiguous_format)
-            .view(torch.uint8)
-            .numpy()
-            .tobytes()
-        )
+        flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        yield flat.view(torch.uint8).numpy().tobytes()
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         yield value.tobytes()
     else:  # The repr of anything else may hold an address.

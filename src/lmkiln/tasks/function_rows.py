@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lmkiln.ops.loss import IGNORED
 from lmkiln.readers.passages import Ids
-from lmkiln.store.order import noise, shuffled
+from lmkiln.store.order import epoch_cuts, noise, shuffled
 from lmkiln.store.pairs import spans
 from lmkiln.store.tokens import Tokens
 from lmkiln.train.batches import MicroBatch, SeekableBatches
@@ -119,9 +119,7 @@ class FunctionRows:
         size = min(self.neighbours, count)
         runs, (numbers, places) = count // size, np.divmod(rows // 2, size)
         order = shuffled((epochs * runs + numbers % runs).tolist(), runs, self.seed)[1]
-        cuts = (noise(epochs, self.seed) % np.uint64(count)).astype(
-            np.int64
-        )  # New runs each epoch.
+        cuts = epoch_cuts(epochs, count, self.seed)  # New runs each epoch.
         return np.asarray((cuts + np.where(numbers < runs, order, runs) * size + places) % count)
 
     def _ids(self, forms: Numbers) -> list[Ids]:

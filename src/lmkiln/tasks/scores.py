@@ -30,9 +30,8 @@ class OutputScores:
         bleu = 0.0
         if all(self._matches):
             precision = math.prod(a / b for a, b in zip(self._matches, self._totals, strict=True))
-            bleu = (
-                100 * precision**0.25 * math.exp(min(0, 1 - self._wanted_length / self._totals[0]))
-            )
+            brevity = math.exp(min(0, 1 - self._wanted_length / self._totals[0]))
+            bleu = 100 * precision**0.25 * brevity
         return {"exact_match": self._exact / self._rows, "bleu": bleu}
 
 

@@ -38,9 +38,8 @@ def padded(tokens: Tokens, rows: Numbers, config: T5Config) -> tuple[Tensor, Ten
     lengths = np.minimum(ends - starts, config.context)[:, None]
     columns = np.arange(lengths.max())
     places = np.where(columns < lengths - 1, starts[:, None] + columns, ends[:, None] - 1)
-    return torch.from_numpy(tokens.ids[places].astype(np.int64)), torch.from_numpy(
-        columns < lengths
-    )
+    ids = tokens.ids[places].astype(np.int64)
+    return torch.from_numpy(ids), torch.from_numpy(columns < lengths)
 
 
 @dataclass(frozen=True)

@@ -130,9 +130,8 @@ class StreamBatches(Batches[Rows]):
         if not known and self._loading.ranks.is_first:
             say("Counting an epoch's examples. If they have no end, give steps or minutes instead.")
         rows = len(self._dataset) if known else sum(1 for _ in self._spare())
-        return self._loading.epoch_steps(
-            max(self._loading.ranks.gather(lambda: rows)), self._chunks.size
-        )
+        most = max(self._loading.ranks.gather(lambda: rows))
+        return self._loading.epoch_steps(most, self._chunks.size)
 
     def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Rows]]:
         if step != self._step and not (self._advance() or self._advance()):

@@ -1,1 +1,1 @@
-"""Vocabularies: building, saving and applying them."""
+"""Vocabularies: building, loading, saving and applying them."""

@@ -42,7 +42,7 @@ def text_of(field: Field, vocabulary: Vocabulary) -> str:
     if isinstance(field, str):
         return field
     if _are_ids(field):
-        return vocabulary.decode(_checked(field, vocabulary).tolist())
+        return vocabulary.decode(_token_ids(field, vocabulary).tolist())
     return " ".join(map(str, field))
 
 
@@ -63,7 +63,7 @@ def encode_fields(
     else:
         texts = [text_of(field, vocabulary) for field in fields if not _are_ids(field)]
         encoded = iter(vocabulary.encode_batch(texts))
-        rows = [_checked(x, vocabulary) if _are_ids(x) else next(encoded) for x in fields]
+        rows = [_token_ids(x, vocabulary) if _are_ids(x) else next(encoded) for x in fields]
     return _ended(np.concatenate([np.empty(0, np.uint32), *rows]), list(map(len, rows)), vocabulary)
 
 
@@ -91,7 +91,7 @@ def _are_ids(field: Field) -> bool:
     return not isinstance(field, str) and all(isinstance(item, int) for item in field)
 
 
-def _checked(field: Field, vocabulary: Vocabulary) -> Ids:
+def _token_ids(field: Field, vocabulary: Vocabulary) -> Ids:
     """Without the end and the padding that the ids may have come with."""
     ids = [int(item) for item in field]
     if bad := [number for number in ids if not 0 <= number < len(vocabulary)]:

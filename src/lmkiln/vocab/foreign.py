@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from lmkiln.errors import UserError
 from lmkiln.terminal import warn
 from lmkiln.vocab.lists import character_list, numbered
-from lmkiln.vocab.tokenized import Tokenized
+from lmkiln.vocab.tokenized import Tokenized, special_ids
 from lmkiln.vocab.vocabulary import BOUNDARY, UNKNOWN, Vocabulary
 
 _USUAL_TOKENS = {
@@ -49,7 +49,7 @@ def adopt(tokenizer: Tokenizer, config: Mapping[str, Any]) -> Vocabulary:
     if not tokens or (unknown and unknown not in tokens):
         raise UserError(f"The vocabulary is empty, or lacks its own unknown token {unknown!r}.")
     # Where the tokenizer has special tokens, a piece such as "<s>" that is not one is text.
-    special = [t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special]
+    special = special_ids(tokenizer)
     named = [token for token in config.values() if isinstance(token, str) and token in tokens]
     candidates = {*special, *named, unknown or ""} if special else tokens
     roles = find_roles(candidates, {**config, "unk_token": unknown or config.get("unk_token")})
@@ -61,8 +61,9 @@ def adopt(tokenizer: Tokenizer, config: Mapping[str, Any]) -> Vocabulary:
 
 def guarded(tokenizer: Tokenizer) -> Tokenizer:
     """A unigram or word model finds special tokens in plain text, unless they are cut apart."""
-    special = [t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special]
-    marked = [token for token in special if len(token) > 1 and not token[0].isalnum()]
+    marked = [
+        token for token in special_ids(tokenizer) if len(token) > 1 and not token[0].isalnum()
+    ]
     if marked and isinstance(tokenizer.model, models.Unigram | models.WordLevel):
         pattern = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in marked)
         steps = [

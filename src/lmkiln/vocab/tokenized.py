@@ -29,8 +29,7 @@ class Tokenized(Vocabulary):
         tokenizer.no_padding()
         self._tokenizer, self.kind, self.roles = tokenizer, kind, roles
         self._chat_template = chat_template
-        added = tokenizer.get_added_tokens_decoder()
-        self.special = {token.content: n for n, token in added.items() if token.special}
+        self.special = special_ids(tokenizer)
         around = tokenizer.encode("").ids
         self.opening_id = around[0] if around and around[0] != self.boundary_id else None
         self._size = max(self.ids().values()) + 1
@@ -135,6 +134,11 @@ def write_tokenizer(
         "model_input_names": inputs,
         **roles,
     }
+
+
+def special_ids(tokenizer: Tokenizer) -> dict[str, int]:
+    added = tokenizer.get_added_tokens_decoder()
+    return {token.content: number for number, token in added.items() if token.special}
 
 
 def roles_in(config: Mapping[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class WordList(Vocabulary):
         ids = np.setdiff1d(self._index.repeated, list(self.special.values()))
         return list(ids[np.diff(self.lines.offsets[[ids, ids + 1]], axis=0)[0] > 1].tolist())
 
-    @property
+    @cached_property
     def unsampled_ids(self) -> list[int]:
         blank = self._index.find(Lines.split(b"\n")).tolist()
         unused = {*super().unsampled_ids, *self._index.repeated.tolist(), *blank}
@@ -47,9 +48,8 @@ class WordList(Vocabulary):
 
     def find(self, words: Sequence[str]) -> Ids:
         ids = self._index.find(Lines.split(joined(words)))
-        ids[(ids < 0) | np.isin(ids, list(self.special.values()))] = self.special[
-            self.roles["unk_token"]
-        ]
+        is_unknown = (ids < 0) | np.isin(ids, list(self.special.values()))
+        ids[is_unknown] = self.special[self.roles["unk_token"]]
         return ids.astype(np.uint32)
 
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
@@ -109,8 +109,9 @@ class WordList(Vocabulary):
             "kind": self.kind,
             "separator": self.separator,
             "special": self.special,
+            "roles": self.roles,
+            "xxh3": self._index.digest,
         }
-        ours |= {"roles": self.roles, "xxh3": self._index.digest}
         write_json(folder / TOKENIZER_CONFIG, config | {"lmkiln": ours})
 
     @classmethod
