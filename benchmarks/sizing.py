@@ -1,33 +1,41 @@
-"""Bits per byte at a budget in minutes: the sizing rule's model beside other shapes."""
+"""Bits per byte at a budget in minutes: the sizing rule's shape, a smaller one and a larger one."""
 
 import argparse
+import json
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import harness
+
+from lmkiln.pipeline.sizing import SHAPES
+
+LADDER = [(1, 64), (2, 64), *SHAPES]
+
+
+def compare(corpus: str, minutes: float, rungs: list[int]) -> list[str]:
+    train = partial(harness.run_lmkiln, corpus, "--minutes", minutes, cached_tokens=False)
+    with tempfile.TemporaryDirectory() as out:
+        first, config = train(out=out), json.loads(Path(out, "model/config.json").read_text())
+    chosen = config["num_hidden_layers"], config["hidden_size"]
+    runs = {chosen: first}
+    for layers, width in (LADDER[LADDER.index(chosen) + n] for n in rungs):
+        runs[layers, width] = train(model__layers=layers, model__width=width)
+    bits = {f"{a}×{b}": run["val_bits_per_byte"] for (a, b), run in runs.items()}
+    excess = first["val_bits_per_byte"] / min(bits.values()) - 1
+    return [corpus, *(f"{shape}: {x:.3f}" for shape, x in bits.items()), f"{excess:.1%}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", help="each a file, a folder or a quoted glob")
     parser.add_argument("--minutes", type=float, default=1)
-    parser.add_argument("--shapes", nargs="+", default=["2x64", "4x128"], help="layers x width")
+    parser.add_argument("--rungs", type=int, nargs="+", default=[-1, 2], help="from the rule's")
     arguments = parser.parse_args()
-
-    shapes: dict[str, dict[str, str]] = {"The rule": {}}
-    for shape in arguments.shapes:
-        shapes[shape] = dict(zip(["model__layers", "model__width"], shape.split("x"), strict=True))
-    rows = []
-    for corpus in arguments.corpora:
-        flags = [corpus, "--minutes", arguments.minutes]
-        train = partial(harness.run_lmkiln, *flags, cached_tokens=False)
-        results = harness.alternate({name: partial(train, **shapes[name]) for name in shapes}, 1)
-        cells = [
-            f"{run['val_bits_per_byte']:.3f} ({run['process_seconds']:.0f} s)"
-            for (run,) in results.values()
-        ]
-        rows.append([corpus, *cells])
     print(harness.machine(), end="\n\n")
-    harness.print_table(["Corpus", *shapes], rows)
+    rows = [compare(corpus, arguments.minutes, arguments.rungs) for corpus in arguments.corpora]
+    others = (f"{n:+} on the ladder" for n in arguments.rungs)
+    harness.print_table(["Corpus", "The rule", *others, "Over the best"], rows)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 import xxhash
 
 from lmkiln.errors import UserError
-from lmkiln.files import read_json, write_json
+from lmkiln.files import atomic, read_json
 
 _LAYOUT = 1  # Of all that is cached. The keys do not cover the code, so a change raises this.
 _SETTLED_SECONDS = 3  # A file changed more lately could change again within its clock's tick.
@@ -38,10 +38,16 @@ def content_hashes(paths: Sequence[Path]) -> list[str]:
     age = time.time() - max((max(s.st_mtime, s.st_ctime) for s in stats), default=0)
     hashes = [_hash(path) for path in paths]
     if age > _SETTLED_SECONDS and sum(s.st_size for s in stats) > _WORTH_REMEMBERING:
-        with suppress(OSError):
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            write_json(memo, {"hashes": hashes})
+        keep(memo, json.dumps({"hashes": hashes}).encode())
     return hashes
+
+
+def keep(path: Path, content: bytes) -> None:
+    """For what can be worked out again, so that a failure to write it does not matter."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as draft:
+            draft.write_bytes(content)
 
 
 def _hash(path: Path) -> str:

@@ -47,11 +47,19 @@ def check_vacant(folder: Path, what: str) -> None:
             f"{folder}: already holds {entries[0].name}, and is not {what}. "
             "Choose a new or empty folder for --out."
         )
-    existing = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+    check_creatable(folder)
+
+
+def check_creatable(folder: Path) -> None:
+    existing = nearest_existing(folder)
     if not existing.is_dir():
         raise UserError(f"--out {folder}: {existing} is not a folder. Choose another path.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise UserError(f"--out {folder}: {existing} is not writable. Choose another path.")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
 
 
 def remove(folder: Path) -> None:

@@ -87,9 +87,8 @@ def _plain(value: Any, kind: object = None) -> Any:
     """NumPy's numbers as Python's, paths as text, 1e6 as a whole number, one item as a list."""
     if get_args(kind)[1:] == (...,):
         return [_plain(item) for item in (value if isinstance(value, list | tuple) else [value])]
-    if isinstance(value, list | tuple) and any(
-        get_args(x)[1:] == (...,) for x in get_args(kind)
-    ):  # One, or a list.
+    takes_one_or_more = any(get_args(x)[1:] == (...,) for x in get_args(kind))
+    if isinstance(value, list | tuple) and takes_one_or_more:
         return [_plain(item) for item in value] if value[1:] else _plain(value[0] if value else "")
     if isinstance(value, os.PathLike):
         return os.fspath(value)

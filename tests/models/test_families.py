@@ -91,7 +91,7 @@ def test_a_config_file_decides_the_architecture(random_model):
 @torch.no_grad()
 def test_the_cache_gives_the_logits_of_a_whole_pass(model, device):
     model, ids = model.to(device), torch.randint(50, (2, 16), device=device)
-    whole, cache = model(ids), model.new_cache()
+    whole, cache = model(ids), model.new_cache(model.config.context)
     for start, end in [(0, 5), (5, 6), (6, 15), (15, 16)]:
         got = model(ids[:, start:end], cache=cache)
         torch.testing.assert_close(got, whole[:, end - 1 : end], atol=1e-4, rtol=0)

@@ -45,24 +45,31 @@ def test_the_command_prints_the_parts_and_json_alone(command, corpus, tmp_path):
 def test_a_model_that_cannot_fit_is_refused_untokenized_with_one_that_would(
     corpus, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(memory, "total_bytes", lambda device: 2**28)
+    monkeypatch.setattr(memory, "total_bytes", lambda device: 2**29)
     assert not lmkiln.plan(corpus, steps=1, set=LARGE)["fits"]
     assert "would refuse" in capsys.readouterr().err
     with monkeypatch.context() as patch:
         patch.delattr("lmkiln.pipeline.data.tokenize")
-        with pytest.raises(lmkiln.UserError, match="the device has 256 MiB") as refusal:
-            lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1, set=LARGE)
+        with pytest.raises(lmkiln.UserError, match="the device has 512 MiB") as refusal:
+            lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1, context=4096, set=LARGE)
     assert not (tmp_path / "run").exists()
     advice = dict(map(parse_override, re.findall(r"--set ([\w.]+=\w+)", str(refusal.value))))
     assert advice.keys() == LARGE.keys()
-    assert lmkiln.plan(corpus, minutes=1, context=16, set=advice)["fits"]
+    assert lmkiln.plan(corpus, minutes=1, context=4096, set=advice)["fits"]
 
 
 def test_activations_that_cannot_fit_get_their_own_remedy(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "total_bytes", lambda device: 2**28)
+    monkeypatch.setattr(memory, "total_bytes", lambda device: 2**29)
     options = {"batch_size": 4096, "context": 64, "set": {"train.micro_batch": 4096}}
     with pytest.raises(lmkiln.UserError, match=r"its activations.*fit: --set train.micro_batch=1"):
         lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1, **options)
+
+
+def test_a_pass_counts_for_no_more_rows_than_a_step_has(corpus, capsys, trained):
+    options = {"minutes": 1e13, "batch_size": 8, "context": 16, "out": trained}
+    plans = [lmkiln.plan(corpus, set={"train.micro_batch": n}, **options) for n in (8, 10**6)]
+    assert plans[0]["memory_bytes"]["activations"] == plans[1]["memory_bytes"]["activations"]
+    assert re.search(r"(?s)holds a run.*years", capsys.readouterr().err)
 
 
 def test_a_run_is_refused_a_disk_that_is_too_small(corpus, tmp_path, monkeypatch):

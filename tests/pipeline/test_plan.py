@@ -105,3 +105,11 @@ def test_many_epochs_bring_more_validations_but_no_larger_batch():
     few, many = (plan(corpus=10**6, epochs=epochs) for epochs in (8, 100))
     assert (few.batch_size, few.config) == (many.batch_size, many.config)
     assert (few.validations, many.validations) == (20, 100)
+
+
+@pytest.mark.parametrize("epochs", [4, 16])
+def test_a_new_decoder_forgets_at_one_pace_an_epoch_whatever_their_number(epochs):
+    planned = plan(corpus=10**6, epochs=epochs)
+    optimizer, an_epoch = planned.recipe.optimizer, planned.steps / epochs
+    assert optimizer.weight_decay * optimizer.lr * an_epoch == pytest.approx(1, rel=0.05)
+    assert optimizer.table_decay * an_epoch == pytest.approx(1.5, rel=0.05)

@@ -6,6 +6,7 @@ import tomllib
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
@@ -174,3 +175,16 @@ def test_tiny_shakespeare_reaches_nanogpts_loss_in_a_fifth_of_its_tokens(shared_
 def test_a_run_that_diverges_ends_with_advice(corpus, tmp_path):
     with pytest.raises(lmkiln.UserError, match="lower learning rate"):
         lmkiln.pretrain(corpus, out=tmp_path, steps=12, lr=1e30, precision="fp32")
+
+
+def test_table_decay_shrinks_a_row_that_no_step_reads(corpus, tmp_path):
+    rows = []
+    for decay in (0, 0.1):
+        settings = {"optimizer.table_decay": decay, "data.held_out": 0, "schedule.warmup": 0}
+        settings["schedule.name"] = "constant"
+        run = lmkiln.pretrain(
+            corpus, out=tmp_path / f"{decay}", steps=3, vocab="char", set=settings
+        )
+        table = load_file(run.path / "model/model.safetensors")["model.embed_tokens.weight"]
+        rows.append(table[1])  # Padding.
+    torch.testing.assert_close(rows[1], 0.9**3 * rows[0])

@@ -1,12 +1,14 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 import torch
 from playwright.sync_api import sync_playwright
 
 import lmkiln
+from lmkiln.reports.charts import Line, chart
 
 MARKUP = "</pre><img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 
@@ -111,3 +113,16 @@ def test_a_report_replaces_only_a_report(trained, tmp_path):
     (run / "history.json").write_text('{"points": 3}')
     with pytest.raises(lmkiln.UserError, match="damaged"):
         lmkiln.report(run)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems allow no such name.")
+def test_a_file_name_that_is_not_utf_8_is_spelt_out(prose, tmp_path):
+    (tmp_path / os.fsdecode(b"\xba\xec.txt")).write_text(prose(200), encoding="utf-8")
+    run = lmkiln.pretrain(tmp_path, out=tmp_path / "run", steps=1)
+    assert r"\udcba\udcec.txt" in (run.path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_run_that_diverged_does_not_flatten_the_others():
+    curves = [(1, 8), (50, 5), (100, 4)], [(1, 8), (100, 2e10)]
+    drawing = chart("Loss", "step", [Line(points, "red") for points in curves])
+    assert ">4.2<" in drawing

@@ -14,9 +14,8 @@ from lmkiln.asm.disassembly import instructions
 from lmkiln.asm.function import FEWEST_INSTRUCTIONS, Function
 from lmkiln.asm.listing import is_listing, read_listing
 from lmkiln.asm.tokens import normalise
-from lmkiln.cache import cache_folder, content_hashes, fingerprint
+from lmkiln.cache import cache_folder, content_hashes, fingerprint, keep
 from lmkiln.errors import MissingExtraError, UserError
-from lmkiln.files import atomic
 from lmkiln.readers.paths import Data, find_files, names_of
 from lmkiln.terminal import say, warn
 
@@ -119,10 +118,7 @@ class Extractor:
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.msgpack.decode(kept.read_bytes(), type=_Found)
         found = self._disassemble(path)
-        with suppress(OSError):  # It can be read again.
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(kept) as draft:
-                draft.write_bytes(msgspec.msgpack.encode(found))
+        keep(kept, msgspec.msgpack.encode(found))
         return found
 
     def _disassemble(self, path: Path) -> _Found:

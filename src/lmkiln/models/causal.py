@@ -83,8 +83,8 @@ class CausalModel(TokenModel):
             return self.head.loss(hidden, targets)
         return self.head(hidden[:, -1:] if cache else hidden)
 
-    def new_cache(self, capacity: int | None = None) -> list[LayerCache]:
-        return [LayerCache(capacity or self.config.context) for _ in range(self.config.layers)]
+    def new_cache(self, capacity: int) -> list[LayerCache]:
+        return [LayerCache(capacity) for _ in range(self.config.layers)]
 
     @abstractmethod
     def hidden_states(

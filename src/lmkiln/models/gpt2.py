@@ -147,7 +147,6 @@ class GPT2(CausalModel):
         for n in range(self.config.layers):
             for ours, theirs in _HF_LAYERS.items():
                 for kind in ("weight", "bias"):  # transformers keeps these matrices as [in, out].
-                    views[f"transformer.h.{n}.{theirs}.{kind}"] = state[
-                        f"blocks.{n}.{ours}.{kind}"
-                    ].t()
+                    tensor = state[f"blocks.{n}.{ours}.{kind}"]
+                    views[f"transformer.h.{n}.{theirs}.{kind}"] = tensor.t()
         return views

@@ -67,10 +67,8 @@ class _SoftmaxLoss(Compilable):
     def forward(self, logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
         """The summed loss of [N, V] logits. With `gradient`, they are overwritten with theirs."""
         if native.takes(logits):
-            losses, targets = (
-                logits.new_empty(len(logits), dtype=torch.float32),
-                targets.contiguous(),
-            )
+            losses = logits.new_empty(len(logits), dtype=torch.float32)
+            targets = targets.contiguous()
             native.call("softmax_loss", logits, losses, targets.data_ptr(), *logits.shape, gradient)
             return losses.sum()
         wanted, real = targets.clamp(min=0)[:, None], (targets != IGNORED)[:, None]

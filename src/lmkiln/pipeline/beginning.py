@@ -60,6 +60,13 @@ class Beginning:
         return self.plan.steps / epoch_steps(self.extent, self.config.context, self.rows)
 
     @property
+    def tokens(self) -> int:
+        context, rows = self.config.context, self.plan.steps * self.rows
+        if self.store.parts["train"].ends is None:  # Every row is full.
+            return rows * context
+        return round(rows / self.extent.rows(context) * self.extent.tokens(context))
+
+    @property
     def validations(self) -> int:
         count = self.plan.recipe.train.validations or 0
         by_epoch = count and self.plan.recipe.checkpoint.every_epoch
@@ -79,7 +86,7 @@ class Beginning:
         self.footprint.check_disk(folder, self.saves(seconds), self.epochs)
 
 
-def begin(
+def decide(
     recipe: Recipe, data: Source, backend: Backend, started: float, checks: bool = True
 ) -> Beginning:
     """With `checks`, a model that is plainly too large is refused before any tokenizing."""

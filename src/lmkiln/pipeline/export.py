@@ -16,6 +16,7 @@ from lmkiln.reports.card import CARD, write_card
 from lmkiln.reports.history import History, read_history
 from lmkiln.terminal import say
 from lmkiln.train.checkpoints import Checkpoint
+from lmkiln.train.parameters import count_weights
 
 
 def export(
@@ -46,7 +47,7 @@ def export(
         save_gguf(target, built, tokens)
     else:
         save_model(target, built, origin.vocabulary)
-        _add_card(target, origin, sum(weight.numel() for weight in built.parameters()))
+        _add_card(target, origin, count_weights(built))
     if origin.vocabulary.kind == "numbers":
         say("The model has no vocabulary, so its tokens are the ids. --vocab gives it one.")
     say(f"The model is in {target}.")

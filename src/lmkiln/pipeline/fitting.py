@@ -25,18 +25,19 @@ from lmkiln.settings import encode
 from lmkiln.terminal import say, warn
 from lmkiln.train import loggers
 from lmkiln.train.backend import Backend
-from lmkiln.train.batches import Batches
+from lmkiln.train.batches import Batch, Batches
 from lmkiln.train.checkpoints import Checkpoints
 from lmkiln.train.clock import Clock, DeadlineClock, StepClock
 from lmkiln.train.display import OverfitWarning, ProgressDisplay
 from lmkiln.train.loop import Loop, Validation
 from lmkiln.train.optimizers import build_optimizers
+from lmkiln.train.parameters import count_weights
 from lmkiln.train.progress import Callback, EarlyStopping, Progress, Stateful, Timing
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.replica import Replica
 from lmkiln.train.saving import Export, Saver
 from lmkiln.train.state import MODEL, OTHER, TrainingState
-from lmkiln.train.task import Batch, Task
+from lmkiln.train.task import Task
 from lmkiln.train.updater import Updater
 
 _FULL_DISK = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
@@ -78,7 +79,7 @@ def in_planned_precision(backend: Backend, plan: Plan) -> Backend:
 
 def training_memory(recipe: Recipe, backend: Backend, size: int) -> AbstractContextManager[None]:
     """For all from building a model to the end of its run, which should take about `size` bytes."""
-    expected = 2**28 + size * 5 // 4 if backend.device.type == "cpu" else 0
+    expected = 2**28 + size if backend.device.type == "cpu" else 0
     return memory.keeping_freed(expected, frugal=recipe.train.shards_over(backend.ranks.size))
 
 
@@ -258,7 +259,7 @@ def _summary(job: Job[Batch], state: TrainingState) -> dict[str, Any]:
         "steps": progress.step,
         "tokens": progress.tokens,
         "epochs": progress.epoch,
-        "parameters": sum(weight.numel() for weight in job.model.parameters()),
+        "parameters": count_weights(job.model),
         **{f"val_{name}": progress.best.get(name) for name in job.task.metric_names},
         "best_step": progress.best_step,
         "stopped_early": progress.done < 1,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lmkiln.errors import UserError
+from lmkiln.files import nearest_existing
 from lmkiln.models.gpt2 import GPT2Config
 from lmkiln.ops import memory
 from lmkiln.ops.loss import chunk_rows
@@ -18,6 +19,7 @@ from lmkiln.pipeline.recipe import ModelSettings, Recipe, with_settings
 from lmkiln.terminal import size_text
 
 _WORD_BYTES = 46  # The list with its index, the sampler's odds, and Adagrad's sums.
+_PROGRAM_BYTES = 300 * 2**20  # Python and PyTorch's CPU build.
 _SAFE_SHARE = 0.8  # Of the memory, for what is advised.
 
 
@@ -31,10 +33,12 @@ class Footprint:
         """Bytes on one rank's device, by part."""
         work, train, config = self.work, self.recipe.train, self.work.config
         ranks, rows = work.backend.ranks.size, train.micro_batch or 1
+        rows = min(rows, math.ceil((train.batch_size or rows * ranks) / ranks))
         share, is_cpu = (ranks if train.shard else 1), work.backend.device.type == "cpu"
         activations = rows * work.activation_bytes
         if train.activation_checkpointing:  # One block's, and each block's input.
-            activations = activations / config.depth + 4 * rows * sum(work.row) * self._stream
+            inputs = 4 * rows * sum(work.row) * config.depth * config.width
+            activations = activations / config.depth + inputs
         scratch = 0.0
         if self.recipe.optimizer.name == "muon":  # It works on a stack of up to half the matrices.
             scratch = 4 * config.hidden_weights
@@ -47,6 +51,7 @@ class Footprint:
             "activations": activations,
             "loss": self._loss_bytes(rows * work.row.outputs),
             "words": _WORD_BYTES * config.vocab_size * bool(work.samples and is_cpu),
+            "program": _PROGRAM_BYTES * is_cpu,
         }
         return {name: round(size) for name, size in parts.items()}
 
@@ -86,19 +91,17 @@ class Footprint:
         )
 
     def check_disk(self, folder: Path, saves: float, epochs: float) -> None:
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        needed, free = self.disk(saves, epochs), shutil.disk_usage(existing).free
+        needed, free = self.disk(saves, epochs), shutil.disk_usage(nearest_existing(folder)).free
         if needed <= free:
             return
         few = {"checkpoint.keep": 1, "checkpoint.every_epoch": False}
         least = replace(self, recipe=with_settings(self.recipe, few)).disk(saves, epochs)
-        advice = "--set checkpoint.keep=1" if least <= free else "a smaller model"
-        advice += " --set checkpoint.every_epoch=false" * (
-            least <= free and self.recipe.checkpoint.every_epoch
-        )
+        flags = "--set checkpoint.keep=1"
+        flags += " --set checkpoint.every_epoch=false" * self.recipe.checkpoint.every_epoch
+        advice = flags if least <= free else "a smaller model"
         raise UserError(
-            f"{folder}: the run needs about {size_text(needed)} of disk, in checkpoints of "
-            f"{size_text(self.checkpoint_bytes)}, and {size_text(free)} is free. "
+            f"{folder.absolute()}: the run needs about {size_text(needed)} of disk, in checkpoints "
+            f"of {size_text(self.checkpoint_bytes)}, and {size_text(free)} is free. "
             f"What would fit: another --out, or {advice}."
         )
 
@@ -107,10 +110,6 @@ class Footprint:
         """CPU ranks share one memory, if they are on one machine."""
         is_shared = self.work.backend.device.type == "cpu"
         return self.total * ((is_shared and self.recipe.train.devices) or 1)
-
-    @property
-    def _stream(self) -> int:
-        return self.work.config.depth * self.work.config.width
 
     @property
     def _moment_bytes(self) -> int:

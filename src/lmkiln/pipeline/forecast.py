@@ -13,21 +13,23 @@ from lmkiln.errors import UserError
 from lmkiln.models.families import build_model
 from lmkiln.ops import building, memory
 from lmkiln.pipeline import costs, overview
-from lmkiln.pipeline.beginning import Beginning, begin, model_for
+from lmkiln.pipeline.beginning import Beginning, decide, model_for
 from lmkiln.pipeline.data import find_data
 from lmkiln.pipeline.fitting import training_memory
 from lmkiln.pipeline.footprint import Footprint
 from lmkiln.pipeline.objectives import objective_of
 from lmkiln.pipeline.recipe import DEFAULT, TrainFlags, read_flags, with_settings
 from lmkiln.pipeline.rehearsal import rehearse, saving_seconds
+from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.pipeline.samples import sampled_tokens
 from lmkiln.readers.paths import Data
 from lmkiln.terminal import say, size_text, warn
 from lmkiln.train.backend import Backend
+from lmkiln.train.parameters import count_weights
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.seeding import own_randomness
 
-_IMPORT_SECONDS = 2.0
+_IMPORT_SECONDS, _YEAR = 2.0, 365 * 86_400
 _PAGED_IN_BYTES = 70 * 2**20  # Of PyTorch's libraries, once it computes.
 
 
@@ -44,19 +46,24 @@ def plan(
     It tokenizes the data into the cache and times a few steps, and writes nothing to `out`.
     """
     started, given, place = time.monotonic(), read_flags(recipe, flags), Path(out or ".")
+    folder = RunFolder(place := place.expanduser())
+    if out is not None:
+        folder.check_usable()
+    if folder.is_run:
+        warn(f"{place} holds a run, which train would continue at its size. This plans a new one.")
     building.begin()
     source, program = find_data(data, val, given), memory.held_bytes() + _PAGED_IN_BYTES
     alone = Backend.choose(given.train.device, given.train.precision)
     backend = replace(alone, ranks=Ranks(size=given.train.devices or 1))
     with own_randomness():
-        run = begin(given, source, backend, started, checks=False)
+        run = decide(given, source, backend, started, checks=False)
         with torch.device("meta"):
             outline = build_model(run.config)
         objective = objective_of(run.plan, outline, run.store, Ranks())
         overview.show_plan(run, outline, source, objective)
         try:
-            run.check_room(place.expanduser())
-            fits, seconds = True, run.plan.seconds or _seconds(run, place.expanduser())
+            run.check_room(place)
+            fits, seconds = True, run.plan.seconds or _seconds(run, place)
         except UserError as error:
             warn(f"lmkiln train would refuse this run. {error}")
             step = run.work.step_seconds(run.rows, costs.measured_flops(alone))
@@ -66,9 +73,9 @@ def plan(
         "corpus_tokens": round(run.extent.tokens(run.config.context)),
         "vocab_size": len(run.store.vocabulary),
         "model": run.plan.recipe.model.config,
-        "parameters": sum(weight.numel() for weight in outline.parameters()),
+        "parameters": count_weights(outline),
         "steps": run.plan.steps,
-        "tokens": round(run.epochs * run.extent.tokens(run.config.context)),
+        "tokens": run.tokens,
         "epochs": run.epochs,
         "memory_bytes": parts,
         "peak_memory_bytes": sum(parts.values()),
@@ -102,6 +109,10 @@ def _seconds(run: Beginning, place: Path) -> float:
 def _show(result: dict[str, Any], footprint: Footprint) -> None:
     parts = (f"{name} {size_text(size)}" for name, size in result["memory_bytes"].items() if size)
     checkpoint = size_text(footprint.checkpoint_bytes)
-    say(f"Memory      {size_text(result['peak_memory_bytes'])} at most: {', '.join(parts)}")
+    ranks = footprint.work.backend.ranks.size
+    peak = size_text(result["peak_memory_bytes"]) + f" for each of {ranks} ranks" * (ranks > 1)
+    seconds = round(result["seconds"])
+    duration = timedelta(seconds=seconds) if seconds < _YEAR else f"{seconds / _YEAR:,.1f} years"
+    say(f"Memory      about {peak}: {', '.join(parts)}")
     say(f"Disk        {size_text(result['disk_bytes'])} at most, in checkpoints of {checkpoint}")
-    say(f"Time        about {timedelta(seconds=round(result['seconds']))}")
+    say(f"Time        about {duration}")

@@ -21,8 +21,9 @@ from lmkiln.store.pairs import Pairs
 from lmkiln.store.tokens import TokenStore
 from lmkiln.tasks.function_rows import longest_function
 from lmkiln.tasks.seq2seq import PairBatches
-from lmkiln.terminal import say, warn
+from lmkiln.terminal import printable, say, warn
 from lmkiln.train.backend import Backend
+from lmkiln.train.parameters import count_weights
 from lmkiln.vocab.vocabulary import Vocabulary
 
 _MANY_EPOCHS = 20
@@ -33,58 +34,31 @@ def show_plan(
     run: Beginning, model: TokenModel, source: Source, objective: Objective
 ) -> dict[str, str]:
     """Returns what it has said, by label."""
-    plan, store, backend, train = run.plan, run.store, run.backend, run.extent
-    recipe, config, text = plan.recipe, run.config, store.parts["train"]
-    assert recipe.train.micro_batch
-    rows, epochs, total = run.rows, run.epochs, sum(x.numel() for x in model.parameters())
-    tokens = round(plan.steps * rows / train.rows(config.context) * train.tokens(config.context))
-    tokens = plan.steps * rows * config.context if text.ends is None else tokens
-    passes = math.ceil(rows / backend.ranks.size / recipe.train.micro_batch)
+    plan, store, recipe, config = run.plan, run.store, run.plan.recipe, run.config
     about = f"{recipe.budget.minutes:g} min: about " if recipe.budget.minutes else ""
-    if isinstance(objective.batches, PairBatches):
-        data = _rows(store, config.context, objective.batches, recipe.train.micro_batch)
-    elif isinstance(train, FunctionExtent):
-        cut = (train.lengths > longest_function(config.context, train.generates)).mean()
-        forms = f"{text.documents:,} forms, of which {cut:.0%} are truncated"
-        data = {"Data": f"{train.rows(0) // 2:,} functions in {forms}"}
-    else:
-        data = {"Data": f"{len(text):,} tokens in {text.documents:,} document(s)"}
-        data["Data"] += f", {text.bytes / len(text):.2f} bytes a token" * bool(text.bytes)
-    share = getattr(config, config.dropouts[-1])
-    uncompiled = "with lmkiln's kernels" if backend.has_kernels else "not compiled"
+    share, held = getattr(config, config.dropouts[-1]), extent_of(store, "validation", recipe.task)
     lines = {
         "Files": _files(list(source.identity)),
-        **data,
-        **_sources(store, tokens, plan),
-        "Validation": _validation(
-            plan, extent_of(store, "validation", recipe.task), config.context
-        ),
-        **model_facts(config, total, store.vocabulary),
+        **_data(run, objective),
+        **_sources(store, run.tokens, plan),
+        "Validation": _validation(plan, held, config.context),
+        **model_facts(config, count_weights(model), store.vocabulary),
         "Dropout": share and f"{'up to ' * bool(recipe.model.adaptive_dropout)}{share:g}",
         "Begun from": recipe.model.start and _public_name(recipe.model.start),
-        "Tables": recipe.tables.sparse
-        and f"sparse, in {config.table_type}, with a softmax over {recipe.tables.samples:,} "
-        "sampled tokens",
-        "Budget": f"{about}{plan.steps:,} steps, {tokens:,} tokens, {epochs:.2f} epochs",
-        "Step": f"{rows} rows{f' in {passes} passes' if passes > 1 else ''}, "
-        f"{recipe.optimizer.name} at {recipe.optimizer.lr:g}, {recipe.schedule.name} schedule"
-        + (
-            f" down to {low:g}"
-            if (low := recipe.schedule.lowest * (recipe.optimizer.lr or 0))
-            else ""
-        ),
-        "Hardware": f"{backend}, "
-        + ("compiled (the first step takes longer)" if recipe.train.compile else uncompiled),
+        "Tables": _tables(run),
+        "Budget": f"{about}{plan.steps:,} steps, {run.tokens:,} tokens, {run.epochs:.2f} epochs",
+        "Step": _step(run),
+        "Hardware": _hardware(run),
     }
-    facts = {label: str(line) for label, line in lines.items() if line}
+    facts = {label: printable(str(line)) for label, line in lines.items() if line}
     for label, line in facts.items():
         say(f"{label:<11} {line}")
-    if epochs > _MANY_EPOCHS and not share and not isinstance(train, FunctionExtent):
+    if run.epochs > _MANY_EPOCHS and not share and not isinstance(run.extent, FunctionExtent):
         warn(
-            f"This budget goes over the corpus {epochs:,.0f} times, so the model will "
+            f"This budget goes over the corpus {run.epochs:,.0f} times, so the model will "
             "likely overfit. --epochs 8, --dropout 0.1 or more text would suit it better."
         )
-    _warn(plan, model, store, backend)
+    _warn_of_misfits(plan, model, store, run.backend)
     return facts
 
 
@@ -99,6 +73,39 @@ def model_facts(config: ModelConfig, parameters: int, vocabulary: Vocabulary) ->
     }
 
 
+def _data(run: Beginning, objective: Objective) -> dict[str, str]:
+    train, text, context = run.extent, run.store.parts["train"], run.config.context
+    if isinstance(objective.batches, PairBatches):
+        return _rows(run.store, context, objective.batches, run.plan.recipe.train.micro_batch or 1)
+    if isinstance(train, FunctionExtent):
+        cut = (train.lengths > longest_function(context, train.generates)).mean()
+        forms = f"{text.documents:,} forms, of which {cut:.0%} are truncated"
+        return {"Data": f"{train.rows(0) // 2:,} functions in {forms}"}
+    density = f", {text.bytes / len(text):.2f} bytes a token" if text.bytes else ""
+    return {"Data": f"{len(text):,} tokens in {text.documents:,} document(s){density}"}
+
+
+def _tables(run: Beginning) -> str:
+    if not (samples := run.plan.recipe.tables.samples):
+        return ""
+    return f"sparse, in {run.config.table_type}, with a softmax over {samples:,} sampled tokens"
+
+
+def _step(run: Beginning) -> str:
+    recipe, lr = run.plan.recipe, run.plan.recipe.optimizer.lr or 0
+    passes = math.ceil(run.rows / run.backend.ranks.size / (recipe.train.micro_batch or 1))
+    rows = f"{run.rows} rows" + f" in {passes} passes" * (passes > 1)
+    floor = f" down to {recipe.schedule.lowest * lr:g}" if recipe.schedule.lowest else ""
+    return f"{rows}, {recipe.optimizer.name} at {lr:g}, {recipe.schedule.name} schedule{floor}"
+
+
+def _hardware(run: Beginning) -> str:
+    if run.plan.recipe.train.compile:
+        return f"{run.backend}, compiled (the first step takes longer)"
+    way = "with lmkiln's kernels" if run.backend.has_kernels else "not compiled"
+    return f"{run.backend}, {way}"
+
+
 def _files(paths: Sequence[str]) -> str:
     names = [Path(path).name for path in paths if not path.startswith("--val ")]
     shown = list(dict.fromkeys(names))[:5]
@@ -110,12 +117,9 @@ def _public_name(model: str) -> str:
     return Path(model).name if Path(model).is_absolute() else model
 
 
-def _warn(plan: Plan, model: TokenModel, store: TokenStore, backend: Backend) -> None:
-    continues, vocabulary, schedule = (
-        plan.recipe.model.start,
-        store.vocabulary,
-        plan.recipe.schedule,
-    )
+def _warn_of_misfits(plan: Plan, model: TokenModel, store: TokenStore, backend: Backend) -> None:
+    continues, schedule = plan.recipe.model.start, plan.recipe.schedule
+    vocabulary = store.vocabulary
     is_cpu = backend.device.type == "cpu"
     if is_cpu and sys.platform == "linux" and (obstacle := native.obstacle()):
         warn(f"Running without lmkiln's kernels, which is slower: {obstacle}.")

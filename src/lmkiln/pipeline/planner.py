@@ -67,8 +67,10 @@ class Planner:
 
     def least_work(self, vocabulary: Vocabulary) -> costs.Work:
         """That of the smallest model that the settings allow, whatever the corpus."""
-        size = self._size_for(1, 1, TextExtent(1), len(vocabulary), self._is_sparse(vocabulary))
-        return replace(size.work, row=Lengths(0, 1))
+        text = TextExtent(1, corruption_of(self.recipe.task))
+        size = self._size_for(1, 1, text, len(vocabulary), self._is_sparse(vocabulary))
+        fills_context = self.recipe.task.name in ("causal", "span")
+        return size.work if fills_context else replace(size.work, row=Lengths(0, 1))
 
     def plan(self, store: TokenStore, spent: float = 0) -> Plan:
         """`spent` is the seconds that the command has taken so far."""
@@ -227,10 +229,8 @@ class Planner:
         if wanted is None:
             seconds = self.seconds or size.steps * size.work.nominal_seconds(size.rows)
             # Rows of any length take minutes to compile for, and gain about a tenth.
-            suits = self.backend.device.type != "mps" and self.recipe.task.name in (
-                "causal",
-                "span",
-            )
+            has_one_shape = self.recipe.task.name in ("causal", "span")
+            suits = has_one_shape and self.backend.device.type != "mps"
             suits = suits and not self.backend.has_kernels
             wanted = suits and costs.repays_compiling(seconds, self.backend)
         if wanted and (obstacle := compilation.obstacle(self.backend.device)):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lmkiln.files import nearest_existing
 from lmkiln.models.family import TokenModel
 from lmkiln.pipeline.fitting import updater_for
 from lmkiln.pipeline.objectives import Objective
@@ -57,7 +58,7 @@ def rehearse(model: TokenModel, objective: Objective, recipe: Recipe, backend: B
 
 def saving_seconds(size: int, place: Path) -> float:
     """To write so many bytes near `place`, make them durable, and read them for their checksum."""
-    existing = next(path for path in (place, *place.absolute().parents) if path.is_dir())
+    existing = nearest_existing(place)
     probe = os.urandom(2**16) * (1 + min(size, _PROBE_BYTES) // 2**16)
     near = existing if os.access(existing, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix=".lmkiln-", dir=near) as folder:

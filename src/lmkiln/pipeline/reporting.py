@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from lmkiln.errors import UserError
-from lmkiln.files import write_text
+from lmkiln.files import check_creatable, write_text
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.paths import Data, names_of
 from lmkiln.reports.history import History, finite, read_history
@@ -87,6 +87,7 @@ def report(runs: Data, *, out: str | os.PathLike[str] | None = None) -> Path:
     target = Path(out or ("report.html" if folders[1:] else folders[0].report)).expanduser()
     if target.exists() and not (target.is_file() and _is_report(target)):
         raise UserError(f"{target}: exists, and is not a report. Choose another --out.")
+    check_creatable(target.parent)
     histories = [read_history(folder.history) for folder in folders]
     target.parent.mkdir(parents=True, exist_ok=True)
     write_text(target, page(dict(zip(_names(folders), histories, strict=True))))

@@ -100,11 +100,10 @@ def for_ranks(recipe: Recipe, ranks: int) -> Recipe:
     return with_settings(recipe, {"train.batch_size": rows, "optimizer.lr": lr})
 
 
-def with_rates(recipe: Recipe, width: int, steps: int, epochs: float) -> Recipe:
-    """Fills in the optimizer and the warm-up."""
+def with_rates(recipe: Recipe, width: int, steps: int, epochs: float | None) -> Recipe:
+    """Fills in the optimizer and the warm-up. `epochs` is None for a user's own module."""
     schedule, continues = recipe.schedule, recipe.model.start is not None
-    is_encoder = recipe.task.name == "similarity"
-    optimizer = _rates(recipe.optimizer, width, steps, epochs, continues, is_encoder)
+    optimizer = _rates(recipe, width, steps, epochs)
     if schedule.warmup is None and schedule.units == "run":
         # Muon's updates have a fixed size from the first step, so it needs little.
         short = optimizer.name == "muon" and not continues
@@ -126,32 +125,31 @@ def with_sparse_rates(recipe: Recipe, rows: int, width: int, steps: int, epochs:
         given,
         sparse_embedding_lr=given.sparse_embedding_lr or _rounded(lr),
         sparse_head_lr=given.sparse_head_lr or _rounded(lr / math.sqrt(width)),
-        sparse_weight_decay=decay
-        if given.sparse_weight_decay is None
-        else given.sparse_weight_decay,
+        table_decay=decay if given.table_decay is None else given.table_decay,
     )
     return replace(recipe, optimizer=optimizer)
 
 
-def _rates(
-    given: OptimizerSettings,
-    width: int,
-    steps: int,
-    epochs: float,
-    continues: bool,
-    is_encoder: bool,
-) -> OptimizerSettings:
+def _rates(recipe: Recipe, width: int, steps: int, epochs: float | None) -> OptimizerSettings:
     """Fills in what is unset. A given `lr` moves the other rates with it."""
-    scale = 0.1 if continues else 1.0
-    if given.name == "muon":
+    given, continues = recipe.optimizer, recipe.model.start is not None
+    task, epochs = (None, 1.0) if epochs is None else (recipe.task.name, epochs)
+    scale, table_decay = 0.1 if continues else 1.0, None
+    if given.name != "muon":
+        lr = embedding_lr = head_lr = given.lr or _rounded(0.4 * scale / width)
+        betas, weight_decay = (0.9, 0.95), 0.1
+    else:
+        is_encoder, is_new_decoder = task == "similarity", task == "causal" and not continues
+        if is_new_decoder:  # A short run has to get far in few steps.
+            scale = min(2, max(1, math.sqrt(1200 / steps)))
         lr = given.lr or _rounded((0.004 if is_encoder else 0.02) * scale)
         head_lr = (2 if is_encoder else 0.4) * lr * math.sqrt(96 / width)
         embedding_lr = head_lr if continues else 5 * lr  # Others' tables are far smaller than ours.
-        betas = 0.8, 0.95
-        weight_decay = min(0.2, max(1, epochs) / (0.02 * steps))
-    else:
-        lr = embedding_lr = head_lr = given.lr or _rounded(0.4 * scale / width)
-        betas, weight_decay = (0.9, 0.95), 0.1
+        betas, weight_decay = (0.8, 0.95), min(0.2, max(1, epochs) / (0.02 * steps))
+        if is_new_decoder:  # What an epoch has memorised should have faded by the next.
+            weight_decay = min(0.01, max(0.5, epochs) / steps) / lr
+        if is_new_decoder and not recipe.tables.sparse:
+            table_decay = _rounded(min(0.02, 1.5 * epochs / steps))
     return replace(
         given,
         lr=lr,
@@ -159,6 +157,7 @@ def _rates(
         head_lr=given.head_lr or _rounded(head_lr, digits=6),
         betas=given.betas or betas,
         weight_decay=_rounded(weight_decay) if given.weight_decay is None else given.weight_decay,
+        table_decay=table_decay if given.table_decay is None else given.table_decay,
     )
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
+from lmkiln.models.folder import WEIGHTS
 from lmkiln.ops.tensor_files import write_tensors
 from lmkiln.pipeline import sizing
 from lmkiln.pipeline.fitting import Job, backend_for, fit, in_planned_precision, training_memory
@@ -27,6 +28,7 @@ from lmkiln.tasks.streams import StreamBatches
 from lmkiln.tasks.supervised import SupervisedTask
 from lmkiln.train.backend import Backend
 from lmkiln.train.loop import Validation
+from lmkiln.train.parameters import count_weights
 from lmkiln.train.progress import Callback
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.seeding import own_randomness
@@ -96,7 +98,7 @@ class Trainer:
     def _facts(self, backend: Backend) -> dict[str, str]:
         sets = {"Data": self._train_set, "Validation": self._val_set}
         facts = {name: f"{len(x):,} examples" for name, x in sets.items() if isinstance(x, Sized)}
-        parameters = sum(weight.numel() for weight in self._model.parameters())
+        parameters = count_weights(self._model)
         model = {"Model": type(self._model).__name__, "Parameters": f"{parameters:,}"}
         return facts | model | {"Hardware": str(backend)}
 
@@ -160,7 +162,7 @@ def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
     recipe = with_settings(
         recipe, {"train.micro_batch": rows, "train.precision": backend.precision}
     )
-    recipe = sizing.with_rates(recipe, _ASSUMED_WIDTH, steps, epochs=1)
+    recipe = sizing.with_rates(recipe, _ASSUMED_WIDTH, steps, epochs=None)
     return Plan(recipe, steps, seconds, epoch_steps=epoch_steps)
 
 
@@ -193,5 +195,5 @@ def _shapes(model: nn.Module) -> str:
 def _export(folder: RunFolder | None, weights: Mapping[str, Tensor]) -> None:
     assert folder
     folder.model.mkdir(exist_ok=True)
-    with atomic(folder.model / "model.safetensors") as draft:
+    with atomic(folder.model / WEIGHTS) as draft:
         write_tensors(draft, weights)

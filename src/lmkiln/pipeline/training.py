@@ -13,7 +13,7 @@ from lmkiln.models.family import TokenModel
 from lmkiln.models.folder import save_model
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline import overview
-from lmkiln.pipeline.beginning import Beginning, begin, model_for
+from lmkiln.pipeline.beginning import Beginning, decide, model_for
 from lmkiln.pipeline.data import Source, vocabulary_files
 from lmkiln.pipeline.fitting import (
     Job,
@@ -92,7 +92,7 @@ def _prepare(
         return Planner(plan.recipe, backend).lengthened(plan, data.store(start.vocabulary))
 
     if not (plan := claim.recorded_plan(replan)):
-        run = begin(recipe, data, backend, started)
+        run = decide(recipe, data, backend, started)
         run.check_room(folder.path)
         start.vocabulary, start.origin, start.is_new = run.store.vocabulary, run.origin, True
         claim.begin(run.plan, lambda: run.store.vocabulary.save(folder.vocabulary))

@@ -29,15 +29,15 @@ def write_card(folder: Path, model_type: str, history: History) -> None:
         else "# The list is too long for a tokenizer: line n of words.txt is id n.",
         *("same_model = lmkiln.load(folder)", "```", ""),
         *_table("Data and model", history.facts),
-        *_table("Validation", {k: f"{x:,.10g}" for k, x in _rounded(history.best).items()}),
+        *_table("Validation", _scores(history.best)),
     ]
     if history.settings:
         lines += "## Settings", "", *(f"    {x}".rstrip() for x in history.settings.splitlines())
     write_text(folder / CARD, "\n".join(lines).rstrip() + "\n")
 
 
-def _rounded(scores: Mapping[str, float]) -> dict[str, float]:
-    return {name.replace("_", " "): round(value, 4) for name, value in scores.items()}
+def _scores(scores: Mapping[str, float]) -> dict[str, str]:
+    return {name.replace("_", " "): f"{round(x, 4):,.10g}" for name, x in scores.items()}
 
 
 def _table(title: str, rows: Mapping[str, str]) -> list[str]:

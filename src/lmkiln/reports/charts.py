@@ -25,7 +25,10 @@ def chart(title: str, across: str, lines: Sequence[Line], from_zero: bool = Fals
     longest = max(x for x, _ in points) or 1
     settled = [y for line in lines for x, y in line.points if x >= line.points[-1][0] / 20]
     xs = _ticks(0, longest)
-    ys = _ticks(0 if from_zero else min(y for _, y in points), max(settled))
+    # A run that has diverged must not flatten the others.
+    sane = 10 * max(1, min(line.points[0][1] for line in lines))
+    highest = max(y for y in [*settled, min(y for _, y in points)] if from_zero or y <= sane)
+    ys = _ticks(0 if from_zero else min(y for _, y in points), highest)
 
     def place(x: float, y: float) -> tuple[float, float]:
         height = (y - ys[0]) / (ys[-1] - ys[0])

@@ -87,8 +87,6 @@ class OptimizerSettings:
     """Row-wise Adagrad's. `lr` does not move it."""
     sparse_head_lr: Positive | None = None
     """The same for the output layer."""
-    sparse_weight_decay: Share | None = None
-    """The share that a step at the peak rate takes off a sparse table."""
     momentum: BelowOne = 0.9
     """Muon's."""
     betas: Betas | None = None
@@ -97,6 +95,8 @@ class OptimizerSettings:
     """Adam's and Adagrad's."""
     weight_decay: NonNegative | None = None
     """Of the blocks' matrices."""
+    table_decay: Share | None = None
+    """The share that a step at the peak rate takes off the embeddings and the output layer."""
 
 
 @dataclass(frozen=True)

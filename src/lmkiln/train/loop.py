@@ -14,14 +14,14 @@ from lmkiln import signals
 from lmkiln.errors import SmallerPassesError, UserError
 from lmkiln.terminal import warn
 from lmkiln.train import schedules
-from lmkiln.train.batches import Batches
+from lmkiln.train.batches import Batch, Batches
 from lmkiln.train.clock import Clock, Span
 from lmkiln.train.config import ScheduleSettings
 from lmkiln.train.progress import Callback, Progress, Timing
 from lmkiln.train.replica import Replica, Sums
 from lmkiln.train.saving import Saver
 from lmkiln.train.seeding import reseed, seed_of
-from lmkiln.train.task import Batch, Loss, Task, add_up
+from lmkiln.train.task import Loss, Task, add_up
 from lmkiln.train.updater import Updater
 
 T = TypeVar("T")

@@ -35,6 +35,7 @@ def build_optimizers(replica: Replica, settings: OptimizerSettings) -> list[Opti
     assert settings.lr and settings.embedding_lr and settings.head_lr
     assert settings.betas and settings.weight_decay is not None
     betas, eps, decay = settings.betas, settings.eps, settings.weight_decay
+    fading = settings.table_decay or 0.0
     dtype = torch.bfloat16 if replica.backend.precision == "bf16" else torch.float32
     adam = RectifiedAdam if settings.name == "radam" else AdamW
     scales: Mapping[Tensor, float] = getattr(replica.model, "update_scales", dict)()
@@ -52,9 +53,10 @@ def build_optimizers(replica: Replica, settings: OptimizerSettings) -> list[Opti
         Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, replica.ranks, scales)
         if settings.name == "muon"
         else adam(kinds["matrix"], settings.lr, betas, eps, decay),
-        adam(kinds["embedding"], settings.embedding_lr, betas, eps),
-        adam(kinds["head"] | kinds["vector"], settings.head_lr, betas, eps),
-        RowAdagrad(replica.tables, row_rates, eps, settings.sparse_weight_decay or 0.0),
+        adam(kinds["embedding"], settings.embedding_lr, betas, eps, fading / settings.embedding_lr),
+        adam(kinds["head"], settings.head_lr, betas, eps, fading / settings.head_lr),
+        adam(kinds["vector"], settings.head_lr, betas, eps),
+        RowAdagrad(replica.tables, row_rates, eps, fading),
         *mixed,
     ]
 
@@ -153,10 +155,8 @@ class MixedAdam:
         assert self._table.grad is not None
         gradient, rows = local(self._table.grad), range(len(self._table))
         if is_sharded(self._table):
-            gradient, rows = (
-                self._ranks.join_shares(gradient, len(rows)),
-                self._ranks.share(len(rows)),
-            )
+            gradient = self._ranks.join_shares(gradient, len(rows))
+            rows = self._ranks.share(len(rows))
         self._change.zero_().grad = self._mixing.collect(gradient)
         self._adam.step(multiplier, divisor)
         local(self._table).add_(self._mixing.mix(self._change)[rows.start : rows.stop])

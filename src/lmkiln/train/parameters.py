@@ -37,6 +37,10 @@ def parameter_kinds(model: nn.Module) -> dict[Kind, Weights]:
     return kinds
 
 
+def count_weights(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())
+
+
 def output_weights(model: nn.Module) -> set[Tensor]:
     head = getattr(model, "get_output_embeddings", lambda: None)()
     return set(head.parameters()) if head else set()

@@ -3,15 +3,14 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple
 
 import torch
 from torch import nn
 
-from lmkiln.train.batches import MicroBatch
+from lmkiln.train.batches import Batch, MicroBatch
 from lmkiln.train.replica import Replica, Sums
 
-Batch = TypeVar("Batch")
 Counts = Mapping[str, float]
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import compute
 
-from lmkiln.cache import cache_folder, content_hashes, fingerprint
+from lmkiln.cache import cache_folder, content_hashes, fingerprint, keep
 from lmkiln.errors import UserError
-from lmkiln.files import atomic
 from lmkiln.readers.config import Reading
 from lmkiln.readers.formats import examine
 from lmkiln.readers.text import read_text
@@ -44,10 +43,7 @@ def read_words(path: Path) -> bytes:
     trimmed = compute.utf8_trim_whitespace(Lines.split(read_lines(path)).arrow())
     text = arrow_text(with_line_ends(trimmed))
     if len(text) >= WORTH_CACHING:
-        with suppress(OSError):
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(kept) as draft:
-                draft.write_bytes(text)
+        keep(kept, text)
     return text
 
 
