@@ -1,6 +1,7 @@
 """What `lmkiln plan` foretells, beside what `lmkiln train` then takes. DATA holds the corpora."""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def compare(name: str, data: Path, folder: Path) -> list[str]:
     flags: list[object] = [word.format(data=data) for word in CASES[name].split()]
     if "30M" in name:
         flags = data_flags(folder, 30_000_000) + flags
-    plan = harness.run_python("-m", "lmkiln", "plan", *flags, "--out", folder, "--json")
+    plan = harness.run_python("-m", "lmkiln", "plan", *flags, "--out", folder / "run", "--json")
     run = harness.run_lmkiln(*flags, out=str(folder / "run"))
     pairs = [
         (plan["peak_memory_bytes"] / 2**20, run["peak_memory_bytes"] / 2**20),
@@ -42,6 +43,7 @@ def main() -> None:
     for name in (name for name in CASES if any(part in name for part in arguments.only)):
         with tempfile.TemporaryDirectory() as folder:
             rows.append(compare(name, arguments.data, Path(folder)))
+        print(*rows[-1], file=sys.stderr)
     print(harness.machine(), end="\n\n")
     harness.print_table(["", "Planned MiB", "Peak", "Error", "Planned s", "Taken", "Error"], rows)
 

@@ -54,7 +54,7 @@ def at_context_256(train: Path, held: Path, minutes: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
-    parser.add_argument("--tokens", type=int, default=307_200, help="lmkiln's budget")
+    parser.add_argument("--tokens", type=int, default=215_040, help="lmkiln's budget")
     parser.add_argument("--minutes", type=float, help="instead, lmkiln alone at context 256")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.ops.linear import linear
 from lmkiln.ops.tables import SparseRows
 
 _EVEN_SHARE = 0.1  # Of the sample. Otherwise a word that is never a target would not be counted.
@@ -54,7 +55,7 @@ def sampled_losses(hidden: Tensor, targets: Tensor, table: SparseRows, sample: S
     """
     ids, log_odds = (part.to(hidden.device) for part in sample)
     own = torch.linalg.vecdot(hidden.float(), table.rows(targets))
-    others = F.linear(hidden, table.rows(ids)).float() - log_odds
+    others = linear(hidden, table.rows(ids)).float() - log_odds
     others = others.masked_fill(ids == targets[:, None], torch.finfo(others.dtype).min)
     return F.softplus(others.logsumexp(-1) - own)
 

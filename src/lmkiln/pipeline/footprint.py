@@ -10,16 +10,18 @@ from pathlib import Path
 from lmkiln.errors import UserError
 from lmkiln.files import nearest_existing
 from lmkiln.models.gpt2 import GPT2Config
+from lmkiln.models.t5 import T5Config
 from lmkiln.ops import memory
 from lmkiln.ops.loss import chunk_rows
 from lmkiln.pipeline import sizing
 from lmkiln.pipeline.architecture import Architecture
-from lmkiln.pipeline.costs import Work
+from lmkiln.pipeline.costs import LONG_ROW, Work
 from lmkiln.pipeline.recipe import ModelSettings, Recipe, with_settings
 from lmkiln.terminal import size_text
 
 _WORD_BYTES = 46  # The list with its index, the sampler's odds, and Adagrad's sums.
 _PROGRAM_BYTES = 300 * 2**20  # Python and PyTorch's CPU build.
+_SLACK = 1.4  # For the backward pass's own tensors, and for gaps between freed ones.
 _SAFE_SHARE = 0.8  # Of the memory, for what is advised.
 
 
@@ -35,15 +37,15 @@ class Footprint:
         ranks, rows = work.backend.ranks.size, train.micro_batch or 1
         rows = min(rows, math.ceil((train.batch_size or rows * ranks) / ranks))
         share, is_cpu = (ranks if train.shard else 1), work.backend.device.type == "cpu"
-        activations = rows * work.activation_bytes
+        activations = rows * work.activation_bytes * _SLACK
         if train.activation_checkpointing:  # One block's, and each block's input.
             inputs = 4 * rows * sum(work.row) * config.depth * config.width
             activations = activations / config.depth + inputs
         scratch = 0.0
-        if self.recipe.optimizer.name == "muon":  # It works on a stack of up to half the matrices.
-            scratch = 4 * config.hidden_weights
+        if self.recipe.optimizer.name == "muon":  # It makes four copies of up to half the matrices.
+            scratch = 8 * config.hidden_weights
         if isinstance(config, GPT2Config) and is_cpu:  # Its matrices are saved transposed.
-            scratch = 4 * config.hidden_weights
+            scratch = max(scratch, 4 * config.hidden_weights)
         parts = {
             "weights": work.table_bytes + 4 * work.dense_weights / share,
             "gradients": 4 * work.dense_weights / share,
@@ -120,7 +122,8 @@ class Footprint:
         """A chunk of logits, and a second gradient of the output layer."""
         work, config = self.work, self.work.config
         if work.samples or not targets:
-            return 12 * targets * (work.samples or 0)
+            longest = LONG_ROW if isinstance(config, T5Config) else 1
+            return _SLACK * 20 * longest * targets * (work.samples or 0)
         rows = min(targets, chunk_rows(config.vocab_size, work.backend.device))
         return config.vocab_size * (rows * work.backend.dtype.itemsize + 4 * config.width)
 

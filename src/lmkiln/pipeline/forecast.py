@@ -30,7 +30,7 @@ from lmkiln.train.ranks import Ranks
 from lmkiln.train.seeding import own_randomness
 
 _IMPORT_SECONDS, _YEAR = 2.0, 365 * 86_400
-_PAGED_IN_BYTES = 70 * 2**20  # Of PyTorch's libraries, once it computes.
+_PAGED_IN_BYTES = 100 * 2**20  # Of PyTorch's libraries once it computes, and small objects.
 
 
 def plan(

@@ -1,6 +1,7 @@
 """Times a few steps of a model that is then thrown away, to tell how long its run would take."""
 
 import itertools
+import math
 import os
 import statistics
 import tempfile
@@ -19,7 +20,7 @@ from lmkiln.train.checkpoints import seal
 from lmkiln.train.task import add_up
 
 _SECONDS, _MOST_PASSES = 3.0, 2
-_PROBE_BYTES = 2**28
+_PROBE_BYTES = 2**30  # A disk takes a short burst faster than it takes a checkpoint.
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,14 @@ def rehearse(model: TokenModel, objective: Objective, recipe: Recipe, backend: B
 def saving_seconds(size: int, place: Path) -> float:
     """To write so many bytes near `place`, make them durable, and read them for their checksum."""
     existing = nearest_existing(place)
-    probe = os.urandom(2**16) * (1 + min(size, _PROBE_BYTES) // 2**16)
+    block, blocks = os.urandom(min(size, 2**22)), math.ceil(min(size, _PROBE_BYTES) / 2**22)
     near = existing if os.access(existing, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix=".lmkiln-", dir=near) as folder:
-        path = Path(folder, "probe")
-        return _timed(lambda: (path.write_bytes(probe), seal(path))) * max(1, size / len(probe))
+        path, began = Path(folder, "probe"), time.perf_counter()
+        with path.open("wb") as stream:
+            stream.writelines([block] * blocks)
+        seal(path)
+    return (time.perf_counter() - began) * size / (blocks * len(block))
 
 
 def _timed(work: Callable[[], object]) -> float:

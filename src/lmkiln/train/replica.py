@@ -82,7 +82,9 @@ class Replica:
             # DDP and FSDP2 divide by the number of ranks.
             terms = [sums[name] * (scales[name] * self.ranks.size) for name in sums]
             loss = torch.stack(terms).sum()
-            loss.backward(1 + 0 * loss.detach())  # One that is not finite shows in every gradient.
+            # One that is not finite shows in every gradient. Passed to `backward`, this factor
+            # would have PyTorch import SymPy, for half a second.
+            (loss * (1 + 0 * loss.detach())).backward()
         return sums
 
     @contextmanager
