@@ -14,6 +14,7 @@ from lmkiln.models.bert import BertConfig
 from lmkiln.models.families import build_model, config_from_hf
 from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.models.t5 import T5Config
+from lmkiln.ops import memory
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.paths import Data, names_of
 from lmkiln.terminal import warn
@@ -65,7 +66,9 @@ class Origin:
         return origin
 
     def build(self) -> TokenModel:
-        with torch.random.fork_rng(devices=[]):
+        size = 4 * (self.config.hidden_weights + 2 * self.config.vocab_size * self.config.width)
+        # Generation reads all the weights for each token, which is quicker from huge pages.
+        with torch.random.fork_rng(devices=[]), memory.keeping_freed(size):
             model = build_model(self.config)
         self.load_into(model)
         return model.eval()

@@ -106,8 +106,12 @@ KERNEL(matvec, Product) {
                 Floats sums[4] = {}, found = {};
                 for (Size at = 0; at < x.k; at += LANES) {
                     Floats own = load(x.a.at(row, 0), at, x.k);
-                    UNROLLED (int n = 0; n < 4; n++)
-                        sums[n] += own * load(x.b.at(least(column + n, x.n - 1), 0), at, x.k);
+                    UNROLLED (int n = 0; n < 4; n++) {
+                        Array line = x.b.at(least(column + n, x.n - 1), 0);
+                        // The processor's own prefetching begins anew with each row, too late.
+                        __builtin_prefetch((line + 4 * x.b.step + at).start, 0, 2);
+                        sums[n] += own * load(line, at, x.k);
+                    }
                 }
                 UNROLLED (int n = 0; n < 4; n++) found[n] = total(sums[n]);
                 Size count = least(4, x.n - column);
