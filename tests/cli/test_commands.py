@@ -88,7 +88,8 @@ def test_a_bad_sampling_flag_is_named(trained):
 
 def test_a_terminal_gets_a_bar_and_the_corpus_cannot_command_it(command, tmp_path):
     (tmp_path / "a.txt").write_text("\x1b]0;x\x07[red]" * 400)
-    arguments = ["train", "a.txt", "--out", "run", "--steps", "60", "--vocab", "char"]
+    arguments = ["train", "a.txt", "--out", "run", "--steps", "260", "--vocab", "char"]
+    arguments += ["--batch-size", "2"]
     ours, theirs = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen([*LMKILN, *arguments], stderr=theirs, cwd=tmp_path, env=env) as process:

@@ -154,7 +154,7 @@ def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"lr": 0.01}, "optimizer.lr = 0.02, and now it is 0.01"),
+        ({"lr": 0.01}, "optimizer.lr = 0.04, and now it is 0.01"),
         ({"seed": 1, "context": 8}, "model.context = 16, and now it is 8; train.seed = 0"),
         ({"dropout": None}, "model.dropout = 0.1, and now it is unset"),
         ({"steps": 100}, "budget.steps = 120, and a budget can only grow"),
@@ -169,7 +169,7 @@ def test_a_changed_setting_is_named_and_refused(train, copied, flags, message):
 
 def test_data_may_move_but_not_change(train, copied, corpus, tmp_path):
     moved = shutil.copy(corpus, tmp_path / "moved.jsonl")
-    assert train(copied, moved, lr=0.02, save_every=3).summary["steps"] == 120
+    assert train(copied, moved, lr=0.04, save_every=3).summary["steps"] == 120
     with moved.open("a") as stream:
         stream.write('"One more."\n')
     with pytest.raises(lmkiln.UserError, match=r"other data: .*moved\.jsonl is new, .* is missing"):
@@ -185,7 +185,7 @@ def test_a_longer_budget_goes_on_from_before_the_decay(train, copied, whole, out
     assert column(copied, "step") == list(range(1, 201))
     assert column(copied)[:36] == column(whole)[:36]
     rates = column(copied, "lr")
-    assert rates[2:61] == pytest.approx([0.02] * 59)
+    assert rates[2:61] == pytest.approx([0.04] * 59)
     assert rates[60:] == sorted(rates[60:], reverse=True)
     assert outcome(copied / "previous/step-120") == outcome(whole)
     assert train(copied, steps=200).summary == summary
@@ -204,12 +204,12 @@ def test_minutes_resume_with_what_is_left_and_can_grow(
     longer = train(run, steps=None, minutes=0.13).summary
     assert 20 <= first["resumed_from"] < first["steps"] > longer["resumed_from"] > 0
     assert column(run, "step") == list(range(1, longer["steps"] + 1))
-    assert column(run, "lr")[-1] < 0.002
+    assert column(run, "lr")[-1] < max(column(run, "lr")) / 10
 
 
 def test_a_run_holds_no_pickle_and_none_is_loaded(copied):
     suffixes = {path.suffix for path in copied.rglob("[!.]*") if path.is_file()}
-    assert suffixes == {".json", ".toml", ".csv", ".safetensors", ".lmkiln"}
+    assert suffixes == {".json", ".toml", ".csv", ".safetensors", ".lmkiln", ".html", ".md"}
     (copied / "model/model.safetensors").rename(copied / "model/pytorch_model.bin")
     with pytest.raises(lmkiln.UserError, match=r"model\.safetensors"):
         lmkiln.load(copied)

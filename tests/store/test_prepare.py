@@ -91,7 +91,8 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, prose, capsys):
     "name",
     ["train.bin", "store.json", "tokenizer.json", "../survey.msgpack", "../bpe-*/tokenizer.json"],
 )
-def test_a_damaged_cache_is_made_again(tmp_path, prose, name):
+def test_a_damaged_cache_is_made_again(tmp_path, prose, monkeypatch, name):
+    monkeypatch.setenv("LMKILN_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.txt").write_text(prose(200), encoding="utf-8")
     store = prepare(tmp_path / "a.txt")
     expected, (damaged,) = documents(store, "train"), store.folder.glob(name)

@@ -10,7 +10,7 @@ from lmkiln.train.sparse import RowAdagrad, SparseTables
 
 @pytest.fixture
 def table():
-    table = TokenTable(20_000, 4, tied=False, dtype=torch.float32).requires_grad_(False)
+    table = TokenTable(20_000, 4, dtype=torch.float32).requires_grad_(False)
     table.sparse_rows = SparseRows(table.weight.normal_())
     return table
 
