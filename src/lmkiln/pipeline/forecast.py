@@ -30,7 +30,7 @@ from lmkiln.train.ranks import Ranks
 from lmkiln.train.seeding import own_randomness
 
 _IMPORT_SECONDS, _YEAR = 2.0, 365 * 86_400
-_PAGED_IN_BYTES = 100 * 2**20  # Of PyTorch's libraries once it computes, and small objects.
+_PAGED_IN_BYTES = 55 * 2**20  # Of PyTorch's libraries once it computes, and small objects.
 
 
 def plan(
@@ -102,8 +102,9 @@ def _seconds(run: Beginning, place: Path) -> float:
     seconds = _IMPORT_SECONDS + startup + times.first_step + work / devices
     seconds += sampled_tokens(plan.steps) * times.sample_token
     save = saving_seconds(run.footprint.checkpoint_bytes + run.footprint.model_bytes, place)
-    # All but the last go on behind the steps, and take about half of their time from them.
-    return max(seconds + save * (1 + run.saves(seconds)) / 2, save * run.saves(seconds))
+    # All but the last go on behind the steps, which lose most of that time to them.
+    saves = run.saves(seconds)
+    return max(seconds + save * (1 + 0.75 * (saves - 1)), save * saves)
 
 
 def _show(result: dict[str, Any], footprint: Footprint) -> None:

@@ -62,7 +62,9 @@ def launch(work: Callable[[], T], count: int) -> T:
 
 
 def _start(rank: int, count: int, folder: Path) -> subprocess.Popen[bytes]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if sys.platform == "linux":
+        cores = len(os.sched_getaffinity(0))
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         defaults["GLOO_SOCKET_IFNAME"] = loopback

@@ -77,18 +77,18 @@ class SimilarityTask(Task[FunctionBatch]):
         return sums
 
     def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[FunctionBatch]]) -> Loss:
-        sums, counts, step, vectors = list[Sums](), Counter[str](), [], []
+        sums, counts, step, vectors = Counter[str](), Counter[str](), [], []
         with replica.evaluating():
             for part in parts:
                 found, written = _run(replica.model, part.batch, replica.backend.device)
-                sums.append({name: part.real * x for name, x in written.items()})
+                sums.update(add_up([{name: part.real * x for name, x in written.items()}]))
                 counts.update(self.count([part]))
                 step.append(part)
                 vectors.append(found)
                 if part.batch.ends_step:
-                    sums.append(self._whole_step(replica, step, vectors))
+                    sums.update(add_up([self._whole_step(replica, step, vectors)]))
                     step, vectors = [], []
-        return Loss(replica.ranks.sum(add_up(sums)), replica.ranks.sum(counts))
+        return Loss(replica.ranks.sum(sums), replica.ranks.sum(counts))
 
     def _whole_step(
         self,

@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple
 
@@ -60,15 +61,14 @@ class Task(ABC, Generic[Batch]):
         return sums
 
     def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[Batch]]) -> Loss:
-        """Over all ranks."""
-        sums, counts = [], []
+        """Over all ranks. No tensor outlives its pass: small ones would fragment the heap."""
+        sums, counts = Counter[str](), Counter[str]()
         with replica.evaluating():
             for part in parts:
                 found = self.sums(replica.model, part.batch, replica.backend.device)
-                sums.append({name: part.real * value for name, value in found.items()})
-                counts.append(self.count([part]))
-        total = {name: sum(count[name] for count in counts) for name in counts[0]}
-        return Loss(replica.ranks.sum(add_up(sums)), replica.ranks.sum(total))
+                sums.update(add_up([{name: part.real * x for name, x in found.items()}]))
+                counts.update(self.count([part]))
+        return Loss(replica.ranks.sum(sums), replica.ranks.sum(counts))
 
 
 def add_up(sums: Sequence[Sums]) -> dict[str, float]:
