@@ -64,20 +64,21 @@ class OutputLayer(Linear):
 
 
 class _SoftmaxLoss(Compilable):
-    def forward(self, logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
-        """The summed loss of [N, V] logits. With `gradient`, they are overwritten with theirs."""
+    def forward(self, logits: Tensor, targets: Tensor, gradient: bool) -> tuple[Tensor, Tensor]:
+        """The summed loss of [N, V] logits; and with `gradient`, theirs, which may replace them."""
         if native.takes(logits):
             losses = logits.new_empty(len(logits), dtype=torch.float32)
             targets = targets.contiguous()
             native.call("softmax_loss", logits, losses, targets.data_ptr(), *logits.shape, gradient)
-            return losses.sum()
+            return losses.sum(), logits
         wanted, real = targets.clamp(min=0)[:, None], (targets != IGNORED)[:, None]
         if torch.compiler.is_compiling():  # Fuses into one pass over each row.
             log_total = logits.float().logsumexp(-1, keepdim=True)
             losses = log_total - logits.gather(1, wanted)
             if gradient:
                 is_target = torch.arange(logits.size(1), device=logits.device) == wanted
-                logits.copy_(((logits - log_total).exp() - is_target.float()) * real)
+                # Not in place: PyTorch 2.11 would read the targets' logits after the write.
+                logits = (((logits - log_total).exp() - is_target.float()) * real).to(logits.dtype)
         else:
             on_cpu, parts = logits.device.type == "cpu", []
             rows = max(8, _CACHED_LOGITS // logits.size(1)) if on_cpu else len(logits)
@@ -89,7 +90,7 @@ class _SoftmaxLoss(Compilable):
                 if gradient:
                     block.copy_(log_p.exp_().scatter_(1, own, parts[-1].expm1()).mul_(counts))
             losses = -torch.cat(parts)
-        return (losses * real).sum()
+        return (losses * real).sum(), logits
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -114,7 +115,8 @@ class _ChunkedLoss(torch.autograd.Function):
         parts = (x.chunk(chunks) for x in (hidden.to(dtype), targets, hidden_grad))
         for number, (rows, wanted, rows_grad) in enumerate(zip(*parts, strict=True)):
             logits = product(rows, table.T, dtype, rows.new_empty(len(rows), len(table)), bias)
-            total += layer.softmax(logits, wanted, gradient)
+            loss, logits = layer.softmax(logits, wanted, gradient)
+            total += loss
             if gradient:
                 product(logits, table, dtype, rows_grad)
                 product(logits.T, rows, dtype, weight_grad, adds=number > 0)
