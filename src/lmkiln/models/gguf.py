@@ -1,10 +1,10 @@
 """A decoder as one GGUF file, in fp32, for llama.cpp."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError, import_extra
@@ -104,5 +104,5 @@ def _tensors(model: TokenModel, tokens: int) -> Iterator[tuple[str, Tensor]]:
             tensor = tensor.flatten(0, 2)
         yield (f"blk.{path[1]}." if path else "") + f"{_NAMES[layer]}.{kind}", tensor
     if isinstance(config, LlamaConfig) and config.stretch:
-        rates = config.rope_theta ** -(torch.arange(0, config.head_size, 2) / config.head_size)
-        yield "rope_freqs.weight", rates / config.rotary_rates(rates)
+        plain = replace(config, stretch=None).rotary_rates()
+        yield "rope_freqs.weight", plain / config.rotary_rates()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError
@@ -41,8 +42,9 @@ class LlamaConfig(Qwen3Config):
             return {}
         return {"kv_heads": fields["heads"], "head_size": fields["width"] // fields["heads"]}
 
-    def rotary_rates(self, plain: Tensor) -> Tensor:
+    def rotary_rates(self, device: torch.device | None = None) -> Tensor:
         """Pairs that turn seldom in the original context are slowed by the whole factor."""
+        plain = super().rotary_rates(device)
         if not self.stretch:
             return plain
         factor, low, high, context = (self.stretch[key] for key in _STRETCH)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lmkiln.errors import UserError
 from lmkiln.models.cache import LayerCache
 from lmkiln.models.causal import CausalConfig, CausalModel, Pass
+from lmkiln.models.copying import Head, wire_copying
 from lmkiln.ops.activation import activate
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.compilation import Compilable
@@ -68,8 +69,10 @@ class Qwen3Config(CausalConfig):
         if self.head_size % 2:
             raise UserError(f"Rotary positions need heads of an even size, not {self.head_size}.")
 
-    def rotary_rates(self, plain: Tensor) -> Tensor:
-        return plain
+    def rotary_rates(self, device: torch.device | None = None) -> Tensor:
+        """[D/2]: the angle by which each pair turns from one place to the next."""
+        size = self.head_size
+        return 1 / self.rope_theta ** (torch.arange(0, size, 2, device=device) / size)
 
     @property
     def hidden_weights(self) -> int:
@@ -98,6 +101,10 @@ class Attention(nn.Module):
             k, v = cache.extend(k, v)
         attended = causal_attention(q, k, v, given.dropouts.attention, given.firsts)
         return self.o_proj(attended.flatten(2))
+
+    def first_head(self) -> Head:
+        inputs = (layer.weight for layer in (self.q_proj, self.k_proj, self.v_proj))
+        return Head(*(x.detach()[: self.size] for x in (*inputs, self.o_proj.weight.T)))
 
 
 class FeedForward(nn.Module):
@@ -138,9 +145,7 @@ class Qwen3(CausalModel):
     def hidden_states(
         self, ids: Tensor, places: Tensor, given: Pass, cache: Sequence[LayerCache | None]
     ) -> Tensor:
-        size = self.config.head_size
-        rates = 1 / self.config.rope_theta ** (torch.arange(0, size, 2, device=ids.device) / size)
-        angles = places[..., None, None] * self.config.rotary_rates(rates)
+        angles = places[..., None, None] * self.config.rotary_rates(ids.device)
         rotate = Rotation(angles.cos(), angles.sin())
         x = dropout(self.embedding(ids), given.dropouts.embedding)  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
@@ -148,7 +153,8 @@ class Qwen3(CausalModel):
         return self.norm(x)
 
     def initialise(self) -> None:
-        """Every block starts as the identity, and the prediction as uniform."""
+        """Every block starts as the identity, but for two heads; and the prediction as uniform."""
+        config = self.config
         for name, weight in self.blocks.named_parameters():
             if name.endswith(("o_proj.weight", "down_proj.weight")):
                 nn.init.zeros_(weight)
@@ -156,7 +162,11 @@ class Qwen3(CausalModel):
                 nn.init.normal_(weight, std=weight.size(1) ** -0.5)
         nn.init.zeros_(self.head.weight)
         # Tied, a token's own logit starts at width · std, which must stay small.
-        fill_normal(self.embedding.weight, 1 / self.config.width if self.config.tied else 1)
+        fill_normal(self.embedding.weight, 1 / config.width if config.tied else 1)
+        if config.qk_norm and config.layers > 1 and not config.tied:
+            first, second = (block.self_attn.first_head() for block in self.blocks[:2])
+            rates = config.rotary_rates()
+            wire_copying(self.embedding.weight, first, second, rates, config.context)
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         names = {"embedding": "model.embed_tokens", "blocks": "model.layers", "norm": "model.norm"}

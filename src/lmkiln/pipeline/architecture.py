@@ -31,6 +31,8 @@ class Architecture:
         if model.config is None:
             family = FAMILIES[model.family or _USUAL_FAMILIES[task.name if task else "causal"]]
             fixed = {} if family is T5Config else dict.fromkeys(family.dropouts, 0.0)
+            if family is Qwen3Config:
+                fixed["rope_theta"] = sizing.ROPE_THETA
         else:
             family, fixed = fields_from_hf(model.config, "--model-config")
             if model.family not in (None, family.model_type):
@@ -52,7 +54,7 @@ class Architecture:
     def config(self, tokens: float, corpus_tokens: float, vocab_size: int) -> ModelConfig:
         """The model for a run over `tokens`. It has at least `vocab_size` rows."""
         layers, width = sizing.shape(tokens, corpus_tokens)
-        context = sizing.context(tokens, corpus_tokens)
+        context = sizing.context(tokens, corpus_tokens, copies=self.family is Qwen3Config)
         if self.family is BertConfig:
             layers, width = sizing.encoder_shape(tokens, corpus_tokens)
             context = sizing.FUNCTION_CONTEXT
