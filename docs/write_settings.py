@@ -9,7 +9,8 @@ from itertools import pairwise
 from typing import Any
 
 from lmkiln import settings
-from lmkiln.pipeline.recipe import FLAGS, ReadingFlags, Recipe
+from lmkiln.pipeline.layers import FLAGS, ReadingFlags
+from lmkiln.pipeline.recipe import Recipe
 
 OPENING = """\
 # Settings

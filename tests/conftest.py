@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import os
 import platform
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,7 @@ from lmkiln.models.families import build_model
 from lmkiln.pipeline.architecture import Architecture
 from lmkiln.pipeline.recipe import ModelSettings
 
+gc.set_threshold(50_000)  # Searching the libraries' objects for cycles takes seconds.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -77,13 +80,21 @@ def corpus(tmp_path_factory, prose):
     return path
 
 
+@pytest.fixture(scope="session")
+def trained_once(tmp_path_factory, corpus):
+    """pytest keeps only one value of a fixture at a time."""
+
+    @cache
+    def train(family, vocab):
+        out, settings = tmp_path_factory.mktemp("trained") / "run", {"model.family": family}
+        return lmkiln.pretrain(corpus, out=out, steps=80, vocab=vocab, context=32, set=settings)
+
+    return train
+
+
 @pytest.fixture(scope="session", params=[("qwen3", "bpe"), ("gpt2", "char")], ids="-".join)
-def trained(request, tmp_path_factory, corpus):
-    family, vocab = request.param
-    out = tmp_path_factory.mktemp("trained") / "run"
-    return lmkiln.pretrain(
-        corpus, out=out, steps=80, vocab=vocab, context=32, set={"model.family": family}
-    )
+def trained(request, trained_once):
+    return trained_once(*request.param)
 
 
 @pytest.fixture(scope="session")
@@ -163,6 +174,8 @@ def random_model():
     def make(vocab_size=50, **settings):
         defaults = {"layers": 2, "width": 32, "heads": 4, "context": 16, "dropout": 0.0}
         architecture = Architecture.from_settings(ModelSettings(**defaults | settings))
+        if "config" not in settings:  # The rule's pairs would hardly turn in so short a context.
+            architecture.fixed.pop("rope_theta", None)
         model = build_model(architecture.config(1e5, 1e5, vocab_size))
         for weight in model.parameters():
             torch.nn.init.normal_(weight, mean=0.5 if weight.ndim == 1 else 0, std=0.2)

@@ -25,6 +25,7 @@ def test_help_answers_without_importing_torch(command, name):
 def test_train_eval_and_generate_print_json_alone(command, corpus, tmp_path):
     run = tmp_path / "a [b] run"
     flags = ["--steps", 40, "--vocab", "char", "--context", 16, "--val", corpus, "--json"]
+    flags += ["--set", "model.width=32", "--set", "train.validations=2"]
     result = command("train", corpus, "--out", run, *flags)
     summary = json.loads(result.stdout)
     assert summary == json.loads((run / "summary.json").read_text())
@@ -89,7 +90,7 @@ def test_a_bad_sampling_flag_is_named(trained):
 def test_a_terminal_gets_a_bar_and_the_corpus_cannot_command_it(command, tmp_path):
     (tmp_path / "a.txt").write_text("\x1b]0;x\x07[red]" * 400)
     arguments = ["train", "a.txt", "--out", "run", "--steps", "260", "--vocab", "char"]
-    arguments += ["--batch-size", "2"]
+    arguments += ["--batch-size", "2", "--context", "32", "--set", "model.width=32"]
     ours, theirs = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen([*LMKILN, *arguments], stderr=theirs, cwd=tmp_path, env=env) as process:

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import lmkiln
 from lmkiln.compat import gpt2_chinese
 from lmkiln.models.families import config_from_hf
-from lmkiln.pipeline.recipe import read_recipe
+from lmkiln.pipeline.layers import read_recipe
 
 
 @pytest.fixture(scope="module")

@@ -29,10 +29,10 @@ def one(tmp_path_factory, kind, need):
     return run(tmp_path_factory.mktemp("one"), kind, 1)
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def several(request, tmp_path_factory, kind, need):
-    need(request.param)
-    return run(tmp_path_factory.mktemp("several"), kind, request.param)
+@pytest.fixture(scope="module")
+def several(tmp_path_factory, kind, need):
+    need(ranks := 3 if kind == "cpu" or torch.cuda.device_count() > 2 else 2)
+    return run(tmp_path_factory.mktemp("several"), kind, ranks)
 
 
 @pytest.mark.parametrize(

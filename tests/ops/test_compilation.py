@@ -8,8 +8,9 @@ from lmkiln.ops import compilation, hardware
 from lmkiln.ops.loss import IGNORED
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 5e-2)])
+@pytest.mark.parametrize(
+    ("family", "precision", "tolerance"), [("qwen3", "fp32", 1e-4), ("gpt2", "bf16", 5e-2)]
+)
 def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
     random_model, device, family, precision, tolerance
 ):

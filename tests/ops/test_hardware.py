@@ -4,8 +4,8 @@ import torch
 
 from lmkiln import UserError
 from lmkiln.ops import hardware
-from lmkiln.pipeline.recipe import read_recipe
-from lmkiln.pipeline.sizing import with_rates
+from lmkiln.pipeline.layers import read_recipe
+from lmkiln.pipeline.rates import with_rates
 from lmkiln.store.tokens import Tokens
 from lmkiln.tasks.causal import CausalTask, ShuffledWindows
 from lmkiln.train.backend import Backend

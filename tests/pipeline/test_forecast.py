@@ -1,12 +1,13 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import pytest
 
 import lmkiln
 from lmkiln.ops import memory
-from lmkiln.pipeline.recipe import parse_override
+from lmkiln.pipeline.layers import parse_override
 
 LARGE = {"model.layers": 40, "model.width": 8192}
 
@@ -78,6 +79,18 @@ def test_a_run_is_refused_a_disk_that_is_too_small(corpus, tmp_path, monkeypatch
     with pytest.raises(lmkiln.UserError, match=r"of disk.*1 MiB is free"):
         lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_longer_budget_needs_room_only_for_what_it_adds(corpus, tmp_path, monkeypatch, outcome):
+    train = partial(lmkiln.pretrain, corpus, out=tmp_path / "run", context=16)
+    before, usage = outcome(train(steps=10).path), shutil.disk_usage(tmp_path)
+    needed = lmkiln.plan(corpus, steps=20, context=16)["disk_bytes"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=0))
+    with pytest.raises(lmkiln.UserError, match="of disk"):
+        train(steps=20)
+    assert outcome(tmp_path / "run") == before
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=needed - 2**20))
+    assert train(steps=20).summary["steps"] == 20
 
 
 def test_a_misspelt_keyword_is_named(corpus):

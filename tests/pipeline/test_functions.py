@@ -10,7 +10,7 @@ import transformers
 
 import lmkiln
 from lmkiln.pipeline.function_data import functions_of
-from lmkiln.pipeline.recipe import read_recipe
+from lmkiln.pipeline.layers import read_recipe
 from lmkiln.readers.config import Reading
 from lmkiln.readers.formats import examine
 from lmkiln.readers.tfrecord import write_tfrecord
@@ -134,7 +134,8 @@ def test_the_originals_recipe_keeps_and_validates_every_epoch(records, tmp_path,
 
 
 def test_the_originals_rows_and_rate_are_for_each_device(records, tmp_path, column):
-    run = lmkiln.pretrain(**records, out=tmp_path / "run", epochs=6, devices=2, set=SMALL).path
+    options = {"epochs": 6, "devices": 2, "context": 32, "set": SMALL}
+    run = lmkiln.pretrain(**records, out=tmp_path / "run", **options).path
     assert tomllib.loads((run / "config.toml").read_text())["train"]["batch_size"] == 16
     assert column(run, "lr")[::5] == pytest.approx([5e-5, 6.25e-5, 7.5e-5, 8.75e-5, 1e-4, 9e-5])
 

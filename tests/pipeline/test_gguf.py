@@ -22,8 +22,12 @@ def llama(program, tmp_path):
     def run(name, model, prompt, *flags):
         (tmp_path / "prompt").write_bytes(prompt.encode())
         words = [program(f"llama-{name}"), "-m", model, "-f", tmp_path / "prompt", "--no-escape"]
-        done = subprocess.run([*words, *flags], capture_output=True, stdin=subprocess.DEVNULL)
-        assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+        for _ in range(10):
+            done = subprocess.run([*words, *flags], capture_output=True, stdin=subprocess.DEVNULL)
+            assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+            # A thread prints the text and then the timings, and the program does not wait for it.
+            if name != "completion" or b"total time" in done.stderr:
+                break
         return done.stdout.decode(errors="replace")
 
     return run

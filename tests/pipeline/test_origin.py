@@ -31,7 +31,7 @@ def test_distilgpt2_has_the_loss_that_transformers_gives_it(hub, tmp_path, prose
     assert lmkiln.load(name).evaluate(tmp_path / "a.txt")["loss"] == expected
 
     settings = {"data.pack": False, "data.held_out": 0, "optimizer.name": "adamw"}
-    options = {"from_": name, "dropout": 0, "set": settings, **STILL}
+    options = {"from_": name, "context": 128, "dropout": 0, "set": settings, **STILL}
     run = lmkiln.pretrain(tmp_path / "a.txt", out=tmp_path / "run", **options)
     assert column(run.path) == [expected]
     assert AutoTokenizer.from_pretrained(run.path / "model").encode(text) == ids[1:-1]

@@ -7,8 +7,8 @@ import torch
 
 from lmkiln.models.families import config_from_hf
 from lmkiln.ops import compilation, hardware, memory, native
+from lmkiln.pipeline.layers import read_recipe
 from lmkiln.pipeline.planner import Planner
-from lmkiln.pipeline.recipe import read_recipe
 from lmkiln.store.tokens import Tokens, TokenStore
 from lmkiln.train.backend import Backend
 from lmkiln.vocab.build import build_characters

@@ -83,7 +83,13 @@ def test_a_seed_repeats_a_text(trained):
 
 
 def test_a_run_repeats_to_the_bit_from_its_flags_or_from_its_config(corpus, tmp_path):
-    flags = {"steps": 12, "dropout": 0.1, "set": {"train.device": "cpu"}}
+    flags = {
+        "steps": 12,
+        "context": 16,
+        "batch_size": 8,
+        "dropout": 0.1,
+        "set": {"train.device": "cpu"},
+    }
     first = lmkiln.pretrain(corpus, out=tmp_path / "first", **flags)
     again = lmkiln.pretrain(corpus, out=tmp_path / "again", **flags)
     from_config = lmkiln.pretrain(
@@ -99,7 +105,7 @@ def test_accumulation_does_not_change_the_losses(corpus, tmp_path, optimizer):
     for rows in (12, 5):
         overrides = {"train.micro_batch": rows, "optimizer.name": optimizer}
         flags = {"steps": 25, "batch_size": 12, "precision": "fp32", "set": overrides}
-        run = lmkiln.pretrain(corpus, out=tmp_path / str(rows), **flags)
+        run = lmkiln.pretrain(corpus, out=tmp_path / str(rows), context=16, **flags)
         losses.append([float(row["loss"]) for row in metrics(run)])
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
     assert losses[0][-1] < losses[0][0] - 0.5
@@ -109,6 +115,7 @@ def test_accumulation_does_not_change_the_losses(corpus, tmp_path, optimizer):
 @pytest.mark.parametrize("half", ["bf16", "fp16"])
 def test_half_precision_follows_fp32(corpus, tmp_path, device, family, half):
     overrides = {"model.family": family, "model.width": 32, "train.device": device.type}
+    overrides["train.validations"] = 1
     flags = {"steps": 15, "context": 16, "batch_size": 8, "set": overrides}
     wide, narrow = (
         lmkiln.pretrain(corpus, out=tmp_path / precision, precision=precision, **flags)

@@ -1,7 +1,7 @@
 import pytest
 
 from lmkiln import UserError
-from lmkiln.pipeline.recipe import parse_override, read_recipe
+from lmkiln.pipeline.layers import parse_override, read_recipe
 from lmkiln.train.config import Budget
 
 

@@ -76,8 +76,8 @@ def test_runs_of_any_kinds_are_compared_on_shared_charts(
 
 
 def test_the_page_is_kept_current_and_a_resumed_run_keeps_its_past(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmkiln.pipeline.reporting._INTERVAL_SECONDS", 0)
-    monkeypatch.setattr("lmkiln.pipeline.reporting._PATIENCE", 0)
+    monkeypatch.setattr("lmkiln.pipeline.reporter._INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("lmkiln.pipeline.reporter._PATIENCE", 0)
     pages, data = [], [(torch.ones(2) * n, torch.ones(1)) for n in range(8)]
 
     class Reader(lmkiln.Callback):

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from lmkiln.pipeline import sizing
+from lmkiln.pipeline import rates
 from lmkiln.pipeline.function_data import functions_of
+from lmkiln.pipeline.layers import read_recipe
 from lmkiln.pipeline.origin import find_model
-from lmkiln.pipeline.recipe import read_recipe
 from lmkiln.store.tokens import Tokens
 from lmkiln.tasks.function_rows import FunctionBatches, FunctionRows, function_batch
 from lmkiln.tasks.similarity import SimilarityTask
@@ -44,7 +44,7 @@ def test_the_recipe_takes_the_originals_five_steps(uniasm, shared_data):
         assert sum(expected["batch"]["segment_ids"][row]) == first.segments[row, :length].sum() + 1
 
     replica, found = Replica(origin.build(), CPU), []
-    optimizers = build_optimizers(replica, sizing.with_rates(recipe, 24, 5, 1).optimizer)
+    optimizers = build_optimizers(replica, rates.with_rates(recipe, 24, 5, 1).optimizer)
     for step in range(5):
         counts = task.count(parts := FunctionBatches(rows, 8).at(step, 8))
         found.append(task.metrics(Loss(add_up(task.accumulate(replica, parts, counts, 1)), counts)))

@@ -110,7 +110,7 @@ READING, PREPARING = Reading(), Preparing()
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:
-    from lmkiln.pipeline.recipe import parse_override
+    from lmkiln.pipeline.layers import parse_override
 
     return dict(map(parse_override, assignments or []))
 

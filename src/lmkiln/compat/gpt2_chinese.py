@@ -199,8 +199,8 @@ def train(
     """
     import torch
 
+    from lmkiln.pipeline.layers import read_recipe
     from lmkiln.pipeline.pretrain import run_recipe
-    from lmkiln.pipeline.recipe import read_recipe
     from lmkiln.pipeline.run_folder import RunFolder
 
     _check(n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size)

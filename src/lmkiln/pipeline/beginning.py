@@ -82,6 +82,9 @@ class Beginning:
 
     def check_room(self, folder: Path) -> None:
         self.footprint.check_memory()
+        self.check_disk(folder)
+
+    def check_disk(self, folder: Path) -> None:
         seconds = self.plan.seconds or self.plan.steps * self.work.nominal_seconds(self.rows)
         self.footprint.check_disk(folder, self.saves(seconds), self.epochs)
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from lmkiln.errors import UserError
 from lmkiln.pipeline.choosing import Wanted, choose_vocabulary
 from lmkiln.pipeline.function_data import Functions, functions_of
-from lmkiln.pipeline.recipe import Recipe, read_recipe
+from lmkiln.pipeline.layers import read_recipe
+from lmkiln.pipeline.recipe import Recipe
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import Data, find_files, find_sources, is_store, names_of
 from lmkiln.store.pairs import survey_pairs

@@ -18,7 +18,7 @@ from lmkiln.files import read_json, write_json
 from lmkiln.ops import hardware, memory
 from lmkiln.ops.compilation import TrainingCompiler
 from lmkiln.pipeline.recipe import Recipe, with_settings
-from lmkiln.pipeline.reporting import Reporter
+from lmkiln.pipeline.reporter import Reporter
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.reports.history import History
 from lmkiln.settings import encode

@@ -17,6 +17,7 @@ from lmkiln.pipeline import sizing
 from lmkiln.pipeline.architecture import Architecture
 from lmkiln.pipeline.costs import LONG_ROW, Work
 from lmkiln.pipeline.recipe import ModelSettings, Recipe, with_settings
+from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.terminal import size_text
 
 _WORD_BYTES = 46  # The list with its index, the sampler's odds, and Adagrad's sums.
@@ -93,7 +94,9 @@ class Footprint:
         )
 
     def check_disk(self, folder: Path, saves: float, epochs: float) -> None:
+        """Checkpoints that the run has already are part of what it needs."""
         needed, free = self.disk(saves, epochs), shutil.disk_usage(nearest_existing(folder)).free
+        free += sum(path.stat().st_size for path in RunFolder(folder).checkpoints.glob("*/*"))
         if needed <= free:
             return
         few = {"checkpoint.keep": 1, "checkpoint.every_epoch": False}

@@ -17,8 +17,9 @@ from lmkiln.pipeline.beginning import Beginning, decide, model_for
 from lmkiln.pipeline.data import find_data
 from lmkiln.pipeline.fitting import training_memory
 from lmkiln.pipeline.footprint import Footprint
+from lmkiln.pipeline.layers import DEFAULT, TrainFlags, read_flags
 from lmkiln.pipeline.objectives import objective_of
-from lmkiln.pipeline.recipe import DEFAULT, TrainFlags, read_flags, with_settings
+from lmkiln.pipeline.recipe import with_settings
 from lmkiln.pipeline.rehearsal import rehearse, saving_seconds
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.pipeline.samples import sampled_tokens
@@ -63,11 +64,12 @@ def plan(
         overview.show_plan(run, outline, source, objective)
         try:
             run.check_room(place)
-            fits, seconds = True, run.plan.seconds or _seconds(run, place)
         except UserError as error:
             warn(f"lmkiln train would refuse this run. {error}")
             step = run.work.step_seconds(run.rows, costs.measured_flops(alone))
             fits, seconds = False, run.plan.seconds or run.plan.steps * step
+        else:
+            fits, seconds = True, run.plan.seconds or _seconds(run, place)
     parts = run.footprint.memory() | {"program": program * (backend.device.type == "cpu")}
     result = {
         "corpus_tokens": round(run.extent.tokens(run.config.context)),

@@ -10,7 +10,8 @@ from typing import Any, Unpack
 from lmkiln.errors import UserError
 from lmkiln.pipeline.choosing import Wanted
 from lmkiln.pipeline.data import files_of
-from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, read_recipe, with_settings
+from lmkiln.pipeline.layers import DEFAULT, ReadingFlags, read_recipe
+from lmkiln.pipeline.recipe import with_settings
 from lmkiln.pipeline.sizing import vocab_size_for_an_epoch
 from lmkiln.readers.corpus import Corpus, Documents
 from lmkiln.readers.passages import Passage

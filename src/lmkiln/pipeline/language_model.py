@@ -16,9 +16,10 @@ from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline.function_scores import score_functions
 from lmkiln.pipeline.function_vectors import Encoder
+from lmkiln.pipeline.layers import DEFAULT, ReadingFlags, read_recipe
 from lmkiln.pipeline.origin import Location, find_model
 from lmkiln.pipeline.predicting import Predictor
-from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, Recipe, read_recipe
+from lmkiln.pipeline.recipe import Recipe
 from lmkiln.pipeline.scoring import score_text
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import Data, find_files

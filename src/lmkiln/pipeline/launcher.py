@@ -4,6 +4,7 @@ Run as a module, it is one of those ranks. Its work comes on standard input, whi
 when that closes, the launcher has died, and so does the rank.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -106,6 +107,7 @@ def _be_rank(outcome_path: Path) -> None:
 
     if hasattr(signal, "SIGTTOU"):  # A rank writes to the terminal from outside its foreground.
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    gc.set_threshold(50_000)  # As the command does, to import torch sooner.
     status = 1
     try:
         work = pickle.load(sys.stdin.buffer)

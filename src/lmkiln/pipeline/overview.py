@@ -14,7 +14,7 @@ from lmkiln.ops import native
 from lmkiln.ops.hardware import best_precision
 from lmkiln.pipeline.beginning import Beginning
 from lmkiln.pipeline.data import Source
-from lmkiln.pipeline.extents import Extent, FunctionExtent, extent_of
+from lmkiln.pipeline.extents import FunctionExtent, extent_of
 from lmkiln.pipeline.objectives import Objective
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.store.pairs import Pairs
@@ -36,12 +36,12 @@ def show_plan(
     """Returns what it has said, by label."""
     plan, store, recipe, config = run.plan, run.store, run.plan.recipe, run.config
     about = f"{recipe.budget.minutes:g} min: about " if recipe.budget.minutes else ""
-    share, held = getattr(config, config.dropouts[-1]), extent_of(store, "validation", recipe.task)
+    share = getattr(config, config.dropouts[-1])
     lines = {
         "Files": _files(list(source.identity)),
         **_data(run, objective),
         **_sources(store, run.tokens, plan),
-        "Validation": _validation(plan, held, config.context),
+        "Validation": _validation(run),
         **model_facts(config, count_weights(model), store.vocabulary),
         "Dropout": share and f"{'up to ' * bool(recipe.model.adaptive_dropout)}{share:g}",
         "Begun from": recipe.model.start and _public_name(recipe.model.start),
@@ -184,12 +184,12 @@ def _sources(store: TokenStore, tokens: int, plan: Plan) -> dict[str, str]:
     return lines
 
 
-def _validation(plan: Plan, held: Extent | None, context: int) -> str:
-    if held is None:
+def _validation(run: Beginning) -> str:
+    plan, context = run.plan, run.config.context
+    if (held := extent_of(run.store, "validation", plan.recipe.task)) is None:
         return "none"
     by_epoch = plan.recipe.checkpoint.every_epoch
-    times = min(plan.steps, plan.recipe.train.validations or 1)
-    when = "after each epoch" if by_epoch else f"{times} time(s)"
+    when = "after each epoch" if by_epoch else f"{run.validations} time(s)"
     line = f"{held.tokens(context):,.0f} tokens, scored {when}"
     if plan.validation_rows < held.rows(context):
         sample = plan.validation_rows * held.row_tokens(context)

@@ -7,9 +7,10 @@ from typing import Any
 from lmkiln.errors import UserError
 from lmkiln.models.families import config_to_hf
 from lmkiln.models.family import Lengths, ModelConfig
+from lmkiln.models.qwen3 import Qwen3Config
 from lmkiln.models.t5 import T5Config
 from lmkiln.ops import compilation, hardware
-from lmkiln.pipeline import costs, sizing
+from lmkiln.pipeline import costs, rates, sizing
 from lmkiln.pipeline.architecture import Architecture
 from lmkiln.pipeline.extents import (
     Extent,
@@ -28,7 +29,8 @@ from lmkiln.train.backend import Backend
 from lmkiln.vocab.vocabulary import Vocabulary
 
 _FEWEST_HELD_OUT = 16  # Tokens.
-_VALIDATIONS = 20, 200  # At most one an epoch, within these: a small corpus overfits early.
+_USUAL_VALIDATIONS = 20
+_MOST_VALIDATIONS = 200  # Up to these, one an epoch: a small corpus overfits early.
 _LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however slow the start was.
 
 
@@ -48,7 +50,7 @@ class Planner:
     """Only a budget in minutes lets the speed or the number of devices decide what is trained."""
 
     def __init__(self, recipe: Recipe, backend: Backend) -> None:
-        self.recipe, self.backend = sizing.for_ranks(recipe, backend.ranks.size), backend
+        self.recipe, self.backend = rates.for_ranks(recipe, backend.ranks.size), backend
         self.seconds = 60 * (recipe.budget.minutes or 0.0)  # Left for training.
         self.architecture = Architecture.from_settings(recipe.model, recipe.task)
         self.matmul_flops = (
@@ -104,9 +106,9 @@ class Planner:
             "train.compile": self._compiles(size),
         }
         recipe = with_settings(self.recipe, chosen)
-        recipe = sizing.with_rates(recipe, config.width, size.steps, epochs)
+        recipe = rates.with_rates(recipe, config.width, size.steps, epochs)
         if size.work.samples:
-            recipe = sizing.with_sparse_rates(
+            recipe = rates.with_sparse_rates(
                 recipe, config.vocab_size, config.width, size.steps, epochs
             )
         return Plan(recipe, size.steps, whole_seconds, rows, validation_steps=steps)
@@ -174,10 +176,12 @@ class Planner:
             config, train.row(config.context), self.backend, samples if sparse else None
         )
         row_tokens, budget = train.row_tokens(config.context), self.recipe.budget
-        rows = self.recipe.train.batch_size or sizing.batch_size(tokens, corpus, row_tokens)
+        given_rows = self.recipe.train.batch_size
         if isinstance(train, FunctionExtent):
-            rows = self.recipe.train.batch_size or sizing.function_rows(tokens)
-            rows = min(rows, train.rows(config.context))
+            rows = min(given_rows or sizing.function_rows(tokens), train.rows(config.context))
+        else:
+            doubled = isinstance(config, Qwen3Config) and vocab_size >= sizing.MANY_TOKENS
+            rows = given_rows or sizing.batch_size(tokens, corpus, row_tokens, doubled)
         steps: float
         if budget.steps:
             steps = budget.steps
@@ -209,7 +213,8 @@ class Planner:
         rows = min(held.rows(size.config.context), math.ceil(longest / row_seconds))
         seconds = rows * row_seconds + work.saving_seconds  # The best so far is saved.
         affordable = int(max(run_seconds / 10, 0 if self.seconds else 0.5) / seconds)
-        wanted = min(max(int(epochs), _VALIDATIONS[0]), _VALIDATIONS[1])
+        usual = min(_USUAL_VALIDATIONS, size.steps // 10)
+        wanted = min(max(int(epochs), usual), _MOST_VALIDATIONS)
         wanted = 1 if self.recipe.checkpoint.every_epoch else wanted
         passes = self.recipe.train.validations or max(1, min(affordable, wanted))
         return passes, rows, seconds / step_seconds

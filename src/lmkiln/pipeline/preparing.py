@@ -9,7 +9,7 @@ from lmkiln.files import check_vacant
 from lmkiln.pipeline import sizing
 from lmkiln.pipeline.choosing import Wanted
 from lmkiln.pipeline.data import Files, unprepared
-from lmkiln.pipeline.recipe import DEFAULT, ReadingFlags, read_recipe
+from lmkiln.pipeline.layers import DEFAULT, ReadingFlags, read_recipe
 from lmkiln.readers.paths import Data, is_store
 from lmkiln.store.tokens import open_store, read_index
 from lmkiln.terminal import say, warn

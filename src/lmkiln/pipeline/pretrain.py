@@ -12,7 +12,8 @@ from lmkiln.errors import SmallerPassesError, UserError
 from lmkiln.ops import building
 from lmkiln.pipeline.data import Source, find_data
 from lmkiln.pipeline.launcher import launch
-from lmkiln.pipeline.recipe import DEFAULT, Recipe, TrainFlags, read_flags, with_settings
+from lmkiln.pipeline.layers import DEFAULT, TrainFlags, read_flags
+from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.paths import Data
 from lmkiln.terminal import warn

@@ -43,7 +43,7 @@ def rehearse(model: TokenModel, objective: Objective, recipe: Recipe, backend: B
         some, fetched = parts[:_MOST_PASSES], time.perf_counter()
         add_up(task.accumulate(replica, some, task.count(some), updater.loss_scale))
         skipped = (time.perf_counter() - fetched) * (len(parts) / len(some) - 1)
-        updater.update(0.01).item()
+        updater.update(0.01).item()  # A share of the peak rate that needs no warm-up.
         replica.clear_gradients()
         steps.append(time.perf_counter() - start + skipped)
     validation = 0.0

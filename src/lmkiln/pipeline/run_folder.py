@@ -13,7 +13,8 @@ import tomli_w
 from lmkiln.cache import fingerprint
 from lmkiln.errors import UserError
 from lmkiln.files import check_vacant, read_json, write_json, write_text
-from lmkiln.pipeline.recipe import RECORD, Recipe, recipe_from_tables
+from lmkiln.pipeline.layers import RECORD, recipe_from_tables
+from lmkiln.pipeline.recipe import Recipe
 from lmkiln.readers.paths import OUTPUT_MARKER, is_store
 from lmkiln.settings import encode
 

@@ -1,14 +1,10 @@
-"""The sizing rule: a model, a batch and rates, from the tokens that a run will see.
+"""The sizing rule: a model and a batch, from the tokens that a run will see.
 
 docs/sizing.md states the rule and how it was checked. It is arithmetic alone.
 """
 
 import math
-from dataclasses import replace
 from typing import Literal
-
-from lmkiln.pipeline.recipe import Recipe, with_settings
-from lmkiln.train.config import DECAYED_ROWS, OptimizerSettings
 
 # Layers and width. A narrower model than the first would not be much quicker.
 SHAPES = [
@@ -22,7 +18,9 @@ _TOKENS_A_WEIGHT = 10
 _USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model or batch.
 
 SPARSE_WORDS = 2**14  # From this many words on, an exact softmax would be most of a step.
+MANY_TOKENS = 1024  # From this vocabulary on, the default decoder does better with fewer steps.
 FUNCTION_CONTEXT = 512
+ROPE_THETA = 1e6  # Most of a head then turns so slowly that it can match by content.
 BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
 
 
@@ -54,14 +52,18 @@ def gated_feed_forward(width: int) -> int:
     return 32 * max(1, round(width * 8 / 3 / 32))
 
 
-def context(tokens: float, corpus_tokens: float) -> int:
-    wanted = _power_of_two(64 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** (1 / 3))
-    return max(16, min(max(64, wanted), 2048, _power_of_two(corpus_tokens / 8)))
+def context(tokens: float, corpus_tokens: float, copies: bool) -> int:
+    """A model that `copies` from its first step has a use for long rows sooner."""
+    wanted = 64 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** (1 / 3)
+    if copies:
+        wanted = max(wanted, min(3 * wanted, 512))
+    return max(16, _power_of_two(min(max(64, wanted), 2048, corpus_tokens / 8)))
 
 
-def batch_size(tokens: float, corpus_tokens: float, row_tokens: float) -> int:
+def batch_size(tokens: float, corpus_tokens: float, row_tokens: float, doubled: bool) -> int:
     """Rows a step. The number has at most two significant bits, so that it divides well."""
-    rows = max(512, 768 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** 0.5) / row_tokens
+    step_tokens = 768 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** 0.5
+    rows = max(512, step_tokens * (2 if doubled else 1)) / row_tokens
     unit = 2 ** max(0, int(math.log2(rows)) - 1)
     return int(unit * max(1, round(rows / unit)))
 
@@ -92,82 +94,9 @@ def vocab_size_for_an_epoch(corpus_bytes: int) -> int:
     return vocab_size(shape(tokens, tokens)[1], corpus_bytes)
 
 
-def for_ranks(recipe: Recipe, ranks: int) -> Recipe:
-    """Resolves the settings that are given for each device."""
-    train, optimizer = recipe.train, recipe.optimizer
-    rows = train.batch_size or (train.device_batch and train.device_batch * ranks)
-    lr = optimizer.lr or (optimizer.device_lr and optimizer.device_lr * ranks)
-    return with_settings(recipe, {"train.batch_size": rows, "optimizer.lr": lr})
-
-
-def with_rates(recipe: Recipe, width: int, steps: int, epochs: float | None) -> Recipe:
-    """Fills in the optimizer and the warm-up. `epochs` is None for a user's own module."""
-    schedule, continues = recipe.schedule, recipe.model.start is not None
-    optimizer = _rates(recipe, width, steps, epochs)
-    if schedule.warmup is None and schedule.units == "run":
-        # Muon's updates have a fixed size from the first step, so it needs little.
-        short = optimizer.name == "muon" and not continues
-        schedule = replace(schedule, warmup=0.01 if short else 0.05)
-    if schedule.floor is None and schedule.min_lr is not None and optimizer.lr:
-        schedule = replace(schedule, floor=min(1.0, schedule.min_lr / optimizer.lr))
-    return replace(recipe, optimizer=optimizer, schedule=schedule)
-
-
-def with_sparse_rates(recipe: Recipe, rows: int, width: int, steps: int, epochs: float) -> Recipe:
-    """Under Adagrad a row's distance grows with the root of its updates. So this rate, with a fixed
-    decay over the whole run, holds rows back equally at any number of epochs.
-    """
-    given, scale = recipe.optimizer, 0.1 if recipe.model.start else 1.0
-    lr = 0.6 * scale / math.sqrt(max(1, epochs))
-    goes_round = steps * DECAYED_ROWS >= 30 * max(rows, DECAYED_ROWS)  # Often enough to be even.
-    decay = _rounded(3 * scale * min(1, epochs) / steps) if goes_round else 0.0
-    optimizer = replace(
-        given,
-        sparse_embedding_lr=given.sparse_embedding_lr or _rounded(lr),
-        sparse_head_lr=given.sparse_head_lr or _rounded(lr / math.sqrt(width)),
-        table_decay=decay if given.table_decay is None else given.table_decay,
-    )
-    return replace(recipe, optimizer=optimizer)
-
-
-def _rates(recipe: Recipe, width: int, steps: int, epochs: float | None) -> OptimizerSettings:
-    """Fills in what is unset. A given `lr` moves the other rates with it."""
-    given, continues = recipe.optimizer, recipe.model.start is not None
-    task, epochs = (None, 1.0) if epochs is None else (recipe.task.name, epochs)
-    scale, table_decay = 0.1 if continues else 1.0, None
-    if given.name != "muon":
-        lr = embedding_lr = head_lr = given.lr or _rounded(0.4 * scale / width)
-        betas, weight_decay = (0.9, 0.95), 0.1
-    else:
-        is_encoder, is_new_decoder = task == "similarity", task == "causal" and not continues
-        if is_new_decoder:  # A short run has to get far in few steps.
-            scale = min(2, max(1, math.sqrt(1200 / steps)))
-        lr = given.lr or _rounded((0.004 if is_encoder else 0.02) * scale)
-        head_lr = (2 if is_encoder else 0.4) * lr * math.sqrt(96 / width)
-        embedding_lr = head_lr if continues else 5 * lr  # Others' tables are far smaller than ours.
-        betas, weight_decay = (0.8, 0.95), min(0.2, max(1, epochs) / (0.02 * steps))
-        if is_new_decoder:  # What an epoch has memorised should have faded by the next.
-            weight_decay = min(0.01, max(0.5, epochs) / steps) / lr
-        if is_new_decoder and not recipe.tables.sparse:
-            table_decay = _rounded(min(0.02, 1.5 * epochs / steps))
-    return replace(
-        given,
-        lr=lr,
-        embedding_lr=given.embedding_lr or _rounded(embedding_lr, digits=6),
-        head_lr=given.head_lr or _rounded(head_lr, digits=6),
-        betas=given.betas or betas,
-        weight_decay=_rounded(weight_decay) if given.weight_decay is None else given.weight_decay,
-        table_decay=table_decay if given.table_decay is None else given.table_decay,
-    )
-
-
 def _useful(tokens: float, corpus_tokens: float) -> float:
     return min(tokens, _USEFUL_EPOCHS * corpus_tokens)
 
 
 def _power_of_two(value: float) -> int:
     return int(2 ** round(math.log2(max(1, value))))
-
-
-def _rounded(value: float, digits: int = 2) -> float:
-    return float(f"{value:.{digits}g}")

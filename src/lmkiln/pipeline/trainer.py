@@ -16,7 +16,7 @@ from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.models.folder import WEIGHTS
 from lmkiln.ops.tensor_files import write_tensors
-from lmkiln.pipeline import sizing
+from lmkiln.pipeline import rates
 from lmkiln.pipeline.fitting import Job, backend_for, fit, in_planned_precision, training_memory
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.resuming import Claim
@@ -162,7 +162,7 @@ def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
     recipe = with_settings(
         recipe, {"train.micro_batch": rows, "train.precision": backend.precision}
     )
-    recipe = sizing.with_rates(recipe, _ASSUMED_WIDTH, steps, epochs=None)
+    recipe = rates.with_rates(recipe, _ASSUMED_WIDTH, steps, epochs=None)
     return Plan(recipe, steps, seconds, epoch_steps=epoch_steps)
 
 

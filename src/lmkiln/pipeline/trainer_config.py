@@ -7,7 +7,8 @@ from typing import Any
 
 from lmkiln import settings
 from lmkiln.errors import UserError
-from lmkiln.pipeline.recipe import Layer, Recipe, merge
+from lmkiln.pipeline.layers import Layer, merge
+from lmkiln.pipeline.recipe import Recipe
 from lmkiln.settings import Natural
 
 _KEYS = {

@@ -89,7 +89,10 @@ def _prepare(
 
     def replan(plan: Plan) -> Plan:
         start.vocabulary = saved_vocabulary(folder.vocabulary)
-        return Planner(plan.recipe, backend).lengthened(plan, data.store(start.vocabulary))
+        store = data.store(start.vocabulary)
+        longer = Planner(plan.recipe, backend).lengthened(plan, store)
+        Beginning(longer, store, backend, recipe).check_disk(folder.path)
+        return longer
 
     if not (plan := claim.recorded_plan(replan)):
         run = decide(recipe, data, backend, started)
