@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/lmkiln demo
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu
