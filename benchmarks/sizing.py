@@ -21,9 +21,12 @@ def compare(corpus: str, minutes: float, rungs: list[int]) -> list[str]:
     runs = {chosen: first}
     for layers, width in (LADDER[LADDER.index(chosen) + n] for n in rungs):
         runs[layers, width] = train(model__layers=layers, model__width=width)
-    bits = {f"{a}×{b}": run["val_bits_per_byte"] for (a, b), run in runs.items()}
-    excess = first["val_bits_per_byte"] / min(bits.values()) - 1
-    return [corpus, *(f"{shape}: {x:.3f}" for shape, x in bits.items()), f"{excess:.1%}"]
+    cells = [
+        f"{a}×{b}: {run['val_bits_per_byte']:.3f} ({run['tokens'] / 1e6:.2f}M tokens)"
+        for (a, b), run in runs.items()
+    ]
+    best = min(run["val_bits_per_byte"] for run in runs.values())
+    return [corpus, *cells, f"{first['val_bits_per_byte'] / best - 1:.1%}"]
 
 
 def main() -> None:
