@@ -164,7 +164,7 @@ class Qwen3(CausalModel):
         # Tied, a token's own logit starts at width · std, which must stay small.
         fill_normal(self.embedding.weight, 1 / config.width if config.tied else 1)
         if config.qk_norm and config.layers > 1 and not config.tied:
-            first, second = (block.self_attn.first_head() for block in self.blocks[:2])
+            first, second, *_ = (x.first_head() for x in self.modules() if isinstance(x, Attention))
             rates = config.rotary_rates()
             wire_copying(self.embedding.weight, first, second, rates, config.context)
 
