@@ -192,9 +192,12 @@ def test_a_longer_budget_goes_on_from_before_the_decay(train, copied, whole, out
 
 
 def test_minutes_resume_with_what_is_left_and_can_grow(
-    train, start, past, arguments, column, tmp_path
+    train, start, past, arguments, column, tmp_path, monkeypatch
 ):
     run = tmp_path / "run"
+    # On a slow machine the imports would take the whole budget, so they come before it.
+    (tmp_path / "sitecustomize.py").write_text("import lmkiln.pipeline.training")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     process = start(
         *(word for word in arguments if word != "--steps=120"), "--minutes=0.1", ready=past(run, 20)
     )
