@@ -11,7 +11,6 @@ from lmkiln.pipeline.recipe import ModelSettings
 
 
 def fresh(**sizes):
-    torch.manual_seed(0)
     config = Architecture.from_settings(ModelSettings(**sizes)).config(1e6, 1e6, vocab_size=500)
     model = build_model(config)
     model.initialise()
@@ -38,7 +37,6 @@ def test_any_size_starts_from_a_uniform_prediction(width, heads, context):
 
 
 def test_a_hundred_steps_learn_to_repeat_words_in_an_order_never_seen(tmp_path):
-    torch.manual_seed(0)
     lines = (" ".join(f"w{n}" for n in torch.randperm(200)[:8].repeat(4)) for _ in range(2000))
     (data := tmp_path / "lines.txt").write_text("\n".join(lines))
     run = lmkiln.pretrain(data, out=tmp_path / "run", vocab="words", steps=100, context=64)

@@ -53,12 +53,10 @@ def _rates(recipe: Recipe, width: int, steps: int, epochs: float | None) -> Opti
     given = recipe.optimizer
     if given.name != "muon":
         rule = _adam(recipe, width)
-    elif epochs is None:
-        rule = _muon(recipe, width, steps, epochs=1)
-    elif recipe.task.name == "causal" and not recipe.model.start:
+    elif epochs is not None and recipe.task.name == "causal" and not recipe.model.start:
         rule = _muon_for_a_new_decoder(recipe, width, steps, epochs)
     else:
-        rule = _muon(recipe, width, steps, epochs)
+        rule = _muon(recipe, width, steps, epochs or 1)
     return replace(given, **{k: v for k, v in rule.items() if getattr(given, k) is None})
 
 
