@@ -5,12 +5,14 @@ import os
 import platform
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +23,8 @@ import lmkiln
 from lmkiln.models.families import build_model
 from lmkiln.pipeline.architecture import Architecture
 from lmkiln.pipeline.recipe import ModelSettings
+from lmkiln.train.loop import Loop
+from lmkiln.train.task import Task
 
 gc.set_threshold(50_000)  # Searching the libraries' objects for cycles takes seconds.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -165,6 +169,36 @@ def past():
         return lambda: path.exists() and path.read_bytes().count(b"\n") > step
 
     return make
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The time that a run sees, on a machine where a step takes 80 ms and a validation 40 ms.
+
+    Nothing else takes any. A run gets Ctrl-C in the step `interrupt_at`.
+    """
+    clock, step, evaluate = SimpleNamespace(now=0.0, interrupt_at=None), Loop._step, Task.evaluate
+    clock.monotonic = clock.perf_counter = lambda: clock.now
+
+    def timed_step(loop, span):
+        clock.now += 0.08
+        if loop.progress.step + 1 == clock.interrupt_at:
+            clock.interrupt_at = None
+            signal.raise_signal(signal.SIGINT)
+        return step(loop, span)
+
+    def timed_evaluation(*arguments):
+        clock.now += 0.04
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(Loop, "_step", timed_step)
+    monkeypatch.setattr(Task, "evaluate", timed_evaluation)
+    monkeypatch.setattr("lmkiln.ops.hardware.measure_flops", lambda *_: 1e10)
+    for name in ("pretrain", "beginning", "fitting"):
+        monkeypatch.setattr(f"lmkiln.pipeline.{name}.time", clock)
+    for name in ("loop", "progress", "saving"):
+        monkeypatch.setattr(f"lmkiln.train.{name}.time", clock)
+    return clock
 
 
 @pytest.fixture(scope="session")

@@ -155,8 +155,9 @@ def test_a_config_file_keeps_its_rows_and_positions(corpus, tmp_path):
     assert stock(run)[0].config.resid_pdrop == 0.1
 
 
-def test_a_budget_in_minutes_completes_its_schedule(corpus, tmp_path):
+def test_a_budget_in_minutes_completes_its_schedule_on_time(corpus, clock, tmp_path):
     rows = metrics(lmkiln.pretrain(corpus, out=tmp_path / "run", minutes=0.1))
+    assert clock.now == pytest.approx(6, abs=0.1)
     rates = [float(row["lr"]) for row in rows]
     assert rates[-1] < 0.2 * max(rates)
     assert rows[-1]["val_loss"]

@@ -191,21 +191,16 @@ def test_a_longer_budget_goes_on_from_before_the_decay(train, copied, whole, out
     assert train(copied, steps=200).summary == summary
 
 
-def test_minutes_resume_with_what_is_left_and_can_grow(
-    train, start, past, arguments, column, tmp_path, monkeypatch
-):
-    run = tmp_path / "run"
-    # On a slow machine the imports would take the whole budget, so they come before it.
-    (tmp_path / "sitecustomize.py").write_text("import lmkiln.pipeline.training")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    process = start(
-        *(word for word in arguments if word != "--steps=120"), "--minutes=0.1", ready=past(run, 20)
-    )
-    process.terminate()
-    assert process.wait() == 128 + signal.SIGTERM
+def test_minutes_resume_with_what_is_left_and_can_grow(train, clock, column, tmp_path):
+    run, clock.interrupt_at = tmp_path / "run", 20
+    with pytest.raises(KeyboardInterrupt):
+        train(run, steps=None, minutes=0.1)
     first = train(run, steps=None, minutes=0.1).summary
-    longer = train(run, steps=None, minutes=0.13).summary
-    assert 20 <= first["resumed_from"] < first["steps"] > longer["resumed_from"] > 0
+    assert first["resumed_from"] == 20
+    assert clock.now == pytest.approx(6, abs=0.1)  # For both launches together.
+    longer = train(run, steps=None, minutes=0.15).summary
+    assert 0 < longer["resumed_from"] < first["steps"] < longer["steps"]
+    assert longer["train_seconds"] == pytest.approx(9, abs=0.1)
     assert column(run, "step") == list(range(1, longer["steps"] + 1))
     assert column(run, "lr")[-1] < max(column(run, "lr")) / 10
 
