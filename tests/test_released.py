@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import shutil
 import typing
 from pathlib import Path
@@ -46,6 +47,25 @@ def test_a_stored_index_is_searched_and_grows(stored):
             found["name"],
             pytest.approx(1, abs=1e-5),
         )
+
+
+@pytest.mark.parametrize(
+    ("path", "use"),
+    [
+        ("qwen3/config.toml", lambda x: lmkiln.pretrain(out="qwen3", **x["qwen3"]["flags"])),
+        ("qwen3/model/config.json", lambda _: lmkiln.load("qwen3")),
+        ("qwen3/history.json", lambda _: lmkiln.report("qwen3")),
+        ("store/store.json", lambda _: lmkiln.pretrain("store", out="new", steps=1)),
+        ("index/index.json", lambda _: lmkiln.load("bert").index("builds/kiln/O1", "index")),
+    ],
+)
+def test_a_later_format_is_refused(stored, path, use):
+    text = Path(path).read_text(encoding="utf-8")
+    later, changes = re.subn(r'((?:format|lmkiln_index)"? ?[:=] ?)1', r"\g<1>99", text)
+    assert changes == 1
+    Path(path).write_text(later, encoding="utf-8")
+    with pytest.raises(lmkiln.UserError, match="Upgrade lmkiln"):
+        use(stored)
 
 
 def commands(parent=app, words=()):

@@ -7,9 +7,13 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from lmkiln.errors import UserError
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -104,3 +108,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path}: expected a JSON object.")
     return value
+
+
+def read_record(path: Path, kind: type[T], known_format: int) -> T:
+    """A dataclass that lmkiln wrote as JSON, with its version in the field `format`."""
+    found = read_json(path)
+    check_format(path, found.get("format", known_format), known_format)
+    try:
+        return msgspec.convert(found, kind)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path}: damaged ({error}).") from error
+
+
+def check_format(path: Path, found: object, known: int) -> None:
+    if found != known:
+        raise UserError(f"{path}: a later version of lmkiln wrote this. Upgrade lmkiln.")

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError
-from lmkiln.files import atomic, check_vacant, read_json, write_json
+from lmkiln.files import atomic, check_format, check_vacant, read_json, write_json
 from lmkiln.ops.linear import linear
 from lmkiln.terminal import printable
 
@@ -55,8 +55,9 @@ class Index:
         if not self.exists:
             return
         facts = read_json(self.folder / _INDEX)
-        if facts.get("lmkiln_index") != FORMAT:
-            raise UserError(f"{self.folder}: not an index, or one of a later lmkiln.")
+        if "lmkiln_index" not in facts:
+            raise UserError(f"{self.folder}: not an index. Name one that lmkiln asm index made.")
+        check_format(self.folder, facts["lmkiln_index"], FORMAT)
         if facts.get("model") != self.model:
             raise UserError(
                 f"{self.folder}: holds the vectors of another model, which cannot be compared with "

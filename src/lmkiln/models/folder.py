@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from lmkiln.errors import UserError
-from lmkiln.files import atomic, read_json, write_json
+from lmkiln.files import atomic, check_format, read_json, write_json
 from lmkiln.models import keras
 from lmkiln.models.bert import BertConfig
 from lmkiln.models.families import config_to_hf
@@ -86,8 +86,7 @@ def save_model(
 
 def read_config(path: Path) -> dict[str, Any]:
     hf = read_json(path)
-    if hf.get("lmkiln_format", FORMAT) != FORMAT:
-        raise UserError(f"{path}: a later version of lmkiln wrote this model. Upgrade lmkiln.")
+    check_format(path, hf.get("lmkiln_format", FORMAT), FORMAT)
     return hf
 
 

@@ -12,7 +12,7 @@ import tomli_w
 
 from lmkiln.cache import fingerprint
 from lmkiln.errors import UserError
-from lmkiln.files import check_vacant, read_json, write_json, write_text
+from lmkiln.files import check_format, check_vacant, read_json, write_json, write_text
 from lmkiln.pipeline.layers import RECORD, recipe_from_tables
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.readers.paths import OUTPUT_MARKER, is_store
@@ -132,10 +132,7 @@ class RunFolder:
         try:
             tables = tomllib.loads(self.config.read_text(encoding="utf-8"))
             facts = tables.pop(RECORD)
-            if facts["format"] != FORMAT:
-                raise UserError(
-                    f"{self.path}: a later version of lmkiln wrote this. Upgrade lmkiln."
-                )
+            check_format(self.path, facts["format"], FORMAT)
             numbers = (facts[field.name] for field in fields(Plan)[1:])
             plan = Plan(recipe_from_tables(tables, str(self.config)), *numbers)
             given = recipe_from_tables(facts["given"], str(self.config))

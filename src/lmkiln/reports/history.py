@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import msgspec
-
-from lmkiln.errors import UserError
-from lmkiln.files import read_json
+from lmkiln.files import read_record
 
 FORMAT = 1
 PLACES = "step", "tokens", "seconds"  # Each point has these, as they were at its last step.
@@ -56,10 +53,4 @@ def _merged(points: list[Point]) -> Point:
 
 
 def read_history(path: Path) -> History:
-    found = read_json(path)
-    if found.get("format", FORMAT) != FORMAT:
-        raise UserError(f"{path}: a later version of lmkiln wrote this. Upgrade lmkiln.")
-    try:
-        return msgspec.convert(found, History)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{path}: damaged ({error}).") from error
+    return read_record(path, History, FORMAT)

@@ -11,12 +11,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from lmkiln.errors import UserError
-from lmkiln.files import read_json
+from lmkiln.files import read_record
 from lmkiln.readers.paths import STORE_INDEX
 from lmkiln.vocab.load import saved_vocabulary
 from lmkiln.vocab.vocabulary import Vocabulary
@@ -98,13 +97,7 @@ class TokenStore:
 
 
 def read_index(folder: Path) -> StoreIndex:
-    index = read_json(folder / STORE_INDEX)
-    if index.get("format") != FORMAT:
-        raise UserError(f"{folder}: this store is of another format. Upgrade lmkiln.")
-    try:
-        return msgspec.convert(index, StoreIndex)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{folder / STORE_INDEX}: damaged ({error}).") from error
+    return read_record(folder / STORE_INDEX, StoreIndex, FORMAT)
 
 
 def id_type(size: int) -> str:

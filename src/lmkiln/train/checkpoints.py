@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor
 
 from lmkiln.errors import UserError
-from lmkiln.files import flush, read_json, remove, write_json
+from lmkiln.files import check_format, flush, read_json, remove, write_json
 from lmkiln.ops.tensor_files import StoredTensor, copy_rows, read_tensors
 from lmkiln.terminal import warn
 
@@ -65,8 +65,7 @@ class Checkpoint:
                     return f"{name} does not match its checksum"
         except (UserError, FileNotFoundError):
             return "a file is missing or cannot be read"
-        if self.state()["format"] != FORMAT:
-            raise UserError(f"{self.path}: a later version of lmkiln wrote this. Upgrade lmkiln.")
+        check_format(self.path, self.state()["format"], FORMAT)
         return None
 
     def load_into(self, tensors: Mapping[str, Tensor], first_rows: Mapping[str, int]) -> None:
