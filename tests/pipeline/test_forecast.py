@@ -85,8 +85,8 @@ def test_a_longer_budget_needs_room_only_for_what_it_adds(corpus, tmp_path, monk
     train = partial(lmkiln.pretrain, corpus, out=tmp_path / "run", context=16)
     before, usage = outcome(train(steps=10).path), shutil.disk_usage(tmp_path)
     needed = lmkiln.plan(corpus, steps=20, context=16)["disk_bytes"]
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=0))
-    with pytest.raises(lmkiln.UserError, match="of disk"):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=2**20))
+    with pytest.raises(lmkiln.UserError, match=r"more of disk.* 1 MiB is free"):
         train(steps=20)
     assert outcome(tmp_path / "run") == before
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=needed - 2**20))

@@ -94,19 +94,19 @@ class Footprint:
         )
 
     def check_disk(self, folder: Path, saves: float, epochs: float) -> None:
-        """Checkpoints that the run has already are part of what it needs."""
-        needed, free = self.disk(saves, epochs), shutil.disk_usage(nearest_existing(folder)).free
-        free += sum(path.stat().st_size for path in RunFolder(folder).checkpoints.glob("*/*"))
-        if needed <= free:
+        held = sum(path.stat().st_size for path in RunFolder(folder).checkpoints.glob("*/*"))
+        free = shutil.disk_usage(nearest_existing(folder)).free
+        if (needed := self.disk(saves, epochs) - held) <= free:
             return
         few = {"checkpoint.keep": 1, "checkpoint.every_epoch": False}
-        least = replace(self, recipe=with_settings(self.recipe, few)).disk(saves, epochs)
+        least = replace(self, recipe=with_settings(self.recipe, few)).disk(saves, epochs) - held
         flags = "--set checkpoint.keep=1"
         flags += " --set checkpoint.every_epoch=false" * self.recipe.checkpoint.every_epoch
         advice = flags if least <= free else "a smaller model"
         raise UserError(
-            f"{folder.absolute()}: the run needs about {size_text(needed)} of disk, in checkpoints "
-            f"of {size_text(self.checkpoint_bytes)}, and {size_text(free)} is free. "
+            f"{folder.absolute()}: the run needs about {size_text(needed)}{' more' * bool(held)} "
+            f"of disk, in checkpoints of {size_text(self.checkpoint_bytes)}, and "
+            f"{size_text(free)} is free. "
             f"What would fit: another --out, or {advice}."
         )
 
