@@ -97,6 +97,8 @@ class OverfitWarning(Callback):
         now, best = progress.validation["loss"], progress.best["loss"]
         if progress.best_step == progress.step:
             self._loss_at_best = loss
+        elif progress.epoch <= 1:  # Nothing has been seen twice, so a rise is noise.
+            return
         elif now > max(best * _OVERFIT_MARGIN, loss) and loss < self._loss_at_best:
             self._warned = True
             warn(
