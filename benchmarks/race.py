@@ -1,8 +1,8 @@
 """The bits per byte that a GPT-2 reaches in `transformers` in ten minutes, and lmkiln in 85 s.
 
-The peer is a 4×256 GPT-2 with a BPE of 8,192, 16×256 tokens a step and no dropout. It has the steps
-that fit in its time at their median pace in a trial: once at its defaults, and once at its best.
-Its rate is the best of three in the first. lmkiln has only a budget, and its whole process counts.
+The peer is a 4×256 GPT-2 with a BPE of 8,192, 16×256 tokens a step and no dropout, at its best
+settings. It has the steps that fit in its time at their median pace, and nothing else counts. Its
+rate is tuned on runs a third as long. lmkiln has only a budget, and its whole process counts.
 
 Results are kept in WORK, so the race goes on where it stopped. The plot is WORK/race.svg.
 """
@@ -27,7 +27,7 @@ from lmkiln.reports.charts import COLOURS, Line, chart
 from lmkiln.store.tokens import open_store
 from lmkiln.vocab.load import saved_vocabulary
 
-SHAPE, RATES, PEER_SECONDS, OUR_SECONDS = SHAPES["small"], (5e-4, 1e-3, 2e-3), 600, (20, 40, 85)
+SHAPE, PEER_SECONDS, OUR_SECONDS = SHAPES["small"], 600, (20, 40, 85)
 Curve = list[tuple[float, float]]  # Bits per byte, by seconds.
 
 
@@ -49,41 +49,48 @@ def split(corpus: str, folder: Path) -> tuple[Path, Path]:
     return paths
 
 
-def paces(run: Callable[..., harness.Result]) -> harness.Result:
-    """The peer's seconds a step, and the options that make it quickest."""
+def pace(run: Callable[..., harness.Result]) -> harness.Result:
+    """The options that make the peer quickest, and its seconds a step with them and without."""
     config = SHAPE.config | {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
-    _, best = harness.best_way(partial(run, config=config, bf16=has_bf16(harness.CPU), steps=9))
-    runners = {"defaults": partial(run, config=SHAPE.config, steps=5), "best": best}
-    seconds = {
-        name: harness.median(runs, "step_seconds")
-        for name, runs in harness.alternate(runners, 2).items()
-    }
+    _, best = harness.best_way(partial(run, config=config, bf16=has_bf16(harness.CPU), steps=7))
     options = {key: best.keywords[key] for key in ("config", "bf16", "attention", "compile")}
-    return {"seconds": seconds, "options": options}
+    runners = {"defaults": partial(run, config=SHAPE.config, steps=7), "best": best}
+    results = harness.alternate(runners, 2)
+    return {"options": options} | {k: harness.median(x, "step_seconds") for k, x in results.items()}
 
 
-def peer(train: Path, held: Path, folder: Path) -> tuple[float, dict[str, Curve]]:
-    """Its rate and its curves. Both are computed in the quickest way: only their steps differ."""
-    lmkiln.prepare(train, val=held, vocab_size=SHAPE.vocab_size, out=folder / "store")
-    parts = open_store(folder / "store", saved_vocabulary(folder / "store")).parts
+def tuned(loss: Callable[[float], float]) -> float:
+    """A rate that does better than half of it and twice it."""
+    rate = 1e-3
+    for factor in (2, 1 / 2):
+        while loss(rate * factor) < loss(rate):
+            rate *= factor
+    return rate
+
+
+def peer(train: Path, held: Path, folder: Path) -> tuple[list[str], Curve]:
+    """Its cells of the table, and its curve."""
+    if not (store := folder / "store").exists():
+        lmkiln.prepare(train, val=held, vocab_size=SHAPE.vocab_size, out=store)
+    parts = open_store(store, saved_vocabulary(store)).parts
     files = {name: folder / f"{name}.npy" for name in parts}
     for name, part in parts.items():
         np.save(files[name], part.ids.astype(np.int32))
     run = partial(harness.run_peer, rows=SHAPE.rows, train=files["train"])
-    found = kept(folder.with_name("paces.json"), partial(paces, run))
-    steps = {name: round(PEER_SECONDS / pace) for name, pace in found["seconds"].items()}
+    found = kept(folder.with_name("pace.json"), partial(pace, run))
 
-    def trained(steps: int, lr: float) -> harness.Result:
+    def trained(steps: int, lr: float, validations: int = 1) -> harness.Result:
         options = found["options"] | files | {"steps": steps, "lr": lr, "warmup": steps // 10}
-        work = partial(run, **options, validations=6)
+        work = partial(run, **options, validations=validations)
         return kept(folder / f"peer-{steps}-{lr}.json", work)
 
-    rate = min(RATES, key=lambda lr: trained(steps["defaults"], lr)["val_loss"])
+    steps = round(PEER_SECONDS / found["best"])
+    rate = tuned(lambda lr: trained(steps // 3, lr)["val_loss"])
+    whole = trained(steps, rate, validations=4)
     bits = len(parts["validation"]) / parts["validation"].bytes / math.log(2)
-    return rate, {
-        name: [(PEER_SECONDS * n / last, x * bits) for n, x in trained(last, rate)["curve"]]
-        for name, last in steps.items()
-    }
+    curve = [(PEER_SECONDS * n / steps, x * bits) for n, x in whole["curve"]]
+    cells = [f"{rate:g}", f"{whole['tokens'] / 1e6:.2f}M", f"{steps * found['defaults']:,.0f}"]
+    return [*cells, f"{min(x for _, x in curve):.3f}"], curve
 
 
 def ours(train: Path, held: Path, seconds: float, folder: Path) -> harness.Result:
@@ -124,20 +131,19 @@ def main() -> None:
     for name, corpus in (text.split("=", 1) for text in arguments.corpora):
         (folder := arguments.work / name).mkdir(parents=True, exist_ok=True)
         train, held = split(corpus, folder)
-        rate, peers = peer(train, held, folder)
+        cells, theirs = peer(train, held, folder)
         if arguments.peer_only:
             continue
         runs = [ours(train, held, seconds, folder) for seconds in OUR_SECONDS]
         curve = [(run["process_seconds"], run["bits"]) for run in runs]
-        corpora[name] = {"lmkiln, a run for each point": curve}
-        corpora[name] |= {f"transformers, {way}": points for way, points in peers.items()}
-        cells = [f"{min(x for _, x in points):.3f}" for points in peers.values()]
-        rows.append([name, f"{rate:g}", *cells, *(f"{x:.3f} in {s:.0f} s" for s, x in curve)])
+        corpora[name] = {"lmkiln, a run for each point": curve, "transformers, one run": theirs}
+        rows.append([name, *cells, *(f"{x:.3f} in {s:.0f} s" for s, x in curve)])
     if rows:
         (arguments.work / "race.svg").write_text(plot(corpora), encoding="utf-8")
         print(harness.machine(), end="\n\n")
         budgets = (f"lmkiln, {seconds} s" for seconds in OUR_SECONDS)
-        harness.print_table(["", "Peer's rate", "Its defaults", "Its best", *budgets], rows)
+        about = "Peer's rate", "Its tokens", "At its defaults, s", f"Its best, {PEER_SECONDS} s"
+        harness.print_table(["", *about, *budgets], rows)
 
 
 if __name__ == "__main__":
