@@ -59,6 +59,24 @@ def test_a_model_has_about_a_weight_for_ten_tokens(budget):
     assert 6 < budget / weights(plan(tokens=budget)) < 15
 
 
+@pytest.mark.parametrize(
+    "other", [{"model.family": "llama"}, {"model.tied": True}, {"model.layers": 1}]
+)
+def test_only_a_decoder_that_copies_gets_longer_rows(other):
+    gpt2 = plan(tokens=10**6, overrides={"model.family": "gpt2"}).config.context
+    assert (
+        plan(tokens=10**6, overrides=other).config.context
+        == gpt2
+        < plan(tokens=10**6).config.context
+    )
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(10**6, 2048), (2 * 10**6, 4096), (10**9, 32768)])
+def test_the_vocabulary_grows_with_the_budget(tokens, size):
+    recipe = read_recipe("causal", {"tokens": tokens}, {})
+    assert Planner(recipe, Backend(torch.device("cpu"), "fp32")).vocab_size(10**10) == size
+
+
 def test_minutes_buy_a_larger_model_on_a_faster_machine(monkeypatch):
     sizes = []
     for flops in (1e11, 1e12):

@@ -55,6 +55,11 @@ class ModelConfig(ABC):
         return self.layers
 
     @property
+    def copies(self) -> bool:
+        """Whether a new model begins with heads that copy."""
+        return False
+
+    @property
     def table_weights(self) -> int:
         return (2 - self.tied) * self.vocab_size * self.width
 

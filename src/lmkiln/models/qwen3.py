@@ -75,6 +75,10 @@ class Qwen3Config(CausalConfig):
         return 1 / self.rope_theta ** (torch.arange(0, size, 2, device=device) / size)
 
     @property
+    def copies(self) -> bool:
+        return self.qk_norm and self.layers > 1 and not self.tied
+
+    @property
     def hidden_weights(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         return self.layers * self.width * (attention + 3 * self.inner_width)
@@ -163,7 +167,7 @@ class Qwen3(CausalModel):
         nn.init.zeros_(self.head.weight)
         # Tied, a token's own logit starts at width · std, which must stay small.
         fill_normal(self.embedding.weight, 1 / config.width if config.tied else 1)
-        if config.qk_norm and config.layers > 1 and not config.tied:
+        if config.copies:
             first, second, *_ = (x.first_head() for x in self.modules() if isinstance(x, Attention))
             rates = config.rotary_rates()
             wire_copying(self.embedding.weight, first, second, rates, config.context)

@@ -1,6 +1,7 @@
 """Settles a model's configuration: the recipe's settings, then its config.json, then the rule."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lmkiln.errors import UserError
@@ -53,8 +54,14 @@ class Architecture:
 
     def config(self, tokens: float, corpus_tokens: float, vocab_size: int) -> ModelConfig:
         """The model for a run over `tokens`. It has at least `vocab_size` rows."""
+        sized = partial(self._config, tokens, corpus_tokens, vocab_size)
+        return sized(copies=True) if (plain := sized(copies=False)).copies else plain
+
+    def _config(
+        self, tokens: float, corpus_tokens: float, vocab_size: int, copies: bool
+    ) -> ModelConfig:
         layers, width = sizing.shape(tokens, corpus_tokens)
-        context = sizing.context(tokens, corpus_tokens, copies=self.family is Qwen3Config)
+        context = sizing.context(tokens, corpus_tokens, copies)
         if self.family is BertConfig:
             layers, width = sizing.encoder_shape(tokens, corpus_tokens)
             context = sizing.FUNCTION_CONTEXT

@@ -7,7 +7,6 @@ from typing import Any
 from lmkiln.errors import UserError
 from lmkiln.models.families import config_to_hf
 from lmkiln.models.family import Lengths, ModelConfig
-from lmkiln.models.qwen3 import Qwen3Config
 from lmkiln.models.t5 import T5Config
 from lmkiln.ops import compilation, hardware
 from lmkiln.pipeline import costs, rates, sizing
@@ -62,10 +61,12 @@ class Planner:
     def vocab_size(self, corpus_bytes: int) -> int:
         # A first pass finds the width, and a second allows for the output layer that it implies.
         text = TextExtent(corpus_bytes / sizing.BYTES_A_TOKEN + 1, corruption_of(self.recipe.task))
-        size = 512
+        count = 512
         for _ in range(2):
-            size = sizing.vocab_size(self._size(text, size, False).config.width, corpus_bytes)
-        return size
+            size = self._size(text, count, False)
+            halved = size.config.copies and size.tokens < sizing.SHORT_RUN
+            count = sizing.vocab_size(size.config.width, corpus_bytes, halved)
+        return count
 
     def least_work(self, vocabulary: Vocabulary) -> costs.Work:
         """That of the smallest model that the settings allow, whatever the corpus."""
@@ -180,7 +181,7 @@ class Planner:
         if isinstance(train, FunctionExtent):
             rows = min(given_rows or sizing.function_rows(tokens), train.rows(config.context))
         else:
-            doubled = isinstance(config, Qwen3Config) and vocab_size >= sizing.MANY_TOKENS
+            doubled = config.copies and vocab_size >= sizing.MANY_TOKENS
             rows = given_rows or sizing.batch_size(tokens, corpus, row_tokens, doubled)
         steps: float
         if budget.steps:

@@ -18,7 +18,8 @@ _TOKENS_A_WEIGHT = 10
 _USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model or batch.
 
 SPARSE_WORDS = 2**14  # From this many words on, an exact softmax would be most of a step.
-MANY_TOKENS = 1024  # From this vocabulary on, the default decoder does better with fewer steps.
+MANY_TOKENS = 1024  # From this vocabulary on, a decoder that copies does better with fewer steps.
+SHORT_RUN = 1.5e6  # Tokens. In fewer, such a decoder does better with half the vocabulary.
 FUNCTION_CONTEXT = 512
 ROPE_THETA = 1e6  # Most of a head then turns so slowly that it can match by content.
 BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
@@ -83,9 +84,9 @@ def table_type(vocab_size: int, width: int) -> Literal["fp32", "bf16"]:
     return "bf16" if vocab_size * width >= 2**28 else "fp32"
 
 
-def vocab_size(width: int, corpus_bytes: int) -> int:
+def vocab_size(width: int, corpus_bytes: int, halved: bool = False) -> int:
     """For BPE. A larger one would spend a small model's time on its output layer."""
-    return max(512, _power_of_two(min(32 * width, corpus_bytes / 200)))
+    return max(512, _power_of_two(min((16 if halved else 32) * width, corpus_bytes / 200)))
 
 
 def vocab_size_for_an_epoch(corpus_bytes: int) -> int:
