@@ -12,10 +12,14 @@ from lmkiln.ops.loss import IGNORED
     ("family", "precision", "tolerance"), [("qwen3", "fp32", 1e-4), ("gpt2", "bf16", 5e-2)]
 )
 def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
-    random_model, device, family, precision, tolerance
+    random_model, device, family, precision, tolerance, monkeypatch
 ):
     if obstacle := compilation.obstacle(device):
         pytest.skip(obstacle)
+    if precision == "bf16" and not hardware.has_bf16(device):
+        pytest.skip("This device has no bf16.")
+    # Otherwise PyTorch builds and loads a trial program for each set of vector instructions.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
     torch.compiler.reset()
     counters.clear()
     plain = random_model(family=family, layers=3).to(device)
@@ -43,6 +47,7 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["absent", "broken"])
 def test_without_a_compiler_a_run_says_so_once_and_goes_on(command, corpus, tmp_path, compiler):
     flags = ["--steps", 3, "--set", "train.compile=true", "--set", "train.device=cpu"]
+    flags += ["--vocab", "char", "--set", "model.family=gpt2", "--set", "model.width=16"]
     env = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     result = command("train", corpus, "--out", tmp_path / "run", *flags, env=env)
     assert result.stderr.count("Running uncompiled") == 1
