@@ -70,8 +70,8 @@ def tuned(loss: Callable[[float], float]) -> float:
 
 def peer(train: Path, held: Path, folder: Path) -> tuple[list[str], Curve]:
     """Its cells of the table, and its curve."""
-    if not (store := folder / "store").exists():
-        lmkiln.prepare(train, val=held, vocab_size=SHAPE.vocab_size, out=store)
+    store = folder / "store"
+    lmkiln.prepare(train, val=held, vocab_size=SHAPE.vocab_size, out=store)
     parts = open_store(store, saved_vocabulary(store)).parts
     files = {name: folder / f"{name}.npy" for name in parts}
     for name, part in parts.items():
