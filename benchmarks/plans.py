@@ -18,6 +18,8 @@ CASES = {
     "T5, spans": "{data}/chinese --recipe span --tokens 800000",
     "UniASM": "{data}/uniasm/train-86.tfrec --val {data}/uniasm/validate-10.tfrec --recipe uniasm "
     "--vocab {data}/uniasm/vocab.txt --epochs 6",
+    "Similarity": "{data}/uniasm/out-elfedit-gcc-o0 {data}/uniasm/out-elfedit-gcc-o1 "
+    "--recipe similarity --tokens 2000000",
     "T5, 30M words": "--steps 60 --set data.held_out=0.01",
 }
 

@@ -16,8 +16,10 @@ from lmkiln import settings
 from lmkiln.cli.app import app
 from lmkiln.compat import mingpt
 from lmkiln.pipeline.recipe import Recipe
+from lmkiln.train.checkpoints import seal
 
 RELEASED = Path(__file__).with_name("released")
+STATE = "qwen3/checkpoints/step-4/state.json"
 
 
 @pytest.fixture(params=sorted(RELEASED.glob("set-*")), ids=lambda path: path.name)
@@ -53,6 +55,8 @@ def test_a_stored_index_is_searched_and_grows(stored):
     ("path", "use"),
     [
         ("qwen3/config.toml", lambda x: lmkiln.pretrain(out="qwen3", **x["qwen3"]["flags"])),
+        (STATE, lambda x: lmkiln.pretrain(out="qwen3", **x["qwen3"]["flags"])),
+        (STATE, lambda _: lmkiln.load("qwen3/checkpoints/step-4")),
         ("qwen3/model/config.json", lambda _: lmkiln.load("qwen3")),
         ("qwen3/history.json", lambda _: lmkiln.report("qwen3")),
         ("store/store.json", lambda _: lmkiln.pretrain("store", out="new", steps=1)),
@@ -64,6 +68,9 @@ def test_a_later_format_is_refused(stored, path, use):
     later, changes = re.subn(r'((?:format|lmkiln_index)"? ?[:=] ?)1', r"\g<1>99", text)
     assert changes == 1
     Path(path).write_text(later, encoding="utf-8")
+    if (record := Path(path).with_name("checksums.json")).exists():
+        sums = json.loads(record.read_bytes()) | {Path(path).name: seal(Path(path))}
+        record.write_text(json.dumps(sums), encoding="utf-8")
     with pytest.raises(lmkiln.UserError, match="Upgrade lmkiln"):
         use(stored)
 

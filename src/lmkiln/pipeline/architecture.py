@@ -1,7 +1,6 @@
 """Settles a model's configuration: the recipe's settings, then its config.json, then the rule."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lmkiln.errors import UserError
@@ -54,14 +53,8 @@ class Architecture:
 
     def config(self, tokens: float, corpus_tokens: float, vocab_size: int) -> ModelConfig:
         """The model for a run over `tokens`. It has at least `vocab_size` rows."""
-        sized = partial(self._config, tokens, corpus_tokens, vocab_size)
-        return sized(copies=True) if (plain := sized(copies=False)).copies else plain
-
-    def _config(
-        self, tokens: float, corpus_tokens: float, vocab_size: int, copies: bool
-    ) -> ModelConfig:
         layers, width = sizing.shape(tokens, corpus_tokens)
-        context = sizing.context(tokens, corpus_tokens, copies)
+        context = sizing.context(tokens, corpus_tokens, copies=False)
         if self.family is BertConfig:
             layers, width = sizing.encoder_shape(tokens, corpus_tokens)
             context = sizing.FUNCTION_CONTEXT
@@ -81,7 +74,11 @@ class Architecture:
             fields.setdefault("feed_forward", sizing.gated_feed_forward(fields["width"]))
         if self.family is BertConfig:
             fields.setdefault("feed_forward", fields["width"])
-        return self.family(**fields)
+        config = self.family(**fields)
+        if isinstance(config, Qwen3Config) and config.copies and "context" not in self.fixed:
+            context = sizing.context(tokens, corpus_tokens, copies=True)
+            return replace(config, context=context, positions=max(context, config.positions))
+        return config
 
 
 def _t5_fields(
