@@ -1,7 +1,7 @@
 import pytest
 
-from lmkiln.train.display import OverfitWarning
-from lmkiln.train.progress import Progress
+from lmkiln.train.display import OverfitWarning, ProgressDisplay
+from lmkiln.train.progress import Progress, Timing
 
 
 @pytest.mark.parametrize(
@@ -10,14 +10,25 @@ from lmkiln.train.progress import Progress
         ([3, 2, 1, 0.5], [3, 2.5, 2.7, 3.0], 2, 1),
         ([3, 2, 1, 0.5], [3, 2.5, 2.7, 3.0], 0.9, 0),
         ([3, 2, 1, 0.5], [3, 2.5, 2.51, 2.4], 2, 0),
+        ([3, 2, 1, 0.5], [3, 2.5, 2.7, 2.4], 2, 0),
+        ([3, 2, 1, 0.5], [3, 2.5, 2.4, 2.7], 2, 1),
         ([3, 2, 4, 5], [3, 2.5, 4, 5], 2, 0),
     ],
-    ids=["overfits", "first epoch", "noise", "diverges"],
+    ids=["overfits", "first epoch", "noise", "recovers", "at the end", "diverges"],
 )
 def test_overfitting_is_told_from_noise_and_divergence(capsys, train, validation, epoch, warnings):
     callback = OverfitWarning()
     for step, (loss, held) in enumerate(zip(train, validation, strict=True)):
         best = min(validation[: step + 1])
         scores = {"metrics": {"loss": loss}, "validation": {"loss": held}, "best": {"loss": best}}
-        callback.after_step(Progress(step, epoch=epoch, best_step=validation.index(best), **scores))
+        place = {"done": step / 3, "epoch": epoch, "best_step": validation.index(best)}
+        callback.after_step(Progress(step, **place, **scores))
     assert capsys.readouterr().err.count("overfit") == warnings
+
+
+def test_the_speed_shown_is_that_of_several_steps(capsys):
+    display, tokens = ProgressDisplay(Timing(recent=[9.0, 0.5, 0.5])), 0
+    for step in range(1, 12):
+        tokens += 1900 if step % 2 else 100
+        display.after_step(Progress(step, step / 11, tokens=tokens, metrics={"loss": 1.0}))
+    assert " 2,000 tokens/s  0:00:00 left" in capsys.readouterr().err

@@ -31,7 +31,7 @@ class ProgressDisplay(Callback):
         self._live = console.is_interactive
         self._losses: deque[float] = deque(maxlen=20)
         self._due = 0.0
-        self._before = 0, 0.0  # Tokens and share done, a step ago.
+        self._places: deque[tuple[int, float]] = deque(maxlen=16)  # Tokens and share done.
 
     def start(self, progress: Progress) -> None:
         if self._live:
@@ -40,6 +40,7 @@ class ProgressDisplay(Callback):
     def after_step(self, progress: Progress) -> None:
         if math.isfinite(loss := progress.metrics["loss"]):
             self._losses.append(loss)
+        self._places.append((progress.tokens, progress.done))
         if time.monotonic() >= self._due or progress.done == 1:
             self._due = time.monotonic() + (_BAR_SECONDS if self._live else _LINE_SECONDS)
             status = self._status(progress)
@@ -49,7 +50,6 @@ class ProgressDisplay(Callback):
                 )
             else:
                 say(status)
-        self._before = progress.tokens, progress.done
         if progress.validation:
             scores = (
                 f"{name.replace('_', ' ')} {x:.4f}" for name, x in progress.validation.items()
@@ -64,22 +64,23 @@ class ProgressDisplay(Callback):
         loss = statistics.fmean(self._losses or [math.nan])
         status = f"{progress.done:4.0%}  epoch {progress.epoch:.2f}  step {progress.step:,}"
         status += f"  loss {loss:.3f}  lr {progress.lr:.2g}"
-        if pace := self._timing.pace:
-            tokens, done = self._before
-            left = timedelta(seconds=round(pace * (1 - progress.done) / (progress.done - done)))
-            rate = (progress.tokens - tokens) / pace
+        # Over several steps, since those of rows differ much in their tokens.
+        if seconds := (self._timing.pace or 0) * (len(self._places) - 1):
+            tokens, done = self._places[0]
+            left = timedelta(seconds=round(seconds * (1 - progress.done) / (progress.done - done)))
+            rate = (progress.tokens - tokens) / seconds
             share = f" ({rate / self._peak_tokens:.0%} of peak FLOP/s)" if self._peak_tokens else ""
             status += f"  {rate:,.0f} tokens/s{share}  {left} left"
         return status
 
 
 class OverfitWarning(Callback):
-    """Warns once, when validation loss has risen from its lowest while training loss has fallen."""
+    """Warns once, when validation loss stays above its lowest while training loss has fallen."""
 
     def __init__(self) -> None:
         self._losses: deque[float] = deque(maxlen=100)  # Since the last validation.
         self._loss_at_best = 0.0
-        self._warned = False
+        self._warned = self._has_risen = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"loss_at_best": self._loss_at_best, "warned": self._warned}
@@ -97,12 +98,12 @@ class OverfitWarning(Callback):
         now, best = progress.validation["loss"], progress.best["loss"]
         if progress.best_step == progress.step:
             self._loss_at_best = loss
-        elif progress.epoch <= 1:  # Nothing has been seen twice, so a rise is noise.
-            return
-        elif now > max(best * _OVERFIT_MARGIN, loss) and loss < self._loss_at_best:
+        rises = now > max(best * _OVERFIT_MARGIN, loss) and loss < self._loss_at_best
+        is_lasting, self._has_risen = self._has_risen or progress.done == 1, rises
+        if rises and is_lasting and progress.epoch > 1:  # Before that, nothing was seen twice.
             self._warned = True
             warn(
                 f"The model is starting to overfit: validation loss is {now:.3f}, up from "
                 f"{best:.3f} at step {progress.best_step:,}, while training loss falls. The best "
-                "weights are kept. More data, a shorter budget or more --dropout would help."
+                "weights are kept. More data, a shorter budget or more dropout would help."
             )
