@@ -17,9 +17,9 @@ OPENING = """\
 
 <!-- `make docs` writes this page from the code. -->
 
-Each layer overrides the one before: the built-in recipe, a TOML file given as `--recipe`, the
-flags, then `--set section.key=value`. In Python, that is `set={"section.key": value}`. A run's
-`config.toml` is itself a recipe, and repeats the run.
+Each layer overrides the one before: the built-in recipe of `task.name`, the recipe or TOML file
+given as `--recipe`, the flags, then `--set section.key=value`. In Python, that is
+`set={"section.key": value}`. A run's `config.toml` is itself a recipe, and repeats the run.
 
 The defaults are those of the recipe `causal`, whose budget is 10 minutes. Where a setting has none,
 and its meaning does not say otherwise, the [sizing rule](sizing.md) chooses it.

@@ -22,7 +22,7 @@ from hypothesis import settings
 import lmkiln
 from lmkiln.models.families import build_model
 from lmkiln.pipeline.architecture import Architecture
-from lmkiln.pipeline.recipe import ModelSettings
+from lmkiln.pipeline.recipe import ModelSettings, TaskSettings
 from lmkiln.train.loop import Loop
 from lmkiln.train.task import Task
 
@@ -194,7 +194,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(Loop, "_step", timed_step)
     monkeypatch.setattr(Task, "evaluate", timed_evaluation)
     monkeypatch.setattr("lmkiln.ops.hardware.measure_flops", lambda *_: 1e10)
-    for name in ("pretrain", "beginning", "fitting"):
+    for name in ("pretrain", "training", "fitting"):
         monkeypatch.setattr(f"lmkiln.pipeline.{name}.time", clock)
     for name in ("loop", "progress", "saving"):
         monkeypatch.setattr(f"lmkiln.train.{name}.time", clock)
@@ -207,7 +207,9 @@ def random_model():
 
     def make(vocab_size=50, **settings):
         defaults = {"layers": 2, "width": 32, "heads": 4, "context": 16, "dropout": 0.0}
-        architecture = Architecture.from_settings(ModelSettings(**defaults | settings))
+        family = settings.get("config", {}).get("model_type", settings.get("family"))
+        task = TaskSettings({"t5": "seq2seq", "bert": "similarity"}.get(family, "causal"))
+        architecture = Architecture.from_settings(ModelSettings(**defaults | settings), task)
         if "config" not in settings:  # The rule's pairs would hardly turn in so short a context.
             architecture.fixed.pop("rope_theta", None)
         model = build_model(architecture.config(1e5, 1e5, vocab_size))

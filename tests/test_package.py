@@ -1,7 +1,12 @@
+import ast
+import re
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
+
+import lmkiln
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(command, tmp_path):
@@ -18,3 +23,22 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(command, tmp_path):
     assert (tmp_path / "site/lmkiln/pipeline/__pycache__").exists()  # So the wheel's code ran.
     assert result.stdout.startswith("def read(self")
     assert (tmp_path / "runs/demo-2/model/model.safetensors").exists()
+
+
+def test_all_that_the_source_imports_is_a_dependency():
+    """The tests' own environment has far more, so no other test would miss one."""
+
+    def plain(name):
+        return re.sub(r"[-_.]", "-", re.match(r"[\w.-]+", name)[0].lower())
+
+    required = {plain(line) for line in metadata.requires("lmkiln") if "extra ==" not in line}
+    imported, providers = set(), metadata.packages_distributions()
+    for path in Path(lmkiln.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if hasattr(node, "module") else [x.name for x in node.names]
+                imported |= {name.partition(".")[0] for name in names}
+    # compression comes with Python 3.14, and elftools is imported behind a check for its extra.
+    imported -= {"lmkiln", "compression", "elftools", *sys.stdlib_module_names}
+    assert {name for name in imported if not required & set(map(plain, providers[name]))} == set()
+    assert lmkiln.__version__ == metadata.version("lmkiln")

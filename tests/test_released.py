@@ -18,6 +18,7 @@ from lmkiln.compat import mingpt
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.train.checkpoints import seal
 
+PACKAGE = Path(lmkiln.__file__).parent
 RELEASED = Path(__file__).with_name("released")
 STATE = "qwen3/checkpoints/step-4/state.json"
 
@@ -101,6 +102,11 @@ def offered():
     for name, arguments in commands():
         yield f"lmkiln {name}", [word for argument in arguments for word in argument.names]
     yield "--set", settings.keys(Recipe)
+    yield "--recipe", sorted(path.stem for path in (PACKAGE / "pipeline/recipes").glob("*.toml"))
+    yield (
+        "attributes of mingpt.TrainerConfig",
+        [x for x in vars(mingpt.TrainerConfig) if x[0] != "_"],
+    )
     things = {name: getattr(lmkiln, name) for name in lmkiln.__all__}
     things |= {f"compat.mingpt.{x}": getattr(mingpt, x) for x in ("Trainer", "TrainerConfig")}
     for name, thing in things.items():

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from lmkiln.pipeline.trainer import Trainer
     from lmkiln.pipeline.trainer_config import TrainConfig
     from lmkiln.train.progress import Callback, Progress
+
+    __version__: str
 else:
     # Imported on first use, so that the command line starts without torch.
     _MODULES = {
@@ -58,6 +60,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("lmkiln")
         if name not in _MODULES:
             raise AttributeError(f"module 'lmkiln' has no attribute {name!r}")
         return getattr(importlib.import_module(f"lmkiln.{_MODULES[name]}"), name)

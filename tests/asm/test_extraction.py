@@ -192,7 +192,7 @@ def test_a_file_without_functions_says_why(gcc, tmp_path):
 
 def test_a_missing_extra_gives_its_install_command(gcc, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "elftools.elf.elffile", None)
-    with pytest.raises(lmkiln.UserError, match="pip install capstone pyelftools"):
+    with pytest.raises(lmkiln.UserError, match='pip install "capstone<6" pyelftools'):
         texts(gcc(tmp_path / "a.o", {"a.c": PROGRAM}, "-c"), skip_bad=True)
 
 

@@ -7,12 +7,12 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 import lmkiln
 from lmkiln.models.families import build_model, config_to_hf
 from lmkiln.pipeline.architecture import Architecture
-from lmkiln.pipeline.recipe import ModelSettings
+from lmkiln.pipeline.recipe import ModelSettings, TaskSettings
 
 
 def fresh(**sizes):
-    config = Architecture.from_settings(ModelSettings(**sizes)).config(1e6, 1e6, vocab_size=500)
-    model = build_model(config)
+    architecture = Architecture.from_settings(ModelSettings(**sizes), TaskSettings())
+    model = build_model(architecture.config(1e6, 1e6, vocab_size=500))
     model.initialise()
     return model
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -41,6 +42,13 @@ def test_the_command_prints_the_parts_and_json_alone(command, corpus, tmp_path):
     assert plan["peak_memory_bytes"] == sum(plan["memory_bytes"].values())
     assert re.search("weights .* gradients .* optimizer .* activations .* loss", result.stderr)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_plan_does_not_charge_its_tokenizing_to_the_minutes(corpus, monkeypatch):
+    monkeypatch.setattr("lmkiln.ops.hardware.measure_flops", lambda *_: 1e10)
+    steps = lmkiln.plan(corpus, minutes=1)["steps"]
+    monkeypatch.setattr("time.monotonic", partial(next, itertools.count(step=20)))
+    assert lmkiln.plan(corpus, minutes=1)["steps"] == steps
 
 
 def test_a_model_that_cannot_fit_is_refused_untokenized_with_one_that_would(

@@ -67,6 +67,15 @@ def test_a_vector_is_that_of_transformers_whatever_its_batch(run, builds):
         torch.testing.assert_close(torch.tensor(function["embedding"]), wanted, atol=1e-5, rtol=0)
 
 
+def test_bf16_gives_nearly_the_vectors_of_fp32(run, builds, tmp_path):
+    exact, rough = (lmkiln.load(run, precision=name) for name in ("fp32", "bf16"))
+    a, b = (np.array([x["embedding"] for x in m.embed(builds / "clay/O1")]) for m in (exact, rough))
+    assert 0 < abs(a - b).max() < 0.05
+    rough.index(builds / "clay/O1", tmp_path / "index")
+    for found in exact.search(builds / "clay/O1", tmp_path / "index", top_k=1):
+        assert found["top"][0]["score"] == pytest.approx(1, abs=1e-3)
+
+
 def test_projects_are_split_whole_and_copies_are_left_out(builds, tmp_path):
     def groups(data, name, **options):
         lmkiln.prepare(data, recipe="similarity", out=tmp_path / name, **options)

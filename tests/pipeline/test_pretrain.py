@@ -196,3 +196,34 @@ def test_table_decay_shrinks_a_row_that_no_step_reads(corpus, tmp_path):
         table = load_file(run.path / "model/model.safetensors")["model.embed_tokens.weight"]
         rows.append(table[1])  # Padding.
     torch.testing.assert_close(rows[1], 0.9**3 * rows[0])
+
+
+def test_a_stream_is_the_text_in_pieces(trained):
+    model, options = lmkiln.load(trained), {"max_tokens": 5, "temperature": 0}
+    pieces = list(stream := model.stream("The potter", **options))
+    assert (pieces[0], stream.tokens) == ("The potter", 5)
+    assert "".join(pieces) == model.generate("The potter", **options)
+    with pytest.raises(TypeError, match="max_tokens"):
+        model.stream(max_token=5)
+
+
+def test_bf16_writes_and_scores_nearly_as_fp32_does(trained, corpus):
+    exact, rough = (lmkiln.load(trained, precision=name) for name in ("fp32", "bf16"))
+    texts = [x.generate("The old miller carr", max_tokens=3, temperature=0) for x in (exact, rough)]
+    assert texts[0] == texts[1]
+    assert 0 < abs(rough.evaluate(corpus)["loss"] - exact.evaluate(corpus)["loss"]) < 0.01
+
+
+def test_a_setting_without_effect_is_warned_of(corpus, capsys):
+    lmkiln.plan(corpus, minutes=1, set={"task.noise": 0.3, "model.decoder_layers": 2})
+    said = " ".join(capsys.readouterr().err.split())
+    assert "task.noise has no effect on the task causal" in said
+    assert "model.decoder_layers has no effect on a qwen3" in said
+
+
+def test_another_vocabulary_than_the_models_own_is_warned_of(trained_once, capsys):
+    run, other = trained_once("qwen3", "bpe"), trained_once("gpt2", "char")
+    lmkiln.load(run, vocab=run.path / "model")
+    assert "own vocabulary" not in capsys.readouterr().err
+    lmkiln.load(run, vocab=other.path / "model")
+    assert "own vocabulary" in capsys.readouterr().err

@@ -15,6 +15,15 @@ def test_set_beats_flags_which_beat_the_file_which_beats_the_default(tmp_path):
     assert read_recipe(path, {"steps": 5}, {}).budget == Budget(steps=5)
 
 
+def test_a_file_builds_on_the_recipe_of_its_task(tmp_path):
+    (tmp_path / "mine.toml").write_text('[task]\nname = "similarity"\n')
+    wanted = read_recipe("similarity", {}, {})
+    assert read_recipe(tmp_path / "mine.toml", {}, {}) == wanted
+    assert read_recipe("causal", {}, {"task.name": "similarity"}).tables == wanted.tables
+    original = read_recipe("uniasm", {}, {})
+    assert (original.task.neighbours, original.task.thinning, original.tables.traits) == (1, 0, 0)
+
+
 @pytest.mark.parametrize(
     ("text", "value"),
     [("a.b=3", 3), ("a.b = 1e-3", 0.001), ("a.b=x=y", "x=y"), ("a.b=[0.9, 0.5]", [0.9, 0.5])],

@@ -121,6 +121,10 @@ def test_a_checkpoint_of_the_original_opens_with_its_word_files(data, tmp_path, 
     (tmp_path / "more").write_text("new\nnewer\nnewest")
     options = {"recipe": "t5-words", "steps": 1, "lr": 1e-12, "vocab": files}
     again = lmkiln.pretrain(data, out=tmp_path / "run", from_=tmp_path / "old", **options)
+    card = lmkiln.export(tmp_path / "old", out=tmp_path / "ids") / "README.md"
+    assert "tokens (numbers)" in card.read_text()
+    card = lmkiln.export(card.parent, out=tmp_path / "words", vocab=files) / "README.md"
+    assert "tokens (words)" in card.read_text()
     for model in (lmkiln.load(tmp_path / "old", vocab=files), lmkiln.load(again)):
         (row,) = model.predict(tmp_path / "a.txt", top_k=20)
         found = {entry["word"]: entry["score"] for entry in row["top"]}
@@ -246,3 +250,32 @@ def test_a_list_that_does_not_suit_the_rows_is_refused_and_a_changed_one_is_told
         words.write_text("".join(f"{n:03}\n" for n in range(count)))
         lmkiln.pretrain(data, vocab=words, steps=steps, **options)
         assert ("--vocab has changed" in capsys.readouterr().err) == (steps == 2)
+
+
+def test_inspect_shows_a_row_as_its_input_and_output(tmp_path, command):
+    (path := tmp_path / "a.csv").write_text("input,output\nx#y#z,w\nx,y\nx#new,\n")
+    (tmp_path / "words.txt").write_text("w\nx\ny\nz\n")
+    found = lmkiln.inspect(path, recipe="seq2seq", vocab=tmp_path / "words.txt")
+    assert (found["documents"], found["tokens"], found["unknown_rate"]) == (3, 8, 1 / 8)
+    shown = command("inspect", path, "--recipe", "seq2seq").stdout
+    assert 'field "input", field "output"' in shown
+    assert "x#y#z → w" in shown
+
+
+def test_what_would_have_no_effect_is_refused(run, data):
+    with pytest.raises(lmkiln.UserError, match="--beams and --max-tokens do not apply"):
+        lmkiln.load(run).predict(data, top_k=3, beams=2)
+    with pytest.raises(lmkiln.UserError, match=r"model\.layers: has no effect on eval"):
+        lmkiln.load(run).evaluate(data, set={"model.layers": 2})
+    with pytest.raises(lmkiln.UserError, match=r"train\.seed: has no effect on inspect"):
+        lmkiln.inspect(data, set={"train.seed": 2})
+
+
+def test_bf16_predicts_and_scores_nearly_as_fp32_does(run, tmp_path):
+    write_rows(path := tmp_path / "a.jsonl", 20, seed=2)
+    exact, rough = (lmkiln.load(run, precision=name) for name in ("fp32", "bf16"))
+    assert list(rough.predict(path, beams=2)) == list(exact.predict(path, beams=2))
+    for wanted, found in zip(*(x.predict(path, top_k=1) for x in (exact, rough)), strict=True):
+        assert not torch.is_autocast_enabled("cpu")
+        assert found["top"][0]["score"] == pytest.approx(wanted["top"][0]["score"], abs=0.03)
+    assert 0 < abs(rough.evaluate(path)["loss"] - exact.evaluate(path)["loss"]) < 0.01

@@ -207,6 +207,15 @@ def test_the_last_few_the_best_each_epochs_and_the_last_stable_are_kept(tmp_path
     assert kept == {f"step-{step}" for step in (3, 4, 5, 10, 11, 12)}
 
 
+def test_a_checkpoint_of_each_epoch_comes_with_a_validation(tmp_path, column):
+    fit(tmp_path, held=DATA, steps=15, set={"checkpoint.every_epoch": True, "train.validations": 1})
+    assert len(column(tmp_path, "val_loss")) == 3
+
+
+def test_a_slow_disk_is_foreseen_to_be_saved_to_less_often():
+    assert [saving.saves_by_clock(100, write) for write in (0, 2, 40)] == [4, 3, 2]
+
+
 def test_with_no_interval_it_saves_by_the_clock(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(

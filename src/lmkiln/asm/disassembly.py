@@ -45,7 +45,7 @@ def instructions(code: memoryview, address: int) -> list[str] | None:
 
 @functools.cache
 def _disassembler() -> Any:
-    capstone = import_extra("capstone", "Reading binaries", "capstone pyelftools")
+    capstone = import_extra("capstone", "Reading binaries", '"capstone<6" pyelftools')
     engine = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
     engine.imm_unsigned = True
     return engine

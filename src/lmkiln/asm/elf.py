@@ -53,7 +53,7 @@ class _Region(NamedTuple):
 
 def function_code(content: bytes, place: str) -> tuple[list[Code], str | None]:
     """In the order of their addresses, and why that is not all, if it is not."""
-    module = import_extra("elftools.elf.elffile", "Reading binaries", "capstone pyelftools")
+    module = import_extra("elftools.elf.elffile", "Reading binaries", '"capstone<6" pyelftools')
     try:
         file = module.ELFFile(io.BytesIO(content))
         if content[18:20] != _X86_64.to_bytes(2, "little") or file.elfclass != 64:

@@ -50,13 +50,12 @@ def embed(
     files: _Files,
     /,
     *,
-    vocab: flags.OtherVocab = None,
+    loading: flags.Loading = flags.LOADING,
     reading: _Reading = _READING,
-    device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
     """Print a line for each function, with its vector."""
-    found = lmkiln.load(model, vocab=vocab, device=device).embed(files, **vars(reading))
+    found = loading.load(model).embed(files, **vars(reading))
     _print(found, json, lambda x: [[*_place(x), " ".join(f"{y:.6g}" for y in x["embedding"])]])
 
 
@@ -68,9 +67,8 @@ def compare(
     *,
     name: _Name = None,
     other_name: str | None = None,
-    vocab: flags.OtherVocab = None,
+    loading: flags.Loading = flags.LOADING,
     reading: _Reading = _READING,
-    device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
     """Print the nearest function of SECOND for each function of FIRST, with their cosine.
@@ -84,7 +82,7 @@ def compare(
     other_name
         The function of SECOND. By default that of --name.
     """
-    loaded = lmkiln.load(model, vocab=vocab, device=device)
+    loaded = loading.load(model)
     found = loaded.compare(first, second, name=name, other_name=other_name, **vars(reading))
     _print(found, json, lambda x: [[f"{x['score']:.6f}", *_place(x), *_place(x["match"])]])
 
@@ -95,9 +93,8 @@ def index(
     /,
     *,
     index: Annotated[Path, Parameter(alias="--out")],
-    vocab: flags.OtherVocab = None,
+    loading: flags.Loading = flags.LOADING,
     reading: _Reading = _READING,
-    device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
     """Add functions to an index. A file that is there already is read again only if it changed.
@@ -107,7 +104,7 @@ def index(
     index
         The index's folder. It is made if need be.
     """
-    result = lmkiln.load(model, vocab=vocab, device=device).index(files, index, **vars(reading))
+    result = loading.load(model).index(files, index, **vars(reading))
     if json:
         flags.print_json(result)
 
@@ -120,9 +117,8 @@ def search(
     index: Path,
     name: _Name = None,
     top_k: int = 5,
-    vocab: flags.OtherVocab = None,
+    loading: flags.Loading = flags.LOADING,
     reading: _Reading = _READING,
-    device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
     """Print the nearest functions of an index for each function of FILES.
@@ -134,7 +130,7 @@ def search(
     top_k
         How many to give for each.
     """
-    loaded = lmkiln.load(model, vocab=vocab, device=device)
+    loaded = loading.load(model)
     found = loaded.search(files, index, name=name, top_k=top_k, **vars(reading))
     _print(
         found,

@@ -39,7 +39,8 @@ def inspect(
     data: flags.Data,
     /,
     *,
-    vocab: str | None = None,
+    recipe: str = "causal",
+    vocab: list[str] | None = None,
     vocab_size: int | None = None,
     separator: str | None = None,
     reading: flags.Reading = flags.READING,
@@ -50,6 +51,8 @@ def inspect(
 
     Parameters
     ----------
+    recipe
+        A built-in recipe, or a TOML file, for how it reads. With seq2seq, a document is a row.
     vocab
         A vocabulary, as for train, to count tokens with. By default they are not counted.
     vocab_size
@@ -59,6 +62,7 @@ def inspect(
     """
     found = lmkiln.inspect(
         data,
+        recipe=recipe,
         vocab=vocab,
         vocab_size=vocab_size,
         separator=separator,
@@ -69,8 +73,9 @@ def inspect(
         flags.print_json(found)
         return
     for file in found["files"]:
-        field = file["text_field"] and f'field "{file["text_field"]}"'
-        facts = file["format"] or "not data", file["compression"], file["encoding"], field
+        names = (file.get(f"{side}_field") for side in ("text", "input", "output"))
+        fields = [f'field "{name}"' for name in names if name]
+        facts = file["format"] or "not data", file["compression"], file["encoding"], *fields
         show([file["path"], "\n  ", ", ".join(filter(None, facts)), ": ", _counts(file)])
         show(["  | ", file["preview"].replace("\n", "⏎")])
     show([f"{len(found['files']):,} file(s): {_counts(found)}"])

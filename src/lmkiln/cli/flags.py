@@ -8,15 +8,15 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+import lmkiln
 from lmkiln.terminal import show
 
 Json = Annotated[bool, Parameter(help="Print the result as JSON, alone on standard output.")]
-Device = Annotated[str, Parameter(help="auto, cpu, cuda or mps.")]
 Data = Annotated[list[str], Parameter(help="Files, folders and globs.")]
 Model = Annotated[str, Parameter(help="A run folder, a model folder, a checkpoint or a Hub name.")]
 OtherVocab = Annotated[
     list[str] | None,
-    Parameter(help="A vocabulary, or each file of words in turn. By default the model's own."),
+    Parameter(help="A vocabulary for a model that has none. May be repeated. By default its own."),
 ]
 Beams = Annotated[int, Parameter(help="For rows: the width of the search. 1 is greedy.")]
 MostTokens = Annotated[
@@ -106,7 +106,28 @@ class Preparing:
         return {name: value for name, value in vars(self).items() if value is not False}
 
 
-READING, PREPARING = Reading(), Preparing()
+@Parameter(name="*", group="Loading")
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """How a model is opened.
+
+    Parameters
+    ----------
+    device
+        auto, cpu, cuda or mps.
+    precision
+        Of the model's matmuls: fp32, bf16, fp16, or auto for the device's quickest.
+    """
+
+    vocab: OtherVocab = None
+    device: str = "auto"
+    precision: str = "fp32"
+
+    def load(self, model: str) -> "lmkiln.LanguageModel":
+        return lmkiln.load(model, **vars(self))
+
+
+READING, PREPARING, LOADING = Reading(), Preparing(), Loading()
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:

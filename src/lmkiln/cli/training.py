@@ -54,10 +54,10 @@ class _Training:
     batch_size
         Rows a step. By default it suits the budget.
     lr
-        The peak learning rate. By default 0.02 to 0.04 for Muon, and 0.4 / width for AdamW;
-        with --from, a tenth of that.
+        The peak learning rate. By default 0.02 to 0.04 for Muon (0.004 for similarity), and
+        0.4 / width for AdamW; with --from, a tenth of that.
     dropout
-        By default that of --model-config, or else 0; for T5, what suits the epochs.
+        By default that of --model-config or --from, or else 0; for T5, what suits the epochs.
     seed
         Decides the first weights and the order of examples. By default 0.
     precision

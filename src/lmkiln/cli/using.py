@@ -22,8 +22,7 @@ def generate(
     top_p: float = Sampling.top_p,
     repetition_penalty: float = Sampling.repetition_penalty,
     seed: int | None = None,
-    vocab: flags.OtherVocab = None,
-    device: flags.Device = "auto",
+    loading: flags.Loading = flags.LOADING,
     json: flags.Json = False,
 ) -> None:
     """Continue a text, up to the end of a document. A T5 gives its greedy output for the prompt.
@@ -45,8 +44,15 @@ def generate(
     seed
         Makes the text repeatable. By default each call differs.
     """
-    sampling = Sampling(max_tokens, temperature, top_k, top_p, repetition_penalty, seed)
-    generation = lmkiln.load(model, vocab=vocab, device=device)._stream(prompt, sampling)
+    generation = loading.load(model).stream(
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
     if json:
         flags.print_json({"text": "".join(generation), "tokens": generation.tokens})
     else:
@@ -63,9 +69,8 @@ def predict(
     top_k: int | None = None,
     exclude_input: flags.ExcludeInput = False,
     key_field: str | None = None,
-    vocab: flags.OtherVocab = None,
+    loading: flags.Loading = flags.LOADING,
     reading: flags.Reading = flags.READING,
-    device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
     """Print a line for each row: the output for its input, or the likeliest words.
@@ -78,7 +83,7 @@ def predict(
     key_field
         A field to copy from each row to its result. By default none.
     """
-    results = lmkiln.load(model, vocab=vocab, device=device).predict(
+    results = loading.load(model).predict(
         data,
         beams=beams,
         max_tokens=max_tokens,
@@ -109,10 +114,9 @@ def evaluate(
     max_tokens: flags.MostTokens = None,
     exclude_input: flags.ExcludeInput = False,
     pool_size: int | None = None,
-    vocab: flags.OtherVocab = None,
+    loading: flags.Loading = flags.LOADING,
     reading: flags.Reading = flags.READING,
     set: flags.Set = None,
-    device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
     """Score text by loss and bits per byte; or rows by exact match, BLEU, hit@10 and NDCG@10.
@@ -125,7 +129,7 @@ def evaluate(
     pool_size
         For builds: search in random pools of this many functions. By default in all.
     """
-    loaded = lmkiln.load(model, vocab=vocab, device=device)
+    loaded = loading.load(model)
     search: dict[str, Any] = {
         "beams": beams,
         "max_tokens": max_tokens,

@@ -25,19 +25,16 @@ class BertConfig(ModelConfig):
     model_type: ClassVar[str] = "bert"
     architecture: ClassVar[str] = "BertForPreTraining"
     hf_names: ClassVar[Mapping[str, str]] = {
-        "vocab_size": "vocab_size",
+        **ModelConfig.hf_names,
         "positions": "max_position_embeddings",
-        "context": "training_context",
         "layers": "num_hidden_layers",
         "width": "hidden_size",
         "heads": "num_attention_heads",
         "feed_forward": "intermediate_size",
-        "tied": "tie_word_embeddings",
         "norm_eps": "layer_norm_eps",
         "attention_dropout": "attention_probs_dropout_prob",
         "hidden_dropout": "hidden_dropout_prob",
         "init": "initialisation",
-        "table_type": "token_table_type",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "hidden_act": "gelu",

@@ -26,7 +26,12 @@ class ModelConfig(ABC):
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
-    hf_names: ClassVar[Mapping[str, str]]  # The key in config.json for each field.
+    hf_names: ClassVar[Mapping[str, str]] = {  # The key in config.json for each field.
+        "vocab_size": "vocab_size",
+        "context": "training_context",
+        "tied": "tie_word_embeddings",
+        "table_type": "token_table_type",
+    }
     hf_constants: ClassVar[Mapping[str, Any]]  # Keys for which only this value is implemented.
     dropouts: ClassVar[tuple[str, ...]]  # The fields that --dropout sets.
     learned_positions: ClassVar[bool] = False
@@ -53,6 +58,10 @@ class ModelConfig(ABC):
     @property
     def depth(self) -> int:
         return self.layers
+
+    @property
+    def most_dropout(self) -> float:
+        return float(max(getattr(self, name) for name in self.dropouts))
 
     @property
     def copies(self) -> bool:

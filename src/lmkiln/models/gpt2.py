@@ -23,14 +23,12 @@ class GPT2Config(CausalConfig):
     model_type: ClassVar[str] = "gpt2"
     architecture: ClassVar[str] = "GPT2LMHeadModel"
     hf_names: ClassVar[Mapping[str, str]] = {
-        "vocab_size": "vocab_size",
+        **CausalConfig.hf_names,
         "positions": "n_positions",
-        "context": "training_context",
         "layers": "n_layer",
         "width": "n_embd",
         "heads": "n_head",
         "feed_forward": "n_inner",
-        "tied": "tie_word_embeddings",
         "norm_eps": "layer_norm_epsilon",
         "activation": "activation_function",
         "init_std": "initializer_range",
@@ -39,7 +37,6 @@ class GPT2Config(CausalConfig):
         "embedding_dropout": "embd_pdrop",
         "init": "initialisation",
         "isolate_documents": "isolate_documents",
-        "table_type": "token_table_type",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "scale_attn_weights": True,

@@ -26,16 +26,14 @@ class Qwen3Config(CausalConfig):
     model_type: ClassVar[str] = "qwen3"
     architecture: ClassVar[str] = "Qwen3ForCausalLM"
     hf_names: ClassVar[Mapping[str, str]] = {
-        "vocab_size": "vocab_size",
+        **CausalConfig.hf_names,
         "positions": "max_position_embeddings",
-        "context": "training_context",
         "layers": "num_hidden_layers",
         "width": "hidden_size",
         "heads": "num_attention_heads",
         "kv_heads": "num_key_value_heads",
         "head_size": "head_dim",
         "feed_forward": "intermediate_size",
-        "tied": "tie_word_embeddings",
         "norm_eps": "rms_norm_eps",
         "rope_theta": "rope_theta",
         "attention_dropout": "attention_dropout",
@@ -43,7 +41,6 @@ class Qwen3Config(CausalConfig):
         "residual_dropout": "residual_dropout",
         "embedding_dropout": "embedding_dropout",
         "isolate_documents": "isolate_documents",
-        "table_type": "token_table_type",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "hidden_act": "silu",

@@ -25,8 +25,7 @@ class T5Config(ModelConfig):
     model_type: ClassVar[str] = "t5"
     architecture: ClassVar[str] = "T5ForConditionalGeneration"
     hf_names: ClassVar[Mapping[str, str]] = {
-        "vocab_size": "vocab_size",
-        "context": "training_context",
+        **ModelConfig.hf_names,
         "layers": "num_layers",
         "decoder_layers": "num_decoder_layers",
         "width": "d_model",
@@ -36,12 +35,10 @@ class T5Config(ModelConfig):
         "activation": "feed_forward_proj",
         "buckets": "relative_attention_num_buckets",
         "farthest": "relative_attention_max_distance",
-        "tied": "tie_word_embeddings",
         "scaled": "scale_decoder_outputs",
         "norm_eps": "layer_norm_epsilon",
         "dropout": "dropout_rate",
         "start_id": "decoder_start_token_id",
-        "table_type": "token_table_type",
         "objective": "training_objective",
         "truncation": "training_truncation",
         "longest_output": "training_longest_output",

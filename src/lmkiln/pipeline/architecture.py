@@ -24,12 +24,10 @@ class Architecture:
     fixed: dict[str, Any]
 
     @classmethod
-    def from_settings(
-        cls, model: ModelSettings, task: TaskSettings | None = None
-    ) -> "Architecture":
+    def from_settings(cls, model: ModelSettings, task: TaskSettings) -> "Architecture":
         fixed: dict[str, Any]
         if model.config is None:
-            family = FAMILIES[model.family or _USUAL_FAMILIES[task.name if task else "causal"]]
+            family = FAMILIES[model.family or _USUAL_FAMILIES[task.name]]
             fixed = {} if family is T5Config else dict.fromkeys(family.dropouts, 0.0)
             if family is Qwen3Config:
                 fixed["rope_theta"] = sizing.ROPE_THETA
@@ -38,14 +36,14 @@ class Architecture:
             if model.family not in (None, family.model_type):
                 raise UserError(f"model.family is {model.family}, but --model-config is not.")
         tasks = [name for name, usual in _USUAL_FAMILIES.items() if usual == family.model_type]
-        if task and task.name not in (tasks := tasks or ["causal"]):
+        if task.name not in (tasks := tasks or ["causal"]):
             recipes = " or ".join(tasks)
             raise UserError(f"The model is a {family.model_type}, so it needs --recipe {recipes}.")
         if model.dropout is not None:
             fixed |= dict.fromkeys(family.dropouts, model.dropout)
         given = {key: value for key, value in encode(model).items() if key in family.hf_names}
         if family is T5Config:
-            fixed |= _t5_fields(fixed, given, model, task or TaskSettings("seq2seq"))
+            fixed |= _t5_fields(fixed, given, model, task)
         fixed |= given
         if "positions" in fixed and fixed["positions"] <= LONGEST_IMPLIED_CONTEXT:
             fixed.setdefault("context", fixed["positions"])

@@ -1,19 +1,23 @@
 """All that is decided before a new run's first step: its vocabulary, its tokens and its plan."""
 
 import math
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
+from lmkiln.asm.traits import traits
 from lmkiln.models.families import build_model, config_from_hf, config_to_hf
 from lmkiln.models.family import ModelConfig, TokenModel
+from lmkiln.ops.mixing import Mixing
+from lmkiln.ops.softmax import Sampler
 from lmkiln.pipeline.choosing import Wanted
 from lmkiln.pipeline.costs import Work
 from lmkiln.pipeline.data import Source
 from lmkiln.pipeline.extents import Extent, epoch_steps, extent_of
 from lmkiln.pipeline.footprint import Footprint
-from lmkiln.pipeline.objectives import mixing_for, sampler_for
 from lmkiln.pipeline.origin import Origin, find_model
 from lmkiln.pipeline.planner import Planner
 from lmkiln.pipeline.recipe import Recipe, with_settings
@@ -22,6 +26,7 @@ from lmkiln.store.tokens import TokenStore
 from lmkiln.train.backend import Backend
 from lmkiln.train.saving import saves_by_clock
 from lmkiln.train.sparse import make_sparse
+from lmkiln.vocab.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -72,11 +77,11 @@ class Beginning:
         by_epoch = count and self.plan.recipe.checkpoint.every_epoch
         return min(self.plan.steps, math.ceil(self.epochs) if by_epoch else count)
 
-    def saves(self, seconds: float) -> int:
-        """In a run of so long, if each validation is the best so far."""
+    def saves(self, seconds: float, write_seconds: float = 0.0) -> int:
+        """In so many seconds of steps, if each validation is the best so far."""
         recipe, steps = self.plan.recipe, self.plan.steps
         every, by_epoch = recipe.checkpoint.every, recipe.checkpoint.every_epoch * int(self.epochs)
-        regular = steps // every if every else saves_by_clock(seconds)
+        regular = steps // every if every else saves_by_clock(seconds, write_seconds)
         count = max(1, self.validations, regular, by_epoch) + (recipe.schedule.name == "wsd")
         return min(steps, count)
 
@@ -90,9 +95,12 @@ class Beginning:
 
 
 def decide(
-    recipe: Recipe, data: Source, backend: Backend, started: float, checks: bool = True
+    recipe: Recipe, data: Source, backend: Backend, spent: Callable[[], float], checks: bool = True
 ) -> Beginning:
-    """With `checks`, a model that is plainly too large is refused before any tokenizing."""
+    """With `checks`, a model that is plainly too large is refused before any tokenizing.
+
+    `spent` tells how many seconds of --minutes have gone.
+    """
     origin = find_model(recipe.model.start, recipe.model.config) if recipe.model.start else None
     if origin and recipe.model.config is None:
         recipe = with_settings(recipe, {"model.config": config_to_hf(origin.config)})
@@ -104,7 +112,7 @@ def decide(
     if checks:
         Footprint(planner.least_work(vocabulary), recipe, recipe.model).check_memory()
     store = data.store(vocabulary)
-    plan = planner.plan(store, spent=time.monotonic() - started)
+    plan = planner.plan(store, spent())
     if origin:
         origin.check_fits(_config(plan))
     return Beginning(plan, store, backend, recipe, origin)
@@ -114,11 +122,25 @@ def model_for(plan: Plan, store: TokenStore) -> TokenModel:
     """Its weights are yet to be drawn or loaded."""
     model, tables = build_model(_config(plan)), plan.recipe.tables
     if tables.sparse and tables.samples:
-        make_sparse(model, sampler_for(store, model.config.vocab_size, tables.samples))
+        make_sparse(model, _sampler(store, model.config.vocab_size, tables.samples))
     if tables.traits:
-        model.embedding.mixing = mixing_for(store.vocabulary, model.config.vocab_size)
+        model.embedding.mixing = _mixing(store.vocabulary, model.config.vocab_size)
     return model
 
 
 def _config(plan: Plan) -> ModelConfig:
     return config_from_hf(plan.recipe.model.config or {}, "config.toml")
+
+
+def _sampler(store: TokenStore, rows: int, samples: int) -> Sampler:
+    """By how often each of the model's `rows` is a target."""
+    counts, ids = np.zeros(rows, dtype=np.int64), store.parts["train"].ids
+    for start in range(0, len(ids), 2**22):
+        np.add.at(counts, ids[start : start + 2**22], 1)
+    counts[store.vocabulary.sentinel_ids] = counts.max()  # The store has none of them.
+    return Sampler(counts, samples)
+
+
+def _mixing(vocabulary: Vocabulary, rows: int) -> Mixing:
+    tokens = [vocabulary.decode([number]) for number in range(len(vocabulary))]
+    return Mixing(map(traits, [*tokens, *(f"<row {n}>" for n in range(len(tokens), rows))]))

@@ -1,7 +1,6 @@
 """`lmkiln.export`: any model that lmkiln opens, as a Hugging Face folder or as a GGUF file."""
 
 import os
-import shutil
 from pathlib import Path
 
 from lmkiln.errors import UserError
@@ -12,7 +11,7 @@ from lmkiln.pipeline.origin import Location, Origin, find_model
 from lmkiln.pipeline.overview import model_facts
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.paths import Data
-from lmkiln.reports.card import CARD, write_card
+from lmkiln.reports.card import CARD, copy_card, write_card
 from lmkiln.reports.history import History, read_history
 from lmkiln.terminal import say
 from lmkiln.train.checkpoints import Checkpoint
@@ -57,14 +56,15 @@ def export(
 def _add_card(folder: Path, origin: Origin, parameters: int) -> None:
     """The model's own, which may hold its licence; else what is known of it."""
     weights, history = origin.weights, History()
+    facts = model_facts(origin.config, parameters, origin.vocabulary)
     in_folder = isinstance(weights, Path) and weights.name in WEIGHT_FILES
     if in_folder and (own := origin.path.with_name(CARD)).is_file():
-        shutil.copyfile(own, folder / CARD)
+        copy_card(own, folder, facts["Vocabulary"])
         return
     if isinstance(weights, Checkpoint):
         run = RunFolder(weights.path.resolve().parents[1])
         history = read_history(run.history) if run.history.is_file() else history
         scores = weights.state()["ranks"][0]["progress"]["validation"]
         history.best = scores and scores | {"step": weights.step}
-    history.facts = history.facts or model_facts(origin.config, parameters, origin.vocabulary)
+    history.facts = (history.facts or facts) | {"Vocabulary": facts["Vocabulary"]}
     write_card(folder, origin.config.model_type, history)

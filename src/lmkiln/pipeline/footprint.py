@@ -74,6 +74,7 @@ class Footprint:
         """The most that the run folder holds. A new checkpoint is whole before an old one goes."""
         settings = self.recipe.checkpoint
         kept = settings.keep + (self.recipe.schedule.name == "wsd") + 1
+        kept += (self.recipe.train.validations or 0) > 1  # The best may be an older one.
         kept += int(epochs) * settings.every_epoch
         return math.ceil(min(saves, kept)) * self.checkpoint_bytes + 2 * self.model_bytes
 

@@ -44,9 +44,9 @@ def plan(
 ) -> dict[str, Any]:
     """Returns what `lmkiln plan --json` prints. The keywords are those of `lmkiln.pretrain`.
 
-    It tokenizes the data into the cache and times a few steps, and writes nothing to `out`.
+    It tokenizes the data into the cache, and writes nothing to `out`.
     """
-    started, given, place = time.monotonic(), read_flags(recipe, flags), Path(out or ".")
+    given, place = read_flags(recipe, flags), Path(out or ".")
     folder = RunFolder(place := place.expanduser())
     if out is not None:
         folder.check_usable()
@@ -57,7 +57,8 @@ def plan(
     alone = Backend.choose(given.train.device, given.train.precision)
     backend = replace(alone, ranks=Ranks(size=given.train.devices or 1))
     with own_randomness():
-        run = decide(given, source, backend, started, checks=False)
+        # train will find the tokens in the cache.
+        run = decide(given, source, backend, lambda: _IMPORT_SECONDS, checks=False)
         with torch.device("meta"):
             outline = build_model(run.config)
         objective = objective_of(run.plan, outline, run.store, Ranks())
@@ -105,7 +106,7 @@ def _seconds(run: Beginning, place: Path) -> float:
     seconds += sampled_tokens(plan.steps) * times.sample_token
     save = saving_seconds(run.footprint.checkpoint_bytes + run.footprint.model_bytes, place)
     # All but the last go on behind the steps, which lose most of that time to them.
-    saves = run.saves(seconds)
+    saves = run.saves(plan.steps * times.step / devices, save)
     return max(seconds + save * (1 + 0.75 * (saves - 1)), save * saves)
 
 

@@ -61,7 +61,7 @@ def _score_pool(
 def _score_records(
     encoder: Encoder, backend: Backend, data: Data, recipe: Recipe
 ) -> dict[str, Any]:
-    """As training validates on them."""
+    """As a run of `recipe` validates on them."""
     records = functions_of(data, None, with_settings(recipe, {"data.held_out": 0.0}))
     tokens, train = records.store(encoder.vocabulary).parts["train"], recipe.train
     size = min(max(4, (train.batch_size or train.device_batch or 0) // 2 * 2), tokens.documents)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from lmkiln import settings
 from lmkiln.asm.extraction import Extractor
@@ -16,7 +16,13 @@ from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline.function_scores import score_functions
 from lmkiln.pipeline.function_vectors import Encoder
-from lmkiln.pipeline.layers import DEFAULT, ReadingFlags, read_recipe
+from lmkiln.pipeline.layers import (
+    DEFAULT,
+    ReadingFlags,
+    check_keywords,
+    check_overrides,
+    read_recipe,
+)
 from lmkiln.pipeline.origin import Location, find_model
 from lmkiln.pipeline.predicting import Predictor
 from lmkiln.pipeline.recipe import Recipe
@@ -30,12 +36,27 @@ from lmkiln.train.config import TrainSettings
 from lmkiln.vocab.instructions import checked
 from lmkiln.vocab.vocabulary import Vocabulary
 
+T = TypeVar("T")
+
+_SCORING_SETTINGS = "data.", "task.", "vocab.kind", "train.batch_size"
+
 
 class CodeFlags(TypedDict, total=False):
     """The keywords of every method that reads binaries."""
 
     min_instructions: int
     skip_bad: bool
+
+
+class SamplingFlags(TypedDict, total=False):
+    """The keywords of `generate` and `stream`."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+    seed: int | None
 
 
 class Generation:
@@ -67,23 +88,17 @@ class LanguageModel:
         size = f"{config.depth} layers, width {config.width}, {len(self._vocabulary):,} tokens"
         return f"<lmkiln.LanguageModel: {config.model_type}, {size}>"
 
-    def generate(
-        self,
-        prompt: str = "",
-        *,
-        max_tokens: int = Sampling.max_tokens,
-        temperature: float = Sampling.temperature,
-        top_k: int = Sampling.top_k,
-        top_p: float = Sampling.top_p,
-        repetition_penalty: float = Sampling.repetition_penalty,
-        seed: int | None = None,
-    ) -> str:
+    def generate(self, prompt: str = "", **sampling: Unpack[SamplingFlags]) -> str:
         """The prompt and its continuation. The keywords are the flags of `lmkiln generate`.
 
         A T5 takes the prompt as its input, and gives its greedy output alone.
         """
-        sampling = Sampling(max_tokens, temperature, top_k, top_p, repetition_penalty, seed)
-        return "".join(self._stream(prompt, sampling))
+        return "".join(self.stream(prompt, **sampling))
+
+    def stream(self, prompt: str = "", **sampling: Unpack[SamplingFlags]) -> Generation:
+        """The same text, piece by piece. The result's `tokens` counts the new tokens so far."""
+        check_keywords(sampling, SamplingFlags.__optional_keys__)
+        return self._stream(prompt, Sampling(**sampling))
 
     def predict(
         self,
@@ -100,12 +115,15 @@ class LanguageModel:
         predictor = self._predictor(Search(beams, max_tokens, top_k, exclude_input))
         if exclude_input and not top_k:
             raise UserError("--exclude-input leaves words out of a ranking. Pass --top-k too.")
+        if top_k and (beams != 1 or max_tokens):
+            raise UserError("--top-k ranks first words, so --beams and --max-tokens do not apply.")
         if key_field == ("top" if top_k else "output"):
             raise UserError(
                 f"--key-field {key_field}: the result has that name. Use another field."
             )
         corpus = _corpus(data, read_recipe("seq2seq", {}, {}, reading))
-        return predictor.predict(Rows(corpus, with_output=False, key_field=key_field))
+        rows = Rows(corpus, with_output=False, key_field=key_field)
+        return self._computed(predictor.predict(rows))
 
     def evaluate(
         self,
@@ -130,7 +148,14 @@ class LanguageModel:
         if isinstance(self._model, T5):
             has_rows = reading.keys() & {"input_field", "output_field"}
             name = "seq2seq" if has_rows else self._model.config.objective or "seq2seq"
+        check_overrides(set or {}, _SCORING_SETTINGS, "eval")
         recipe = read_recipe(name, {}, set or {}, reading)
+        with self._backend.autocast():
+            return self._score(name, data, search, pool_size, recipe)
+
+    def _score(
+        self, name: str, data: Data, search: Search, pool_size: int | None, recipe: Recipe
+    ) -> dict[str, Any]:
         if name == "seq2seq":
             return self._predictor(search).evaluate(Rows(_corpus(data, recipe)))
         if search != Search():
@@ -144,7 +169,7 @@ class LanguageModel:
 
     def embed(self, data: Data, **reading: Unpack[CodeFlags]) -> Iterator[dict[str, Any]]:
         """For each function of `data` in turn, what `lmkiln asm embed --json` prints."""
-        return self._encoder(**reading).embed(data)
+        return self._computed(self._encoder(**reading).embed(data))
 
     def compare(
         self,
@@ -156,11 +181,12 @@ class LanguageModel:
         **reading: Unpack[CodeFlags],
     ) -> Iterator[dict[str, Any]]:
         """For each function of `first` in turn, its nearest in `second` as "match", and "score"."""
-        return self._encoder(**reading).compare(first, second, name, other_name)
+        return self._computed(self._encoder(**reading).compare(first, second, name, other_name))
 
     def index(self, data: Data, index: Location, **reading: Unpack[CodeFlags]) -> dict[str, int]:
         """Adds the functions of `data` to the folder `index`, and returns how many there are."""
-        return self._encoder(**reading).index(data, Path(index).expanduser())
+        with self._backend.autocast():
+            return self._encoder(**reading).index(data, Path(index).expanduser())
 
     def search(
         self,
@@ -173,7 +199,17 @@ class LanguageModel:
     ) -> Iterator[dict[str, Any]]:
         """For each function of `data` in turn, its nearest in `index` as "top"."""
         settings.decode(Search, {"top_k": top_k})
-        return self._encoder(**reading).search(data, Path(index).expanduser(), name, top_k)
+        folder = Path(index).expanduser()
+        return self._computed(self._encoder(**reading).search(data, folder, name, top_k))
+
+    def _computed(self, results: Iterator[T]) -> Iterator[T]:
+        """In the model's precision, which must not reach the caller's code between results."""
+        while True:
+            with self._backend.autocast():
+                found = list(itertools.islice(results, 1))
+            if not found:
+                return
+            yield found[0]
 
     def _encoder(self, **reading: Unpack[CodeFlags]) -> Encoder:
         if not isinstance(self._model, Bert):
@@ -200,7 +236,8 @@ class LanguageModel:
             if sampling != usual and sampling.temperature:
                 warn("A T5 gives its greedy output, so the settings for sampling have no effect.")
             predictor = self._predictor(Search(max_tokens=sampling.max_tokens or None))
-            (output,) = predictor.outputs(predictor.tokens([prompt], "input"))
+            with self._backend.autocast():
+                (output,) = predictor.outputs(predictor.tokens([prompt], "input"))
             predictor.tell_losses()
             return Generation("", [], iter(output[: sampling.max_tokens]), self._vocabulary)
         if unknown := self._vocabulary.unknown_parts(prompt):
@@ -208,18 +245,21 @@ class LanguageModel:
             warn(f"The prompt has unknown {what}, not in the vocabulary: {' '.join(unknown)!r}.")
         ids = self._vocabulary.encode(prompt)
         new = continuation(self._model, self._vocabulary, ids, sampling)
-        return Generation(prompt, ids, new, self._vocabulary)
+        return Generation(prompt, ids, self._computed(new), self._vocabulary)
 
 
 def _corpus(data: Data, recipe: Recipe) -> Corpus:
     return Corpus(tuple(find_files(data)), recipe.data.reading)
 
 
-def load(model: Location, *, vocab: Data | None = None, device: str = "auto") -> LanguageModel:
-    """Opens a run, a model folder, a checkpoint or a Hub name. `vocab` replaces its vocabulary.
+def load(
+    model: Location, *, vocab: Data | None = None, device: str = "auto", precision: str = "fp32"
+) -> LanguageModel:
+    """Opens a run, a model folder, a checkpoint or a Hub name. `vocab` is for one that has none.
 
-    It computes in fp32, on `cpu`, `cuda` or `mps`.
+    `device` is auto, cpu, cuda or mps; `precision` is fp32, bf16, fp16 or auto.
     """
-    backend = Backend.choose(settings.decode(TrainSettings, {"device": device}).device, "fp32")
+    chosen = settings.decode(TrainSettings, {"device": device, "precision": precision})
+    backend = Backend.choose(chosen.device, chosen.precision)
     origin = find_model(model).with_vocabulary(vocab)
     return LanguageModel(origin.build(), origin.vocabulary, backend)

@@ -1,5 +1,5 @@
-"""Reads a recipe from layers. Each overrides the one before: the built-in recipe, the user's file,
-the flags, `--set`.
+"""Reads a recipe from layers. Each overrides the one before: the task's built-in recipe, the one
+that is named, the flags, `--set`.
 """
 
 import os
@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from lmkiln import settings
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
-from lmkiln.pipeline.recipe import Recipe
+from lmkiln.pipeline.recipe import Recipe, TaskSettings
 from lmkiln.readers.paths import Data
 
 DEFAULT = "causal"
@@ -90,7 +90,7 @@ def read_recipe(
     reading: ReadingFlags | None = None,
 ) -> Recipe:
     """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys."""
-    _check_keywords(reading or {}, ReadingFlags.__optional_keys__)
+    check_keywords(reading or {}, ReadingFlags.__optional_keys__)
     given: Layer = {
         FLAGS.get(key, f"data.{key}"): (
             read_json(Path(value)) if key == "model_config" else value,
@@ -100,15 +100,26 @@ def read_recipe(
         if value is not None
     }
     given |= {key: (value, f"--set {key}") for key, value in overrides.items()}
-    return merge([_read_file(DEFAULT), _read_file(os.fspath(name)), given])
+    named = _read_file(os.fspath(name))
+    task, where = (named | given).get("task.name", (DEFAULT, ""))
+    task = settings.decode(TaskSettings, {"name": task}, lambda _: where).name
+    return merge([_read_file(DEFAULT), _read_file(task), named, given])
+
+
+def check_overrides(overrides: Mapping[str, Any], prefixes: tuple[str, ...], command: str) -> None:
+    """For a command on which only settings with these `prefixes` bear."""
+    for key in overrides:
+        settings.check_key(Recipe, key, f"--set {key}")
+        if not key.startswith(prefixes):
+            raise UserError(f"--set {key}: has no effect on {command}. Leave it out.")
 
 
 def read_flags(name: str | os.PathLike[str], flags: TrainFlags) -> Recipe:
-    _check_keywords(flags, TrainFlags.__optional_keys__)
+    check_keywords(flags, TrainFlags.__optional_keys__)
     return read_recipe(name, {**flags, "set": None}, flags.get("set") or {})
 
 
-def _check_keywords(given: Iterable[str], known: frozenset[str]) -> None:
+def check_keywords(given: Iterable[str], known: frozenset[str]) -> None:
     if unknown := min(set(given) - known, default=None):
         advice = suggest(unknown, known)
         raise TypeError(f"got an unexpected keyword argument {unknown!r}. {advice}")

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from lmkiln.asm.traits import traits
 from lmkiln.infer.beams import beam_search
 from lmkiln.infer.config import Sampling
 from lmkiln.infer.decoding import continuation
@@ -16,8 +14,6 @@ from lmkiln.models.bert import Bert
 from lmkiln.models.causal import CausalModel
 from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5
-from lmkiln.ops.mixing import Mixing
-from lmkiln.ops.softmax import Sampler
 from lmkiln.pipeline.costs import LONG_ROW
 from lmkiln.pipeline.extents import PairExtent, corruption_of
 from lmkiln.pipeline.predicting import barred_ids
@@ -152,17 +148,3 @@ def _output_sample(model: T5, vocabulary: Vocabulary, batch: Any, length: int) -
     shown = batch.inputs[0, :-1].tolist()
     more = " ..." * (len(shown) > 64)
     return f"{vocabulary.decode(shown[:64])}{more}\n→ {vocabulary.decode(output)}"
-
-
-def sampler_for(store: TokenStore, rows: int, samples: int) -> Sampler:
-    """By how often each of the model's `rows` is a target."""
-    counts, ids = np.zeros(rows, dtype=np.int64), store.parts["train"].ids
-    for start in range(0, len(ids), 2**22):
-        np.add.at(counts, ids[start : start + 2**22], 1)
-    counts[store.vocabulary.sentinel_ids] = counts.max()  # The store has none of them.
-    return Sampler(counts, samples)
-
-
-def mixing_for(vocabulary: Vocabulary, rows: int) -> Mixing:
-    tokens = [vocabulary.decode([number]) for number in range(len(vocabulary))]
-    return Mixing(map(traits, [*tokens, *(f"<row {n}>" for n in range(len(tokens), rows))]))

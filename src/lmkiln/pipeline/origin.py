@@ -17,6 +17,7 @@ from lmkiln.models.t5 import T5Config
 from lmkiln.ops import memory
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.paths import Data, names_of
+from lmkiln.reports.card import CARD
 from lmkiln.terminal import warn
 from lmkiln.train.checkpoints import Checkpoint
 from lmkiln.train.state import MODEL
@@ -55,6 +56,8 @@ class Origin:
             rows = config.vocab_size if is_t5 and own.kind == "numbers" else None
             listing = Listing(words_only=is_t5 or isinstance(config, BertConfig), t5_rows=rows)
             origin = replace(self, vocabulary=load_vocabulary(names_of(names), listing))
+            if own.kind != "numbers" and not origin.vocabulary.begins_with(own):
+                warn("--vocab takes the place of the model's own vocabulary, and has other ids.")
             if isinstance(config, T5Config) and rows and "sep" in origin.vocabulary.special:
                 truncation = config.truncation or "keep_last"  # It is the original's.
                 origin = replace(origin, config=replace(config, truncation=truncation))
@@ -129,7 +132,9 @@ def find_model(
     if (folder / layout.CONFIG).is_file() and not (insist and config):
         config, source = layout.read_config(folder / layout.CONFIG), str(folder / layout.CONFIG)
     elif config is None:
-        raise UserError(f"{folder}: has no config.json. Pass --model-config.")
+        raise UserError(
+            f"{folder}: has no config.json. Pass --model-config, to lmkiln export or train."
+        )
     found = config_from_hf(config, source)
     if isinstance(found, T5Config):
         found = layout.as_stored(found, layout.stored_tensors(weights))
@@ -141,6 +146,7 @@ def _fetch(name: str) -> Path:
     folder = hub.fetch(name, [layout.CONFIG], "Name a run folder or a model folder.")
     config_from_hf(layout.read_config(folder / layout.CONFIG), name)  # Before the large files.
     fetch_vocabulary(name)
+    hub.fetch(name, [layout.CONFIG, CARD])  # An export keeps it, for its licence.
     for file in layout.WEIGHT_FILES:
         if (hub.fetch(name, [layout.CONFIG, file]) / file).exists():
             if file == layout.SHARDS:

@@ -2,19 +2,18 @@
 
 import math
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lmkiln.hub import is_hub_name
 from lmkiln.models.family import ModelConfig, TokenModel
-from lmkiln.ops import native
-from lmkiln.ops.hardware import best_precision
 from lmkiln.pipeline.beginning import Beginning
 from lmkiln.pipeline.data import Source
 from lmkiln.pipeline.extents import FunctionExtent, extent_of
+from lmkiln.pipeline.misfits import misfits
 from lmkiln.pipeline.objectives import Objective
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.store.pairs import Pairs
@@ -22,12 +21,8 @@ from lmkiln.store.tokens import TokenStore
 from lmkiln.tasks.function_rows import longest_function
 from lmkiln.tasks.seq2seq import PairBatches
 from lmkiln.terminal import printable, say, warn
-from lmkiln.train.backend import Backend
 from lmkiln.train.parameters import count_weights
 from lmkiln.vocab.vocabulary import Vocabulary
-
-_MANY_EPOCHS = 20
-_RARE_SHARE = 0.02
 
 
 def show_plan(
@@ -36,7 +31,7 @@ def show_plan(
     """Returns what it has said, by label."""
     plan, store, recipe, config = run.plan, run.store, run.plan.recipe, run.config
     about = f"{recipe.budget.minutes:g} min: about " if recipe.budget.minutes else ""
-    share = getattr(config, config.dropouts[-1])
+    share = config.most_dropout
     lines = {
         "Files": _files(list(source.identity)),
         **_data(run, objective),
@@ -53,12 +48,8 @@ def show_plan(
     facts = {label: printable(str(line)) for label, line in lines.items() if line}
     for label, line in facts.items():
         say(f"{label:<11} {line}")
-    if run.epochs > _MANY_EPOCHS and not share and not isinstance(run.extent, FunctionExtent):
-        warn(
-            f"This budget goes over the corpus {run.epochs:,.0f} times, so the model will "
-            "likely overfit. --epochs 8, --dropout 0.1 or more text would suit it better."
-        )
-    _warn_of_misfits(plan, model, store, run.backend)
+    for misfit in misfits(run):
+        warn(misfit)
     return facts
 
 
@@ -114,43 +105,7 @@ def _files(paths: Sequence[str]) -> str:
 
 def _public_name(model: str) -> str:
     """A model card may be published, so it names no folder of this machine."""
-    return Path(model).name if Path(model).is_absolute() else model
-
-
-def _warn_of_misfits(plan: Plan, model: TokenModel, store: TokenStore, backend: Backend) -> None:
-    continues, schedule = plan.recipe.model.start, plan.recipe.schedule
-    vocabulary = store.vocabulary
-    is_cpu = backend.device.type == "cpu"
-    if is_cpu and sys.platform == "linux" and (obstacle := native.obstacle()):
-        warn(f"Running without lmkiln's kernels, which is slower: {obstacle}.")
-    if is_cpu and backend.precision not in ("fp32", best_precision(backend.device)):
-        warn(f"This CPU may have to emulate {backend.precision}, which is far slower than fp32.")
-    if schedule.units == "steps" and (schedule.warmup or 0) > plan.steps:
-        warn(
-            f"The warm-up takes {schedule.warmup:,.0f} steps, so the run ends before the rate has "
-            f"risen. --set schedule.warmup={plan.steps // 10} would suit it."
-        )
-    if (
-        model.config.vocab_size > len(vocabulary)
-        and not continues
-        and not plan.recipe.task.generation
-    ):
-        warn(
-            f"The model has {model.config.vocab_size:,} rows for {len(vocabulary):,} tokens. "
-            "To fit it to the vocabulary, remove vocab_size from --model-config."
-        )
-    for name, part in store.parts.items():
-        # Some rare instructions are always left unknown.
-        if part.unknown > (0 if part.groups is None else _RARE_SHARE * len(part)):
-            what = {"char": "character", "words": "word"}.get(vocabulary.kind, "token")
-            name = name.replace("-", " ") if "-" in name else f"{name} part"
-            can_grow = continues and what != "token" and name.startswith("train")
-            can_grow = can_grow and part.groups is None
-            warn(
-                f"{part.unknown:,} {what}(s) of the {name} are not in the vocabulary "
-                f"({part.unknown / len(part):.2%})."
-                + (f" --vocab {vocabulary.kind} adds them." if can_grow else "")
-            )
+    return model if is_hub_name(model) else Path(model).resolve().name
 
 
 def _rows(

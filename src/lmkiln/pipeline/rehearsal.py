@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from lmkiln.files import nearest_existing
@@ -20,7 +21,7 @@ from lmkiln.train.checkpoints import seal
 from lmkiln.train.task import add_up
 
 _SECONDS, _MOST_PASSES = 3.0, 2
-_PROBE_BYTES = 2**30  # A disk takes a short burst faster than it takes a checkpoint.
+_PROBE_BYTES = 2**29  # A disk takes a short burst faster than it takes a checkpoint.
 
 
 @dataclass(frozen=True)
@@ -58,16 +59,22 @@ def rehearse(model: TokenModel, objective: Objective, recipe: Recipe, backend: B
 
 
 def saving_seconds(size: int, place: Path) -> float:
-    """To write so many bytes near `place`, make them durable, and read them for their checksum."""
+    """To write so many bytes near `place`, make them durable, and read them for their checksum.
+
+    It is the median of three probes, since a flush may also wait for what was written before it.
+    """
     existing = nearest_existing(place)
     block, blocks = os.urandom(min(size, 2**22)), math.ceil(min(size, _PROBE_BYTES) / 2**22)
     near = existing if os.access(existing, os.W_OK) else None
-    with tempfile.TemporaryDirectory(prefix=".lmkiln-", dir=near) as folder:
-        path, began = Path(folder, "probe"), time.perf_counter()
+
+    def probe(path: Path) -> None:
         with path.open("wb") as stream:
             stream.writelines([block] * blocks)
         seal(path)
-    return (time.perf_counter() - began) * size / (blocks * len(block))
+
+    with tempfile.TemporaryDirectory(prefix=".lmkiln-", dir=near) as folder:
+        seconds = [_timed(partial(probe, Path(folder, name))) for name in "abc"]
+    return statistics.median(seconds) * size / (blocks * len(block))
 
 
 def _timed(work: Callable[[], object]) -> float:

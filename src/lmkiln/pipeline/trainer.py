@@ -77,6 +77,7 @@ class Trainer:
             batches, held, data = self._data(ranks)
             plan = self._open(folder, data, batches, backend, stack)
             passes = train.validations or plan.recipe.budget.epochs or _VALIDATIONS
+            when = passes, recipe.checkpoint.every_epoch
             size = 4 * sum(weight.nbytes for weight in self._model.parameters())
             stack.enter_context(training_memory(recipe, backend, size))
             return fit(
@@ -87,7 +88,7 @@ class Trainer:
                     model=self._model,
                     task=self._task,
                     batches=batches,
-                    validation=Validation(self._task, held, passes) if held else None,
+                    validation=Validation(self._task, held, *when) if held else None,
                     export=lambda weights: _export(folder, weights),
                     callbacks=self._callbacks,
                     started=started,

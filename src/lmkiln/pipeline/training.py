@@ -1,5 +1,6 @@
 """One rank's part in pre-training a language model: from files to a job for the loop."""
 
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -95,7 +96,7 @@ def _prepare(
         return longer
 
     if not (plan := claim.recorded_plan(replan)):
-        run = decide(recipe, data, backend, started)
+        run = decide(recipe, data, backend, lambda: time.monotonic() - started)
         run.check_room(folder.path)
         start.vocabulary, start.origin, start.is_new = run.store.vocabulary, run.origin, True
         claim.begin(run.plan, lambda: run.store.vocabulary.save(folder.vocabulary))
@@ -136,8 +137,7 @@ def _job(
     write = objective.write_sample
     callbacks: list[Callback] = [Samples(model, write, history)] if write else []
     if recipe.model.adaptive_dropout and isinstance(model, T5 | CausalModel):
-        most = max(getattr(model.config, name) for name in model.config.dropouts)
-        callbacks.append(AdaptiveDropout(model.set_dropout, most))
+        callbacks.append(AdaptiveDropout(model.set_dropout, model.config.most_dropout))
 
     def export(weights: Mapping[str, Tensor]) -> None:
         save_model(folder.model, model, run.store.vocabulary, weights)

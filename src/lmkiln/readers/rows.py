@@ -48,7 +48,7 @@ class Rows:
     def _read(self, path: Path) -> Iterator[Row]:
         file = examine(path, self.corpus.reading)
         self.faults.append(faults := file.faults(self.corpus.reading.skip_bad))
-        names, encoding = self._names(file), file.encoding or "utf-8"
+        names, encoding = self.names(file), file.encoding or "utf-8"
         columns = {part for name in names.values() for part in (name, name.partition(".")[0])}
         if file.format == "text":
             is_named = self.corpus.reading.input_field or self.key_field
@@ -69,7 +69,7 @@ class Rows:
                 continue
             yield Row(row[0], row[1] if self.with_output else "", key)
 
-    def _names(self, file: DataFile) -> dict[str, str]:
+    def names(self, file: DataFile) -> dict[str, str]:
         """The fields to read, by the flags that name them."""
         reading = self.corpus.reading
         sample = {} if file.format in (None, "text") else sample_fields(file)

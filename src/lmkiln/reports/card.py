@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from lmkiln.files import write_text
+from lmkiln.files import atomic, write_text
 from lmkiln.reports.history import History
 from lmkiln.terminal import printable
 from lmkiln.vocab.tokenized import TOKENIZER
 
 CARD = "README.md"
 
+_ONLY_IDS = re.compile(rb"\| Vocabulary \| [\d,]+ tokens \(numbers\) \|")
 _DECODER = "AutoModelForCausalLM", "text-generation"
 _USES = {"t5": ("AutoModelForSeq2SeqLM", None), "bert": ("AutoModel", "feature-extraction")}
 
@@ -34,6 +35,13 @@ def write_card(folder: Path, model_type: str, history: History) -> None:
     if history.settings:
         lines += "## Settings", "", *(f"    {x}".rstrip() for x in history.settings.splitlines())
     write_text(folder / CARD, "\n".join(lines).rstrip() + "\n")
+
+
+def copy_card(card: Path, folder: Path, vocabulary: str) -> None:
+    """A model that had only ids may have been given a `vocabulary` since."""
+    row = f"| Vocabulary | {_text(vocabulary)} |".encode()
+    with atomic(folder / CARD) as draft:
+        draft.write_bytes(_ONLY_IDS.sub(lambda _: row, card.read_bytes()))
 
 
 def _scores(scores: Mapping[str, float]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 @dataclass
 class Progress:
-    """The same on every rank, apart from `rank` and the times. Callbacks set only `stop`."""
+    """The same on every rank, apart from `rank`. Callbacks set only `stop`."""
 
     step: int = 0  # Steps done.
     done: float = 0.0  # The share of the budget used.

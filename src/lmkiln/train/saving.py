@@ -26,15 +26,16 @@ from lmkiln.train.state import MODEL, TrainingState
 Export = Callable[[Mapping[str, Tensor]], None]  # Writes the model for use, from its weights.
 
 
-def saves_by_clock(seconds: float) -> int:
-    count, elapsed = 0, _interval(0)
+def saves_by_clock(seconds: float, write_seconds: float) -> int:
+    """In so many seconds of steps, with the one at their end."""
+    count, elapsed = 1, _interval(0, 0)
     while elapsed < min(seconds, 1e7):
-        count, elapsed = count + 1, elapsed + _interval(elapsed)
+        count, elapsed = count + 1, elapsed + _interval(elapsed, write_seconds)
     return count
 
 
-def _interval(elapsed: float) -> float:
-    return max(30, min(900, elapsed / 10))
+def _interval(elapsed: float, write_seconds: float) -> float:
+    return max(30, min(900, elapsed / 10), 20 * write_seconds)
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Saver:
         """Whether the clock calls for a save, or the last one failed and must be heard of."""
         if self._saving and not self._saving.done():
             return False
-        interval = max(_interval(self.state.timing.elapsed), 20 * self._write_seconds)
+        interval = _interval(self.state.timing.elapsed, self._write_seconds)
         by_clock = not self.settings.every and time.monotonic() - self._saved_at >= interval
         return by_clock or bool(self._saving and self._saving.exception())
 
