@@ -82,6 +82,13 @@ def test_bash_completes_commands_and_flags(command, program, tmp_path):
     assert subprocess.check_output([program("bash"), "-c", ask], cwd=tmp_path) == b"--vocab-size\n"
 
 
+def test_the_script_for_zsh_registers_the_function_that_it_defines(capsys):
+    app(["completion", "zsh"], exit_on_error=False)
+    script = capsys.readouterr().out
+    (name,) = re.findall(r"(?m)^compdef (\w+) lmkiln$", script)
+    assert f"\n{name}() {{" in script
+
+
 def test_a_notebook_gets_plain_lines_and_survives_a_mistake(corpus, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     train = f"lmkiln.pretrain({str(corpus)!r}, out='run', steps=12)"

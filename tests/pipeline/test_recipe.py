@@ -46,6 +46,7 @@ def test_an_override_is_toml_or_a_bare_word(text, value):
         ({}, {"optimizer.name": "sgd"}, "expected muon or adamw or radam, not 'sgd'"),
         ({}, {"optimizer.betas": [0.9]}, "expected two numbers"),
         ({}, {"train.compile": "yes"}, "expected true or false"),
+        ({"device": "gpu"}, {}, "--device: expected auto or cpu"),
         ({"steps": 0}, {}, "--steps: expected a whole number of 1 or more, not 0"),
         ({"steps": True}, {}, "--steps: expected a whole number"),
         ({"lr": float("nan")}, {}, "--lr: expected a number above 0"),

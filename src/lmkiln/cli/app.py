@@ -63,6 +63,8 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
         The shell that it is for.
     """
     print(app.generate_completion(shell=shell))
+    if shell == "zsh":  # Sourcing the script only defines its function.
+        print("compdef _cyclopts_lmkiln lmkiln")
 
 
 def main() -> None:

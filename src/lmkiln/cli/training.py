@@ -62,6 +62,8 @@ class _Training:
         Decides the first weights and the order of examples. By default 0.
     precision
         auto (the default), fp32, bf16 or fp16.
+    device
+        auto (the default), cpu, cuda or mps.
     devices
         Processes to train in: one on each GPU, or else on the CPU. By default 1.
     save_every
@@ -81,6 +83,7 @@ class _Training:
     dropout: float | None = None
     seed: int | None = None
     precision: str | None = None
+    device: str | None = None
     devices: int | None = None
     save_every: int | None = None
 

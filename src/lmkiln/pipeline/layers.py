@@ -36,6 +36,7 @@ FLAGS = {
     "batch_size": "train.batch_size",
     "seed": "train.seed",
     "precision": "train.precision",
+    "device": "train.device",
     "devices": "train.devices",
     "lr": "optimizer.lr",
     "save_every": "checkpoint.every",
@@ -78,6 +79,7 @@ class TrainFlags(ReadingFlags, total=False):
     dropout: float | None
     seed: int | None
     precision: str | None
+    device: str | None
     devices: int | None
     save_every: int | None
     set: Mapping[str, Any] | None
