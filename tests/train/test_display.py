@@ -10,11 +10,22 @@ from lmkiln.train.progress import Progress, Timing
         ([3, 2, 1, 0.5], [3, 2.5, 2.7, 3.0], 2, 1),
         ([3, 2, 1, 0.5], [3, 2.5, 2.7, 3.0], 0.9, 0),
         ([3, 2, 1, 0.5], [3, 2.5, 2.51, 2.4], 2, 0),
+        ([3, 2, 1, 0.5], [2.5, 2.7, 2.6, 2.4], 2, 0),
+        ([3, 2, 1, 0.5], [2.5, 2.7, 2.8, 2.4], 2, 1),
         ([3, 2, 1, 0.5], [3, 2.5, 2.7, 2.4], 2, 0),
-        ([3, 2, 1, 0.5], [3, 2.5, 2.4, 2.7], 2, 1),
+        ([3, 2, 1, 0.5], [3, 2.5, 2.4, 2.45], 2, 1),
         ([3, 2, 4, 5], [3, 2.5, 4, 5], 2, 0),
     ],
-    ids=["overfits", "first epoch", "noise", "recovers", "at the end", "diverges"],
+    ids=[
+        "overfits",
+        "first epoch",
+        "noise",
+        "wanders",
+        "lasts",
+        "recovers",
+        "at the end",
+        "diverges",
+    ],
 )
 def test_overfitting_is_told_from_noise_and_divergence(capsys, train, validation, epoch, warnings):
     callback = OverfitWarning()

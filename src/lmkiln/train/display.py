@@ -13,7 +13,8 @@ from lmkiln.terminal import console, say, warn
 from lmkiln.train.progress import Callback, Progress, Timing
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
-_OVERFIT_MARGIN = 1.01  # A rise smaller than this is within the noise of a constant rate.
+# Smaller rises are noise: while the rate is high, and at the end.
+_MARGIN, _LAST_MARGIN = 1.05, 1.01
 
 
 class ProgressDisplay(Callback):
@@ -98,7 +99,8 @@ class OverfitWarning(Callback):
         now, best = progress.validation["loss"], progress.best["loss"]
         if progress.best_step == progress.step:
             self._loss_at_best = loss
-        rises = now > max(best * _OVERFIT_MARGIN, loss) and loss < self._loss_at_best
+        margin = _LAST_MARGIN if progress.done == 1 else _MARGIN
+        rises = now > max(best * margin, loss) and loss < self._loss_at_best
         is_lasting, self._has_risen = self._has_risen or progress.done == 1, rises
         if rises and is_lasting and progress.epoch > 1:  # Before that, nothing was seen twice.
             self._warned = True
