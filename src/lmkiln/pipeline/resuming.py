@@ -139,6 +139,8 @@ class Claim:
                     if path.exists():
                         shutil.copy(path, draft)
             say(f"The budget has grown. The model and metrics so far are kept in {ending}.")
+        if start is not kept[-1]:
+            say("The run goes back to before its rate fell, to let it fall at the new end.")
         folder.summary.unlink(missing_ok=True)
         for checkpoint in reversed(kept[kept.index(start) + 1 :]):
             remove(checkpoint.path)

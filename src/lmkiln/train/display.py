@@ -18,8 +18,8 @@ _MARGIN, _LAST_MARGIN = 1.05, 1.01
 
 
 class ProgressDisplay(Callback):
-    def __init__(self, timing: Timing, peak_tokens: float | None = None) -> None:
-        self._timing, self._peak_tokens = timing, peak_tokens
+    def __init__(self, timing: Timing, peak_tokens: float | None, minutes: float | None) -> None:
+        self._timing, self._peak_tokens, self._minutes = timing, peak_tokens, minutes
         self._bar = bars.Progress(
             bars.BarColumn(bar_width=None),
             bars.TextColumn("{task.description}", markup=False),
@@ -68,10 +68,12 @@ class ProgressDisplay(Callback):
         # Over several steps, since those of rows differ much in their tokens.
         if seconds := (self._timing.pace or 0) * (len(self._places) - 1):
             tokens, done = self._places[0]
-            left = timedelta(seconds=round(seconds * (1 - progress.done) / (progress.done - done)))
+            left = seconds * (1 - progress.done) / (progress.done - done)
+            if self._minutes and left:
+                left = max(0, 60 * self._minutes - self._timing.elapsed)
             rate = (progress.tokens - tokens) / seconds
             share = f" ({rate / self._peak_tokens:.0%} of peak FLOP/s)" if self._peak_tokens else ""
-            status += f"  {rate:,.0f} tokens/s{share}  {left} left"
+            status += f"  {rate:,.0f} tokens/s{share}  {timedelta(seconds=round(left))} left"
         return status
 
 
