@@ -52,3 +52,8 @@ def test_the_time_left_is_by_the_pace_or_by_the_deadline(capsys, monkeypatch, mi
     for step in (1, 2):
         display.after_step(Progress(step, step / 10, metrics={"loss": 1.0}))
     assert f"{left} left" in capsys.readouterr().err
+
+
+def test_the_pace_counts_slow_steps_but_hardly_a_stall():
+    assert Timing(recent=[50, 1, 1, 4]).pace == 2
+    assert Timing(recent=[50, 1, 1, 3600]).pace == 2

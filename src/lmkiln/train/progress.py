@@ -57,9 +57,14 @@ class Timing:
 
     @property
     def pace(self) -> float | None:
-        """Seconds a step, of late. The first step does not count: it compiles and allocates."""
-        recent = self.recent[max(1, len(self.recent) - 15) :]
-        return statistics.median(recent) if recent else None
+        """Seconds a step, of late. The first step does not count: it compiles and allocates.
+
+        It is a mean, since steps of long rows are few but slow. A stall counts for four steps.
+        """
+        if not (recent := self.recent[max(1, len(self.recent) - 15) :]):
+            return None
+        most = 4 * statistics.median_low(recent)
+        return statistics.fmean(min(seconds, most) for seconds in recent)
 
 
 class Stateful:
