@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 
 from lmkiln.ops import compilation, hardware
 from lmkiln.ops.loss import IGNORED
@@ -12,14 +13,14 @@ from lmkiln.ops.loss import IGNORED
     ("family", "precision", "tolerance"), [("qwen3", "fp32", 1e-4), ("gpt2", "bf16", 5e-2)]
 )
 def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
-    random_model, device, family, precision, tolerance, monkeypatch
+    random_model, device, family, precision, tolerance
 ):
     if obstacle := compilation.obstacle(device):
         pytest.skip(obstacle)
     if precision == "bf16" and not hardware.has_bf16(device):
         precision, tolerance = "fp32", 1e-4
     # Otherwise PyTorch builds and loads a trial program for each set of vector instructions.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
+    inductor_config.cpp.vec_isa_ok = True  # For good: undoing a patch hides it in PyTorch 2.11.
     torch.compiler.reset()
     counters.clear()
     plain = random_model(family=family, layers=3).to(device)

@@ -41,6 +41,7 @@ def tf_idf(queries: Sequence[list[str]], pool: Sequence[list[str]]) -> tuple[Ten
     rarity = 1 + ((1 + len(pool)) / (1 + having)).log()
     values = (1 + counts.log()) * rarity[columns]
     values /= rows.bincount(values.square()).sqrt()[rows]
-    whole = torch.sparse_coo_tensor(torch.stack([rows, columns]), values, check_invariants=True)
+    with torch.sparse.check_sparse_tensor_invariants():  # Left unsaid, PyTorch warns.
+        whole = torch.sparse_coo_tensor(torch.stack([rows, columns]), values)
     first, second = torch.arange(size).tensor_split([len(queries)])
     return whole.index_select(0, first).coalesce(), whole.index_select(0, second).coalesce()
