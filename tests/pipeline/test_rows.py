@@ -249,7 +249,7 @@ def test_a_list_that_does_not_suit_the_rows_is_refused_and_a_changed_one_is_told
     for steps, count in ((1, 6), (2, 12)):
         words.write_text("".join(f"{n:03}\n" for n in range(count)))
         lmkiln.pretrain(data, vocab=words, steps=steps, **options)
-        assert ("--vocab has changed" in capsys.readouterr().err) == (steps == 2)
+        assert ("is newer than the run" in capsys.readouterr().err) == (steps == 2)
 
 
 def test_inspect_shows_a_row_as_its_input_and_output(tmp_path, command):

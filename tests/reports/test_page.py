@@ -70,6 +70,7 @@ def test_runs_of_any_kinds_are_compared_on_shared_charts(
     command("report", trained.path, other.path, cwd=tmp_path)
     page = open_on_phone(tmp_path / "report.html")
     assert {"Recall@1", "Recall@5", "Bits per byte"} <= set(charts(page))
+    assert "similarity loss" not in page.locator("body").inner_text().lower()  # It is the loss.
     lines = page.locator("svg").first.locator("polyline").all()
     assert len({line.get_attribute("stroke") for line in lines}) == 2
     assert str(other.path) in page.inner_text("body")  # Both are named "run".

@@ -110,7 +110,7 @@ def _prepare(
     began = max(path.stat().st_mtime for path in folder.vocabulary.iterdir())
     if any(path.is_file() and path.stat().st_mtime > began for path in vocabulary_files(recipe)):
         warn(
-            "--vocab has changed since the run began, and the run keeps the vocabulary that it "
+            "--vocab names a file that is newer than the run, which keeps the vocabulary that it "
             f"began with. To add words, begin another with --from {folder.path}."
         )
     return plan

@@ -45,7 +45,7 @@ def page(histories: Mapping[str, History], reloads: bool = False) -> str:
 
 def _headline(run: _Run, tag: str) -> str:
     history, tiles = run.history, {}
-    for name, value in history.best.items():
+    for name, value in _distinct(history.best).items():
         tiles[f"Validation {_label(name)}"] = f"{value:.4f}"
     if history.points:
         step, tokens, seconds = (history.points[-1][name] for name in PLACES)
@@ -64,7 +64,7 @@ def _figures(runs: Sequence[_Run]) -> Iterable[str]:
     """Runs may differ in their batches, so several are laid out by tokens."""
     across = "tokens" if runs[1:] else "step"
     lasts = (x for run in runs for x in (*run.history.points[-1:], *run.history.validations[-1:]))
-    names = dict.fromkeys(name for point in lasts for name in point if name not in PLACES)
+    names = dict.fromkeys(name for x in lasts for name in _distinct(x) if name not in PLACES)
     scores = [name for name in names if name not in _OF_TRAINING]
     charts = [(name, across) for name in scores]
     if runs[1:] and scores:
@@ -79,6 +79,11 @@ def _figures(runs: Sequence[_Run]) -> Iterable[str]:
             title = _OF_TRAINING.get(name) or _label(name).capitalize()
             drawing = chart(title, axis, lines, from_zero=name in _OF_TRAINING)
             yield f"<figure><figcaption>{_text(title)}</figcaption>{drawing}</figure>"
+
+
+def _distinct(point: Point) -> Point:
+    """Without a term that is the whole loss."""
+    return {k: x for k, x in point.items() if not (k.endswith("_loss") and x == point.get("loss"))}
 
 
 def _curve(points: Sequence[Point], across: str, name: str) -> list[tuple[float, float]]:
