@@ -55,13 +55,18 @@ def run_command(*arguments: object, env: Mapping[str, str] | None = None) -> Res
 
 
 def run_lmkiln(
-    *flags: object, cached_tokens: bool = True, out: str | None = None, **settings: object
+    *flags: object,
+    cached_tokens: bool = True,
+    out: str | None = None,
+    env: Mapping[str, str] | None = None,
+    **settings: object,
 ) -> Result:
     """`lmkiln train` on the CPU. A setting's keyword is its key, with `__` for the dot."""
     settings = {"train__device": "cpu", **settings}
     overrides = [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
     with tempfile.TemporaryDirectory() as folder:
-        env = {} if cached_tokens else {"LMKILN_CACHE": f"{folder}/cache"}
+        if not cached_tokens:
+            env = {**(env or {}), "LMKILN_CACHE": f"{folder}/cache"}
         last = ["--out", out or f"{folder}/run", "--json"]
         return run_python("-m", "lmkiln", "train", *flags, *overrides, *last, env=env)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmkiln.ops import building
+from lmkiln.ops import building, cores
 
 _TYPES = torch.float32, torch.bfloat16
 
@@ -43,6 +43,7 @@ def multiplies(dtype: torch.dtype) -> bool:
 def call(name: str, *fields: Any) -> None:
     """The fields of the kernel's struct. A tensor or None is an Array, and a tuple is a struct."""
     library: Any = _library()
+    cores.watch.check()
     values = _flattened(fields, [])
     layout = "".join(["d" if type(value) is float else "q" for value in values])
     getattr(library, name)(struct.pack(layout, *values), torch.get_num_threads())

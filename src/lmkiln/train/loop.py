@@ -12,6 +12,7 @@ import torch
 
 from lmkiln import signals
 from lmkiln.errors import SmallerPassesError, UserError
+from lmkiln.ops import cores
 from lmkiln.terminal import warn
 from lmkiln.train import schedules
 from lmkiln.train.batches import Batch, Batches
@@ -68,6 +69,7 @@ class Loop(Generic[Batch]):
                         self._validate(self.validation)
                     for callback in self.callbacks:
                         callback.after_step(progress)
+                    cores.watch.check()  # A user's module may call none of the kernels.
                     stopped_by, save = self._vote(request.signal)
                 if self.saver:
                     self.saver.after_step(spans, now=save, leaving=bool(stopped_by))

@@ -1,0 +1,82 @@
+"""Shares the processor's cores with other programs, while any want them.
+
+GNU OpenMP's threads spin for milliseconds as they wait for each other. That is quickest on an idle
+machine, but on a busy one they spin for a thread that has no core, hundreds of times in a step.
+The spin is fixed as the library loads, with one exception: it all but ends while OpenMP has more
+threads than there are processors. So spare, sleeping teams of threads serve as a switch. No work
+is divided differently, so no result changes.
+"""
+
+import atexit
+import math
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_INTERVAL_SECONDS, _LEASE_SECONDS = 0.25, 2.0
+_CROWDED = 0.15  # The share of its time that a thread waits for a core. Beside a rival it is 1/3.
+_MOST_TEAMS = 3  # Enough for a run that has half of the processors.
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self._checked, self._until, self._waits = 0.0, 0.0, dict[Path, float]()
+        self._leaders, self._closing = list[threading.Thread](), threading.Event()
+
+    def check(self) -> None:
+        """Call it often while computing. The switch goes off by itself."""
+        now = time.monotonic()
+        if (elapsed := now - self._checked) < _INTERVAL_SECONDS:
+            return
+        teams, before = _teams_needed(), self._waits
+        self._checked, self._waits = now, _waits() if teams else {}
+        if any(x - before.get(key, x) > _CROWDED * elapsed for key, x in self._waits.items()):
+            self._until = now + _LEASE_SECONDS
+            self._leaders = [leader for leader in self._leaders if leader.is_alive()]
+            for _ in range(teams - len(self._leaders)):
+                leader = threading.Thread(target=self._lead, name="lmkiln-spare", daemon=True)
+                with suppress(RuntimeError):  # The system allows no more threads.
+                    leader.start()
+                    self._leaders.append(leader)
+
+    def close(self) -> None:
+        """A thread that is in torch as Python ends would abort the process."""
+        self._checked = math.inf
+        self._closing.set()
+        for leader in self._leaders:
+            leader.join()
+
+    def _lead(self) -> None:
+        torch.ones(2**17, device="cpu")  # Large enough to start a team, which ends with its leader.
+        while (left := self._until - time.monotonic()) > 0 and not self._closing.wait(left):
+            pass
+
+
+watch = _Watch()
+atexit.register(watch.close)
+
+
+def _teams_needed() -> int:
+    """0 if the user has chosen how threads wait."""
+    threads, processors = torch.get_num_threads(), 0
+    if sys.platform == "linux" and not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
+        processors = len(os.sched_getaffinity(0))
+    if not 1 < threads <= processors:
+        return 0
+    teams = (processors - threads) // (threads - 1) + 1  # OpenMP does not count their leaders.
+    return teams if teams <= _MOST_TEAMS else 0
+
+
+def _waits() -> dict[Path, float]:
+    """For each of this process's threads, the seconds that it was ready but had no core."""
+    waits = {}
+    with suppress(OSError):  # There is no /proc.
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(OSError, IndexError):  # It has just ended, or the kernel keeps no count.
+                waits[thread] = int((thread / "schedstat").read_bytes().split()[1]) / 1e9
+    return waits
