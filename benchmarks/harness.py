@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from itertools import product
@@ -83,6 +84,11 @@ def alternate(runners: Mapping[str, Runner], rounds: int) -> dict[str, list[Resu
             print(f"round {number} of {rounds}: {name}", file=sys.stderr)
             results[name].append(runner())
     return results
+
+
+def twice_at_once(runner: Runner) -> list[Result]:
+    with ThreadPoolExecutor() as pool:
+        return [future.result() for future in [pool.submit(runner), pool.submit(runner)]]
 
 
 def quickest(candidates: Mapping[str, Runner]) -> tuple[str, Runner]:

@@ -3,7 +3,6 @@
 import argparse
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -26,9 +25,7 @@ def beside_a_busy_program(train: harness.Runner) -> harness.Result:
 
 
 def beside_another_run(train: harness.Runner) -> harness.Result:
-    with ThreadPoolExecutor() as pool:
-        runs = [future.result() for future in [pool.submit(train), pool.submit(train)]]
-    return max(runs, key=lambda run: run["train_seconds"])
+    return max(harness.twice_at_once(train), key=lambda run: run["train_seconds"])
 
 
 def main() -> None:

@@ -8,7 +8,6 @@ import argparse
 import os
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -30,8 +29,7 @@ WAYS = {
 
 
 def two_at_once(train: Callable[[], harness.Result]) -> harness.Result:
-    with ThreadPoolExecutor() as pool:
-        runs = [future.result() for future in [pool.submit(train), pool.submit(train)]]
+    runs = harness.twice_at_once(train)
     return runs[0] | {"step_seconds": 1 / sum(1 / run["step_seconds"] for run in runs)}
 
 
