@@ -38,17 +38,17 @@ def test_overfitting_is_told_from_noise_and_divergence(capsys, train, validation
 
 
 def test_the_speed_shown_is_that_of_several_steps(capsys):
-    display, tokens = ProgressDisplay(Timing(recent=[9.0, 0.5, 0.5]), None, None), 0
+    display, tokens = ProgressDisplay(Timing(recent=[9.0, 0.5, 0.5]), None, 0), 0
     for step in range(1, 12):
         tokens += 1900 if step % 2 else 100
         display.after_step(Progress(step, step / 11, tokens=tokens, metrics={"loss": 1.0}))
     assert " 2,000 tokens/s  0:00:00 left" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("minutes", "left"), [(None, "0:00:04"), (2, "0:01:30")])
-def test_the_time_left_is_by_the_pace_or_by_the_deadline(capsys, monkeypatch, minutes, left):
+@pytest.mark.parametrize(("deadline", "left"), [(0, "0:00:04"), (120, "0:01:30")])
+def test_the_time_left_is_by_the_pace_or_by_the_deadline(capsys, monkeypatch, deadline, left):
     monkeypatch.setattr("lmkiln.train.display._LINE_SECONDS", 0)
-    display = ProgressDisplay(Timing(startup=30, recent=[9.0, 0.5]), None, minutes)
+    display = ProgressDisplay(Timing(startup=30, recent=[9.0, 0.5]), None, deadline)
     for step in (1, 2):
         display.after_step(Progress(step, step / 10, metrics={"loss": 1.0}))
     assert f"{left} left" in capsys.readouterr().err

@@ -190,7 +190,7 @@ def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
                 train.wandb, folder.path if folder else None, encode(job.plan.recipe)
             )
         named |= {
-            "display": ProgressDisplay(timing, _peak_tokens(job), job.plan.recipe.budget.minutes),
+            "display": ProgressDisplay(timing, _peak_tokens(job), job.plan.seconds),
             "overfitting": OverfitWarning(),
         }
     kinds = [type(callback).__name__ for callback in job.callbacks]

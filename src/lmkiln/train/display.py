@@ -18,8 +18,9 @@ _MARGIN, _LAST_MARGIN = 1.05, 1.01
 
 
 class ProgressDisplay(Callback):
-    def __init__(self, timing: Timing, peak_tokens: float | None, minutes: float | None) -> None:
-        self._timing, self._peak_tokens, self._minutes = timing, peak_tokens, minutes
+    def __init__(self, timing: Timing, peak_tokens: float | None, deadline: float) -> None:
+        """`deadline` is the run's whole time in seconds, or 0 if its budget is not a time."""
+        self._timing, self._peak_tokens, self._deadline = timing, peak_tokens, deadline
         self._bar = bars.Progress(
             bars.BarColumn(bar_width=None),
             bars.TextColumn("{task.description}", markup=False),
@@ -69,8 +70,8 @@ class ProgressDisplay(Callback):
         if seconds := (self._timing.pace or 0) * (len(self._places) - 1):
             tokens, done = self._places[0]
             left = seconds * (1 - progress.done) / (progress.done - done)
-            if self._minutes and left:
-                left = max(0, 60 * self._minutes - self._timing.elapsed)
+            if self._deadline and left:
+                left = max(0, self._deadline - self._timing.elapsed)
             rate = (progress.tokens - tokens) / seconds
             share = f" ({rate / self._peak_tokens:.0%} of peak FLOP/s)" if self._peak_tokens else ""
             status += f"  {rate:,.0f} tokens/s{share}  {timedelta(seconds=round(left))} left"
