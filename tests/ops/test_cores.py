@@ -90,7 +90,7 @@ def test_a_run_beside_rivals_starts_a_team_that_later_ends(rivals, machine, monk
 
     data, watcher = [(torch.ones(2), torch.ones(1))] * 8, Watcher()
     options = {"loss": torch.nn.MSELoss(), "callbacks": [watcher]}
-    config = lmkiln.TrainConfig(steps=10**6, batch_size=2)
+    config = lmkiln.TrainConfig(steps=10**6, batch_size=2, set={"train.device": "cpu"})
     lmkiln.Trainer(torch.nn.Linear(2, 1), data, None, config, **options).fit()
     assert watcher.seen
     assert soon(lambda: not leaders())

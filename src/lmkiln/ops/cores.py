@@ -14,7 +14,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 
@@ -25,7 +24,7 @@ _MOST_TEAMS = 3  # Enough for a run that has half of the processors.
 
 class _Watch:
     def __init__(self) -> None:
-        self._checked, self._until, self._waits = 0.0, 0.0, dict[Path, float]()
+        self._checked, self._until, self._waits = 0.0, 0.0, dict[str, float]()
         self._leaders, self._closing = list[threading.Thread](), threading.Event()
 
     def check(self) -> None:
@@ -63,20 +62,23 @@ atexit.register(watch.close)
 
 def _teams_needed() -> int:
     """0 if the user has chosen how threads wait."""
-    threads, processors = torch.get_num_threads(), 0
-    if sys.platform == "linux" and not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
-        processors = len(os.sched_getaffinity(0))
+    if sys.platform != "linux" or "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ:
+        return 0
+    threads, processors = torch.get_num_threads(), len(os.sched_getaffinity(0))
     if not 1 < threads <= processors:
         return 0
     teams = (processors - threads) // (threads - 1) + 1  # OpenMP does not count their leaders.
     return teams if teams <= _MOST_TEAMS else 0
 
 
-def _waits() -> dict[Path, float]:
+def _waits() -> dict[str, float]:
     """For each of this process's threads, the seconds that it was ready but had no core."""
     waits = {}
     with suppress(OSError):  # There is no /proc.
-        for thread in Path("/proc/self/task").iterdir():
-            with suppress(OSError, IndexError):  # It has just ended, or the kernel keeps no count.
-                waits[thread] = int((thread / "schedstat").read_bytes().split()[1]) / 1e9
+        for thread in os.listdir("/proc/self/task"):  # pathlib would take twice as long.
+            with (
+                suppress(OSError, IndexError),  # It has just ended, or the kernel keeps no count.
+                open(f"/proc/self/task/{thread}/schedstat", "rb", buffering=0) as counts,
+            ):
+                waits[thread] = int(counts.read(64).split()[1]) / 1e9
     return waits

@@ -69,7 +69,8 @@ class Loop(Generic[Batch]):
                         self._validate(self.validation)
                     for callback in self.callbacks:
                         callback.after_step(progress)
-                    cores.watch.check()  # A user's module may call none of the kernels.
+                    if self.replica.backend.device.type == "cpu":
+                        cores.watch.check()  # A user's module may call none of the kernels.
                     stopped_by, save = self._vote(request.signal)
                 if self.saver:
                     self.saver.after_step(spans, now=save, leaving=bool(stopped_by))
