@@ -3,10 +3,13 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lmkiln.errors import UserError
+from lmkiln.readers.private import Privacy, Private
+from lmkiln.terminal import say
 
 # lmkiln leaves this file in the folders it writes, so that its output is never read as data.
 OUTPUT_MARKER = ".lmkiln"
@@ -18,6 +21,7 @@ _NOT_DATA = re.compile(
     r"(?s)_SUCCESS|_(common_)?metadata|_(committed|started)_\w+|_temporary|_delta_log|.*\.crc"
     r"|_spark_metadata|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
 )
+_ABOUT = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?")
 
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -31,14 +35,17 @@ def find_sources(data: Data, broken_links: bool = False) -> list[list[Path]]:
     """The files of each source, sorted within it. A file named twice is listed the first time."""
     sources: list[list[Path]] = []
     seen: set[Path] = set()
+    private: dict[Path, Private] = {}
     for name in names_of(data):
         sources.append([])
-        for path in _expand(name, broken_links):
+        for path in _expand(name, broken_links, private):
             if (real := path.resolve()) not in seen:
                 seen.add(real)
                 sources[-1].append(path)
     if not seen:
         raise UserError("No data was given. Name one or more files, folders or globs.")
+    if private := {path: why for path, why in private.items() if path.resolve() not in seen}:
+        say(_summary(private))
     return sources
 
 
@@ -50,7 +57,8 @@ def is_store(path: Path) -> bool:
     return (path / STORE_INDEX).is_file() and (path / "train.bin").is_file()
 
 
-def _expand(source: str, broken_links: bool) -> list[Path]:
+def _expand(source: str, broken_links: bool, private: dict[Path, Private]) -> list[Path]:
+    """What is passed over as private is added to `private`."""
     if not source:
         raise UserError("An empty string was given as data. Name a file, a folder or a glob.")
     path = Path(os.path.expanduser(source))
@@ -64,18 +72,36 @@ def _expand(source: str, broken_links: bool) -> list[Path]:
     if is_store(path):
         raise UserError(f"{path}: a token store. Only lmkiln train takes one, as its only data.")
     if os.path.isdir(path):
-        matches = sorted(path.iterdir())
+        root, matches = path, sorted(path.iterdir())
     elif os.path.exists(path):
         raise UserError(f"{path}: not a regular file. Save what it yields to a file first.")
     elif glob.escape(source) == source:
         raise UserError(f"{path}: no such file or folder.")
     else:
+        root = next(folder for folder in path.parents if glob.escape(str(folder)) == str(folder))
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
         matches = [match for match in matches if not _is_output(match, pattern=path)]
-    files = list(_walk(matches, {path.resolve()}, broken_links))
+    walk = _Walk(Privacy(root, obeys_git=not broken_links), broken_links, {path.resolve()})
+    files = list(walk.files(matches))
+    # A folder of nothing but ignored files, or of links, can only have been named for them.
+    is_bare = all(_ABOUT.fullmatch(file.name) for file in files)
+    if not files or (is_bare and walk.privacy.ignores(root / "any name at all")):
+        walk = _Walk(Privacy(root, obeys_git=False), broken_links, {path.resolve()})
+        files = list(walk.files(matches))
+    files = files or [x for x, why in walk.private.items() if why is Private.LINK and x.is_file()]
+    private |= walk.private
     if not files:
-        raise UserError(f"{path}: found no files with anything in them.")
+        cause = f"found no files to read. {_summary(walk.private)}" if walk.private else None
+        raise UserError(f"{path}: {cause or 'found no files with anything in them.'}")
     return files
+
+
+def _summary(private: Mapping[Path, Private]) -> str:
+    parts = []
+    for why in Private:
+        if paths := [path for path in private if private[path] is why]:
+            parts.append(f"{len(paths):,} {why.value} ({paths[0]}{', ...' * bool(paths[1:])})")
+    return f"Files or folders passed over: {'; '.join(parts)}. Name one to read it."
 
 
 def _is_output(match: Path, pattern: Path) -> bool:
@@ -84,14 +110,29 @@ def _is_output(match: Path, pattern: Path) -> bool:
     return any((folder / OUTPUT_MARKER).exists() for folder in entered)
 
 
-def _walk(paths: Iterable[Path], seen: set[Path], broken_links: bool) -> Iterator[Path]:
-    for path in paths:
-        if path.name.startswith(".") or _NOT_DATA.fullmatch(path.name):
-            continue
-        if not (path.exists() or broken_links):
-            raise UserError(f"{path}: a broken link. Mend it or remove it.")
-        if path.is_file() and path.stat().st_size:
-            yield path
-        elif path.is_dir() and path.resolve() not in seen and not (path / OUTPUT_MARKER).exists():
-            seen.add(path.resolve())  # Links may form a loop.
-            yield from _walk(sorted(path.iterdir()), seen, broken_links)
+@dataclass
+class _Walk:
+    privacy: Privacy
+    broken_links: bool
+    entered: set[Path]  # Links may form a loop.
+    private: dict[Path, Private] = field(default_factory=dict)
+
+    def files(self, paths: Iterable[Path]) -> Iterator[Path]:
+        for path in paths:
+            if path.name.startswith(".") or _NOT_DATA.fullmatch(path.name):
+                continue
+            if not path.exists():
+                if not (self.broken_links or self.privacy.ignores(path)):
+                    raise UserError(f"{path}: a broken link. Mend it or remove it.")
+            elif path.is_dir():
+                is_new = path.resolve() not in self.entered
+                if is_new and not (path / OUTPUT_MARKER).exists() and self._is_public(path):
+                    self.entered.add(path.resolve())
+                    yield from self.files(sorted(path.iterdir()))
+            elif path.is_file() and path.stat().st_size and self._is_public(path):
+                yield path
+
+    def _is_public(self, path: Path) -> bool:
+        if why := self.privacy.reason(path):
+            self.private[path] = why
+        return why is None

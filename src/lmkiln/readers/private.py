@@ -1,0 +1,118 @@
+"""Tells which files of a folder its owner would not publish."""
+
+import os
+import re
+from contextlib import suppress
+from enum import Enum
+from functools import cached_property
+from pathlib import Path
+
+_CREDENTIAL_NAME = re.compile(
+    r"""(?isx) id_(rsa|dsa|ecdsa|ed25519)([-_.].*)? | ssh_host_.*_key
+    | .*\.(env|pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|ovpn|tfvars|tfstate(\.backup)?)
+    | .*\.env\.(local|dev|development|prod|production|staging|bak|backup|old)
+    | credentials | htpasswd | _?netrc | pgpass(\.conf)? | kubeconfig
+    | (.*[-_.])? (credentials?|secrets?|service[-_]?account) ([-_.].*)? \.(ya?ml|toml|ini|cfg|conf)
+    | (credentials?|secrets?|client_secret.*|service[-_]?account.*|kaggle|token)\.json
+    | (api[-_]?keys?|access[-_]?keys?|passwords?|credentials)\.(txt|csv|json)
+    """
+)
+# The first line of a key and some of its body: code that only names the format has no body.
+_PRIVATE_KEY = re.compile(
+    rb"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----.{0,200}?[A-Za-z0-9+/]{40}"
+    rb"|\A\s*-----BEGIN [A-Z0-9 ]*PRIVATE KEY|\APuTTY-User-Key-File-|AGE-SECRET-KEY-1[0-9A-Z]{58}"
+)
+_LARGEST_KEY_FILE = 2**15  # Bytes. A larger file with a key in it is a dataset that quotes one.
+
+
+class Private(Enum):
+    """Why a file is passed over, as a message says it."""
+
+    IGNORED = "that git ignores"
+    CREDENTIAL = "of keys or credentials"
+    LINK = "that link out of the folder"
+
+
+class Privacy:
+    """The rules for what lies under one folder that the user has named."""
+
+    def __init__(self, root: Path, obeys_git: bool) -> None:
+        self._root, self._obeys_git = root.resolve(), obeys_git
+        self._rules: dict[Path, _GitRules] = {}
+
+    def reason(self, path: Path) -> Private | None:
+        """For a file or a folder. A link is as private as what it leads to."""
+        own, target = path.parent.resolve() / path.name, path.resolve()
+        if any(map(_is_credential, {own, target})):
+            return Private.CREDENTIAL
+        if not (own.is_relative_to(self._root) and target.is_relative_to(self._root)):
+            return Private.LINK
+        if own != target and any(x.startswith(".") for x in target.relative_to(self._root).parts):
+            return Private.LINK
+        return Private.IGNORED if any(map(self.ignores, {own, target})) else None
+
+    def ignores(self, path: Path) -> bool:
+        """Whether git does."""
+        folder = path.parent.resolve()
+        is_ruled = self._obeys_git and folder.is_relative_to(self._root)
+        return is_ruled and self._rules_in(folder).ignores(folder / path.name)
+
+    def _rules_in(self, folder: Path) -> "_GitRules":
+        if folder not in self._rules:
+            if (folder / ".git").exists():
+                self._rules[folder] = _GitRules(folder)
+            elif folder != self._root:
+                self._rules[folder] = self._rules_in(folder.parent)
+            else:  # A folder that its repository ignores has been named, and so is read.
+                tops = (_GitRules(top) for top in folder.parents if (top / ".git").exists())
+                outer = next(tops, None)
+                is_ruled = outer is not None and not outer.matches(folder)
+                self._rules[folder] = outer if outer and is_ruled else _GitRules(folder)
+        return self._rules[folder]
+
+
+class _GitRules:
+    """Those of a repository, or the .gitignore files of a folder that is in none."""
+
+    def __init__(self, top: Path) -> None:
+        from dulwich.ignore import IgnoreFilterManager  # It is slow to import.
+
+        self._top, self._repository = top, None
+        self._manager = IgnoreFilterManager(str(top), [], ignorecase=False)
+        if (top / ".git").exists():
+            from dulwich.repo import Repo
+
+            # The .gitignore files of a damaged repository still count. dulwich's errors have no
+            # common base.
+            with suppress(Exception), Repo(top) as repository:
+                self._manager = IgnoreFilterManager.from_repo(repository)
+                self._repository = repository
+
+    def matches(self, path: Path) -> bool:
+        name = path.relative_to(self._top).as_posix()
+        if path.is_dir() and not path.is_symlink():
+            return self._manager.may_prune_directory(name + "/")
+        return bool(self._manager.is_ignored(name))
+
+    def ignores(self, path: Path) -> bool:
+        return self.matches(path) and path.relative_to(self._top) not in self._tracked
+
+    @cached_property
+    def _tracked(self) -> set[Path]:
+        """With their folders. git ignores nothing that it tracks."""
+        with suppress(Exception):
+            if self._repository:
+                files = [Path(os.fsdecode(name)) for name in self._repository.open_index()]
+                return {place for file in files for place in (file, *file.parents)}
+        return set()
+
+
+def _is_credential(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    if _CREDENTIAL_NAME.fullmatch(path.name):
+        return True
+    with suppress(OSError):  # The reader reports a file that cannot be read.
+        small = path.stat().st_size <= _LARGEST_KEY_FILE
+        return small and bool(_PRIVATE_KEY.search(path.read_bytes()))
+    return False
