@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import xxhash
 
+from lmkiln.access import GROUP, OTHERS, close, denying
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json
 
-_LAYOUT = 1  # Of all that is cached. The keys do not cover the code, so a change raises this.
+# Of how data is read, split and tokenized. The keys do not cover the code, so a change raises this.
+REVISION = 2
 _SETTLED_SECONDS = 3  # A file changed more lately could change again within its clock's tick.
 _WORTH_REMEMBERING = 2**26  # Bytes.
 
@@ -25,7 +28,20 @@ def fingerprint(parts: Iterable[object]) -> str:
 def cache_folder(key: str) -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(os.environ.get("LMKILN_CACHE") or shared / "lmkiln")
-    return cache / f"layout-{_LAYOUT}" / key[:32]
+    return _own_folder(cache) / key[:32]
+
+
+def _own_folder(cache: Path) -> Path:
+    """The cache holds the corpus, so each user has a folder in it that no other can enter."""
+    user = os.getuid() if sys.platform != "win32" else 0
+    own = cache / f"layout-{REVISION}-{user}"
+    if not own.exists():
+        with suppress(OSError):  # Whoever needs to write there reports it.
+            cache.mkdir(parents=True, exist_ok=True)
+            own.mkdir(mode=0o700)
+            for earlier in cache.glob("layout-*"):
+                close(earlier, GROUP | OTHERS)
+    return own
 
 
 def content_hashes(paths: Sequence[Path]) -> list[str]:
@@ -44,7 +60,7 @@ def content_hashes(paths: Sequence[Path]) -> list[str]:
 
 def keep(path: Path, content: bytes) -> None:
     """For what can be worked out again, so that a failure to write it does not matter."""
-    with suppress(OSError):
+    with suppress(OSError), denying(GROUP | OTHERS):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as draft:
             draft.write_bytes(content)
@@ -61,8 +77,9 @@ def _hash(path: Path) -> str:
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
+        with denying(GROUP | OTHERS):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield
     except OSError as error:
         if not os.path.exists(path):  # Otherwise another process has just written the same thing.
             raise UserError(

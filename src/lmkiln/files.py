@@ -113,7 +113,9 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_record(path: Path, kind: type[T], known_format: int) -> T:
     """A dataclass that lmkiln wrote as JSON, with its version in the field `format`."""
     found = read_json(path)
-    check_format(path, found.get("format", known_format), known_format)
+    if "format" not in found:
+        raise UserError(f'{path}: damaged, or not lmkiln\'s (it has no "format").')
+    check_format(path, found["format"], known_format)
     try:
         return msgspec.convert(found, kind)
     except msgspec.ValidationError as error:

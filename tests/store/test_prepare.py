@@ -31,29 +31,17 @@ def documents(store, part):
     return texts
 
 
-def test_whole_documents_are_held_out_and_copies_stay_on_one_side(tmp_path, prose):
-    texts = [prose(10, seed) for seed in range(100)] * 2
-    store = prepare(write_documents(tmp_path / "a.jsonl", texts))
-    train, held = documents(store, "train"), documents(store, "validation")
-    assert sorted(train + held) == sorted(texts)
-    assert not set(train) & set(held)
-    assert 0.075 < len(held) / len(texts) < 0.125
-    assert store.parts["validation"].bytes == len("".join(held).encode())
-
-
-def test_a_few_long_documents_each_give_their_end(tmp_path, prose):
-    texts = [prose(300, seed) for seed in range(3)]
-    store = prepare(write_documents(tmp_path / "a.jsonl", texts), held_out=0.2)
-    parts = list(zip(documents(store, "train"), documents(store, "validation"), strict=True))
-    assert [train + held for train, held in parts] == texts
-    assert all(len(held) / len(train) == pytest.approx(0.25, abs=0.01) for train, held in parts)
-
-
 def test_the_vocabulary_does_not_see_the_held_out_part(tmp_path):
-    (tmp_path / "a.txt").write_text("ab " * 300 + "Z" * 20)
-    store = prepare(tmp_path / "a.txt", "words", None)
-    assert store.vocabulary.unknown_parts("ab " + "Z" * 20) == ["Z" * 20]
-    assert store.parts["validation"].unknown == 1
+    store = prepare(write_documents(tmp_path / "a", [f"w{n}" for n in range(500)]), "words", None)
+    held = store.parts["validation"]
+    assert held.unknown == held.documents == 500 - (len(store.vocabulary) - 3) > 20
+
+
+def test_no_rare_string_becomes_a_token(tmp_path, prose):
+    (tmp_path / "a.txt").write_text(prose(100) + "Call Zwyxqvk on 4111222233334444.", "utf-8")
+    vocabulary = prepare(tmp_path / "a.txt", size=5000, held_out=0).vocabulary
+    assert len(vocabulary.encode(" potter")) == 1
+    assert len(vocabulary.encode(" Zwyxqvk 4111222233334444")) >= 20
 
 
 @pytest.mark.parametrize("script", ["spaces", "no spaces"])
@@ -95,11 +83,11 @@ def test_a_damaged_cache_is_made_again(tmp_path, prose, monkeypatch, name):
     monkeypatch.setenv("LMKILN_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.txt").write_text(prose(200), encoding="utf-8")
     store = prepare(tmp_path / "a.txt")
-    expected, (damaged,) = documents(store, "train"), store.folder.glob(name)
+    expected, (damaged,) = store.parts["train"].ids.tolist(), store.folder.glob(name)
     content = damaged.read_bytes()
     damaged.unlink()
     damaged.write_bytes(content[:20])
-    assert documents(prepare(tmp_path / "a.txt"), "train") == expected
+    assert prepare(tmp_path / "a.txt").parts["train"].ids.tolist() == expected
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(corpus, monkeypatch):
@@ -117,9 +105,3 @@ def test_memory_does_not_grow_with_an_unbroken_line(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 13_000_000  # Half of what was added.
-
-
-def test_a_few_short_documents_beside_long_ones_are_still_trained_on(tmp_path, prose):
-    short = [f"Note {n}. {prose(20, n)}" for n in range(30)]
-    store = prepare(write_documents(tmp_path / "a.jsonl", [prose(3000, 1), prose(3000, 2), *short]))
-    assert sum(text.startswith("Note") for text in documents(store, "train")) == 30

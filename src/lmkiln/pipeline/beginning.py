@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from lmkiln.models.families import build_model, config_from_hf, config_to_hf
 from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.ops.mixing import Mixing
 from lmkiln.ops.softmax import Sampler
+from lmkiln.pipeline import sizing
+from lmkiln.pipeline.architecture import Architecture
 from lmkiln.pipeline.choosing import Wanted
 from lmkiln.pipeline.costs import Work
 from lmkiln.pipeline.data import Source
@@ -22,6 +25,7 @@ from lmkiln.pipeline.origin import Origin, find_model
 from lmkiln.pipeline.planner import Planner
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.run_folder import Plan
+from lmkiln.store.seen import read_seen
 from lmkiln.store.tokens import TokenStore
 from lmkiln.train.backend import Backend
 from lmkiln.train.saving import saves_by_clock
@@ -112,10 +116,25 @@ def decide(
     if checks:
         Footprint(planner.least_work(vocabulary), recipe, recipe.model).check_memory()
     store = data.store(vocabulary)
+    if recipe.task.name == "seq2seq":
+        planner.architecture.fixed.update(_fitted_to_rows(recipe, planner.architecture, store))
     plan = planner.plan(store, spent())
     if origin:
         origin.check_fits(_config(plan))
     return Beginning(plan, store, backend, recipe, origin)
+
+
+def _fitted_to_rows(recipe: Recipe, model: Architecture, store: TokenStore) -> dict[str, Any]:
+    """Unless they are set, the context fits the rows, and a history keeps its end."""
+    fields: dict[str, Any] = {}
+    if recipe.model.context is None and recipe.task.truncation is None:
+        longest = max(part.longest() for part in store.parts.values())
+        fitting = min(sizing.LONGEST_ROW, 2 ** math.ceil(math.log2(longest)))
+        fields["context"] = max(model.fixed["context"], fitting)
+    seen = read_seen(store.folder)
+    if seen and seen.shape.history and not model.fixed.get("truncation"):
+        fields["truncation"] = "keep_last"
+    return fields
 
 
 def model_for(plan: Plan, store: TokenStore) -> TokenModel:

@@ -1,25 +1,23 @@
 """Chooses a run's vocabulary: built from its files, loaded, or grown from that of a model."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lmkiln.errors import UserError
 from lmkiln.pipeline.recipe import VocabSettings
-from lmkiln.readers.rows import Rows
 from lmkiln.store.learning import build_vocabulary
+from lmkiln.store.pairs import sample_rows
+from lmkiln.store.row_shape import separator_of
 from lmkiln.store.survey import Sources, Survey
 from lmkiln.terminal import say, warn
 from lmkiln.vocab.build import KINDS
 from lmkiln.vocab.extend import with_tokens, with_tokens_of
-from lmkiln.vocab.fields import find_separator
 from lmkiln.vocab.lists import number_list
 from lmkiln.vocab.load import Listing, load_vocabulary
 from lmkiln.vocab.vocabulary import SENTINELS, Vocabulary
 from lmkiln.vocab.words import WordList
 
 _MOST_NUMBERS = 2**22  # An id beyond this is likelier a misread file than a token.
-_SEPARATOR_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,9 @@ class Wanted:
 
 
 def choose_vocabulary(sources: Sources, found: Survey, wanted: Wanted) -> Vocabulary:
+    if wanted.settings.kind == "auto":
+        kind = _suitable_kind(found, wanted)
+        wanted = replace(wanted, settings=replace(wanted.settings, kind=kind))
     settings, old = wanted.settings, wanted.inherited
     if isinstance(old, WordList) and (settings.separator or not old.separator):
         old = WordList(old.lines.text, old.special, old.roles, _separator(sources, settings))
@@ -51,6 +52,14 @@ def choose_vocabulary(sources: Sources, found: Survey, wanted: Wanted) -> Vocabu
     if old and len(chosen) > len(old):
         say(f"{len(chosen) - len(old):,} new token(s) come after the model's {len(old):,}.")
     return chosen
+
+
+def _suitable_kind(found: Survey, wanted: Wanted) -> str:
+    """A list of whole words would publish every rare string of prose, and could spell no other."""
+    settings, old = wanted.settings, wanted.inherited
+    if old and old.kind != "numbers":
+        return "words" if old.kind == "words" else "bpe"
+    return "words" if found.has_words or settings.separator or settings.reserved else "bpe"
 
 
 def _loaded(sources: Sources, wanted: Wanted) -> Vocabulary:
@@ -96,7 +105,7 @@ def _grown(sources: Sources, found: Survey, old: Vocabulary, settings: VocabSett
     if kind == "char" or kind == old.kind == "words":
         own = build_vocabulary(sources, found, kind, None, old.separator)
         return with_tokens_of(old, own, settings.size)
-    is_default = kind == ("words" if sources.paired else "bpe") or kind == old.kind
+    is_default = kind in ("bpe", old.kind) or (kind == "words" and sources.paired)
     if not (is_default or kind == "unigram") or (settings.size or 0) > len(old):
         raise UserError(
             f"--from: the model's vocabulary cannot grow by {kind} tokens. Add to it "
@@ -111,8 +120,8 @@ def _separator(sources: Sources, settings: VocabSettings) -> str | None:
     given = None if settings.separator == " " else settings.separator
     if not sources.paired or settings.separator == " ":
         return given
-    rows = list(itertools.islice(Rows(sources.train[0]), _SEPARATOR_ROWS))
-    inputs, outputs = ([str(row[n]) for row in rows if isinstance(row[n], str)] for n in (0, 1))
-    if given and inputs and not any(given in text for text in inputs + outputs):
+    rows = sample_rows(sources.train[0])
+    texts = [field for row in rows for field in row[:2] if isinstance(field, str)]
+    if given and texts and not any(given in text for text in texts):
         warn(f"The separator {given!r} is in none of the first rows, so each field is one word.")
-    return given or find_separator(inputs) or find_separator(inputs + outputs)
+    return given or separator_of(rows)

@@ -12,6 +12,7 @@ from lmkiln.pipeline.function_data import Functions, functions_of
 from lmkiln.pipeline.layers import read_recipe
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.named_splits import named_splits, tell_splits
 from lmkiln.readers.paths import Data, find_files, find_sources, is_store, names_of
 from lmkiln.store.pairs import survey_pairs
 from lmkiln.store.prepare import make_store, store_key, tokenize
@@ -30,6 +31,11 @@ class Files:
     @property
     def identity(self) -> Mapping[str, str]:
         return self.sources.files
+
+    @property
+    def paths(self) -> list[Path]:
+        corpora = filter(None, [*self.sources.train, self.sources.validation])
+        return [path for corpus in corpora for path in corpus.files]
 
     @cached_property
     def survey(self) -> Survey:
@@ -56,8 +62,12 @@ class Files:
             warn(notice)
         if found.duplicates:
             say(f"{found.duplicates:,} duplicate document(s) are left out.")
-        if found.leaked:
-            say(f"{found.leaked:,} document(s) are left out of training, because --val has them.")
+        if dropped := found.split.dropped:
+            unit = "row" if self.sources.paired else "id" if found.census.ids else "character"
+            say(
+                f"{dropped:,} {unit}(s), {dropped / found.split.size:.1%} of the data, are left "
+                "out of training, because they overlap the validation data."
+            )
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,10 @@ class Store:
     @property
     def identity(self) -> Mapping[str, str]:
         return {str(self.folder): read_index(self.folder).key}
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / "train.bin"]
 
     def store(self, vocabulary: Vocabulary) -> TokenStore:
         return open_store(self.folder, vocabulary)
@@ -111,9 +125,19 @@ def unprepared(data: Data, val: Data | None, recipe: Recipe) -> Files | Function
 def files_of(data: Data, val: Data | None, recipe: Recipe) -> Files:
     settings, reading, validation = recipe.data, recipe.data.reading, None
     sources = _without(find_sources(data), vocabulary_files(recipe), "--vocab")
+    splits = named_splits([x for files in sources for x in files]) if settings.named_splits else {}
     if val is not None:
         validation = Corpus(tuple(find_files(val)), reading)
         sources = _without(sources, validation.files, "--val")
+        splits = {path: splits[path] for files in sources for path in files if path in splits}
+    if splits:
+        held = tuple(path for path in splits if splits[path] == "validation")
+        validates = bool(held) and val is None and not settings.held_out
+        validation = Corpus(held, reading) if validates else validation
+        sources = [[path for path in files if path not in splits] for files in sources]
+        tell_splits(splits, validates)
+    if not any(sources):
+        raise UserError("--val has every training file, so none is left to train on.")
     if not settings.weights:
         sources = [[path for source in sources for path in source]]
     elif len(settings.weights) != len(sources):
@@ -125,7 +149,9 @@ def files_of(data: Data, val: Data | None, recipe: Recipe) -> Files:
         raise UserError(f"{empty[0]}: has a weight, but no training file of its own.")
     train = tuple(Corpus(tuple(files), reading) for files in sources)
     options = settings.held_out, settings.deduplicate, settings.weights, settings.pack
-    return Files(Sources(train, validation, *options, paired=recipe.task.name == "seq2seq"))
+    paired = recipe.task.name == "seq2seq"
+    separator = recipe.vocab.separator if paired and recipe.vocab.separator != " " else None
+    return Files(Sources(train, validation, *options, paired, separator))
 
 
 def vocabulary_files(recipe: Recipe) -> set[Path]:

@@ -13,11 +13,13 @@ from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.pipeline.choosing import Wanted
 from lmkiln.pipeline.recipe import DataSettings, Recipe
+from lmkiln.readers.named_splits import named_splits, tell_splits
 from lmkiln.readers.paths import Data, find_files
 from lmkiln.settings import encode
-from lmkiln.store.builds import Builds, Findings, find_projects
+from lmkiln.store.builds import Project, find_projects, paired_functions
 from lmkiln.store.function_records import PairRecords
-from lmkiln.store.groups import Group, write_groups
+from lmkiln.store.function_split import Findings, FunctionFiles, Named
+from lmkiln.store.groups import write_groups
 from lmkiln.store.prepare import cached_store, finish_store
 from lmkiln.store.survey import cached_record
 from lmkiln.store.tokens import FORMAT, StoreIndex, TokenStore, id_type
@@ -47,6 +49,10 @@ class _Functions:
         }
 
     @property
+    def paths(self) -> list[Path]:
+        return list(self.files)
+
+    @property
     def _key(self) -> str:
         return fingerprint(["functions", *self.identity.values(), encode(self.settings)])
 
@@ -58,17 +64,26 @@ class _Functions:
         return cached_store(folder, vocabulary, lambda: self.write(folder, vocabulary))
 
     def write(self, folder: Path, vocabulary: Vocabulary) -> None:
+        found = self._findings(vocabulary)
+        if found.duplicates:
+            say(f"{found.duplicates:,} duplicate function(s) are left out.")
+        if found.split.dropped:
+            say(f"{found.split.dropped:,} function(s) like those of validation are not trained on.")
+        routed = self._spool(vocabulary).routed(found.split)
         with atomic(folder) as draft:
             draft.mkdir()
-            counts = write_groups(draft, vocabulary, self._groups(vocabulary))
+            groups = ((part, vocabulary.encode_batch(forms)) for part, forms in routed)
+            counts = write_groups(draft, vocabulary, groups)
             if counts["train"].groups < 2:
                 raise UserError("The data has under two pairs of functions to train on.")
             if counts["validation"].groups < 2:
                 if self.settings.held_out != 0:
                     warn("Under two functions are left to validate on, so there is no validation.")
                 del counts["validation"]
-            key, dtype = self.key(vocabulary), id_type(len(vocabulary))
-            finish_store(draft, vocabulary, StoreIndex(FORMAT, key, dtype, False, counts))
+            index = StoreIndex(
+                FORMAT, self.key(vocabulary), id_type(len(vocabulary)), False, counts
+            )
+            finish_store(draft, vocabulary, index, found.split.seen)
 
     def vocabulary(self, wanted: Wanted) -> Vocabulary:
         settings, old = wanted.settings, wanted.inherited
@@ -80,13 +95,23 @@ class _Functions:
             chosen = checked(load_vocabulary(settings.kind, _LISTING))
         elif old is not None:
             raise UserError("--from: the model has no vocabulary. Pass --vocab with its tokens.")
-        elif settings.kind != "words":
+        elif settings.kind not in ("words", "auto"):
             raise UserError(f"--vocab {settings.kind}: a token is an instruction. Leave it out.")
         else:
             chosen = self._built(settings.size or wanted.rows)
         return with_tokens(chosen, settings.add) if settings.add else chosen
 
-    def _groups(self, vocabulary: Vocabulary) -> Iterator[tuple[str, Group]]:
+    def _findings(self, vocabulary: Vocabulary | None) -> Findings:
+        spool = self._spool(vocabulary)
+        path = spool.folder / "findings.msgpack"
+        if not spool.exist():
+            path.unlink(missing_ok=True)
+        return cached_record(path, Findings, lambda: self._survey(spool, vocabulary))
+
+    def _spool(self, vocabulary: Vocabulary | None) -> FunctionFiles:
+        return FunctionFiles(cache_folder(self._key) / "functions")
+
+    def _survey(self, spool: FunctionFiles, vocabulary: Vocabulary | None) -> Findings:
         raise NotImplementedError
 
     def _built(self, size: int | None) -> Vocabulary:
@@ -99,47 +124,43 @@ class _Records(_Functions):
     validation: PairRecords | None
     listed: str | tuple[str, ...] | None  # The vocabulary that the ids are of, if it was named.
 
-    def _groups(self, vocabulary: Vocabulary) -> Iterator[tuple[str, Group]]:
-        """Records do not say which project they are of, so they are held out by their place."""
+    def _spool(self, vocabulary: Vocabulary | None) -> FunctionFiles:
+        assert vocabulary
+        return FunctionFiles(cache_folder(self._key) / f"functions-{vocabulary.digest()[:16]}")
+
+    def _survey(self, spool: FunctionFiles, vocabulary: Vocabulary | None) -> Findings:
+        assert vocabulary
         own = checked(load_vocabulary(self.listed, _LISTING) if self.listed else vocabulary)
-        ids = checked(vocabulary).find(list(map(own.lines.word, range(len(own)))))
         if not self.listed:
             say("The records' ids are taken to be those of the model's own vocabulary.")
-        share = 0.1 if self.settings.held_out is None else self.settings.held_out
-        for number, group in enumerate(self.train.groups(own)):
-            is_held = not self.validation and int((number + 1) * share) > int(number * share)
-            yield "validation" if is_held else "train", [ids[form] for form in group]
-        for group in self.validation.groups(own) if self.validation else ():
-            yield "validation", [ids[form] for form in group]
+
+        def functions(records: PairRecords) -> Iterator[Named]:
+            """Records have no names, so a pair goes by one of its forms."""
+            for group in records.groups(own):
+                forms = [own.decode(ids.tolist()) for ids in group]
+                yield min(forms), forms
+
+        given = functions(self.validation) if self.validation else None
+        return spool.survey(functions(self.train), given, self.settings.held_out, False)
 
 
 @dataclass(frozen=True)
 class _Builds(_Functions):
-    builds: Builds
+    train: Mapping[str, Project]
+    validation: Mapping[str, Project]
 
-    @cached_property
-    def _findings(self) -> Findings:
-        """The same files in another place have the same findings, under other names."""
-        names = fingerprint([*self.builds.train, *self.builds.validation])
-        path = cache_folder(self._key) / f"findings-{names[:16]}.msgpack"
-        return cached_record(path, Findings, self.builds.survey)
-
-    def vocabulary(self, wanted: Wanted) -> Vocabulary:
-        if held := self._findings.held:
-            say(f"Validation is on {', '.join(held)}.")
-        return super().vocabulary(wanted)
-
-    def _groups(self, vocabulary: Vocabulary) -> Iterator[tuple[str, Group]]:
-        for part, forms in self.builds.routed(self._findings):
-            yield part, vocabulary.encode_batch(forms)
-        if self._findings.duplicates:
-            say(f"{self._findings.duplicates:,} duplicate function(s) are left out.")
+    def _survey(self, spool: FunctionFiles, vocabulary: Vocabulary | None) -> Findings:
+        skip_bad = self.settings.skip_bad
+        given = paired_functions(self.validation, skip_bad) if self.validation else None
+        train = paired_functions(self.train, skip_bad)
+        return spool.survey(train, given, self.settings.held_out, deduplicates=True)
 
     def _built(self, size: int | None) -> Vocabulary:
         """It has every constant: one that training never saw still tells functions apart."""
         if size is not None and size <= len(RESERVED):
             raise UserError(f"--vocab-size {size}: the first {len(RESERVED)} tokens are reserved.")
-        seen = (token for token, n in self._findings.tokens.items() if n >= _FEWEST_FUNCTIONS)
+        counts = self._findings(None).tokens
+        seen = (token for token, n in counts.items() if n >= _FEWEST_FUNCTIONS)
         tokens = dict.fromkeys([*seen, *map(str, range(CONSTANTS))])
         return instruction_list(itertools.islice(tokens, size and size - len(RESERVED)))
 
@@ -164,8 +185,11 @@ def functions_of(data: Data, val: Data | None, recipe: Recipe) -> Functions:
             for build, paths in project.items()
             for path in paths
         }
-        builds = Builds(train, validation, settings.held_out, settings.skip_bad)
-        return _Builds(places, settings, builds)
+        return _Builds(places, settings, train, validation)
+    if splits := named_splits(files) if settings.named_splits else {}:
+        held = held or [path for path in files if splits.get(path) == "validation"]
+        files = [path for path in files if path not in splits]
+        tell_splits(splits, validates=not val)
     files = [path for path in files if path not in held] or files
     places = dict.fromkeys(files, "train") | dict.fromkeys(held, "held out")
     listed = None if recipe.vocab.kind in KINDS else recipe.vocab.kind

@@ -123,7 +123,7 @@ class _Tally:
                 counts["unknown"] += int((ids == vocabulary.unknown_id).sum())
                 lengths.update((np.diff(ends[1::2], prepend=0) - 2).tolist())  # Less their ends.
         file = examine(rows.corpus.files[0], rows.corpus.reading)
-        given, wanted = rows.names(file).values()
+        given, wanted, *_ = rows.names(file).values()
         shown = {"input_field": given, "output_field": wanted, "preview": preview}
         return self._end_file(file, rows.faults[0], counts, lengths) | shown
 

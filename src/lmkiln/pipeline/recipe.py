@@ -20,7 +20,9 @@ from lmkiln.train.config import (
 @dataclass(frozen=True)
 class DataSettings(Reading):
     held_out: BelowOne | None = None
-    """The share to validate on, without `--val`. Unset, at most a tenth; 0 is no validation."""
+    """The share to validate on, without `--val`. Unset, up to a tenth; 0 is no validation."""
+    named_splits: bool = True
+    """Whether files named for validation or for testing are used as such, and not trained on."""
     deduplicate: bool = False
     """Whether only one copy of each document is kept."""
     weights: tuple[Positive, ...] = ()
@@ -36,7 +38,7 @@ class DataSettings(Reading):
 @dataclass(frozen=True)
 class VocabSettings:
     kind: Word | tuple[Word, ...] = "bpe"
-    """`bpe`, `char`, `unigram` or `words` to build one; or where to load one from."""
+    """`bpe`, `char`, `unigram`, `words` or `auto` to build one; or where to load one from."""
     size: Count | None = None
     """The most tokens in one that is built. Unset, it suits the model."""
     separator: Word | None = None
@@ -52,7 +54,7 @@ class TaskSettings:
     name: Literal["causal", "seq2seq", "span", "similarity"] = "causal"
     """The objective."""
     truncation: Literal["keep_first", "keep_last"] | None = None
-    """Of an input or output that is longer than the context. Unset, its beginning is kept."""
+    """Of a row that is longer than the context. Unset, `keep_first`; for histories, `keep_last`."""
     noise: BelowOne = 0.15
     """For `span`: the share of tokens that are cut out."""
     span_length: Positive = 3.0

@@ -13,6 +13,7 @@ from lmkiln.pipeline.extents import TextExtent, corruption_of
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.readers.corpus import Corpus
 from lmkiln.store.census import Census
+from lmkiln.store.split import Route
 from lmkiln.store.survey import check_ids
 from lmkiln.store.tokens import Tokens, id_type, map_parts
 from lmkiln.store.writing import write_documents
@@ -39,7 +40,7 @@ def score_text(
     # Without a boundary token, packed documents would run into each other.
     packed = recipe.data.pack and vocabulary.boundary_id is not None
     with tempfile.TemporaryDirectory(prefix="lmkiln-", ignore_cleanup_errors=True) as name:
-        folder, routed = Path(name), (("all", passage) for passage in corpus)
+        folder, routed = Path(name), ((Route("all"), passage) for passage in corpus)
         counts = write_documents(folder, vocabulary, ["all"], [routed], packed)
         if not (tokens := map_parts(folder, counts, id_type(len(vocabulary)), packed)["all"]):
             raise UserError(f"{corpus}: has no token to predict.")

@@ -21,6 +21,7 @@ SPARSE_WORDS = 2**14  # From this many words on, an exact softmax would be most 
 MANY_TOKENS = 1024  # From this vocabulary on, a decoder that copies does better with fewer steps.
 SHORT_RUN = 1.5e6  # Tokens. In fewer, such a decoder does better with half the vocabulary.
 FUNCTION_CONTEXT = 512
+LONGEST_ROW = 4096  # Tokens of an input or an output, up to which the context grows to fit them.
 ROPE_THETA = 1e6  # Most of a head then turns so slowly that it can match by content.
 BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
 

@@ -25,6 +25,6 @@ class Reading:
     header: bool = True
     """Whether a table's first row names its columns. `--no-header` sets it to false."""
     padding: Natural | Literal["auto", "none"] = "auto"
-    """The id that fills the end of rows of ids, and is dropped."""
+    """The id that fills the end of rows of ids, and is dropped. `auto` finds it from the rows."""
     skip_bad: bool = False
     """Whether bad records are passed over and counted."""

@@ -1,18 +1,18 @@
 """A list of files as one stream of documents, whatever their formats."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from lmkiln.errors import UserError
 from lmkiln.readers import fields
 from lmkiln.readers.config import Reading
 from lmkiln.readers.formats import DataFile, examine
+from lmkiln.readers.padding import Padding, find_padding
 from lmkiln.readers.passages import Ids, Passage, passages_of
 from lmkiln.readers.text import read_text
 
@@ -26,7 +26,9 @@ class Corpus:
 
     files: tuple[Path, ...]
     reading: Reading = field(default_factory=Reading)
-    _examined: dict[Path, tuple[DataFile, str | None]] = field(default_factory=dict, compare=False)
+    _examined: dict[Path, tuple[DataFile, str | None, Padding | None]] = field(
+        default_factory=dict, compare=False
+    )
 
     def __iter__(self) -> Iterator[Passage]:
         for path in self.files:
@@ -49,25 +51,26 @@ class Corpus:
 
     def text_fields(self) -> set[str]:
         """Those of the files read so far."""
-        return {name for _, name in self._examined.values() if name}
+        return {name for _, name, _ in self._examined.values() if name}
 
     def open(self, path: Path) -> "Documents":
         if path not in self._examined:
             file = examine(path, self.reading)
-            self._examined[path] = file, _text_field(file, self.reading)
+            name = _text_field(file, self.reading)
+            self._examined[path] = file, name, _padding(file, name, self.reading)
         return Documents(*self._examined[path], self.reading)
 
 
 class Documents:
     """One pass over one file."""
 
-    def __init__(self, file: DataFile, text_field: str | None, reading: Reading) -> None:
+    def __init__(
+        self, file: DataFile, text_field: str | None, padding: Padding | None, reading: Reading
+    ) -> None:
         self.file, self.text_field, self._reading = file, text_field, reading
+        self._padding = padding
         self.faults = file.faults(reading.skip_bad)
         self.number = 0  # Of the record that the last passage came from.
-        self._padding = reading.padding if isinstance(reading.padding, int) else None
-        if reading.padding == "auto" and (file.format, text_field) == ("tfrecord", "ids"):
-            self._padding = 0  # The records of the Chinese GPT-2.
 
     def __iter__(self) -> Iterator[Passage]:
         if self.file.format != "text":
@@ -97,13 +100,27 @@ class Documents:
                 yield Passage(waiting, ends_document=False)
             waiting = document
         if waiting is not None:
-            yield Passage(waiting, ends_document=True)
+            if self._reading.padding == "auto" and not isinstance(waiting, str):
+                self._padding = find_padding([waiting])
+            yield Passage(self._unpadded(waiting), ends_document=True)
 
     def _unpadded(self, document: str | Ids) -> str | Ids:
         if self._padding is None or isinstance(document, str):
             return document
-        real = np.flatnonzero(document != self._padding)
-        return document[: real[-1] + 1 if len(real) else 0]
+        return self._padding.strip(document)
+
+
+def _padding(file: DataFile, text_field: str | None, reading: Reading) -> Padding | None:
+    if isinstance(reading.padding, int):
+        return Padding(reading.padding)
+    if reading.padding == "none" or file.format in (None, "text", "bin"):
+        return None
+    documents = Documents(file, text_field, None, replace(reading, skip_bad=True))
+    with closing(iter(documents)) as passages:  # type: ignore[type-var]
+        rows = (content for content, _ in passages)
+        return find_padding(
+            itertools.takewhile(lambda x: documents.number and not isinstance(x, str), rows)  # type: ignore[arg-type]
+        )
 
 
 def _text_field(file: DataFile, reading: Reading) -> str | None:
@@ -119,6 +136,11 @@ def _text_field(file: DataFile, reading: Reading) -> str | None:
             raise UserError(f'{place}: no "{name}" field {fields.advice(sample)}')
         return name
     name = fields.find_text_field(sample)
+    if not fields.is_usual_name(name) and (pair := fields.pair_in(sample[0])):
+        raise UserError(
+            f'{place}: has "{pair[0]}" and "{pair[1]}". To learn to write the one from the other, '
+            f"pass --recipe seq2seq. To take one of them as text, pass --text-field {pair[1]}."
+        )
     if file.dialect and file.header and _is_data(list(sample[0]), name):
         raise UserError(
             f"{file.path}: its first row looks like text, not like the names of columns. "

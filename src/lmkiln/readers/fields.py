@@ -17,6 +17,12 @@ _USUAL_NAMES = [
     {"content", "contents", "body", "article", "document", "paragraphs", "raw_content"},
     {"ids", "input_ids", "token_ids"},
 ]
+# Of a row's input and output, the likeliest first.
+PAIR_NAMES = [
+    *[("input", "output"), ("input", "target"), ("inputs", "targets"), ("source", "target")],
+    *[("src", "tgt"), ("prompt", "completion"), ("prompt", "response"), ("question", "answer")],
+    *[("instruction", "output"), ("instruction", "response"), ("query", "response")],
+]
 _PLAIN_SHARE = 0.9  # Or if it has this share of all the text.
 _NUMERIC = re.compile(r"[\d\W]*")  # In a table, numbers and dates are strings too.
 
@@ -51,6 +57,17 @@ def find_text_field(sample: Sequence[Mapping[str, Any]]) -> str | None:
         return largest if is_plain else None
     rows = {name for record in sample for name, value in record.items() if _is_row_of_ids(value)}
     return rows.pop() if len(rows) == 1 and not _outweighed(min(rows), nested) else None
+
+
+def is_usual_name(name: str | None) -> bool:
+    return name is not None and any(name.lower() in usual for usual in _USUAL_NAMES)
+
+
+def pair_in(names: Iterable[str]) -> tuple[str, str] | None:
+    """The fields of an input and an output, as they are spelt."""
+    spelt = {name.lower(): name for name in names}
+    pairs = ((spelt[a], spelt[b]) for a, b in PAIR_NAMES if a in spelt and b in spelt)
+    return next(pairs, None)
 
 
 def _outweighed(name: str, sizes: Counter[str]) -> bool:

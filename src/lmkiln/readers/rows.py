@@ -17,10 +17,8 @@ from lmkiln.readers.records import TOO_LARGE, Faults, Records, bounded_lines
 
 Field = str | Sequence[str | int]
 
-_USUAL_NAMES = [
-    *[("input", "output"), ("input", "target"), ("inputs", "targets"), ("source", "target")],
-    *[("src", "tgt"), ("0", "1")],
-]
+_USUAL_NAMES = [*fields.PAIR_NAMES, ("0", "1")]
+_INSTRUCTION = "the instruction"  # Alpaca has one before each input.
 _ITEM = r"""\d++|'[^'\\\n]+'|"[^"\\\n]+\""""
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM}),?\s*+)*+\]")  # As pandas writes one to CSV.
 
@@ -62,6 +60,9 @@ class Rows:
             try:
                 values = {flag: fields.field_value(named, x, flag) for flag, x in names.items()}
                 key = _key(values.pop("--key-field", None), encoding)
+                instruction = values.pop(_INSTRUCTION, None)
+                if instruction and isinstance(given := values["--input-field"] or "", str):
+                    values["--input-field"] = f"{instruction}\n\n{given}".strip()
                 row = [_field(x, names[flag], encoding, file) for flag, x in values.items()]
             except fields.FieldError as error:
                 reason = _NO_TAB if file.format == "text" and len(named) == 1 else str(error)
@@ -83,6 +84,8 @@ class Rows:
             "--output-field": (reading.output_field or usual[1]) if self.with_output else None,
             "--key-field": self.key_field,
         }
+        if not reading.input_field and usual[0].lower() == "input":
+            names[_INSTRUCTION] = spelt.get("instruction")
         for flag, name in names.items():
             if name and sample and not any(fields.has_field(x, name) for x in sample.values()):
                 header = " If the first row is data, pass --no-header." * bool(file.dialect)

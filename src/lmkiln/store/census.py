@@ -1,22 +1,37 @@
-"""One pass over a corpus, which finds its size, its faults and its documents' hashes."""
+"""One pass over a corpus, which finds its size, its faults and its exact copies."""
 
 from array import array
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from lmkiln.errors import UserError
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.passages import Passage
 from lmkiln.readers.records import Faults
+from lmkiln.readers.rows import Field, Row, Rows
 
-BUCKETS = 2**16
 
+class Digests:
+    """A hash of each document: 8 bytes, and twice as much again at the end."""
 
-def bucket_of(first_passage: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(first_passage) % BUCKETS
+    def __init__(self) -> None:
+        self._digests, self._hasher = array("Q"), xxhash.xxh3_64()
+
+    def add(self, data: bytes, ends_document: bool) -> None:
+        self._hasher.update(data)
+        if ends_document:
+            self._digests.append(self._hasher.intdigest())
+            self._hasher.reset()
+
+    def copies(self) -> bytes:
+        """The numbers of those that came before, as sorted int64."""
+        digests = np.asarray(self._digests)
+        order = digests.argsort(kind="stable")
+        ordered = digests[order]
+        return np.sort(order[1:][ordered[1:] == ordered[:-1]]).astype("<i8").tobytes()
 
 
 @dataclass
@@ -30,10 +45,9 @@ class Census:
     skipped: int = 0
     notices: list[str] = field(default_factory=list)
 
-    def count(self, corpus: Corpus) -> Iterator[tuple[int, int, int]]:
-        """Adds `corpus`, and yields each document's hash, bucket and length."""
-        before, hasher, length, bucket = self.documents, xxhash.xxh3_64(), 0, None
-        faults = []
+    def count(self, corpus: Corpus, digests: Digests | None = None) -> Iterator[Passage]:
+        """Adds the passages of `corpus` as it yields them."""
+        before, faults = self.documents, []
         for path in corpus.files:
             documents = corpus.open(path)
             for passage in documents:
@@ -43,21 +57,33 @@ class Census:
                     self.bytes += len(data)
                 else:
                     self.ids += len(content)
-                    if (largest := int(content.max())) > self.largest_id:
+                    if (largest := int(content.max(initial=0))) > self.largest_id:
                         self.largest_id = largest
                         self.largest_id_place = documents.faults.place(documents.number)
-                hasher.update(data)
-                length += len(content)
-                bucket = bucket_of(data) if bucket is None else bucket
-                if passage.ends_document:
-                    self.documents += 1
-                    yield hasher.intdigest(), bucket, length
-                    hasher.reset()
-                    length, bucket = 0, None
+                self.documents += passage.ends_document
+                if digests:
+                    digests.add(data, passage.ends_document)
+                yield passage
             faults.append(documents.faults)
-        self.end_corpus(corpus, faults, before)
+        self._end_corpus(corpus, faults, before)
 
-    def end_corpus(self, corpus: Corpus, faults: list[Faults], before: int) -> None:
+    def count_rows(self, corpus: Corpus, digests: Digests | None = None) -> Iterator[Row]:
+        rows, before = Rows(corpus), self.documents
+        for row in rows:
+            given, wanted = _bytes_of(row.input), _bytes_of(row.output)
+            self.documents += 1
+            self.bytes += len(given) + len(wanted)
+            self.characters += len(row.input) + len(row.output)
+            if digests:
+                digests.add(given + b"\0" + wanted, ends_document=True)
+            yield row
+        self._end_corpus(corpus, rows.faults, before)
+
+    def forget_sizes(self) -> None:
+        """Of validation data, only the faults and the largest id count."""
+        self.documents = self.characters = self.bytes = self.ids = 0
+
+    def _end_corpus(self, corpus: Corpus, faults: list[Faults], before: int) -> None:
         """There were `before` documents when it began."""
         faults = [fault for fault in faults if fault.skipped]
         self.skipped += sum(fault.skipped for fault in faults)
@@ -67,42 +93,13 @@ class Census:
             raise UserError(f"{corpus}: {'nothing is left to read. ' * bool(faults)}{cause}")
 
 
+def _bytes_of(field: Field) -> bytes:
+    return (field if isinstance(field, str) else repr(field)).encode()
+
+
 def skip_notices(faults: list[Faults]) -> list[str]:
     notices = [f"Skipped from here on: {fault.abandoned}" for fault in faults if fault.abandoned]
     if first := next((fault.first for fault in faults if fault.first), None):
         count = sum(fault.skipped - bool(fault.abandoned) for fault in faults)
         notices.append(f"Skipped {count:,} bad record(s). The first: {first}")
     return notices
-
-
-class Sieve:
-    """Finds the documents that are not trained on: copies, and those of the validation data.
-
-    Only `deduplicate` takes memory for each document: 18 bytes, and as much again at the end.
-    """
-
-    def __init__(self, deduplicate: bool) -> None:
-        self.leaked = array("Q")  # Numbers of documents.
-        self._deduplicate, self._count = deduplicate, 0
-        self._lengths = [0] * BUCKETS
-        self._seen = array("Q"), array("H"), array("Q")
-
-    def add(self, document: tuple[int, int, int], validation: Container[int]) -> None:
-        digest, bucket, length = document
-        if digest in validation:
-            self.leaked.append(self._count)
-        self._lengths[bucket] += length
-        self._count += 1
-        if self._deduplicate:
-            for column, value in zip(self._seen, document, strict=True):
-                column.append(value)
-
-    def finish(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The numbers of the copies, and the length of all else in each bucket."""
-        lengths = np.array(self._lengths, dtype=np.int64)
-        digests, buckets, sizes = map(np.asarray, self._seen)
-        order = digests.argsort(kind="stable")
-        ordered = digests[order]
-        copies = np.sort(order[1:][ordered[1:] == ordered[:-1]])
-        np.subtract.at(lengths, buckets[copies], sizes[copies].astype(np.int64))
-        return copies, lengths

@@ -4,24 +4,24 @@ The part PART holds the outputs and PART-inputs the inputs, each whole and ended
 """
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from lmkiln.errors import UserError
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.rows import Field, Row, Rows
-from lmkiln.store.census import Census, bucket_of
+from lmkiln.store.census import Census, Digests
 from lmkiln.store.encoding import batched
-from lmkiln.store.split import Split
-from lmkiln.store.survey import Sources, Survey, sift
+from lmkiln.store.row_shape import SAMPLE_ROWS, Commands, shape_of
+from lmkiln.store.split import HISTORIES, ROWS, choose_split
+from lmkiln.store.survey import Sources, Survey, check_split
 from lmkiln.store.tokens import PartIndex, Tokens, id_type
+from lmkiln.store.units import Units, row_units
 from lmkiln.vocab.fields import encode_fields
 from lmkiln.vocab.vocabulary import Vocabulary
 
@@ -59,49 +59,45 @@ def spans(tokens: Tokens, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], N
     return np.where(rows > 0, tokens.ends[rows - 1], 0), tokens.ends[rows]
 
 
-def _bytes_of(field: Field) -> bytes:
-    return (field if isinstance(field, str) else repr(field)).encode()
-
-
-def _counted(census: Census, corpus: Corpus) -> Iterator[tuple[int, int, int]]:
-    """As `Census.count`. Rows with one input share a bucket, so they stay in one part."""
-    rows, before = Rows(corpus), census.documents
-    for row in rows:
-        given, wanted = _bytes_of(row.input), _bytes_of(row.output)
-        census.documents += 1
-        census.bytes += len(given) + len(wanted)
-        census.characters += len(row.input) + len(row.output)
-        yield xxhash.xxh3_64_intdigest(given + b"\0" + wanted), bucket_of(given), 1
-    census.end_corpus(corpus, rows.faults, before)
+def sample_rows(corpus: Corpus) -> list[Row]:
+    return list(itertools.islice(Rows(corpus), SAMPLE_ROWS))
 
 
 def survey_pairs(sources: Sources, key: str) -> Survey:
-    """By default 8·√N of N rows are held out, and at most a tenth."""
-    found, counts, kept = sift(sources, key, _counted)
-    total, chosen, held = int(counts.sum()), [], 0
-    share = min(0.1, 8 / math.sqrt(total)) if sources.share is None else sources.share
-    wanted = math.ceil(share * total)
-    for bucket in np.flatnonzero(counts).tolist():
-        if held + counts[bucket] <= min(wanted, total - 1) and bucket not in kept:
-            chosen.append(bucket)
-            held += counts[bucket]
-    if wanted and not held:
+    shape = shape_of(sample_rows(sources.train[0]), sources.separator)
+    census, digests, commands, starts = Census(), Digests(), Commands(), list[int]()
+    given = row_units(census.count_rows(sources.validation), shape) if sources.validation else None
+
+    def counted() -> Iterator[Row]:
+        census.forget_sizes()
+        for corpus in sources.train:
+            starts.append(census.documents)
+            rows = census.count_rows(corpus, digests if sources.deduplicate else None)
+            yield from rows if shape.has_ids else commands.watch(rows)
+
+    def units() -> Iterator[Units]:
+        return row_units(itertools.chain(*map(Rows, sources.train)) if starts else counted(), shape)
+
+    policy = HISTORIES if shape.history else ROWS
+    split = choose_split(units, given, policy, sources.share, starts if sources.weights else ())
+    check_split(sources, split)
+    if sources.share != 0 and not split.held:
         raise UserError(
             f"{sources.train[0]}: too few different inputs to hold any out. Give more rows, pass "
             "--val, or train without validation with --set data.held_out=0."
         )
-    return replace(found, split=Split(buckets=tuple(chosen)))
+    split = replace(split, seen=replace(split.seen, shape=shape))
+    return Survey(key, census, split, digests.copies(), has_words=shape.has_ids or commands.found)
 
 
 def routed_rows(sources: Sources, found: Survey) -> Iterator[Iterator[tuple[str, Row]]]:
     """For each source in turn, its rows with their parts."""
-    held, dropped = set(found.split.buckets), found.dropping()
+    parts, copying = found.split.parts(), found.copying()
 
     def routed(corpus: Corpus) -> Iterator[tuple[str, Row]]:
-        for row in Rows(corpus):
-            if not next(dropped):
-                is_held = held and bucket_of(_bytes_of(row.input)) in held
-                yield "validation" if is_held else "train", row
+        for row, part, is_copy in zip(Rows(corpus), parts, copying, strict=False):
+            if part and not is_copy:
+                yield part, row
 
     return map(routed, sources.train)
 

@@ -14,6 +14,8 @@ from lmkiln.files import atomic, write_json
 from lmkiln.readers.paths import OUTPUT_MARKER, STORE_INDEX
 from lmkiln.readers.rows import Rows
 from lmkiln.store.pairs import routed_rows, write_pairs
+from lmkiln.store.seen import Seen
+from lmkiln.store.split import Route
 from lmkiln.store.survey import Sources, Survey, check_ids
 from lmkiln.store.tokens import FORMAT, StoreIndex, TokenStore, id_type, open_store
 from lmkiln.store.writing import write_documents
@@ -43,9 +45,10 @@ def cached_store(folder: Path, vocabulary: Vocabulary, make: Callable[[], None])
     return open_store(folder, vocabulary)
 
 
-def finish_store(draft: Path, vocabulary: Vocabulary, index: StoreIndex) -> None:
+def finish_store(draft: Path, vocabulary: Vocabulary, index: StoreIndex, seen: Seen) -> None:
     """Adds all but the ids."""
     vocabulary.save(draft)
+    seen.save(draft)
     (draft / OUTPUT_MARKER).touch()
     write_json(draft / STORE_INDEX, msgspec.to_builtins(index))
 
@@ -61,7 +64,8 @@ def make_store(folder: Path, sources: Sources, found: Survey, vocabulary: Vocabu
         routed_rows(sources, found) if paired else found.routed(sources)
     )
     if held:
-        given = (("validation", item) for item in (Rows(held) if paired else held))
+        route = "validation" if paired else Route("validation")
+        given = ((route, item) for item in (Rows(held) if paired else held))
         routed[-1] = itertools.chain(routed[-1], given)
     with atomic(folder) as draft:
         draft.mkdir()
@@ -75,4 +79,4 @@ def make_store(folder: Path, sources: Sources, found: Survey, vocabulary: Vocabu
                 raise UserError(f"{corpus}: all of it is a duplicate or in --val. Leave it out.")
         key, dtype = store_key(sources, found, vocabulary), id_type(len(vocabulary))
         layout = sources.packed and not paired, counts, sources.weights, held is not None, paired
-        finish_store(draft, vocabulary, StoreIndex(FORMAT, key, dtype, *layout))
+        finish_store(draft, vocabulary, StoreIndex(FORMAT, key, dtype, *layout), found.split.seen)

@@ -1,7 +1,7 @@
 """What a corpus holds, and which of its documents go where. It is worked out once and cached."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from lmkiln.cache import cache_folder, content_hashes, fingerprint, writing
 from lmkiln.errors import UserError
@@ -20,10 +19,14 @@ from lmkiln.readers.decoding import named_encoding
 from lmkiln.readers.formats import named_format
 from lmkiln.readers.passages import Passage
 from lmkiln.settings import encode
-from lmkiln.store.census import Census, Sieve
-from lmkiln.store.split import Part, Split, choose_split
+from lmkiln.store.census import Census, Digests
+from lmkiln.store.split import TEXT, Part, Route, Router, Split, choose_split
+from lmkiln.store.units import BLOCK, Units, text_units
 
 T = TypeVar("T")
+
+_BLOCKS = BLOCK, BLOCK // 8, BLOCK // 64  # Smaller ones are for a corpus of very few units.
+_FEWEST_UNITS = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Sources:
     weights: tuple[float, ...] = ()
     packed: bool = True
     paired: bool = False  # Whether the records are rows of an input and an output.
+    separator: str | None = None  # Between the words of a row, where the user has given one.
 
     @cached_property
     def files(self) -> dict[str, str]:
@@ -65,45 +69,46 @@ class Survey:
     key: str
     census: Census  # Of the training data, with the faults and ids of the validation data too.
     split: Split
-    dropped: bytes = b""  # The numbers of the documents that are left out, as sorted int64.
-    duplicates: int = 0
-    leaked: int = 0  # Documents that the validation data has too.
+    copies: bytes = b""  # The numbers of the documents that --deduplicate drops, as sorted int64.
     text_fields: list[str] = field(default_factory=list)
+    has_words: bool = False  # Whether rows are of ids or commands, and not of prose.
 
-    def dropping(self) -> Iterator[bool]:
-        """For each document in turn, whether it is left out."""
+    @property
+    def duplicates(self) -> int:
+        return len(self.copies) // 8
+
+    def copying(self) -> Iterator[bool]:
+        """For each document in turn, whether it is dropped as a copy."""
         after = 0
-        for number in map(int, np.frombuffer(self.dropped, "<i8")):
+        for number in map(int, np.frombuffer(self.copies, "<i8")):
             yield from itertools.repeat(False, number - after)
             yield True
             after = number + 1
         yield from itertools.repeat(False)
 
-    def routed(self, sources: Sources) -> Iterator[Iterator[tuple[Part, Passage]]]:
+    def routed(self, sources: Sources) -> Iterator[Iterator[tuple[Route, Passage]]]:
         """For each source in turn, its passages with their parts."""
-        dropping = self.dropping()
+        router, copying = Router(self.split), self.copying()
 
-        def kept(corpus: Iterable[Passage]) -> Iterator[Passage]:
-            begins, is_dropped = True, False
+        def routed(corpus: Corpus) -> Iterator[tuple[Route, Passage]]:
+            begins, is_copy = True, False
             for passage in corpus:
-                is_dropped = next(dropping) if begins else is_dropped
+                is_copy = next(copying) if begins else is_copy
                 begins = passage.ends_document
-                if not is_dropped:
-                    yield passage
+                yield from (piece for piece in router.route(passage) if not is_copy)
 
-        for corpus in sources.train:
-            yield self.split.route(kept(corpus) if self.dropped else corpus)
+        return map(routed, sources.train)
 
     def passages(self, sources: Sources, held_out_too: bool = False) -> Iterator[Passage]:
         routed = itertools.chain.from_iterable(self.routed(sources))
-        return (passage for part, passage in routed if held_out_too or part == "train")
+        return (passage for route, passage in routed if held_out_too or route.part == "train")
 
 
 def survey(sources: Sources, take: Callable[[Sources, str], Survey] | None = None) -> Survey:
     """Reads every record, so that a bad one is found before any work is done."""
     reading = encode(replace(sources.train[0].reading, encoding=()))
     settings = [reading, sources.share, sources.deduplicate, bool(sources.weights), sources.paired]
-    key = fingerprint([*sources.files.values(), *settings])
+    key = fingerprint([*sources.files.values(), *settings, sources.separator])
     path = cache_folder(key) / "survey.msgpack"
     return cached_record(path, Survey, lambda: (take or _survey_text)(sources, key))
 
@@ -119,35 +124,46 @@ def cached_record(path: Path, kind: type[T], find: Callable[[], T]) -> T:
 
 
 def _survey_text(sources: Sources, key: str) -> Survey:
-    found, lengths, kept = sift(sources, key, Census.count)
-    fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
-    return replace(found, split=choose_split(lengths, sources.share, kept), text_fields=fields)
-
-
-def sift(
-    sources: Sources, key: str, count: Callable[[Census, Corpus], Iterator[tuple[int, int, int]]]
-) -> tuple[Survey, NDArray[np.int64], set[int]]:
-    """A survey with nothing held out yet, each bucket's length, and buckets not to hold out."""
-    census, held = Census(), set[int]()
-    if sources.validation:
-        held = {digest for digest, _, _ in count(census, sources.validation)}
-        census = replace(census, documents=0, characters=0, bytes=0, ids=0)
-    sieve, first_buckets = Sieve(sources.deduplicate), set()
-    for corpus in sources.train:
-        for number, document in enumerate(count(census, corpus)):
-            sieve.add(document, held)
-            if sources.weights and not number:  # So that a small source is not held out whole.
-                first_buckets.add(document[1])
-    copies, lengths = sieve.finish()
-    leaked = np.asarray(sieve.leaked, dtype=np.int64)
-    if len(leaked) == census.documents:
-        census.notices.append(
-            "--val is the training data itself, so the validation loss cannot show overfitting."
+    for block in _BLOCKS:
+        found = _survey_in_blocks(sources, key, block)
+        if found.split.units >= _FEWEST_UNITS:
+            break
+    check_split(sources, found.split)
+    if sources.share != 0 and not found.split.held:
+        fraction = sources.share or TEXT.fraction(found.split.size)
+        found.census.notices.append(
+            "The corpus only repeats one text, so the validation loss cannot show overfitting."
         )
-        leaked = leaked[:0]
-    dropped = np.union1d(copies, leaked).astype("<i8")
-    found = Survey(key, census, Split(), dropped.tobytes(), len(copies), len(dropped) - len(copies))
-    return found, lengths, first_buckets
+        return replace(found, split=found.split.with_end_held(fraction))
+    return found
+
+
+def _survey_in_blocks(sources: Sources, key: str, block: int) -> Survey:
+    census, digests, starts = Census(), Digests(), list[int]()
+    given = None
+    if sources.validation:
+        given = text_units(census.count(sources.validation), block)
+
+    def counted() -> Iterator[Passage]:
+        census.forget_sizes()
+        for corpus in sources.train:
+            starts.append(census.characters + census.ids)
+            yield from census.count(corpus, digests if sources.deduplicate else None)
+
+    def units() -> Iterator[Units]:
+        return text_units(itertools.chain(*sources.train) if starts else counted(), block)
+
+    split = choose_split(units, given, TEXT, sources.share, starts if sources.weights else ())
+    fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
+    return Survey(key, census, split, digests.copies(), fields)
+
+
+def check_split(sources: Sources, split: Split) -> None:
+    if split.dropped == split.size:
+        raise UserError(
+            f"{sources.train[0]}: all of it is in the validation data too ({sources.validation}), "
+            "so nothing is left to train on. Give --val other data, or leave it out."
+        )
 
 
 def check_ids(census: Census, size: int) -> None:

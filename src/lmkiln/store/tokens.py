@@ -2,6 +2,7 @@
 
 A packed part is a boundary token, then every document followed by a boundary token. In a part that
 is not packed, each text has its own two, ready ids have none, and PART.ends lists where each ends.
+Where the split has cut a document, no boundary follows the cut.
 """
 
 import itertools
@@ -31,6 +32,7 @@ class PartIndex:
     unknown: int = 0
     sources: list[int] = field(default_factory=list)  # Where each ends, in ids.
     groups: int = 0  # See groups.py.
+    lost: int | None = None  # Bytes of the text that the ids do not give back, if that is known.
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Tokens:
     ends: NDArray[np.int64] | None = None  # Of the documents, where they are not packed.
     sources: Sequence[int] = ()
     groups: NDArray[np.int64] | None = None  # Where each ends, in documents.
+    lost: int | None = 0  # As in PartIndex.
 
     def __len__(self) -> int:
         """How many tokens there are to predict: all that have one before them."""
@@ -69,6 +72,12 @@ class Tokens:
         """`context`, unless no row could fill it."""
         longest = len(self) if self.ends is None else np.diff(self.ends, prepend=0).max() - 1
         return min(context, int(longest))
+
+    def longest(self) -> int:
+        """Of documents that are not packed, in ids."""
+        assert self.ends is not None
+        blocks = (self.ends[start : start + 2**20 + 1] for start in range(0, len(self.ends), 2**20))
+        return int(max([1, *self.ends[:1], *(np.diff(x).max(initial=0) for x in blocks)]))
 
     def rows_by_document(self, context: int) -> NDArray[np.int64]:
         assert self.ends is not None
@@ -107,6 +116,9 @@ def id_type(size: int) -> str:
 def open_store(folder: Path, vocabulary: Vocabulary | None = None) -> TokenStore:
     """`vocabulary` is the store's own, if that is already at hand."""
     index, vocabulary = read_index(folder), vocabulary or saved_vocabulary(folder)
+    for part in index.parts.values():
+        if part.lost is None and vocabulary.is_lossless and not part.unknown:
+            part.lost = 0
     parts = map_parts(folder, index.parts, index.dtype, index.packed)
     return TokenStore(folder, vocabulary, parts, index.weights, index.given_validation)
 
@@ -120,7 +132,7 @@ def map_parts(
         ends = None if packed else _mapped(folder / f"{name}.ends", "<i8", part.documents)
         groups = _mapped(folder / f"{name}.groups", "<i8", part.groups) if part.groups else None
         counted = part.documents, part.bytes, part.unknown
-        parts[name] = Tokens(ids, *counted, ends, part.sources, groups)
+        parts[name] = Tokens(ids, *counted, ends, part.sources, groups, part.lost)
     return parts
 
 

@@ -1,5 +1,6 @@
 """Writes the ids of a token store, in one pass over the documents."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,13 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from lmkiln.readers.passages import Ids, Passage
-from lmkiln.store.encoding import encoded
+from lmkiln.store.encoding import Piece, encoded
+from lmkiln.store.split import Route
 from lmkiln.store.tokens import PartIndex, id_type
 from lmkiln.vocab.vocabulary import Vocabulary
 
-Routed = Iterable[tuple[str, Passage]]  # Each with the name of its part.
+Routed = Iterable[tuple[Route, Passage]]
 
 _BUFFERED_IDS, _BUFFERED_ARRAYS = 2**18, 2**12
+_EXAMINED_BYTES = 2**18  # Of the training part, for what its tokenizer loses. Others are, whole.
 
 
 def write_documents(
@@ -29,7 +32,7 @@ def write_documents(
         writers = {n: _PartWriter(folder / n, vocabulary, dtype, packed, stack) for n in parts}
         for source in sources:
             for piece, ids in encoded(source, vocabulary):
-                writers[piece.tag].add(piece.content, ids, piece.ends_document)
+                writers[piece.tag.part].add(piece, ids)
             for writer in writers.values():
                 writer.end_source()
     return {name: writer.finish() for name, writer in writers.items()}
@@ -44,33 +47,49 @@ class _PartWriter:
         self._ends = None if packed else stack.enter_context(path.with_suffix(".ends").open("wb"))
         self._index, self._written, self._has_ready_ids = PartIndex(), 0, False
         self._buffer: list[Ids] = []
-        self._start: int | None = None  # Of the open document.
+        self._start: int | None = None  # Of the open document, or piece of one.
+        self._is_cut = False  # Whether the last piece was cut off before its document's end.
+        self._examined = self._lost = 0  # Bytes.
+        self._most_examined = _EXAMINED_BYTES if path.name == "train" else math.inf
         self._boundary, self._opening, self._first = (
             np.array([] if token is None else [token], dtype=np.uint32)
             for token in (vocabulary.boundary_id, vocabulary.opening_id, vocabulary.first_id)
         )
 
-    def add(self, content: str | Ids, ids: Ids, ends_document: bool) -> None:
-        index, begins = self._index, self._start is None
+    def add(self, piece: Piece[Route], ids: Ids) -> None:
+        """Only a document's true end gets a boundary. Packed pieces follow each other unmarked."""
+        index, content, is_packed = self._index, piece.content, self._ends is None
+        begins, ends = self._start is None, piece.ends_document
+        begins_document, ends_document = begins and piece.tag.begins, ends and piece.tag.ends
         self._start = index.ids if self._start is None else self._start
         if isinstance(content, str):
-            index.bytes += len(content) if content.isascii() else len(content.encode())
+            self._count_bytes(content, ids)
         else:
             self._has_ready_ids = True
-            ids = self._without_marks(ids, begins, ends_document)
-        is_marked = self._ends is None or isinstance(content, str)
-        if begins and is_marked:
-            self._append(self._opening if self._ends is None and index.ids else self._first)
+            ids = self._without_marks(ids, begins_document, ends_document)
+        is_marked = is_packed or isinstance(content, str)
+        if begins and is_marked and not (is_packed and index.ids):
+            self._append(self._first)
+        elif begins_document and is_packed:
+            self._append(self._opening)
         self._append(ids)
-        if not ends_document:
+        if not ends:
             return
-        if is_marked:
+        if is_marked and ends_document:
             self._append(self._boundary)
         if index.ids > self._start:
-            index.documents += 1
+            goes_on = is_packed and self._is_cut and not piece.tag.begins
+            index.documents += not goes_on
             if self._ends:
                 self._ends.write(index.ids.to_bytes(8, "little"))
-        self._start = None
+        self._start, self._is_cut = None, not ends_document
+
+    def _count_bytes(self, text: str, ids: Ids) -> None:
+        size = len(text) if text.isascii() else len(text.encode())
+        self._index.bytes += size
+        if self._examined < self._most_examined:
+            self._examined += size
+            self._lost += self._vocabulary.lost_bytes(text, ids)
 
     def _without_marks(self, ids: Ids, begins: bool, ends: bool) -> Ids:
         """Without padding, and without the tokens that packing puts round a document."""
@@ -105,4 +124,5 @@ class _PartWriter:
         self._index.sources.append(self._index.ids)
 
     def finish(self) -> PartIndex:
-        return replace(self._index, bytes=0) if self._has_ready_ids else self._index
+        size = 0 if self._has_ready_ids else self._index.bytes
+        return replace(self._index, bytes=size, lost=self._lost * size // max(1, self._examined))

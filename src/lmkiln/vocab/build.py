@@ -12,8 +12,9 @@ from lmkiln.vocab.tokenized import Tokenized, code_points
 from lmkiln.vocab.vocabulary import BOUNDARY, PADDING, UNKNOWN, Vocabulary
 from lmkiln.vocab.word_files import after_reserved, count_words
 
-KINDS = "bpe", "char", "unigram", "words"
+KINDS = "auto", "bpe", "char", "unigram", "words"
 
+_FEWEST_USES = 5  # Of a pair that BPE merges. Fewer would publish a small corpus's rare strings.
 _SPECIAL = [BOUNDARY, PADDING, UNKNOWN]
 _ROLES = {"bos_token": BOUNDARY, "eos_token": BOUNDARY, "pad_token": PADDING}
 _WITH_UNKNOWN = _ROLES | {"unk_token": UNKNOWN}
@@ -51,7 +52,11 @@ def build_bpe(texts: Iterable[str], size: int) -> Vocabulary:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+        vocab_size=size,
+        min_frequency=_FEWEST_USES,
+        special_tokens=special,
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
     return Tokenized(tokenizer, "bpe", _ROLES)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from lmkiln.readers.passages import WORD_ENDS, Ids
 
 BOUNDARY = "<|endoftext|>"  # Stands between documents, and ends an input or an output.
@@ -84,6 +86,24 @@ class Vocabulary(ABC):
     def word_ends(self) -> Sequence[re.Pattern[str]]:
         """Where a long text is best cut."""
         return word_ends(self.separator) if self.kind in ("words", "numbers") else WORD_ENDS
+
+    @property
+    def is_lossless(self) -> bool:
+        """Whether ids surely give back their text, apart from the unknown token."""
+        return self.kind in ("bpe", "unigram", "char")
+
+    def lost_bytes(self, text: str, ids: Ids) -> int:
+        """How many of the text's bytes its ids do not give back: those of unknown tokens, and any
+        case or spacing that the tokenizer drops.
+        """
+        known = ids if self.unknown_id is None else ids[ids != self.unknown_id]
+        if self.is_lossless and len(known) == len(ids):
+            return 0
+        whole, kept = (
+            np.bincount(np.frombuffer(x.encode(), np.uint8), minlength=256)
+            for x in (text, self.decode(known.tolist()))
+        )
+        return int((whole - kept).clip(min=0).sum())
 
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.encode_batch([text])[0]]

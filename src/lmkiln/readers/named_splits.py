@@ -1,0 +1,75 @@
+"""Finds the files of a dataset that are named for its validation and test splits."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from lmkiln.readers import compression
+from lmkiln.readers.formats import named_format
+from lmkiln.terminal import say
+
+Name = Literal["train", "validation", "test"]
+
+_NAMES: dict[str, Name] = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "eval"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_NAMES)})(?:_?set)?(?![a-z])")
+_NUMBERING = re.compile(r"[0-9a-f]{16}|-of-|[\d\W_]")
+_PLAIN_SUFFIXES = {"", ".txt", ".text", ".raw", ".tokens"}
+
+
+def named_splits(files: Sequence[Path]) -> dict[Path, Name]:
+    """The validation and test files. Each has a training file or folder named like it beside it,
+    or else is a data file at the top that has no other name than val, validation or test.
+    """
+    if len(files) < 2:
+        return {}
+    places = {path: Path(os.path.abspath(path)) for path in files}
+    top = Path(os.path.commonpath([place.parent for place in places.values()]))
+    named = {path: _named(place.relative_to(top)) for path, place in places.items()}
+    trained = {pattern for name, pattern in filter(None, named.values()) if name == "train"}
+    found: dict[Path, Name] = {}
+    for path, (name, pattern) in ((path, x) for path, x in named.items() if x):
+        is_plain = pattern == ("*",) and _stem(path) not in ("dev", "eval")
+        if name != "train" and (pattern in trained or is_plain):
+            found[path] = name
+    return {} if len(found) == len(files) else found
+
+
+def tell_splits(splits: Mapping[Path, Name], validates: bool) -> None:
+    uses = {"validation": "validated on" if validates else "left out", "test": "left out"}
+    told = []
+    for name, use in uses.items():
+        if files := [path for path in splits if splits[path] == name]:
+            told.append(f"{files[0]}{f' and {len(files) - 1:,} more' * bool(files[1:])} {use}")
+    say(f"Going by their names: {'; '.join(told)}. --set data.named_splits=false trains on all.")
+
+
+def _named(path: Path) -> tuple[Name, tuple[str, ...]] | None:
+    """Its split, and what it shares with the files of the other splits."""
+    parts = [*(f"{folder.lower()}/" for folder in path.parts[:-1]), _stem(path)]
+    for depth, part in enumerate(parts if _is_data(path) else ()):
+        if word := _WORD.search(part):
+            before, after = (_NUMBERING.sub("", x) for x in _WORD.split(part, maxsplit=1)[::2])
+            return _NAMES[word[1]], (*parts[:depth], f"{before}*{after}{'/' * part.endswith('/')}")
+    return None
+
+
+def _unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path
+
+
+def _stem(path: Path) -> str:
+    """wiki.train has no suffix."""
+    path = _unpacked(path)
+    return (path.name if _WORD.fullmatch(path.suffix[1:]) else path.stem).lower()
+
+
+def _is_data(path: Path) -> bool:
+    """Not source code, where train.py may lie beside test.py."""
+    suffix = _unpacked(path).suffix.lower()
+    return bool(named_format(path) or suffix in _PLAIN_SUFFIXES or _WORD.fullmatch(suffix[1:]))

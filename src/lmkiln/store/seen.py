@@ -1,0 +1,95 @@
+"""A sample of the fingerprints of what a run trains on, by which `eval` knows that text again.
+
+It stays in the run folder or the store, and never goes into a model's folder: whoever has it can
+test whether a text was trained on.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from lmkiln.errors import UserError
+from lmkiln.files import atomic, check_format
+from lmkiln.store.fingerprints import Hashes, Numbers
+from lmkiln.store.overlap import fraction_of
+from lmkiln.store.row_shape import RowShape
+from lmkiln.store.units import Prints, Units
+
+SEEN = "seen.msgpack"
+FORMAT = 1  # It covers the way that fingerprints are made.
+
+_MOST = 2**19  # 4 MiB, which is all the passages of 10 MB of text.
+
+
+@dataclass(frozen=True)
+class Seen:
+    hashes: bytes = b""  # Sorted, as little-endian uint64.
+    density: float = 1.0  # It has all the hashes in this lowest fraction of their range.
+    shape: RowShape = field(default_factory=RowShape)
+    format: int = FORMAT
+
+    @property
+    def array(self) -> Hashes:
+        return np.frombuffer(self.hashes, dtype="<u8")
+
+    def fraction(self, batches: Iterable[Units]) -> float | None:
+        """Of the units' size. None where they are too few for the sample to tell."""
+        known, seen, tested = self.array, 0.0, 0.0
+        for units in batches if len(known) else ():
+            probes = units.prints().probes
+            counts = np.bincount(probes.owners, minlength=len(units.keys)).clip(min=1)
+            probes = probes.take(fraction_of(probes.hashes) < self.density)
+            weights = (np.diff(units.spans)[:, 0] / counts)[probes.owners]
+            is_seen = known.take(known.searchsorted(probes.hashes), mode="clip") == probes.hashes
+            seen, tested = seen + float(weights[is_seen].sum()), tested + float(weights.sum())
+        return seen / tested if tested else None
+
+    def union(self, other: "Seen") -> "Seen":
+        hashes, density = np.union1d(self.array, other.array), min(self.density, other.density)
+        while len(hashes := hashes[fraction_of(hashes) < density]) > _MOST:
+            density /= 2
+        return Seen(hashes.astype("<u8").tobytes(), density, self.shape)
+
+    def save(self, folder: Path) -> None:
+        with atomic(folder / SEEN) as draft:
+            draft.write_bytes(msgspec.msgpack.encode(self))
+
+
+def read_seen(folder: Path) -> Seen | None:
+    if not (path := folder / SEEN).is_file():
+        return None
+    try:
+        seen = msgspec.msgpack.decode(path.read_bytes(), type=Seen)
+    except msgspec.DecodeError as error:
+        raise UserError(f"{path}: damaged ({error}). Remove it.") from error
+    check_format(path, seen.format, FORMAT)
+    return seen
+
+
+class Sampler:
+    """Keeps the lowest hashes of a corpus's passages, each with a place where it is found."""
+
+    def __init__(self) -> None:
+        self.density = 1.0
+        self._hashes: list[Hashes] = [np.empty(0, dtype=np.uint64)]
+        self._places: list[Numbers] = [np.empty(0, dtype=np.int64)]
+        self._count = 0
+
+    def add(self, units: Units, prints: Prints) -> None:
+        passages = prints.passages.take(fraction_of(prints.passages.hashes) < self.density)
+        self._hashes.append(passages.hashes)
+        self._places.append(units.spans[passages.owners, 0])
+        self._count += len(passages.hashes)
+        if self._count > 2 * _MOST:
+            self.settle()
+
+    def settle(self) -> tuple[Hashes, Numbers]:
+        hashes, first = np.unique(np.concatenate(self._hashes), return_index=True)
+        while (count := int((fraction_of(hashes) < self.density).sum())) > _MOST:
+            self.density /= 2
+        self._hashes, self._places = [hashes[:count]], [np.concatenate(self._places)[first[:count]]]
+        self._count = count
+        return self._hashes[0], self._places[0]
