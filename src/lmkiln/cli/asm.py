@@ -92,7 +92,7 @@ def index(
     files: _Files,
     /,
     *,
-    index: Annotated[Path, Parameter(alias="--out")],
+    index: Path,
     loading: flags.Loading = flags.LOADING,
     reading: _Reading = _READING,
     json: flags.Json = False,
