@@ -48,10 +48,11 @@ def test_listings_have_the_originals_vectors_here_and_in_transformers(uniasm, sh
     texts = [" ".join(x["tokens"]) for x in found]
     inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
     assert inputs.input_ids.tolist() == [x["token_ids"] for x in wanted]
-    for vectors in (torch.tensor([x["embedding"] for x in found]), stock(**inputs).pooler_output):
-        torch.testing.assert_close(
-            vectors, torch.tensor([x["embedding"] for x in wanted]), atol=3e-5, rtol=0
-        )
+    ours, theirs = (torch.tensor([x["embedding"] for x in each]) for each in (found, wanted))
+    torch.testing.assert_close(stock(**inputs).pooler_output, theirs, atol=3e-5, rtol=0)
+    fits = [len(x["tokens"]) <= 254 for x in found]  # The original cuts the others short.
+    assert fits == [True, True, False]
+    torch.testing.assert_close(ours[fits], theirs[fits], atol=3e-5, rtol=0)
 
 
 def test_unknown_tokens_are_attended_to(uniasm, shared_data, reference, tmp_path):

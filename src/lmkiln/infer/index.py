@@ -3,7 +3,8 @@
 index.json               The format, and a hash of the model that made the vectors.
 part-N-ID/vectors.npy    Unit vectors, as fp32.
 part-N-ID/places.arrow   The file, name and address of each.
-part-N-ID/sources.json   For each file read: its path, a hash, and how many rows it gave.
+part-N-ID/sources.json   For each file read: its path, a hash, and how many rows it gave, and
+                         whether its long functions were truncated. In format 1 they all were.
 
 A file's rows in a later part take the place of those in earlier ones.
 """
@@ -25,7 +26,7 @@ from lmkiln.files import atomic, check_format, check_vacant, read_json, write_js
 from lmkiln.ops.linear import linear
 from lmkiln.terminal import printable
 
-FORMAT = 1
+FORMAT = 2
 
 _INDEX = "index.json"
 _PLACES = pa.schema([("file", pa.string()), ("name", pa.string()), ("address", pa.uint64())])
@@ -36,6 +37,7 @@ class Source(NamedTuple):
     path: str
     digest: str
     rows: int
+    truncated: bool = False  # Whether a vector is only of what fits the model's context.
 
 
 @dataclass
@@ -57,7 +59,8 @@ class Index:
         facts = read_json(self.folder / _INDEX)
         if "lmkiln_index" not in facts:
             raise UserError(f"{self.folder}: not an index. Name one that lmkiln asm index made.")
-        check_format(self.folder, facts["lmkiln_index"], FORMAT)
+        if facts["lmkiln_index"] != 1:
+            check_format(self.folder, facts["lmkiln_index"], FORMAT)
         if facts.get("model") != self.model:
             raise UserError(
                 f"{self.folder}: holds the vectors of another model, which cannot be compared with "
@@ -82,29 +85,46 @@ class Index:
         self, sources: Sequence[Source], places: Sequence[Mapping[str, Any]], vectors: Tensor
     ) -> None:
         """The rows are those of each source in turn. No earlier part is read or changed."""
+        facts = {"lmkiln_index": FORMAT, "model": self.model}
         if not self.exists:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with atomic(self.folder.resolve()) as draft:
                 draft.mkdir()
-                write_json(draft / _INDEX, {"lmkiln_index": FORMAT, "model": self.model})
+                write_json(draft / _INDEX, facts)
+        elif read_json(self.folder / _INDEX) != facts:
+            write_json(self.folder / _INDEX, facts)
         number = max((int(path.name.split("-")[1]) for path in self._folders()), default=0) + 1
-        rows = [{**place, "file": _utf8(place["file"])} for place in places]
         with atomic(self.folder / f"part-{number:08}-{uuid.uuid4().hex[:8]}") as draft:
             draft.mkdir()
             np.save(draft / "vectors.npy", vectors.numpy())
             with pa.ipc.new_file(draft / "places.arrow", _PLACES) as writer:
-                writer.write_table(pa.Table.from_pylist(rows, _PLACES))
+                writer.write_table(_table_of(places))
             write_json(draft / "sources.json", {"sources": sources})
         vars(self).pop("_parts", None)
 
+    def add_in_memory(
+        self, sources: Sequence[Source], places: Sequence[Mapping[str, Any]], vectors: Tensor
+    ) -> None:
+        """As `add`, for this object's searches alone."""
+        self._parts.append(_Part(list(sources), vectors, _table_of(places)))
+        _mark_replaced(self._parts)
+
     @torch.no_grad()
-    def nearest(self, queries: Tensor, count: int) -> list[list[dict[str, Any]]]:
-        """For each unit vector, the `count` nearest places with their cosines, best first."""
+    def nearest(
+        self, queries: Tensor, count: int, truncated_queries: Tensor | None = None
+    ) -> list[list[dict[str, Any]]]:
+        """For each unit vector, the `count` nearest places with their cosines, best first.
+
+        Truncated rows are compared with their like, the `truncated_queries`.
+        """
         best, found = queries[:, :0], queries.new_zeros(len(queries), 0, 2, dtype=torch.long)
         step = max(count, _BLOCK_SCORES // len(queries))
         for number, part in enumerate(self._parts):
+            asked = queries
+            if truncated_queries is not None and any(source.truncated for source in part.sources):
+                asked = truncated_queries
             for start in range(0, len(part.vectors), step):
-                scores = linear(queries, part.vectors[start : start + step])
+                scores = linear(asked, part.vectors[start : start + step])
                 for rows in part.replaced:
                     scores[:, max(0, rows.start - start) : max(0, rows.stop - start)] = -torch.inf
                 scores, places = scores.topk(min(count, scores.size(1)))
@@ -126,21 +146,27 @@ class Index:
 
     @cached_property
     def _parts(self) -> list[_Part]:
-        parts, latest = [], dict[str, tuple[_Part, slice]]()
-        for folder in self._folders():
-            parts.append(part := _read_part(folder))
-            start = 0
-            for source in part.sources:
-                if earlier := latest.get(source.path):
-                    earlier[0].replaced.append(earlier[1])
-                latest[source.path] = part, slice(start, start := start + source.rows)
+        parts = [_read_part(folder) for folder in self._folders()]
+        _mark_replaced(parts)
         return parts
+
+
+def _mark_replaced(parts: Sequence[_Part]) -> None:
+    latest: dict[str, tuple[_Part, slice]] = {}
+    for part in parts:
+        start = 0
+        part.replaced.clear()
+        for source in part.sources:
+            if earlier := latest.get(source.path):
+                earlier[0].replaced.append(earlier[1])
+            latest[source.path] = part, slice(start, start := start + source.rows)
 
 
 def _read_part(folder: Path) -> _Part:
     """Small parts are read rather than mapped: there may be more of them than open files."""
     try:
-        sources = [Source(*source) for source in read_json(folder / "sources.json")["sources"]]
+        listed = read_json(folder / "sources.json")["sources"]
+        sources = [Source(*(x if len(x) > 3 else [*x, True])) for x in listed]
         is_large = (folder / "vectors.npy").stat().st_size > 2**24
         vectors = np.load(folder / "vectors.npy", "c" if is_large else None)
         with (pa.memory_map if is_large else pa.OSFile)(str(folder / "places.arrow")) as stream:
@@ -153,6 +179,11 @@ def _read_part(folder: Path) -> _Part:
             "Remove it, and index its files again."
         ) from error
     return _Part(sources, torch.from_numpy(vectors), places)
+
+
+def _table_of(places: Sequence[Mapping[str, Any]]) -> Any:
+    rows = [{**place, "file": _utf8(place["file"])} for place in places]
+    return pa.Table.from_pylist(rows, _PLACES)
 
 
 def _utf8(path: str) -> str:

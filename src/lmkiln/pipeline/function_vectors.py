@@ -1,8 +1,9 @@
 """Uses a BERT on functions: their vectors, and the nearest functions in a file or an index."""
 
 import itertools
+import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,10 @@ class Encoder:
     def index(self, data: Data, folder: Path) -> dict[str, int]:
         index = Index(folder, self._digest())
         index.check_writable()
-        known, files = index.sources(), code_files(data)
+        files = code_files(data)
+        if renewed := self._renew(index, index.add):
+            say(f"{renewed:,} file(s) were embedded again, so that long functions count whole.")
+        known = index.sources()
         counts, sources, functions = Counter[str](), list[Source](), list[Function]()
 
         def write() -> None:
@@ -94,25 +98,53 @@ class Encoder:
     ) -> Iterator[dict[str, Any]]:
         if not (index := Index(folder, self._digest())).exists:
             raise UserError(f"{folder}: not an index. Make one with lmkiln asm index.")
-        for chunk in _chunks(self._named(data, name)):
-            for query, top in zip(chunk, index.nearest(self.directions(chunk), count), strict=True):
+        queries = self._named(data, name)
+        if renewed := self._renew(index, index.add_in_memory):
+            say(
+                f"{renewed:,} file(s) of the index were embedded again, so that long functions "
+                "count whole. lmkiln asm index, on any file, saves that for later searches."
+            )
+        if lost := sum(source.truncated for source in index.sources().values()):
+            warn(
+                f"{lost:,} file(s) have gone or changed since an older lmkiln indexed them, so "
+                "their long functions are compared by their beginnings."
+            )
+        for chunk in _chunks(queries):
+            beginnings = F.normalize(self.vectors(chunk, truncated=True)) if lost else None
+            tops = index.nearest(self.directions(chunk), count, beginnings)
+            for query, top in zip(chunk, tops, strict=True):
                 yield query.place() | {"top": top}
         self.tell_losses()
 
     def directions(self, functions: Sequence[Function]) -> Tensor:
         return F.normalize(self.vectors(functions))
 
-    @torch.no_grad()
-    def vectors(self, functions: Sequence[Function]) -> Tensor:
-        """[N, W], on the CPU. Functions that the model cannot tell apart get the same bits."""
+    def vectors(self, functions: Sequence[Function], truncated: bool = False) -> Tensor:
+        """[N, W], on the CPU. Functions that the model cannot tell apart get the same bits.
+
+        A function is cut into windows that fit the context. Its vector is the mean of theirs,
+        weighted by their lengths.
+        """
         most = longest_function(self.model.config.context, generates=False)
-        numbers, rows = dict[bytes, int](), []
-        for chunk in _chunks(functions):
-            for ids in self.vocabulary.encode_batch([function.text for function in chunk]):
-                ids = ids[:most]
-                rows.append(numbers.setdefault(ids.tobytes(), len(numbers)))
-                unknown = int((ids == self.vocabulary.unknown_id).sum())
-                self._counts.update(tokens=len(ids), unknown=unknown)
+        numbers: dict[bytes, int] = {}  # Of the distinct windows.
+        owners, windows, weights = list[int](), list[int](), list[float]()
+        texts = ([function.text for function in chunk] for chunk in _chunks(functions))
+        encoded = itertools.chain.from_iterable(map(self.vocabulary.encode_batch, texts))
+        for owner, ids in enumerate(encoded):
+            ids = ids[:most] if truncated else ids
+            unknown = int((ids == self.vocabulary.unknown_id).sum())
+            self._counts.update(tokens=len(ids), unknown=unknown)
+            for window in np.split(ids, range(most, len(ids), most)):
+                owners.append(owner)
+                windows.append(numbers.setdefault(window.tobytes(), len(numbers)))
+                weights.append(len(window) / len(ids) if len(ids) else 1.0)
+        weighted = self._window_vectors(numbers)[windows] * torch.tensor(weights)[:, None]
+        vectors = torch.zeros(len(functions), self.model.config.width)
+        return vectors.index_add_(0, torch.tensor(owners, dtype=torch.long), weighted)
+
+    @torch.no_grad()
+    def _window_vectors(self, numbers: dict[bytes, int]) -> Tensor:
+        """Row n is of the ids that have the number n."""
         vectors = torch.empty(len(numbers), self.model.config.width)
         device = self.model.pooler.weight.device
         left = sorted(numbers, key=len)
@@ -122,7 +154,33 @@ class Encoder:
             batch = function_batch(self.vocabulary, [np.frombuffer(x, np.uint32) for x in taken])
             found, _ = self.model(batch.ids.to(device), batch.segments.to(device), batch.lengths)
             vectors[[numbers[x] for x in taken]] = found.cpu()
-        return vectors[rows]
+        return vectors
+
+    def _renew(self, index: Index, add: Callable[[Any, Any, Tensor], None]) -> int:
+        """Embeds each truncated file again, if it is still as it was indexed. Returns how many."""
+        sources, functions, count = list[Source](), list[Function](), 0
+
+        def write() -> None:
+            add(sources, [x.place() for x in functions], self.directions(functions))
+            sources.clear()
+            functions.clear()
+
+        for old in index.sources().values():
+            path = Path(old.path)
+            if not (old.truncated and os.path.isfile(path) and os.access(path, os.R_OK)):
+                continue
+            content, min_instructions = old.digest.split()
+            if content_hashes([path]) != [content]:
+                continue
+            found = Extractor(min_instructions=int(min_instructions)).read(path) or []
+            functions += found
+            sources.append(Source(old.path, old.digest, len(found)))
+            count += 1
+            if len(functions) >= _PART_FUNCTIONS:
+                write()
+        if sources:
+            write()
+        return count
 
     def tell_losses(self) -> None:
         if (share := self._counts["unknown"] / max(1, self._counts["tokens"])) > _MANY_UNKNOWN:
