@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import lmkiln
@@ -50,6 +51,52 @@ def test_a_fresh_stock_model_that_is_tied_but_not_scaled_keeps_its_logits(tmp_pa
     assert_same_logits(ours, stock, *batch())
     out = lmkiln.export(tmp_path / "stock", out=tmp_path / "ours")
     assert_same_logits(ours, AutoModelForSeq2SeqLM.from_pretrained(out), *batch())
+
+
+TABLES = {
+    "s": "shared.weight",
+    "e": "encoder.embed_tokens.weight",
+    "d": "decoder.embed_tokens.weight",
+    "h": "lm_head.weight",
+}
+
+
+def with_tables(random_model, folder, stored):
+    """A checkpoint that has those of `TABLES`, each with values of its own."""
+    save_model(folder, random_model(10, family="t5"), build_words([list("abcdefg")], None, None))
+    tensors = load_file(folder / "model.safetensors")
+    shape = tensors.pop("shared.weight").shape
+    tensors |= {TABLES[letter]: torch.randn(shape) for letter in stored}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return AutoModelForSeq2SeqLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "stored", ["".join(x) for n in range(1, 5) for x in itertools.combinations(TABLES, n)]
+)
+def test_any_stored_embeddings_are_used_as_transformers_uses_them(random_model, tmp_path, stored):
+    stock, parts = with_tables(random_model, tmp_path / "stock", stored), batch(10, 9)
+    ours = lmkiln.load(tmp_path / "stock")._model
+    assert_same_logits(ours, stock, *parts)
+    out = lmkiln.export(tmp_path / "stock", out=tmp_path / "out")
+    assert_same_logits(ours, AutoModelForSeq2SeqLM.from_pretrained(out), *parts)
+    assert_same_logits(lmkiln.load(out)._model, stock, *parts)
+
+
+@pytest.mark.parametrize(("stored", "sparse"), [("sd", False), ("edh", True)])
+def test_a_decoders_own_embedding_is_continued_and_grows(random_model, tmp_path, stored, sparse):
+    stock = with_tables(random_model, tmp_path / "stock", stored)
+    rows = [{"input": f"a {x}", "output": f"{y} new"} for x in "bcdefg" for y in "abcdefg"]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {"tables.sparse": sparse, "data.held_out": 0}
+    options = {"recipe": "seq2seq", "from_": tmp_path / "stock", "vocab": "words", "set": settings}
+    run = lmkiln.pretrain(tmp_path / "a.jsonl", out=tmp_path / "run", steps=2, **options)
+    trained = AutoModelForSeq2SeqLM.from_pretrained(run.path / "model")
+    before, after = (model.decoder.embed_tokens.weight for model in (stock, trained))
+    assert len(after) == 11
+    assert 0 < (after[:10] - before).abs().mean() < 0.1
+    for model in (run, run.path / "checkpoints/step-2"):
+        assert_same_logits(lmkiln.load(model)._model, trained, *batch(11, 9))
 
 
 def test_flan_t5_gives_the_logits_and_the_outputs_of_transformers(hub, tmp_path):

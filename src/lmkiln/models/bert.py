@@ -1,7 +1,7 @@
 """BERT as UniASM uses it: under the UniLM mask, for a vector of a row and for its next tokens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -35,6 +35,7 @@ class BertConfig(ModelConfig):
         "attention_dropout": "attention_probs_dropout_prob",
         "hidden_dropout": "hidden_dropout_prob",
         "init": "initialisation",
+        "init_std": "initializer_range",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "hidden_act": "gelu",
@@ -51,6 +52,8 @@ class BertConfig(ModelConfig):
     attention_dropout: BelowOne = 0.0
     hidden_dropout: BelowOne = 0.0
     init: Literal["scaled", "truncated"] | None = None
+    # Two models that differ only in this compute alike.
+    init_std: Positive | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -187,12 +190,18 @@ class Bert(TokenModel):
         return super().token_tables() | {"head.bias": self.head.bias}
 
     def initialise(self) -> None:
-        """ "truncated" is Keras's way: one spread for all, cut off at twice that."""
+        """With `init_std`, every matrix is drawn with that deviation, as in `transformers`.
+
+        "truncated" is Keras's way: the same, by default with 0.02, and cut off at twice that.
+        """
+        std = self.config.init_std or 0.02
         for name, weight in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(weight)
             elif weight.ndim == 2 and self.config.init == "truncated":
-                nn.init.trunc_normal_(weight, std=0.02, a=-0.04, b=0.04)
+                nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
+            elif weight.ndim == 2 and self.config.init_std:
+                nn.init.normal_(weight, std=std)
             elif name.endswith(("down.weight", "segments.weight")):
                 nn.init.zeros_(weight)
             elif weight.ndim == 2:

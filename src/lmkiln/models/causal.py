@@ -1,9 +1,9 @@
 """What the causal families share: one way to be called."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,18 @@ class CausalConfig(ModelConfig):
     residual_dropout: BelowOne
     embedding_dropout: BelowOne
     isolate_documents: bool | None = None  # Whether packed documents are hidden from each other.
+
+    @classmethod
+    def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        """Each layer sees all that came before. `transformers`' cache obeys these in any family."""
+        window, positions = hf.get("sliding_window"), hf.get(cls.hf_names["positions"])
+        covers = isinstance(window, int) and isinstance(positions, int) and window >= positions
+        layers = len(hf["layer_types"]) if isinstance(hf.get("layer_types"), list) else 1
+        return {
+            "is_causal": True,
+            "sliding_window": window if covers else None,
+            "layer_types": ["full_attention"] * layers,
+        }
 
     def block_flops(self, row: Lengths) -> float:
         return row.outputs * (6 * self.hidden_weights + 12 * self.layers * self.width * row.outputs)

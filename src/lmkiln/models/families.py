@@ -6,6 +6,7 @@ from typing import Any
 
 from lmkiln.errors import UserError, suggest
 from lmkiln.models.bert import Bert, BertConfig
+from lmkiln.models.config_keys import checked_keys
 from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.models.gpt2 import GPT2, GPT2Config
 from lmkiln.models.llama import LlamaConfig
@@ -29,8 +30,13 @@ def build_model(config: ModelConfig) -> TokenModel:
     return _MODELS[type(config)](config)
 
 
-def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[ModelConfig], dict[str, Any]]:
-    """The family that a config.json names, and the fields that it sets, checked."""
+def fields_from_hf(
+    hf: Mapping[str, Any], source: str, strict: bool
+) -> tuple[type[ModelConfig], dict[str, Any]]:
+    """The family that a config.json names, and the fields that it sets, checked.
+
+    `strict` is for --model-config: it also refuses the keys that `transformers` would pass over.
+    """
     is_bert = "hidden_act" in hf and "rms_norm_eps" not in hf
     # The originals' files name none.
     model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else "bert" if is_bert else None)
@@ -38,19 +44,13 @@ def fields_from_hf(hf: Mapping[str, Any], source: str) -> tuple[type[ModelConfig
         advice = suggest(str(model_type), FAMILIES)
         raise UserError(f"{source}: lmkiln has no model_type {model_type!r}. {advice}")
     family = FAMILIES[model_type]
-    if isinstance(rope := hf.get("rope_parameters"), Mapping):  # Where transformers 5 puts them.
-        stretch = {key: value for key, value in rope.items() if key != "rope_theta"}
-        is_plain = rope.get("rope_type", "default") == "default"
-        hf = {**hf, **rope, "rope_scaling": None if is_plain else stretch}
-    for key, value in family.hf_constants.items():
-        if hf.get(key, value) != value:
-            raise UserError(f"{source}: lmkiln has only {key} = {value!r}, not {hf[key]!r}.")
-    fields = {field: hf[key] for field, key in family.hf_names.items() if hf.get(key) is not None}
+    hf = checked_keys(family, hf, source, strict)
+    fields = {field: hf[key] for field, key in family.hf_names.items() if key in hf}
     return family, check(family, fields, lambda field: f"{source}, {family.hf_names[field]}")
 
 
-def config_from_hf(hf: Mapping[str, Any], source: str) -> ModelConfig:
-    family, fields = fields_from_hf(hf, source)
+def config_from_hf(hf: Mapping[str, Any], source: str, strict: bool = False) -> ModelConfig:
+    family, fields = fields_from_hf(hf, source, strict)
     fields = family.implied(fields) | fields
     if "positions" in fields:
         fields["context"] = min(fields["positions"], fields.get("context", LONGEST_IMPLIED_CONTEXT))

@@ -33,6 +33,7 @@ class ModelConfig(ABC):
         "table_type": "token_table_type",
     }
     hf_constants: ClassVar[Mapping[str, Any]]  # Keys for which only this value is implemented.
+    hf_aliases: ClassVar[Mapping[str, str]] = {}  # Other names that `transformers` takes for keys.
     dropouts: ClassVar[tuple[str, ...]]  # The fields that --dropout sets.
     learned_positions: ClassVar[bool] = False
 
@@ -49,6 +50,16 @@ class ModelConfig(ABC):
     @classmethod
     def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
         """What `transformers` takes for keys that a config.json lacks, given those it has."""
+        return {}
+
+    @classmethod
+    def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        """As `hf_constants`, for keys whose allowed value depends on the rest of `hf`."""
+        return {}
+
+    @classmethod
+    def hf_neutral(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        """As `hf_dependents`, for keys that change nothing in a model that is already trained."""
         return {}
 
     @property

@@ -29,9 +29,15 @@ WEIGHT_FILES = WEIGHTS, SHARDS, "pytorch_model.bin", "tf_model.h5"  # The first 
 
 # Older files have constants, second names of tied weights, and a table that T5 never reads.
 _NOT_WEIGHTS = re.compile(
-    r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)|(en|de)coder\.embed_tokens\.weight"
+    r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"
     r"|.*\.EncDecAttention\.relative_attention_bias\.weight"
-    r"|cls\.predictions\.decoder\.(weight|bias)|bert\.embeddings\.position_ids"
+    r"|cls\.predictions\.decoder\.bias|bert\.embeddings\.position_ids"
+)
+_HEADS = "lm_head.weight", "cls.predictions.decoder.weight"
+# A T5 may store any of these. The first that it has stands in for those that it lacks.
+_T5_TABLES = (
+    *("shared.weight", "encoder.embed_tokens.weight"),
+    *("decoder.embed_tokens.weight", "lm_head.weight"),
 )
 
 Stored = Mapping[str, StoredTensor | Tensor]
@@ -121,30 +127,52 @@ def stored_tensors(path: Path) -> Stored:
 
 def as_stored(config: T5Config, tensors: Stored) -> T5Config:
     """`transformers` saves every T5 as tied, so only the tensors tell."""
-    if "shared.weight" not in tensors:
+    names = _distinct_t5_tables(tensors)
+    if "shared.weight" not in names:
         return config
-    head = tensors.get("lm_head.weight")
-    return replace(config, tied=head is None or are_equal(head, tensors["shared.weight"]))
+    own_decoder_embedding = "decoder.embed_tokens.weight" in names or None
+    tied = "lm_head.weight" not in names
+    return replace(config, tied=tied, own_decoder_embedding=own_decoder_embedding)
+
+
+def _distinct_t5_tables(tensors: Stored) -> Stored:
+    """With the matrices that `transformers` would use: the encoder's embedding as shared.weight,
+    and the decoder's and the LM head only where they differ from it.
+    """
+    stand_in = next((tensors[name] for name in _T5_TABLES if name in tensors), None)
+    if stand_in is None:
+        return tensors
+    _, encoder_name, *other_names = _T5_TABLES
+    encoder = tensors.get(encoder_name, stand_in)
+    found = {"shared.weight": encoder}
+    for name in other_names:
+        table = tensors.get(name, stand_in)
+        if table is not encoder and not are_equal(table, encoder):
+            found[name] = table
+    return found | {name: x for name, x in tensors.items() if name not in _T5_TABLES}
 
 
 def load_weights(model: TokenModel, tensors: Stored, rows: int, source: Path) -> None:
     """The stored token tables have `rows`. Any further rows of the model's are left as they are."""
+    if isinstance(model.config, T5Config):
+        tensors = _distinct_t5_tables(tensors)
     views = model.hf_views(first_rows(model, rows))
     prefix = next(iter(views)).partition(".")[0]  # A model saved without its head lacks this.
-    missing, head = {name for name in views if "seq_relationship" not in name}, None
+    missing, heads = {name for name in views if "seq_relationship" not in name}, {}
     for stored, tensor in tensors.items():
         name = stored if stored in views else f"{prefix}.{stored}"
         if name in views and views[name].shape == tensor.shape:
             copy_rows(views[name], tensor)
             missing.discard(name)
-        elif stored == "lm_head.weight" and model.config.tied:
-            head = tensor
+        elif stored in _HEADS and model.config.tied:
+            heads[stored] = tensor
         elif not _NOT_WEIGHTS.fullmatch(stored):
             raise UserError(f"{source}: {stored} does not match config.json.")
     if missing:
         raise UserError(f"{source}: {min(missing)} is missing, so it does not match config.json.")
-    if head is not None and not are_equal(head, model.head.weight[:rows]):
-        raise UserError(f"{source}: lm_head.weight is not tied, so it does not match config.json.")
+    for name, head in heads.items():
+        if not are_equal(head, model.head.weight[:rows]):
+            raise UserError(f"{source}: {name} is not tied, so it does not match config.json.")
 
 
 def first_rows(model: TokenModel, rows: int) -> dict[str, Tensor]:

@@ -43,6 +43,12 @@ class GPT2Config(CausalConfig):
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
     }
+    hf_aliases: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
     learned_positions: ClassVar[bool] = True
 
     feed_forward: Count | None = None
@@ -58,6 +64,13 @@ class GPT2Config(CausalConfig):
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise UserError(f"A width of {self.width} does not divide into {self.heads} heads.")
+
+    @classmethod
+    def hf_neutral(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        """n_ctx, the size of the causal mask, limits nothing if it covers all positions."""
+        mask, positions = hf.get("n_ctx"), hf.get("n_positions")
+        covers = isinstance(mask, int) and isinstance(positions, int) and mask >= positions
+        return {"n_ctx": mask if covers else positions}
 
     @property
     def hidden_weights(self) -> int:

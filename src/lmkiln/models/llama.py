@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError
+from lmkiln.models.config_keys import LLAMA3_ROPE
 from lmkiln.models.qwen3 import Qwen3Config
-
-_STRETCH = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +31,7 @@ class LlamaConfig(Qwen3Config):
         super().__post_init__()
         if self.stretch and not (
             self.stretch.get("rope_type") == "llama3"
-            and all(isinstance(self.stretch.get(key), int | float) for key in _STRETCH)
+            and all(isinstance(self.stretch.get(key), int | float) for key in LLAMA3_ROPE)
         ):
             raise UserError(f"lmkiln has only the llama3 rope_scaling, not {self.stretch}.")
 
@@ -42,11 +41,18 @@ class LlamaConfig(Qwen3Config):
             return {}
         return {"kv_heads": fields["heads"], "head_size": fields["width"] // fields["heads"]}
 
+    @classmethod
+    def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        allowed = super().hf_dependents(hf) | {"rope_type": "default"}
+        if hf["rope_type"] == "llama3":  # Only with scaling does `transformers` read the factor.
+            allowed |= {"rope_type": "llama3", "partial_rotary_factor": 1}
+        return allowed
+
     def rotary_rates(self, device: torch.device | None = None) -> Tensor:
         """Pairs that turn seldom in the original context are slowed by the whole factor."""
         plain = super().rotary_rates(device)
         if not self.stretch:
             return plain
-        factor, low, high, context = (self.stretch[key] for key in _STRETCH)
+        factor, low, high, context = (self.stretch[key] for key in LLAMA3_ROPE)
         kept = ((context * plain / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         return (1 - kept) * plain / factor + kept * plain

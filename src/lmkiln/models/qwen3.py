@@ -1,7 +1,7 @@
 """The default decoder, in the Qwen3 layout: rotary positions, RMSNorm, QK-norm and SwiGLU."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -36,6 +36,7 @@ class Qwen3Config(CausalConfig):
         "feed_forward": "intermediate_size",
         "norm_eps": "rms_norm_eps",
         "rope_theta": "rope_theta",
+        "init_std": "initializer_range",
         "attention_dropout": "attention_dropout",
         # transformers has no such dropout, and passes over these keys.
         "residual_dropout": "residual_dropout",
@@ -56,6 +57,8 @@ class Qwen3Config(CausalConfig):
     tied: bool = False
     norm_eps: Positive = 1e-6
     rope_theta: Positive = 10_000.0
+    # Unset, lmkiln's own initialisation serves. Two models that differ only in this compute alike.
+    init_std: Positive | None = field(default=None, compare=False)
     attention_dropout: BelowOne = 0.0
     residual_dropout: BelowOne = 0.0
     embedding_dropout: BelowOne = 0.0
@@ -66,6 +69,19 @@ class Qwen3Config(CausalConfig):
         if self.head_size % 2:
             raise UserError(f"Rotary positions need heads of an even size, not {self.head_size}.")
 
+    @classmethod
+    def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        """Qwen3 reads these only with use_sliding_window, which is refused."""
+        unread = ("max_window_layers", "sliding_window") if cls.model_type == "qwen3" else ()
+        return super().hf_dependents(hf) | {key: hf.get(key) for key in unread}
+
+    @classmethod
+    def hf_neutral(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        """A window's size asks for a window, unless the file turns that off."""
+        if hf.get("use_sliding_window") is False:
+            return {}
+        return {"sliding_window": super().hf_dependents(hf)["sliding_window"]}
+
     def rotary_rates(self, device: torch.device | None = None) -> Tensor:
         """[D/2]: the angle by which each pair turns from one place to the next."""
         size = self.head_size
@@ -73,7 +89,7 @@ class Qwen3Config(CausalConfig):
 
     @property
     def copies(self) -> bool:
-        return self.qk_norm and self.layers > 1 and not self.tied
+        return self.qk_norm and self.layers > 1 and not self.tied and not self.init_std
 
     @property
     def hidden_weights(self) -> int:
@@ -154,8 +170,15 @@ class Qwen3(CausalModel):
         return self.norm(x)
 
     def initialise(self) -> None:
-        """Every block starts as the identity, but for two heads; and the prediction as uniform."""
+        """Every block starts as the identity, but for two heads; and the prediction as uniform.
+
+        With `init_std`, every matrix is drawn with that deviation instead, as in `transformers`.
+        """
         config = self.config
+        if config.init_std:
+            for matrix in (weight for weight in self.parameters() if weight.ndim == 2):
+                fill_normal(matrix, config.init_std)
+            return
         for name, weight in self.blocks.named_parameters():
             if name.endswith(("o_proj.weight", "down_proj.weight")):
                 nn.init.zeros_(weight)

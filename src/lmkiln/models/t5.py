@@ -16,7 +16,7 @@ from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.linear import Linear
 from lmkiln.ops.norm import RMSNorm
 from lmkiln.ops.relative import View
-from lmkiln.ops.tables import fill_normal
+from lmkiln.ops.tables import TokenTable, fill_normal
 from lmkiln.settings import BelowOne, Count, Natural, Positive
 
 
@@ -42,8 +42,15 @@ class T5Config(ModelConfig):
         "objective": "training_objective",
         "truncation": "training_truncation",
         "longest_output": "training_longest_output",
+        "own_decoder_embedding": "own_decoder_embedding",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {"is_encoder_decoder": True}
+    hf_aliases: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
+    }
     dropouts: ClassVar[tuple[str, ...]] = ("dropout",)
 
     context: Count = 512  # Of an input, and of an output.
@@ -60,11 +67,28 @@ class T5Config(ModelConfig):
     objective: Literal["seq2seq", "span"] | None = None
     truncation: Literal["keep_first", "keep_last"] | None = None
     longest_output: Count | None = None
+    own_decoder_embedding: bool | None = None  # Otherwise the decoder uses the encoder's.
 
     @classmethod
     def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
         layers = {"decoder_layers": fields["layers"]} if "layers" in fields else {}
         return layers | {"scaled": fields.get("tied", True)}
+
+    @classmethod
+    def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        """`transformers` derives these from feed_forward_proj, and obeys them if they are given."""
+        layer = str(hf.get("feed_forward_proj", "relu"))
+        activation = "gelu_new" if layer == "gated-gelu" else layer.removeprefix("gated-")
+        return {"is_gated_act": layer.startswith("gated-"), "dense_act_fn": activation}
+
+    @classmethod
+    def hf_neutral(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        return {"initializer_factor": 1, "n_positions": cls.context}
+
+    @property
+    def table_weights(self) -> int:
+        decoder = self.vocab_size * self.width if self.own_decoder_embedding else 0
+        return super().table_weights + decoder
 
     @property
     def depth(self) -> int:
@@ -208,6 +232,10 @@ class T5(TokenModel):
     def __init__(self, config: T5Config) -> None:
         super().__init__(config)
         self.encoder, self.decoder = Stack(config, False), Stack(config, True)
+        self.decoder_embedding = None
+        if config.own_decoder_embedding:
+            dtype = self.embedding.weight.dtype
+            self.decoder_embedding = TokenTable(config.vocab_size, config.width, dtype)
 
     def forward(
         self, inputs: Tensor, real: Tensor, outputs: Tensor, targets: Tensor | None = None
@@ -226,7 +254,8 @@ class T5(TokenModel):
         self, outputs: Tensor, memory: Memory, cache: Sequence[LayerCache] | None = None
     ) -> Tensor:
         """[B, T, W], for the head. With a `cache`, the outputs continue those in it."""
-        hidden = self.decoder(self.embedding(outputs), memory.lengths, memory.states, cache)
+        embedding = self.decoder_embedding or self.embedding
+        hidden = self.decoder(embedding(outputs), memory.lengths, memory.states, cache)
         return hidden * self.config.width**-0.5 if self.config.scaled else hidden
 
     def new_cache(self, inputs: int, outputs: int) -> list[LayerCache]:
@@ -234,6 +263,12 @@ class T5(TokenModel):
 
     def set_dropout(self, share: float) -> None:
         self.encoder.share = self.decoder.share = share
+
+    def token_tables(self) -> dict[str, Tensor]:
+        tables = super().token_tables()
+        if self.decoder_embedding:
+            tables["decoder_embedding.weight"] = self.decoder_embedding.weight
+        return tables
 
     def get_output_embeddings(self) -> nn.Module | None:
         """Behind the division by √width, the head has the scale of an embedding."""
@@ -258,12 +293,15 @@ class T5(TokenModel):
         if not config.tied:
             nn.init.zeros_(self.head.weight)
         # Tied, a token's own logit starts at 1.
-        fill_normal(self.embedding.weight, config.width**-0.5 if config.tied else 1)
+        for embedding in filter(None, (self.embedding, self.decoder_embedding)):
+            fill_normal(embedding.weight, config.width**-0.5 if config.tied else 1)
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         views = {"shared.weight": state["embedding.weight"]}
         if not self.config.tied:
             views["lm_head.weight"] = state["head.weight"]
+        if self.decoder_embedding:
+            views["decoder.embed_tokens.weight"] = state["decoder_embedding.weight"]
         for name, tensor in state.items():
             stack, *path = name.split(".")
             last = 1 + (stack == "decoder")

@@ -32,7 +32,7 @@ class Architecture:
             if family is Qwen3Config:
                 fixed["rope_theta"] = sizing.ROPE_THETA
         else:
-            family, fixed = fields_from_hf(model.config, "--model-config")
+            family, fixed = fields_from_hf(model.config, "--model-config", strict=True)
             if model.family not in (None, family.model_type):
                 raise UserError(f"model.family is {model.family}, but --model-config is not.")
         tasks = [name for name, usual in _USUAL_FAMILIES.items() if usual == family.model_type]
