@@ -1,47 +1,120 @@
-"""Fetches the files of a model that is given by its name on the Hugging Face Hub."""
+"""Tells a name on the Hugging Face Hub from a local one, and fetches a model's files."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 
 from lmkiln.errors import UserError
 
+PREFIX = "hf://"  # What follows it is on the Hub, whatever it looks like.
+
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_FILE_SUFFIXES = ".json", ".txt", ".model", ".vocab", ".pkl", ".h5", ".safetensors", ".toml"
+# The Hub's oldest models, which have no owner in their names.
+_WELL_KNOWN = re.compile(
+    r"distilgpt2|gpt2(-medium|-large|-xl)?|t5-(small|base|large|3b|11b)"
+    r"|(distil)?bert-base-(un)?cased|bert-large-(un)?cased"
+    r"|bert-base-(chinese|german-cased|multilingual-(un)?cased)"
+    r"|(xlm-)?roberta-(base|large)|distilroberta-base"
+)
+# Of OWNER/NAME, the owners and the names that are far likelier a path's.
+_USUAL_FOLDER = re.compile(
+    r"(.*[-_.])?(run|out|output|checkpoint|ckpt)s?([-_.].*|\d+)?"
+    r"|((my|old|new|saved|trained|local)[-_]?)?"
+    r"(artifact|backup|build|cache|corpus|corpora|data|dataset|demo|desktop|dist|document|download"
+    r"|exp|experiment|export|home|log|model|pretrained|previous|private|project|result|save|saved"
+    r"|scratch|src|store|sweep|temp|tmp|tokenizer|train|trained|training|vocab|vocabulary|weight"
+    r"|work|workspace)s?([-_]?v?\d+)?",
+    re.IGNORECASE,
+)
+_USUAL_ENTRY = re.compile(
+    r"model|vocabulary|checkpoints|best|last|latest|final|(run|step|epoch|checkpoint)[-_]?\d*"
+    r"|.*\.(bin|csv|gguf|h5|json|jsonl|model|pkl|pt|safetensors|spm|toml|tsv|txt|vocab)"
+)
+
+
+def is_public_name(name: str) -> bool:
+    """Whether it reads as a model of the Hub's and not as a path, whatever is on this disk."""
+    owner, slash, model = name.partition("/")
+    if not slash:
+        return bool(_WELL_KNOWN.fullmatch(name))
+    is_path = _USUAL_FOLDER.fullmatch(owner) or _USUAL_ENTRY.fullmatch(model)
+    return bool(_NAME.fullmatch(name)) and not is_path
 
 
 def is_hub_name(name: str) -> bool:
-    """A mistyped path under a folder that exists is not sent anywhere."""
-    is_local = os.path.lexists(name.partition("/")[0]) or name.endswith(_FILE_SUFFIXES)
-    return bool(_NAME.fullmatch(name)) and not is_local
+    """Nothing else is sent to the Hub. A mistyped path under a folder that exists is local too."""
+    if name.startswith(PREFIX):
+        return True
+    return is_public_name(name) and not os.path.lexists(name.partition("/")[0])
 
 
-def fetch(name: str, files: Iterable[str], advice: str = "") -> Path:
-    """The folder, in the Hub's cache, with those of `files` that the model has."""
-    from huggingface_hub import errors, hf_hub_download  # It is slow to import.
+def prefix_advice(name: str) -> str:
+    """For the error that `name` is no file or folder."""
+    if not _NAME.fullmatch(name):
+        return ""
+    return f"If it is a model on the Hugging Face Hub, write {PREFIX}{name}."
 
-    folder = None
-    for file in files:
+
+def cached_folder(name: str) -> Path | None:
+    """Where an earlier download left the model's files. It asks the Hub nothing."""
+    from huggingface_hub import try_to_load_from_cache  # It is slow to import.
+
+    found = try_to_load_from_cache(name, "config.json") if _NAME.fullmatch(name) else None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+class Repository:
+    """A model on the Hub. `advice` ends the error that there is no such model."""
+
+    def __init__(self, name: str, announce: Callable[[str], None], advice: str = "") -> None:
+        self.name, self._advice = name.removeprefix(PREFIX), advice
+        if not _NAME.fullmatch(self.name):
+            raise UserError(f"{name}: expected {PREFIX}OWNER/NAME.")
+        announce(f"Downloading {self.name} from the Hugging Face Hub, unless it is cached.")
+
+    def fetch(self, files: Iterable[str]) -> Path:
+        """The folder, in the Hub's cache, with those of `files` that the model has."""
+        from huggingface_hub import errors, hf_hub_download
+
+        folder = None
+        for file in files:
+            try:
+                token = None if self._needs_token else False  # None is the user's, if there is one.
+                folder = Path(hf_hub_download(self.name, file, token=token)).parent
+            except errors.LocalEntryNotFoundError as error:
+                if folder is None:  # Offline, the cache serves what it has.
+                    raise self._not_found("cannot be reached, or lacks it") from error
+            except errors.EntryNotFoundError:
+                continue
+            except errors.GatedRepoError as error:
+                raise UserError(
+                    f"{self.name}: this model is gated. "
+                    "Ask for access on its page, and run: hf auth login"
+                ) from error
+            except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+                raise self._not_found("does not serve it") from error
+        if folder is None:
+            raise self._not_found("has none of its files")
+        return folder
+
+    @cached_property
+    def _needs_token(self) -> bool:
+        """Whether the Hub refuses a request without it: the model is private or gated."""
+        from huggingface_hub import errors, get_hf_file_metadata, get_token, hf_hub_url
+
+        if get_token() is None:
+            return False
         try:
-            folder = Path(hf_hub_download(name, file)).parent
-        except errors.LocalEntryNotFoundError as error:
-            if folder is None:  # Offline, the cache serves what it has.
-                raise _not_found(name, "cannot be reached, or lacks it", advice) from error
-        except errors.EntryNotFoundError:
-            continue
-        except errors.GatedRepoError as error:
-            raise UserError(
-                f"{name}: this model is gated. Ask for access on its page, and run: hf auth login"
-            ) from error
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            raise _not_found(name, "does not serve it", advice) from error
-    if folder is None:
-        raise _not_found(name, "has none of its files", advice)
-    return folder
+            get_hf_file_metadata(hf_hub_url(self.name, "config.json"), token=False)
+        except errors.HfHubHTTPError as error:
+            is_hidden = isinstance(error, errors.RepositoryNotFoundError)
+            return is_hidden or error.response.status_code in (401, 403, 429)
+        except Exception:  # No connection, by the HTTP client's own errors. The download says so.
+            return False
+        return False
 
-
-def _not_found(name: str, cause: str, advice: str) -> UserError:
-    return UserError(
-        f"{name}: no such file or folder, and the Hugging Face Hub {cause}. {advice}".strip()
-    )
+    def _not_found(self, cause: str) -> UserError:
+        message = f"{self.name}: no such file or folder, and the Hugging Face Hub {cause}."
+        return UserError(f"{message} {self._advice}".strip())

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,6 +40,15 @@ def charts(page):
     return [chart.get_attribute("aria-label") for chart in page.locator("svg").all()]
 
 
+def colours(page, title):
+    lines = page.locator(f'svg[aria-label="{title}"]').first.locator("polyline").all()
+    return len({line.get_attribute("stroke") for line in lines})
+
+
+def tiles(page):
+    return page.locator(".tiles dt").all_inner_texts()
+
+
 def test_a_runs_page_has_its_curves_samples_and_data(trained, open_on_phone, column):
     page = open_on_phone(trained.path / "report.html")
     assert charts(page)[:4] == ["Loss", "Bits per byte", "Learning rate", "Tokens a second"]
@@ -63,7 +73,7 @@ def test_text_from_the_corpus_and_names_stay_text(open_on_phone, tmp_path):
     assert "&lt;b.txt" in page.inner_text("body")
 
 
-def test_runs_of_any_kinds_are_compared_on_shared_charts(
+def test_runs_of_other_objectives_share_no_chart_of_scores(
     trained, builds, command, open_on_phone, tmp_path
 ):
     other = lmkiln.pretrain(builds, out=tmp_path / "run", recipe="similarity", steps=4)
@@ -71,9 +81,53 @@ def test_runs_of_any_kinds_are_compared_on_shared_charts(
     page = open_on_phone(tmp_path / "report.html")
     assert {"Recall@1", "Recall@5", "Bits per byte"} <= set(charts(page))
     assert "similarity loss" not in page.locator("body").inner_text().lower()  # It is the loss.
-    lines = page.locator("svg").first.locator("polyline").all()
-    assert len({line.get_attribute("stroke") for line in lines}) == 2
+    assert "Loss" not in charts(page)
+    assert (colours(page, "Bits per byte"), colours(page, "Learning rate")) == (1, 2)
+    assert "different objectives" in page.inner_text("body")
     assert str(other.path) in page.inner_text("body")  # Both are named "run".
+
+
+def test_runs_with_other_tokenizers_are_compared_by_bits_per_byte_alone(
+    trained_once, open_on_phone, tmp_path
+):
+    runs = [trained_once("qwen3", "bpe"), trained_once("gpt2", "char")]
+    page = open_on_phone(lmkiln.report(runs, out=tmp_path / "both.html"))
+    assert charts(page) == ["Bits per byte", "Learning rate", "Gradient norm"]
+    assert colours(page, "Bits per byte") == 2
+    assert "tokens" not in page.locator("svg text").all_text_contents()
+    assert tiles(page) == ["Validation bits per byte", "Steps", "Time"] * 2
+    text = page.inner_text("body")
+    for run in runs:
+        assert f"{run.summary['val_bits_per_byte']:.4f}" in text
+        assert f"{run.summary['val_loss']:.4f}" not in text
+    assert "cannot be ranked" not in text
+
+
+def test_runs_are_ranked_only_on_the_same_validation_data(prose, open_on_phone, tmp_path):
+    for seed, name in enumerate("abcd"):
+        (tmp_path / f"{name}.txt").write_text(prose(100, seed), encoding="utf-8")
+
+    def train(data, val, vocab="char"):
+        options = {"val": tmp_path / f"{val}.txt", "vocab": vocab, "steps": 2, "context": 8}
+        return lmkiln.pretrain(tmp_path / f"{data}.txt", out=tmp_path / (data + val), **options)
+
+    first = train("a", "c")
+    tokenizer = first.path / "vocabulary"
+    first, same, other = train("d", "c", tokenizer), train("b", "c", tokenizer), train("a", "d")
+    notice = "different data (dc and bc; ad), so their scores cannot be ranked"
+    assert notice in lmkiln.report([first, same, other], out=tmp_path / "3.html").read_text("utf-8")
+    page = open_on_phone(lmkiln.report([first, same], out=tmp_path / "2.html"))
+    assert page.locator(".notice").count() == 0
+    assert charts(page)[:2] == ["Bits per byte", "Loss"]
+    assert tiles(page)[:2] == ["Validation bits per byte", "Validation loss"]
+    assert colours(page, "Loss") == 2
+
+
+def test_released_runs_are_compared_in_a_shared_unit(open_on_phone, tmp_path):
+    runs = [Path(__file__).parents[1] / "released/set-1" / name for name in ("qwen3", "gpt2")]
+    page = open_on_phone(lmkiln.report(runs, out=tmp_path / "both.html"))
+    assert colours(page, "Bits per byte") == 2
+    assert "Loss" not in charts(page)
 
 
 def test_the_page_is_kept_current_and_a_resumed_run_keeps_its_past(tmp_path, monkeypatch):

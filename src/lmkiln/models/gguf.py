@@ -12,6 +12,7 @@ from lmkiln.files import atomic
 from lmkiln.models.causal import CausalConfig
 from lmkiln.models.family import ModelConfig, TokenModel
 from lmkiln.models.gpt2 import GPT2Config
+from lmkiln.models.licence import Licence
 from lmkiln.models.llama import LlamaConfig
 from lmkiln.models.qwen3 import Qwen3Config
 from lmkiln.terminal import warn
@@ -51,11 +52,12 @@ def check_gguf(config: ModelConfig, vocabulary: Vocabulary) -> GgufTokens:
     return gguf_tokens(vocabulary)
 
 
-def save_gguf(path: Path, model: TokenModel, tokens: GgufTokens) -> None:
+def save_gguf(path: Path, model: TokenModel, tokens: GgufTokens, licence: Licence) -> None:
     config = model.config
     with atomic(path) as draft:
         writer = import_extra("gguf", "Writing GGUF").GGUFWriter(draft, config.model_type)
-        writer.add_name(path.stem)
+        writer.add_name(f"lmkiln {config.model_type}")
+        _add_licence(writer, licence)
         writer.add_file_type(0)  # All fp32.
         _describe(writer, config)
         tokens.write(writer)
@@ -67,6 +69,20 @@ def save_gguf(path: Path, model: TokenModel, tokens: GgufTokens) -> None:
             writer.write_tensors_to_file()
         finally:
             writer.close()
+
+
+def _add_licence(writer: Any, licence: Licence) -> None:
+    """The writer leaves empty values out."""
+    writer.add_license(" AND ".join(licence.values("license")))
+    writer.add_license_name(" ".join(licence.values("license_name")))
+    writer.add_license_link(" ".join(licence.values("license_link")))
+    texts = (content.decode(errors="replace") for content in licence.files.values())
+    writer.add_string("general.license.text", "\n\n".join(texts))
+    if bases := licence.values("base_model"):
+        writer.add_base_model_count(len(bases))
+    for number, name in enumerate(bases):
+        writer.add_base_model_name(number, name)
+        writer.add_base_model_repo_url(number, f"https://huggingface.co/{name}")
 
 
 def _describe(writer: Any, config: ModelConfig) -> None:

@@ -7,11 +7,12 @@ from lmkiln.errors import UserError
 from lmkiln.files import check_vacant, read_json
 from lmkiln.models.folder import WEIGHT_FILES, save_model
 from lmkiln.models.gguf import check_gguf, save_gguf
+from lmkiln.models.licence import CARD, Licence
 from lmkiln.pipeline.origin import Location, Origin, find_model
 from lmkiln.pipeline.overview import model_facts
-from lmkiln.pipeline.run_folder import RunFolder
+from lmkiln.pipeline.run_card import write_run_card
 from lmkiln.readers.paths import Data
-from lmkiln.reports.card import CARD, copy_card, write_card
+from lmkiln.reports.card import copy_card, write_card
 from lmkiln.reports.history import History, read_history
 from lmkiln.terminal import say
 from lmkiln.train.checkpoints import Checkpoint
@@ -40,31 +41,46 @@ def export(
     config = read_json(Path(model_config)) if model_config else None
     origin = find_model(model, config, insist=True).with_vocabulary(vocab)
     tokens = check_gguf(origin.config, origin.vocabulary) if format == "gguf" else None
+    licence = origin.licence()
     built = origin.build()
     target.parent.mkdir(parents=True, exist_ok=True)
     if tokens:
-        save_gguf(target, built, tokens)
+        save_gguf(target, built, tokens, licence)
     else:
         save_model(target, built, origin.vocabulary)
-        _add_card(target, origin, count_weights(built))
+        _add_card(target, origin, licence, count_weights(built))
     if origin.vocabulary.kind == "numbers":
         say("The model has no vocabulary, so its tokens are the ids. --vocab gives it one.")
     say(f"The model is in {target}.")
     return target
 
 
-def _add_card(folder: Path, origin: Origin, parameters: int) -> None:
-    """The model's own, which may hold its licence; else what is known of it."""
-    weights, history = origin.weights, History()
+def _add_card(folder: Path, origin: Origin, licence: Licence, parameters: int) -> None:
+    """The model's own, if it has one; else what is known of it."""
+    weights, run = origin.weights, origin.run
+    history = read_history(run.history) if run and run.history.is_file() else History()
     facts = model_facts(origin.config, parameters, origin.vocabulary)
     in_folder = isinstance(weights, Path) and weights.name in WEIGHT_FILES
     if in_folder and (own := origin.path.with_name(CARD)).is_file():
-        copy_card(own, folder, facts["Vocabulary"])
+        copy_card(own, folder, facts["Vocabulary"], licence, history)
         return
     if isinstance(weights, Checkpoint):
-        run = RunFolder(weights.path.resolve().parents[1])
-        history = read_history(run.history) if run.history.is_file() else history
-        scores = weights.state()["ranks"][0]["progress"]["validation"]
-        history.best = scores and scores | {"step": weights.step}
+        history = _up_to(weights, history)
     history.facts = (history.facts or facts) | {"Vocabulary": facts["Vocabulary"]}
-    write_card(folder, origin.config.model_type, history)
+    if run:
+        write_run_card(run, folder, history)
+    else:
+        write_card(folder, origin.config.model_type, history, licence)
+
+
+def _up_to(checkpoint: Checkpoint, history: History) -> History:
+    """The history of a run that had ended at the checkpoint."""
+    progress, step = checkpoint.state()["ranks"][0]["progress"], checkpoint.step
+    return History(
+        facts=history.facts,
+        settings=history.settings,
+        status="finished",
+        points=[{"step": step, "tokens": progress["tokens"]}],
+        validations=[point for point in history.validations if point["step"] <= step],
+        best=progress["validation"] | {"step": step} if progress["validation"] else {},
+    )

@@ -13,12 +13,13 @@ from lmkiln.models import folder as layout
 from lmkiln.models.bert import BertConfig
 from lmkiln.models.families import build_model, config_from_hf
 from lmkiln.models.family import ModelConfig, TokenModel
+from lmkiln.models.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
 from lmkiln.models.t5 import T5Config
 from lmkiln.ops import memory
+from lmkiln.pipeline.run_card import inherited_licence
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.paths import Data, names_of
-from lmkiln.reports.card import CARD
-from lmkiln.terminal import warn
+from lmkiln.terminal import say, warn
 from lmkiln.train.checkpoints import Checkpoint
 from lmkiln.train.state import MODEL
 from lmkiln.vocab.lists import number_list
@@ -37,7 +38,7 @@ Location = str | os.PathLike[str]
 # A model may be continued with other values of these.
 _NOT_STRUCTURE = (
     *("vocab_size", "context", "positions", "init", "isolate_documents", "dropout", "table_type"),
-    *("objective", "truncation", "longest_output"),
+    *("objective", "truncation", "longest_output", "init_std"),
 )
 
 
@@ -46,6 +47,7 @@ class Origin:
     config: ModelConfig
     vocabulary: Vocabulary
     weights: Path | Checkpoint
+    hub_name: str | None = None
 
     def with_vocabulary(self, names: Data | None) -> "Origin":
         origin, config = self, self.config
@@ -55,6 +57,7 @@ class Origin:
             is_t5, own = isinstance(config, T5Config), self.vocabulary
             rows = config.vocab_size if is_t5 and own.kind == "numbers" else None
             listing = Listing(words_only=is_t5 or isinstance(config, BertConfig), t5_rows=rows)
+            names = Path(names).expanduser().absolute() if isinstance(names, os.PathLike) else names
             origin = replace(self, vocabulary=load_vocabulary(names_of(names), listing))
             if own.kind != "numbers" and not origin.vocabulary.begins_with(own):
                 warn("--vocab takes the place of the model's own vocabulary, and has other ids.")
@@ -106,16 +109,39 @@ class Origin:
     def path(self) -> Path:
         return self.weights if isinstance(self.weights, Path) else self.weights.path
 
+    @property
+    def run(self) -> RunFolder | None:
+        """The run whose checkpoint or model this is."""
+        folder = self.path.resolve().parent
+        run = RunFolder(folder.parent)
+        is_its = isinstance(self.weights, Checkpoint) or folder == run.model
+        return run if is_its and run.is_run and run.config.is_file() else None
+
+    def licence(self) -> Licence:
+        """What a model that is made from this one must carry."""
+        folder, licence = self.path.parent, Licence()
+        if isinstance(self.weights, Path) and (folder / layout.CONFIG).is_file():
+            licence = read_licence(folder)
+        if self.hub_name:
+            return licence.with_base(self.hub_name)
+        if run := self.run:
+            inherited = inherited_licence(run)
+            metadata = {**inherited.metadata, **licence.metadata}
+            return Licence(metadata, {**inherited.files, **licence.files})
+        return licence
+
 
 def find_model(
     name: Location, config: dict[str, Any] | None = None, insist: bool = False
 ) -> Origin:
     """`config` serves where the model has no config.json; with `insist`, in its place too."""
-    path = (
-        _fetch(name) if isinstance(name, str) and hub.is_hub_name(name) else Path(name).expanduser()
-    )
+    if isinstance(name, str) and hub.is_hub_name(name):
+        model = hub.Repository(name, say, "Name a run folder or a model folder.")
+        return replace(find_model(_fetch(model), config, insist), hub_name=model.name)
+    path = Path(name).expanduser()
     if not path.exists():
-        raise UserError(f"{path}: no such file or folder.")
+        advice = hub.prefix_advice(name) if isinstance(name, str) else ""
+        raise UserError(f"{path}: no such file or folder. {advice}".strip())
     if (path / "checksums.json").exists() and (run := RunFolder(path.resolve().parents[1])).is_run:
         found = config_from_hf(run.read().plan.recipe.model.config or {}, str(run.config))
         return Origin(found, saved_vocabulary(run.vocabulary), Checkpoint(path))
@@ -135,21 +161,25 @@ def find_model(
         raise UserError(
             f"{folder}: has no config.json. Pass --model-config, to lmkiln export or train."
         )
-    found = config_from_hf(config, source)
+    found = config_from_hf(config, source, strict=source == "--model-config")
     if isinstance(found, T5Config):
         found = layout.as_stored(found, layout.stored_tensors(weights))
     vocabulary = find_vocabulary(folder) or number_list(found.vocab_size, boundary=False)
     return Origin(found, vocabulary, weights)
 
 
-def _fetch(name: str) -> Path:
-    folder = hub.fetch(name, [layout.CONFIG], "Name a run folder or a model folder.")
-    config_from_hf(layout.read_config(folder / layout.CONFIG), name)  # Before the large files.
-    fetch_vocabulary(name)
-    hub.fetch(name, [layout.CONFIG, CARD])  # An export keeps it, for its licence.
+def _fetch(model: hub.Repository) -> Path:
+    folder = model.fetch([layout.CONFIG])
+    hf = layout.read_config(folder / layout.CONFIG)
+    config_from_hf(hf, model.name)  # Before the large files.
+    fetch_vocabulary(model)
+    model.fetch([layout.CONFIG, CARD, *USUAL_FILES])
+    links = (link.rpartition("/")[2] for link in read_licence(folder).values("license_link"))
+    if linked := [name for name in links if is_licence_file(name) and name not in USUAL_FILES]:
+        model.fetch([layout.CONFIG, *linked])
     for file in layout.WEIGHT_FILES:
-        if (hub.fetch(name, [layout.CONFIG, file]) / file).exists():
+        if (model.fetch([layout.CONFIG, file]) / file).exists():
             if file == layout.SHARDS:
-                hub.fetch(name, layout.shard_names(folder / file))
+                model.fetch(layout.shard_names(folder / file))
             break
     return folder

@@ -1,16 +1,21 @@
 """`lmkiln.report`: one page for a run, or for several."""
 
 import os
-from collections.abc import Sequence
+import tomllib
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from lmkiln.errors import UserError
 from lmkiln.files import check_creatable, write_text
+from lmkiln.pipeline.layers import RECORD
+from lmkiln.pipeline.recipe import Recipe
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.readers.paths import Data, names_of
+from lmkiln.reports.comparison import Basis
 from lmkiln.reports.history import read_history
 from lmkiln.reports.page import OPENING, page
 from lmkiln.terminal import say
+from lmkiln.vocab.load import saved_vocabulary
 
 
 def report(runs: Data, *, out: str | os.PathLike[str] | None = None) -> Path:
@@ -29,10 +34,40 @@ def report(runs: Data, *, out: str | os.PathLike[str] | None = None) -> Path:
         raise UserError(f"{target}: exists, and is not a report. Choose another --out.")
     check_creatable(target.parent)
     histories = [read_history(folder.history) for folder in folders]
+    names = _names(folders)
+    bases = dict(zip(names, map(_basis, folders), strict=True)) if folders[1:] else None
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_text(target, page(dict(zip(_names(folders), histories, strict=True))))
+    write_text(target, page(dict(zip(names, histories, strict=True)), bases=bases))
     say(f"The report is {target}.")
     return target
+
+
+def _basis(folder: RunFolder) -> Basis:
+    if not folder.config.is_file():  # Nothing is known, so nothing is shared.
+        return Basis(folder.path, folder.path, folder.path)
+    record = folder.read()
+    recipe, data = record.plan.recipe, record.data
+    if not folder.vocabulary.is_dir():  # A Trainer's, whose loss and validation are the user's.
+        return Basis("Trainer", None, data.get("the validation set"))
+    validation_data: Hashable
+    if given := sorted(value for name, value in data.items() if name.startswith("--val ")):
+        validation_data = tuple(given), recipe.data.reading
+    else:  # Each format of runs has its own way to hold data out.
+        version = tomllib.loads(folder.config.read_text(encoding="utf-8"))[RECORD]["format"]
+        split = version, recipe.data.held_out, recipe.data.deduplicate
+        validation_data = tuple(data.values()), recipe.data.reading, split
+    tokenizer = saved_vocabulary(folder.vocabulary).digest()
+    return Basis(_objective(recipe), tokenizer, validation_data)
+
+
+def _objective(recipe: Recipe) -> Hashable:
+    """With the settings that change what its metrics mean."""
+    task = recipe.task
+    if task.name == "span":
+        return task.name, task.noise, task.span_length
+    if task.name == "similarity":  # A row is ranked among those of its step.
+        return task.name, task.generation, task.spare_twins, recipe.train.batch_size
+    return task.name
 
 
 def _is_report(path: Path) -> bool:

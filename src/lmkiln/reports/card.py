@@ -1,27 +1,53 @@
-"""A model's card: the README.md of its folder."""
+"""A model's card: the README.md of its folder.
+
+It is meant for sharing, so it has counts and hashes, and no file's name or text of the corpus.
+"""
 
 import re
+import tomllib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+import tomli_w
+
 from lmkiln.files import atomic, write_text
+from lmkiln.models.licence import CARD, Licence
 from lmkiln.reports.history import History
 from lmkiln.terminal import printable
 from lmkiln.vocab.tokenized import TOKENIZER
 
-CARD = "README.md"
+OWN_TAGS = "tags: [lmkiln]"
 
-_ONLY_IDS = re.compile(rb"\| Vocabulary \| [\d,]+ tokens \(numbers\) \|")
 _DECODER = "AutoModelForCausalLM", "text-generation"
 _USES = {"t5": ("AutoModelForSeq2SeqLM", None), "bert": ("AutoModel", "feature-extraction")}
+# The facts that may be shared. A new one stays private until it is listed here.
+_PUBLIC_FACTS = re.compile(
+    r"Data|Inputs|Outputs|Source \d+|Validation|Vocabulary|Model|Parameters|Dropout|Tables|Step"
+    r"|Hardware"
+)
+# What the facts, which are told before training, say of the plan.
+_PLANNED_EPOCHS = r", [\d.]+ epochs"
+_PLANNED_VALIDATIONS = r"(?<=scored) [\d,]+ time\(s\)"
+_LICENCE = Licence()
 
 
-def write_card(folder: Path, model_type: str, history: History) -> None:
+def write_card(
+    folder: Path,
+    model_type: str,
+    history: History,
+    licence: Licence = _LICENCE,
+    data_hash: str = "",
+) -> None:
+    """The licence's files go beside it."""
     loader, pipeline = _USES.get(model_type, _DECODER)
     has_tokenizer = (folder / TOKENIZER).exists()
+    facts = _public_facts(history) | ({"Data hash": data_hash[:16]} if data_hash else {})
+    scores_title = "Validation, on a sample" if is_sampled(history) else "Validation"
     lines = [
         *("---", "library_name: transformers", *[f"pipeline_tag: {pipeline}"] * bool(pipeline)),
-        *("tags: [lmkiln]", "---", "", f"# A {model_type} model, saved by lmkiln", ""),
+        *licence.front_matter(),
+        *(OWN_TAGS, "---", "", f"# A {model_type} model, saved by lmkiln", ""),
         *("## Loading", "", "```python", "import lmkiln", "import transformers", ""),
         'folder = "."  # The one that this card is in.',
         f"model = transformers.{loader}.from_pretrained(folder)",
@@ -29,19 +55,89 @@ def write_card(folder: Path, model_type: str, history: History) -> None:
         if has_tokenizer
         else "# The list is too long for a tokenizer: line n of words.txt is id n.",
         *("same_model = lmkiln.load(folder)", "```", ""),
-        *_table("Data and model", history.facts),
-        *_table("Validation", _scores(history.best)),
+        *_table("Data and model", facts | _training(history)),
+        *_table(scores_title, _scores(history.best)),
     ]
     if history.settings:
-        lines += "## Settings", "", *(f"    {x}".rstrip() for x in history.settings.splitlines())
+        settings = _public_settings(history.settings).splitlines()
+        lines += "## Settings", "", *(f"    {line}".rstrip() for line in settings)
+    licence.write_files(folder)
     write_text(folder / CARD, "\n".join(lines).rstrip() + "\n")
 
 
-def copy_card(card: Path, folder: Path, vocabulary: str) -> None:
-    """A model that had only ids may have been given a `vocabulary` since."""
-    row = f"| Vocabulary | {_text(vocabulary)} |".encode()
+def copy_card(
+    card: Path, folder: Path, vocabulary: str, licence: Licence, history: History
+) -> None:
+    """Another author's card is copied as it is. One of lmkiln's keeps what its owner has added.
+
+    A model that had only ids may have been given a `vocabulary` since.
+    """
+    text = card.read_bytes().decode(errors="surrogateescape")
+    if OWN_TAGS in text or "saved by lmkiln" in text:
+        row = _row("Vocabulary", vocabulary)
+        text = re.sub(r"\| Vocabulary \| [\d,]+ tokens \(numbers\) \|", lambda _: row, text)
+        if re.search(r"(?m)^\| (Files|Budget) \|", text):
+            text = _without_names_and_plans(text, history)
+        lacking = {key: x for key, x in licence.metadata.items() if f"\n{key}:" not in text}
+        added = replace(licence, metadata=lacking).front_matter()
+        text = text.replace(OWN_TAGS, "\n".join([*added, OWN_TAGS]), 1)
+    licence.write_files(folder)
     with atomic(folder / CARD) as draft:
-        draft.write_bytes(_ONLY_IDS.sub(lambda _: row, card.read_bytes()))
+        draft.write_bytes(text.encode(errors="surrogateescape"))
+
+
+def is_sampled(history: History) -> bool:
+    """Whether its validations scored only some of the held-out data."""
+    return "sample" in history.facts.get("Validation", "")
+
+
+def _without_names_and_plans(card: str, history: History) -> str:
+    """For a card that lmkiln 0.1.0 wrote."""
+    training = "".join(f"{_row(*item)}\n" for item in _training(history).items())
+    card = re.sub(r"(?m)^\| Budget \|.*\n", lambda _: training, card)
+    card = re.sub(r"(?m)^\| (Files|Begun from) \|.*\n|^    wandb = .*\n", "", card)
+    card = re.sub(r"(?m)^    \[budget\]\r?\n(    .*\n)*\r?\n", "", card)
+    card = re.sub(f"(?<=of the rows){_PLANNED_EPOCHS}", "", card)
+    if "on a fixed sample" in card:
+        card = card.replace("## Validation", "## Validation, on a sample")
+    return re.sub(_PLANNED_VALIDATIONS, _validations(history), card)
+
+
+def _public_facts(history: History) -> dict[str, str]:
+    facts = {}
+    for label, fact in history.facts.items():
+        if _PUBLIC_FACTS.fullmatch(label):
+            fact = re.sub(_PLANNED_EPOCHS, "", fact)
+            facts[label] = re.sub(_PLANNED_VALIDATIONS, _validations(history), fact)
+    return facts
+
+
+def _validations(history: History) -> str:
+    return f" {len(history.validations):,} time(s)" if history.points else ""
+
+
+def _training(history: History) -> dict[str, str]:
+    """What was really done. The weights may be from before its end."""
+    if not history.points:
+        return {}
+    ending = {"running": ", so far", "finished": ""}.get(history.status, f"; {history.status}")
+    last = history.points[-1]
+    rows = {"Training": f"{last['step']:,.0f} steps, {last['tokens']:,.0f} tokens{ending}"}
+    best_step = history.best.get("step")
+    for point in history.validations:
+        if point["step"] == best_step != last["step"]:
+            rows["Weights"] = f"from step {point['step']:,.0f}, after {point['tokens']:,.0f} tokens"
+    if best_step == 0:
+        rows["Weights"] = "those that training began with"
+    return rows
+
+
+def _public_settings(settings: str) -> str:
+    """The budget is only a plan, and wandb's project is a private name."""
+    tables = tomllib.loads(settings)
+    tables.pop("budget", None)
+    tables.get("train", {}).pop("wandb", None)
+    return tomli_w.dumps(tables)
 
 
 def _scores(scores: Mapping[str, float]) -> dict[str, str]:
@@ -49,8 +145,12 @@ def _scores(scores: Mapping[str, float]) -> dict[str, str]:
 
 
 def _table(title: str, rows: Mapping[str, str]) -> list[str]:
-    cells = [f"| {_text(name)} | {_text(value)} |" for name, value in rows.items()]
+    cells = [_row(name, value) for name, value in rows.items()]
     return [f"## {title}", "", "| | |", "|---|---|", *cells, ""] if cells else []
+
+
+def _row(name: str, value: str) -> str:
+    return f"| {_text(name)} | {_text(value)} |"
 
 
 def _text(text: str) -> str:

@@ -6,7 +6,9 @@ from datetime import timedelta
 from importlib import resources
 from typing import NamedTuple
 
+from lmkiln.reports.card import is_sampled
 from lmkiln.reports.charts import COLOURS, Line, chart, short
+from lmkiln.reports.comparison import Basis, shares_unit
 from lmkiln.reports.history import PLACES, History, Point
 from lmkiln.terminal import printable
 
@@ -20,10 +22,20 @@ class _Run(NamedTuple):
     name: str
     history: History
     colour: str
+    basis: Basis
 
 
-def page(histories: Mapping[str, History], reloads: bool = False) -> str:
-    runs = [_Run(*item, COLOURS[n % len(COLOURS)]) for n, item in enumerate(histories.items())]
+def page(
+    histories: Mapping[str, History],
+    reloads: bool = False,
+    bases: Mapping[str, Basis] | None = None,
+) -> str:
+    """Several runs need their `bases`, by the same names."""
+    runs = [
+        _Run(name, history, COLOURS[n % len(COLOURS)], bases[name] if bases else Basis())
+        for n, (name, history) in enumerate(histories.items())
+    ]
+    metrics = _shared_metrics(runs)
     title = _text(", ".join(histories))
     style = (resources.files(__package__) / "page.css").read_text(encoding="utf-8")
     parts = [
@@ -33,8 +45,9 @@ def page(histories: Mapping[str, History], reloads: bool = False) -> str:
         '<meta http-equiv="refresh" content="20">' * reloads,
         f"<title>{title}</title><style>{style}</style>",
         "<h1>Runs compared</h1>" * (len(runs) > 1),
-        *(_headline(run, "h3" if runs[1:] else "h1") for run in runs),
-        _grid(_figures(runs)),
+        *(f'<p class="notice">{_text(notice)}</p>' for notice in _notices(runs, metrics)),
+        *(_headline(run, "h3" if runs[1:] else "h1", metrics) for run in runs),
+        _grid(_figures(runs, metrics)),
         "<p>Dots are validations. The faint line beside them is training.</p>",
     ]
     if samples := [_sample(run, *x, bool(runs[1:])) for run in runs for x in run.history.samples]:
@@ -43,35 +56,71 @@ def page(histories: Mapping[str, History], reloads: bool = False) -> str:
     return "\n".join(parts) + "\n</html>\n"
 
 
-def _headline(run: _Run, tag: str) -> str:
+def _shared_metrics(runs: Sequence[_Run]) -> list[str]:
+    """Those that have one unit in all the runs that report them. "tokens" is one."""
+    reporters: dict[str, list[Basis]] = {}
+    for run in runs:
+        for point in (*run.history.points[-1:], *run.history.validations[-1:], run.history.best):
+            for name in _distinct(point):
+                reporters.setdefault(name, []).append(run.basis)
+    names = [name for name, bases in reporters.items() if shares_unit(bases, name)]
+    return sorted(names, key=lambda name: name != "bits_per_byte") if runs[1:] else names
+
+
+def _notices(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[str]:
+    groups: dict[object, list[str]] = {}
+    for run in runs:
+        if run.history.best:
+            groups.setdefault(run.basis.validation_data, []).append(run.name)
+    if len(groups) > 1:
+        sets = "; ".join(" and ".join(names) for names in groups.values())
+        yield (
+            f"These runs were validated on different data ({sets}), so their scores cannot be "
+            "ranked. To rank them, run lmkiln eval with each on the same files."
+        )
+    if not shares_unit([run.basis for run in runs], "loss"):
+        has_one_objective = len({run.basis.objective for run in runs}) == 1
+        cause = "tokenizers" if has_one_objective else "objectives, or other settings of one"
+        has_bytes = has_one_objective and "bits_per_byte" in metrics
+        yield (
+            f"These runs have different {cause}. Only figures in a unit that they share are shown"
+            f"{': compare them by bits per byte' * has_bytes}. Each run's own report has the rest."
+        )
+
+
+def _headline(run: _Run, tag: str, metrics: Sequence[str]) -> str:
     history, tiles = run.history, {}
-    for name, value in _distinct(history.best).items():
-        tiles[f"Validation {_label(name)}"] = f"{value:.4f}"
+    best, sample = _distinct(history.best), ", on a sample" * is_sampled(history)
+    for name in metrics:
+        if name in best and name not in PLACES:
+            tiles[f"Validation {_label(name)}{sample}"] = f"{best[name]:.4f}"
     if history.points:
         step, tokens, seconds = (history.points[-1][name] for name in PLACES)
-        tiles |= {"Steps": f"{step:,.0f}", "Tokens": short(float(f"{tokens:.3g}"))}
+        tiles["Steps"] = f"{step:,.0f}"
+        if "tokens" in metrics:
+            tiles["Tokens"] = short(float(f"{tokens:.3g}"))
         tiles["Time"] = str(timedelta(seconds=round(seconds)))
-    tiles.pop("Validation step", None)
     status = history.status + f" at {history.done:.0%}" * (history.done < 1)
     cells = (f"<div><dt>{_text(k)}</dt><dd>{_text(x)}</dd></div>" for k, x in tiles.items())
     return (
-        f"<{tag}>{_name(run)} <small>{status}</small></{tag}>"
+        f'<{tag}>{_name(run)} <small class="{history.status}">{status}</small></{tag}>'
         f'<dl class="tiles">{"".join(cells)}</dl>'
     )
 
 
-def _figures(runs: Sequence[_Run]) -> Iterable[str]:
-    """Runs may differ in their batches, so several are laid out by tokens."""
-    across = "tokens" if runs[1:] else "step"
-    lasts = (x for run in runs for x in (*run.history.points[-1:], *run.history.validations[-1:]))
-    names = dict.fromkeys(name for x in lasts for name in _distinct(x) if name not in PLACES)
-    scores = [name for name in names if name not in _OF_TRAINING]
+def _figures(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[str]:
+    """Runs may differ in their batches, so several are laid out by tokens, or else by time."""
+    across = "step" if len(runs) == 1 else "tokens" if "tokens" in metrics else "seconds"
+    scores = [name for name in metrics if name not in (*_OF_TRAINING, *PLACES)]
     charts = [(name, across) for name in scores]
-    if runs[1:] and scores:
-        charts.append(("bits_per_byte" if "bits_per_byte" in scores else scores[0], "seconds"))
-    for name, axis in charts + [(name, across) for name in _OF_TRAINING]:
+    if across == "tokens" and scores:
+        charts.append((scores[0], "seconds"))
+    for name in _OF_TRAINING:
+        if name != "speed" or "tokens" in metrics:
+            charts.append((name, across))
+    for name, axis in charts:
         lines = []
-        for _, history, colour in runs:
+        for _, history, colour, _ in runs:
             held = _curve(history.validations, axis, name)
             lines += [Line(_curve(history.points, axis, name), colour, is_faint=bool(held))]
             lines += [Line(held, colour, has_dots=True)]

@@ -53,9 +53,13 @@ def load_vocabulary(names: str | Sequence[str], listing: Listing | None = None) 
     names, listing = [names] if isinstance(names, str) else names, listing or Listing()
     name, path = names[0], Path(names[0]).expanduser()
     if hub.is_hub_name(name):
-        path = fetch_vocabulary(name, "" if "/" in name else suggest(name, KINDS))
+        if names[1:]:
+            raise UserError(f"--vocab {name}: no such file. Only lists of words can be joined.")
+        path = fetch_vocabulary(hub.Repository(name, say))
     if not path.exists() and glob.escape(name) == name:
-        raise UserError(f"--vocab {name}: no such file or folder.")
+        kinds = suggest(name, KINDS) if name.isalpha() else ""
+        parts = f"--vocab {name}: no such file or folder.", kinds, hub.prefix_advice(name)
+        raise UserError(" ".join(filter(None, parts)))
     found = None
     if len(names) == 1:
         found = _from_file(path, listing) if path.is_file() else None
@@ -87,12 +91,10 @@ def saved_vocabulary(folder: Path) -> Vocabulary:
         raise UserError(f"{folder}: lmkiln did not write this vocabulary.") from error
 
 
-def fetch_vocabulary(name: str, advice: str = "") -> Path:
-    folder = hub.fetch(
-        name, ["config.json", "tokenizer.json", "chat_template.jinja", *_CONFIGS], advice
-    )
+def fetch_vocabulary(model: hub.Repository) -> Path:
+    folder = model.fetch(["config.json", "tokenizer.json", "chat_template.jinja", *_CONFIGS])
     if not (folder / "tokenizer.json").exists():
-        hub.fetch(name, ["config.json", *_MAIN_FILES[1:], "vocab.json"])
+        model.fetch(["config.json", *_MAIN_FILES[1:], "vocab.json"])
     return folder
 
 
