@@ -25,7 +25,10 @@ def denying(mask: int) -> Iterator[None]:
 
 @contextmanager
 def as_private_as(sources: Iterable[Path], target: Path) -> Iterator[None]:
-    """Whoever cannot read all the `sources` cannot read what is written to `target` meanwhile."""
+    """Whoever cannot read all the `sources` cannot read what is written to `target` meanwhile.
+
+    A folder among them stands for the files directly in it.
+    """
     mask = _denied(sources, nearest_existing(target).resolve()) if os.name == "posix" else 0
     with denying(mask):
         if mask and target.is_dir():
@@ -60,6 +63,6 @@ def _denied(sources: Iterable[Path], place: Path) -> int:
 
     mask = 0
     for source in map(Path.resolve, sources):
-        if source.exists():
-            mask |= shut_out(source, stat.S_IROTH) | on_the_way(source.parent)
+        for path in filter(Path.is_file, source.iterdir() if source.is_dir() else [source]):
+            mask |= shut_out(path, stat.S_IROTH) | on_the_way(path.parent)
     return mask

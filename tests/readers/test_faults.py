@@ -145,7 +145,7 @@ def test_the_text_field_is_found_where_it_is_plain(read, record):
 
 @pytest.mark.parametrize(
     "record",
-    [{"question": LONG, "answer": LONG}, {"content": "html", "a": LONG, "b": LONG}, {"a": 1}],
+    [{"english": LONG, "german": LONG}, {"content": "html", "a": LONG, "b": LONG}, {"a": 1}],
 )
 def test_a_text_field_that_is_not_plain_is_asked_for(read, record):
     with pytest.raises(UserError, match=f"found: {', '.join(record)}.*--text-field"):
@@ -240,3 +240,11 @@ def test_spaces_after_a_delimiter_are_not_text(read):
 def test_a_codec_that_is_not_for_files_is_refused(read, name):
     with pytest.raises(UserError, match="no such encoding"):
         read("a.txt", "text", encoding=(name,))
+
+
+@pytest.mark.parametrize("names", [("prompt", "completion"), ("Question", "Answer")])
+def test_one_side_of_a_pair_is_not_taken_for_the_text(read, names):
+    content = lines(dict(zip(names, [LONG * 20, "yes"], strict=True)))
+    with pytest.raises(UserError, match="--recipe seq2seq"):
+        read("a.jsonl", content)
+    assert read("a.jsonl", content, text_field=names[1]) == ["yes"]

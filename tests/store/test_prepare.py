@@ -32,7 +32,8 @@ def documents(store, part):
 
 
 def test_the_vocabulary_does_not_see_the_held_out_part(tmp_path):
-    store = prepare(write_documents(tmp_path / "a", [f"w{n}" for n in range(500)]), "words", None)
+    path = write_documents(tmp_path / "a.jsonl", [f"w{n}" for n in range(500)])
+    store = prepare(path, "words", None)
     held = store.parts["validation"]
     assert held.unknown == held.documents == 500 - (len(store.vocabulary) - 3) > 20
 

@@ -160,7 +160,8 @@ def test_what_was_trained_on_stays_in_training_as_the_corpus_grows(split, shape,
 @pytest.mark.parametrize("count", [12, 400])
 def test_the_end_of_the_book_as_validation_data_is_not_trained_on(split, count, capsys):
     book = "\n".join(paragraphs(count))
-    parts = split(book, val=book[-len(book) // 7 :].upper(), vocab="bpe")
+    end = book[-len(book) // 7 :].partition("\n")[2]
+    parts = split(book, val=end.upper(), vocab="bpe")
     train, held = map(tags, parts.values())
     assert not train & held
     assert len(train | held) > 0.9 * count

@@ -37,7 +37,7 @@ def holds_code(path: Path) -> bool:
 
 def code_files(data: Data) -> list[Path]:
     """A folder may hold other files too. One that is named must be a binary or a listing."""
-    files = find_files(data, broken_links=True)
+    files = find_files(data, is_code=True)
     named = {Path(name).expanduser() for name in names_of(data)}
     found = [path for path in files if path in named or holds_code(path)]
     if not found:

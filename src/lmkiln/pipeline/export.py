@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from lmkiln.access import as_private_as
 from lmkiln.errors import UserError
 from lmkiln.files import check_vacant, read_json
 from lmkiln.models.folder import WEIGHT_FILES, save_model
@@ -11,7 +12,7 @@ from lmkiln.models.licence import CARD, Licence
 from lmkiln.pipeline.origin import Location, Origin, find_model
 from lmkiln.pipeline.overview import model_facts
 from lmkiln.pipeline.run_card import write_run_card
-from lmkiln.readers.paths import Data
+from lmkiln.readers.paths import Data, names_of
 from lmkiln.reports.card import copy_card, write_card
 from lmkiln.reports.history import History, read_history
 from lmkiln.terminal import say
@@ -44,11 +45,12 @@ def export(
     licence = origin.licence()
     built = origin.build()
     target.parent.mkdir(parents=True, exist_ok=True)
-    if tokens:
-        save_gguf(target, built, tokens, licence)
-    else:
-        save_model(target, built, origin.vocabulary)
-        _add_card(target, origin, licence, count_weights(built))
+    with as_private_as([origin.path, *map(Path, names_of(vocab or ()))], target):
+        if tokens:
+            save_gguf(target, built, tokens, licence)
+        else:
+            save_model(target, built, origin.vocabulary)
+            _add_card(target, origin, licence, count_weights(built))
     if origin.vocabulary.kind == "numbers":
         say("The model has no vocabulary, so its tokens are the ids. --vocab gives it one.")
     say(f"The model is in {target}.")

@@ -172,7 +172,7 @@ def functions_of(data: Data, val: Data | None, recipe: Recipe) -> Functions:
     settings = recipe.data
     if settings.weights:
         raise UserError("--weights is not for functions: an epoch has each of them once.")
-    files, held = find_files(data, True), find_files(val, True) if val else []
+    files, held = find_files(data, is_code=True), find_files(val, is_code=True) if val else []
     if any(map(holds_code, files)):
         validation = find_projects(val) if val else {}
         taken = {Path(name).resolve() for name in validation}

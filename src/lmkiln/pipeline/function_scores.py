@@ -25,7 +25,7 @@ def score_functions(
     encoder: Encoder, backend: Backend, data: Data, pool_size: int | None, recipe: Recipe
 ) -> dict[str, Any]:
     names = names_of(data)
-    if not any(map(holds_code, find_files(names, broken_links=True))):
+    if not any(map(holds_code, find_files(names, is_code=True))):
         if pool_size:
             raise UserError("--pool-size is for two builds, and these are not binaries.")
         return _score_records(encoder, backend, names, recipe)

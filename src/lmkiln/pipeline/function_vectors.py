@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.access import as_private_as
 from lmkiln.asm.extraction import Extractor, code_files
 from lmkiln.asm.function import Function
 from lmkiln.asm.matching import source_name
@@ -59,6 +60,10 @@ class Encoder:
         index = Index(folder, self._digest())
         index.check_writable()
         files = code_files(data)
+        with as_private_as(files, folder):
+            return self._add_files(index, files, data)
+
+    def _add_files(self, index: Index, files: Sequence[Path], data: Data) -> dict[str, int]:
         if renewed := self._renew(index, index.add):
             say(f"{renewed:,} file(s) were embedded again, so that long functions count whole.")
         known = index.sources()
@@ -90,7 +95,7 @@ class Encoder:
         self.tell_losses()
         changes = {key: counts[key] for key in ("added", "replaced", "unchanged")}
         told = ", ".join(f"{count:,} {key}" for key, count in changes.items() if count)
-        say(f"{folder} has {len(index):,} functions: {told}.")
+        say(f"{index.folder} has {len(index):,} functions: {told}.")
         return {"functions": len(index), **changes}
 
     def search(

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
+from lmkiln.access import as_private_as
 from lmkiln.files import check_vacant
 from lmkiln.pipeline import sizing
 from lmkiln.pipeline.choosing import Wanted
-from lmkiln.pipeline.data import Files, unprepared
+from lmkiln.pipeline.data import Files, unprepared, vocabulary_files
 from lmkiln.pipeline.layers import DEFAULT, ReadingFlags, read_recipe
 from lmkiln.readers.paths import Data, is_store
 from lmkiln.store.tokens import open_store, read_index
@@ -52,7 +53,8 @@ def prepare(
     if not (is_store(folder) and read_index(folder).key == files.key(vocabulary)):
         check_vacant(folder, "a store of this data and these settings")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        files.write(folder, vocabulary)
+        with as_private_as([*files.paths, *vocabulary_files(settings)], folder):
+            files.write(folder, vocabulary)
     parts = open_store(folder, vocabulary).parts
     result = {
         "tokens": sum(map(len, parts.values())),

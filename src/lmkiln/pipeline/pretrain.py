@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
+from lmkiln.access import as_private_as
 from lmkiln.errors import SmallerPassesError, UserError
 from lmkiln.ops import building
-from lmkiln.pipeline.data import Source, find_data
+from lmkiln.pipeline.data import Source, find_data, vocabulary_files
 from lmkiln.pipeline.launcher import launch
 from lmkiln.pipeline.layers import DEFAULT, TrainFlags, read_flags
 from lmkiln.pipeline.recipe import Recipe, with_settings
@@ -53,6 +54,12 @@ def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) 
     folder.check_usable()
     building.begin()
     found = find_data(data, val, recipe)
+    base = [Path(recipe.model.start).expanduser()] if recipe.model.start else []
+    with as_private_as([*found.paths, *vocabulary_files(recipe), *base], folder.path):
+        return _start_ranks(recipe, found, folder, started)
+
+
+def _start_ranks(recipe: Recipe, found: Source, folder: RunFolder, started: float) -> Run:
     count, launched = recipe.train.devices or 1, os.environ.get("WORLD_SIZE")
     if launched and recipe.train.devices not in (None, int(launched)):
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
+from lmkiln.access import as_private_as
 from lmkiln.errors import UserError
 from lmkiln.files import check_creatable, write_text
 from lmkiln.pipeline.layers import RECORD
@@ -37,7 +38,8 @@ def report(runs: Data, *, out: str | os.PathLike[str] | None = None) -> Path:
     names = _names(folders)
     bases = dict(zip(names, map(_basis, folders), strict=True)) if folders[1:] else None
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_text(target, page(dict(zip(names, histories, strict=True)), bases=bases))
+    with as_private_as([folder.history for folder in folders], target):
+        write_text(target, page(dict(zip(names, histories, strict=True)), bases=bases))
     say(f"The report is {target}.")
     return target
 

@@ -64,7 +64,7 @@ def _parse(line: str) -> Any:
             record = json.loads(line.lstrip("\ufeff"))  # Joined files keep their marks.
     except (ValueError, RecursionError) as error:
         raise ValueError(_reason(error, "Write one record on each line.")) from error
-    if _is_too_deep(record):
+    if len(line) > 2 * DEEPEST_RECORD and _is_too_deep(record):
         raise ValueError(_TOO_DEEP)
     return record
 

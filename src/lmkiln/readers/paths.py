@@ -26,19 +26,19 @@ _ABOUT = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?")
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def find_files(data: Data, broken_links: bool = False) -> list[Path]:
-    """With `broken_links`, those within a folder are passed over."""
-    return [path for source in find_sources(data, broken_links) for path in source]
+def find_files(data: Data, is_code: bool = False) -> list[Path]:
+    """Build folders, which `is_code` stands for, are ignored by git and may have broken links."""
+    return [path for source in find_sources(data, is_code) for path in source]
 
 
-def find_sources(data: Data, broken_links: bool = False) -> list[list[Path]]:
+def find_sources(data: Data, is_code: bool = False) -> list[list[Path]]:
     """The files of each source, sorted within it. A file named twice is listed the first time."""
     sources: list[list[Path]] = []
     seen: set[Path] = set()
     private: dict[Path, Private] = {}
     for name in names_of(data):
         sources.append([])
-        for path in _expand(name, broken_links, private):
+        for path in _expand(name, is_code, private):
             if (real := path.resolve()) not in seen:
                 seen.add(real)
                 sources[-1].append(path)
@@ -57,7 +57,7 @@ def is_store(path: Path) -> bool:
     return (path / STORE_INDEX).is_file() and (path / "train.bin").is_file()
 
 
-def _expand(source: str, broken_links: bool, private: dict[Path, Private]) -> list[Path]:
+def _expand(source: str, is_code: bool, private: dict[Path, Private]) -> list[Path]:
     """What is passed over as private is added to `private`."""
     if not source:
         raise UserError("An empty string was given as data. Name a file, a folder or a glob.")
@@ -81,12 +81,12 @@ def _expand(source: str, broken_links: bool, private: dict[Path, Private]) -> li
         root = next(folder for folder in path.parents if glob.escape(str(folder)) == str(folder))
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
         matches = [match for match in matches if not _is_output(match, pattern=path)]
-    walk = _Walk(Privacy(root, obeys_git=not broken_links), broken_links, {path.resolve()})
+    walk = _Walk(Privacy(root, obeys_git=not is_code), is_code, {path.resolve()})
     files = list(walk.files(matches))
     # A folder of nothing but ignored files, or of links, can only have been named for them.
     is_bare = all(_ABOUT.fullmatch(file.name) for file in files)
     if not files or (is_bare and walk.privacy.ignores(root / "any name at all")):
-        walk = _Walk(Privacy(root, obeys_git=False), broken_links, {path.resolve()})
+        walk = _Walk(Privacy(root, obeys_git=False), is_code, {path.resolve()})
         files = list(walk.files(matches))
     files = files or [x for x, why in walk.private.items() if why is Private.LINK and x.is_file()]
     private |= walk.private
@@ -113,7 +113,7 @@ def _is_output(match: Path, pattern: Path) -> bool:
 @dataclass
 class _Walk:
     privacy: Privacy
-    broken_links: bool
+    is_code: bool
     entered: set[Path]  # Links may form a loop.
     private: dict[Path, Private] = field(default_factory=dict)
 
@@ -122,7 +122,7 @@ class _Walk:
             if path.name.startswith(".") or _NOT_DATA.fullmatch(path.name):
                 continue
             if not path.exists():
-                if not (self.broken_links or self.privacy.ignores(path)):
+                if not (self.is_code or self.privacy.ignores(path)):
                     raise UserError(f"{path}: a broken link. Mend it or remove it.")
             elif path.is_dir():
                 is_new = path.resolve() not in self.entered

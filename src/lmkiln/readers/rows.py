@@ -53,7 +53,14 @@ class Rows:
             records = _cells(file, faults, None if is_named else 2, blank=not self.with_output)
         else:
             records = file.records(faults, columns)
+        plain = list(names) == ["--input-field", "--output-field"] and not file.dialect
+        first, second = names["--input-field"], names.get("--output-field")
         for number, record in records:
+            if plain and type(record) is dict:  # Most rows are two strings, and need no more.
+                x, y = record.get(first), record.get(second)
+                if type(x) is type(y) is str and x.isascii() and y.isascii():
+                    yield Row(x, y)
+                    continue
             named = fields.fields_of(record)
             if named is None:
                 named = {"0": record}

@@ -6,48 +6,55 @@ before or after a block leaves the block as it was.
 
 import functools
 import re
-from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh32_intdigest
 
 from lmkiln.readers.passages import Ids
 
 SPREAD = 4  # A block is at most this many times longer or shorter than the mean.
+_SHORTEST_TAIL = 160  # Less has no fingerprint of its own, and joins the block before.
+
+Places = tuple[NDArray[np.int64], NDArray[np.bool_]]  # Where a block could end, and should.
 
 
 def block_ends(content: str | Ids, mean: int) -> list[int]:
     """Blocks of text end at line ends where there are any."""
+    find = _text_places if isinstance(content, str) else _id_places
+    places, is_chosen = find(content, mean)  # type: ignore[arg-type]
     ends, shortest, longest = [0], mean // SPREAD, mean * SPREAD
-    places = _text_places(content, mean) if isinstance(content, str) else _id_places(content, mean)
-    for end, is_chosen in places:
-        if end - ends[-1] >= (shortest if is_chosen else longest):
-            ends.append(end)
-    return ends[1:] if ends[-1] == len(content) else [*ends[1:], len(content)]
+    for chosen in [*places[is_chosen].tolist(), len(content)]:
+        while chosen - ends[-1] > longest:
+            ends.append(int(places[places.searchsorted(ends[-1] + longest)]))
+        if chosen - ends[-1] >= shortest:
+            ends.append(chosen)
+    if len(content) - ends[-1] < min(shortest, _SHORTEST_TAIL):
+        ends.pop()
+    return [*ends[1:], len(content)]
 
 
-def _text_places(text: str, mean: int) -> Iterator[tuple[int, bool]]:
-    """Where a block could end. A line is chosen by its hash, with odds that follow its length."""
-    end, scale = 0, 2**32 // mean
-    for line in text.splitlines(keepends=True):
-        for piece in (line,) if len(line) <= mean else _phrase(mean // 8).findall(line):
-            end += len(piece)
-            words = piece.strip()
-            yield end, xxh32_intdigest(words.encode()) < len(words) * scale
+def _text_places(text: str, mean: int) -> Places:
+    """A line is chosen by its hash, with odds that follow its length."""
+    lines = text.splitlines(keepends=True)
+    if max(map(len, lines), default=0) > mean:
+        phrases = _phrase(mean // 8).findall
+        lines = [x for line in lines for x in (phrases(line) if len(line) > mean else (line,))]
+    words = list(map(str.strip, lines))
+    hashes = np.fromiter(map(xxh32_intdigest, map(str.encode, words)), np.int64, len(words))
+    odds = np.fromiter(map(len, words), np.int64, len(words)) * (2**32 // mean)
+    return np.fromiter(map(len, lines), np.int64, len(lines)).cumsum(), hashes < odds
 
 
 @functools.cache
 def _phrase(longest: int) -> re.Pattern[str]:
     """Up to the end of a sentence, or else of a word."""
-    run = f".{{1,{longest}}}"
-    return re.compile(rf"(?s){run}?(?:[.!?](?=\s)|[。！？])|{run}(?=\s|\Z)|{run}(?=\W)|{run}")
+    return re.compile(rf"(?s)(?=.)[^.!?。！？]{{0,{longest}}}+(?:[。！？]|\S{{0,32}}+)")
 
 
-def _id_places(ids: Ids, mean: int) -> Iterator[tuple[int, bool]]:
+def _id_places(ids: Ids, mean: int) -> Places:
     hashes = np.zeros(len(ids), dtype=np.uint32)
     for back in range(min(6, len(ids))):
         hashes[back:] += ids[: len(ids) - back] + np.uint32(1)
         hashes *= np.uint32(0x9E3779B1)
-    is_chosen = hashes < 2**32 // mean
-    ends = np.union1d(np.flatnonzero(is_chosen), np.arange(mean - 1, len(ids), mean))
-    return zip((ends + 1).tolist(), is_chosen[ends].tolist(), strict=True)
+    return np.arange(1, len(ids) + 1), hashes < 2**32 // mean

@@ -3,8 +3,9 @@
 Windows are sampled by their own content (Manber, 1994), so two copies have the same ones.
 """
 
+import string
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +15,13 @@ from lmkiln.vocab.word_index import Lines
 Hashes = NDArray[np.uint64]
 Numbers = NDArray[np.int64]
 
-_SHINGLE, _PASSAGE = 24, 96  # Letters, without white space: about 5 words, and about 20.
-_WIDE = 0x2E80  # From the CJK blocks on, a symbol says as much as three letters.
-_GRAM = 4
+_SHINGLE, _PASSAGE = 24, 96  # Bytes, without white space: about 5 words, and about 20.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_WEIGHTS = np.cumprod(np.full(_PASSAGE // 8, _MULTIPLIER))
+_SPACES = string.whitespace.encode()
+# In UTF-8, these bytes begin the other letters that have a case, and the other spaces.
+_LEADS, _FLAG = bytes([*range(0xC2, 0xD7), 0xE1, 0xE3, 0xEF]), b"\xff"
+_LOWER_AND_FLAG = bytes.maketrans(_LEADS, _FLAG * len(_LEADS)).lower()
 _TO_LINE_ENDS = bytes.maketrans(b" \t\r#|,;", b"\n" * 7)
 
 
@@ -41,36 +45,40 @@ class Marks(NamedTuple):
 NO_MARKS = Marks.one_each(np.empty(0, dtype=np.uint64))
 
 
-def folded(text: str) -> str:
+def folded(text: str) -> bytes:
     """The same for copies that differ in case or spacing."""
-    return "".join(text.casefold().split())
+    data = text.encode().translate(_LOWER_AND_FLAG, _SPACES)
+    if _FLAG not in data:  # Unicode's folding is several times slower.
+        return data
+    text = text.casefold().replace("\xa0", "").replace("\u3000", "")
+    return text.encode().translate(None, _SPACES)
 
 
-def windows(symbols: Hashes, lengths: Numbers) -> tuple[Marks, Marks]:
-    """Of texts laid end to end: a shingle for every fourth place, and a passage for every 16th.
+def windows(data: bytes, lengths: Numbers) -> tuple[Marks, Marks]:
+    """Of texts laid end to end: a shingle for every fourth byte, and a passage for every 16th.
 
     Unrelated texts share a shingle now and then, and a passage only where one copies the other.
     """
-    if len(symbols) < _GRAM:
-        return NO_MARKS, NO_MARKS
-    pairs = symbols[:-1] * _MULTIPLIER
-    pairs += symbols[1:]
-    grams = _mixed(pairs[:-2] * np.uint64(0xBF58476D1CE4E5B9) + pairs[2:])
-    totals = np.zeros(len(grams) + 1, dtype=np.uint64)  # A window's hash is the sum of its grams'.
-    np.cumsum(grams, out=totals[1:])
-    places = np.flatnonzero(grams < np.uint64(2**62))
     ends = np.cumsum(lengths)
-    owners = np.repeat(np.arange(len(ends)), np.diff(places.searchsorted(ends), prepend=0))
+    lots = _sliding(data, "<u4") * np.uint32(0x9E3779B1)
 
-    def marks(places: Numbers, owners: Numbers, length: int) -> Marks:
-        stops = places + np.where(symbols[places] < _WIDE, length, length // 3)
-        inside = np.flatnonzero(stops <= ends[owners])
-        places, stops, owners = places[inside], stops[inside], owners[inside]
-        hashes = totals[stops - (_GRAM - 1)] - totals[places]
+    def marks(length: int, every: int) -> Marks:
+        places = np.flatnonzero(lots < np.uint32(2**32 // every))
+        firsts = places.searchsorted(ends - lengths)
+        counts = (places.searchsorted(ends - length, "right") - firsts).clip(min=0)
+        owners, numbers = word_places(counts)
+        places = places[firsts[owners] + numbers]
+        words = _sliding(data, f"V{length}")[places].view("<u8").reshape(-1, length // 8)
+        hashes = _mixed(words @ _WEIGHTS[: length // 8])
         return Marks(hashes, owners, places - (ends - lengths)[owners])
 
-    fewer = np.flatnonzero(grams[places] < np.uint64(2**60))
-    return marks(places, owners, _SHINGLE), marks(places[fewer], owners[fewer], _PASSAGE)
+    return marks(_SHINGLE, 4), marks(_PASSAGE, 16)
+
+
+def _sliding(data: bytes, kind: str) -> NDArray[Any]:
+    """The value that begins at each byte."""
+    count = max(0, len(data) + 1 - np.dtype(kind).itemsize)
+    return np.ndarray(count, kind, data, strides=1)
 
 
 def word_hashes(texts: Sequence[bytes]) -> tuple[Hashes, Numbers]:
@@ -85,16 +93,15 @@ def word_hashes(texts: Sequence[bytes]) -> tuple[Hashes, Numbers]:
 def word_places(lengths: Numbers) -> tuple[Numbers, Numbers]:
     """For each word of texts laid end to end: which text it is in, and where in that."""
     owners = np.repeat(np.arange(len(lengths)), lengths)
-    return owners, np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]
+    return owners, np.arange(len(owners)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def word_grams(words: Hashes, places: Numbers, before: Numbers, size: int) -> Hashes:
-    """Of the word at each place with those `before` it, but of no more than `size` words."""
-    hashes = words[places]
-    for back in range(1, size):
-        hashes *= _MULTIPLIER
-        hashes += words.take(places - back, mode="clip") * (before >= back)
-    return _mixed(hashes)
+def word_grams(words: Hashes, places: Numbers, counts: Numbers) -> Hashes:
+    """Of the `counts` words that end at each place."""
+    powers = np.cumprod(np.full(len(words), _MULTIPLIER))
+    inverses = np.cumprod(np.full(len(words), pow(int(_MULTIPLIER), -1, 2**64), dtype=np.uint64))
+    totals = np.append(np.uint64(0), np.cumsum(words * powers))
+    return _mixed((totals[places + 1] - totals[places + 1 - counts]) * inverses[places])
 
 
 def _mixed(bits: Hashes) -> Hashes:

@@ -13,7 +13,7 @@ from lmkiln.store.units import Prints, Units
 _MOST_MARKS = 2**21  # Beyond these, the candidates' windows are thinned out.
 _MOST_OWNERS = 8  # What more candidates have is a template or an idiom, and tells of no copy.
 _FEWEST_SHINGLES = 4
-_DRIFT = 64  # Symbols by which edits may move a near copy against its original.
+_DRIFT = 64  # Bytes by which edits may move a near copy against its original.
 _MOST_NEAR_COPIES = 64
 
 

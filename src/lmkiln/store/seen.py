@@ -87,9 +87,12 @@ class Sampler:
             self.settle()
 
     def settle(self) -> tuple[Hashes, Numbers]:
-        hashes, first = np.unique(np.concatenate(self._hashes), return_index=True)
+        hashes = np.concatenate(self._hashes)
+        order = hashes.argsort()
+        order = order[np.diff(hashes[order], prepend=np.uint64(0)) != 0]
+        hashes = hashes[order]
         while (count := int((fraction_of(hashes) < self.density).sum())) > _MOST:
             self.density /= 2
-        self._hashes, self._places = [hashes[:count]], [np.concatenate(self._places)[first[:count]]]
+        self._hashes, self._places = [hashes[:count]], [np.concatenate(self._places)[order[:count]]]
         self._count = count
         return self._hashes[0], self._places[0]

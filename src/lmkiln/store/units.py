@@ -23,8 +23,8 @@ from lmkiln.store.row_shape import RowShape
 
 BLOCK = 2048  # Characters or ids, on average.
 
-_KEY_SYMBOLS = 96  # A block's key is of its beginning, which stays as it is when the text grows.
-_BATCH_LENGTH, _BATCH_UNITS = 2**16, 2**11  # So that a batch's arrays stay in the CPU's cache.
+_KEY_BYTES = 96  # A block's key is of its beginning, which stays as it is when the text grows.
+_BATCH_LENGTH = 2**17  # So that a batch's arrays stay in the CPU's cache.
 
 
 class Prints(NamedTuple):
@@ -53,25 +53,23 @@ class Units:
         return self.fingerprint(self)
 
 
-class _Unit(NamedTuple):
-    key: bytes
-    size: int
-    content: Any
+# A key's bytes, a size, a content, and about how many bytes that has.
+_Unit = tuple[bytes, int, Any, int]
 
 
 def text_units(passages: Iterable[Passage], block: int = BLOCK) -> Iterator[Units]:
     """A short document is one unit, and a long one is cut into blocks."""
 
     def units() -> Iterator[_Unit]:
-        begins = True
+        begins, longest = True, SPREAD * block
         for content, ends in passages:
-            if begins and ends and len(content) <= SPREAD * block:
-                symbols = _symbols(content)
-                yield _Unit(symbols, len(content), symbols)
+            if begins and ends and (size := len(content)) <= longest:
+                data = _folded(content)
+                yield data, size, data, size
                 continue
             for start, end in itertools.pairwise([0, *block_ends(content, block)]):
-                symbols = _symbols(content[start:end])
-                yield _Unit(symbols[: 4 * _KEY_SYMBOLS], end - start, symbols)
+                key = _folded(content[start : min(end, start + 4 * _KEY_BYTES)])[:_KEY_BYTES]
+                yield key, end - start, content[start:end], end - start
             begins = ends
 
     return _batches(units(), _text_prints)
@@ -81,55 +79,59 @@ def row_units(rows: Iterable[Row], shape: RowShape) -> Iterator[Units]:
     """Rows with one input have one key."""
 
     def units() -> Iterator[_Unit]:
-        for row in rows:
-            given = _spelt(row.input)
-            yield _Unit(given.encode(), 1, (given, row.output))
+        for given, wanted, _ in rows:
+            text = _spelt(given)
+            key = " ".join(text.split()).encode() if shape.has_ids else folded(text)
+            yield key, 1, (key, wanted), len(key)
 
     return _batches(units(), functools.partial(_row_prints, shape=shape))
 
 
 def function_units(functions: Iterable[tuple[str, Sequence[str]]]) -> Iterator[Units]:
     """Each has a name, and the texts of its forms."""
-    units = (_Unit(name.encode(), 1, forms) for name, forms in functions)
+    units = ((name.encode(), 1, forms, len(forms[0])) for name, forms in functions)
     return _batches(units, _function_prints)
 
 
 def _batches(units: Iterable[_Unit], fingerprint: Callable[[Units], Prints]) -> Iterator[Units]:
-    position, length = 0, 0
-    batch: list[_Unit] = []
-    for unit in itertools.chain(units, [None]):
-        if unit:
-            batch.append(unit)
-            length += unit.size if unit.size > 1 else len(unit.key)
-        if batch and (not unit or length >= _BATCH_LENGTH or len(batch) >= _BATCH_UNITS):
-            names, sizes, contents = zip(*batch, strict=True)
-            keys = np.fromiter(map(xxh3_64_intdigest, names), dtype=np.uint64)
-            ends = position + np.cumsum(sizes)
-            yield Units(keys, np.stack([ends - sizes, ends], axis=1), contents, fingerprint)
-            position, length, batch = int(ends[-1]), 0, []
+    position, left = 0, iter(units)
+    while batch := _next_batch(left):
+        names, sizes, contents, _ = zip(*batch, strict=True)
+        keys = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(names))
+        lengths = np.array(sizes)
+        ends = position + np.cumsum(lengths)
+        yield Units(keys, np.stack([ends - lengths, ends], axis=1), contents, fingerprint)
+        position = int(ends[-1])
 
 
-def _symbols(content: str | Ids) -> bytes:
-    """Code points or ids, in four bytes each."""
-    return folded(content).encode("utf-32-le") if isinstance(content, str) else content.tobytes()
+def _next_batch(units: Iterator[_Unit]) -> list[_Unit]:
+    batch, length = [], 0
+    for unit in units:
+        batch.append(unit)
+        length += unit[3] + 16
+        if length >= _BATCH_LENGTH:
+            break
+    return batch
+
+
+def _folded(content: str | Ids) -> bytes:
+    return folded(content) if isinstance(content, str) else content.astype("<u2").tobytes()
 
 
 def _windows(texts: Sequence[bytes]) -> tuple[Marks, Marks]:
-    symbols = np.frombuffer(b"".join(texts), dtype="<u4").astype(np.uint64)
-    return fingerprints.windows(symbols, np.fromiter(map(len, texts), dtype=np.int64) // 4)
+    return fingerprints.windows(b"".join(texts), np.fromiter(map(len, texts), np.int64))
 
 
 def _text_prints(units: Units) -> Prints:
     """A document too short for a passage is its own."""
-    shingles, passages = _windows(units.contents)
+    shingles, passages = _windows([x if type(x) is bytes else _folded(x) for x in units.contents])
     is_short = np.bincount(passages.owners, minlength=len(units.keys)) == 0
     passages = Marks.joined([passages, Marks.one_each(units.keys).take(is_short)])
     return Prints(shingles, passages, passages)
 
 
 def _spelt(field: Field) -> str:
-    words = field.split() if isinstance(field, str) else map(str, field)
-    return " ".join(words).casefold()
+    return field if isinstance(field, str) else " ".join(map(str, field))
 
 
 def _row_prints(units: Units, shape: RowShape) -> Prints:
@@ -138,7 +140,7 @@ def _row_prints(units: Units, shape: RowShape) -> Prints:
     inputs = Marks.one_each(units.keys)
     if shape.has_ids:
         return Prints(NO_MARKS, inputs, inputs)
-    shingles, _ = _windows([_symbols(f"{x} {_spelt(y)}") for x, y in units.contents])
+    shingles, _ = _windows([given + folded(_spelt(wanted)) for given, wanted in units.contents])
     return Prints(shingles, inputs, inputs)
 
 
@@ -147,22 +149,24 @@ def _history_prints(units: Units, size: int) -> Prints:
 
     A later row that keeps only its last items may begin within that.
     """
-    fields = [text.encode() for given, wanted in units.contents for text in (given, _spelt(wanted))]
+    fields = [x for given, wanted in units.contents for x in (given, _spelt(wanted).encode())]
     words, counts = fingerprints.word_hashes(fields)
     owners, offsets = fingerprints.word_places(counts[::2] + counts[1::2])
     places = np.arange(len(words))
-    grams = Marks(fingerprints.word_grams(words, places, offsets, size), owners, offsets)
-    answers = places[offsets == counts[::2][owners]]
-    fragments = []
-    for before in range(2, size - 1):
-        hashes = fingerprints.word_grams(words, answers, offsets[answers].clip(max=before), size)
-        fragments.append(grams.take(answers)._replace(hashes=hashes))
-    return Prints(NO_MARKS, grams, grams.take(answers), Marks.joined(fragments))
+    hashes = fingerprints.word_grams(words, places, np.minimum(offsets + 1, size))
+    grams, answers = Marks(hashes, owners, offsets), places[offsets == counts[::2][owners]]
+    shorter = np.tile(answers, max(0, size - 3))
+    lengths = np.minimum(offsets[shorter] + 1, np.repeat(np.arange(3, size), len(answers)))
+    fragments = grams.take(shorter)._replace(
+        hashes=fingerprints.word_grams(words, shorter, lengths)
+    )
+    return Prints(NO_MARKS, grams, grams.take(answers), fragments)
 
 
 def _function_prints(units: Units) -> Prints:
     texts = [[form.encode() for form in forms] for forms in units.contents]
-    shingles, _ = fingerprints.windows(*fingerprints.word_hashes(list(map(b" ".join, texts))))
+    words, counts = fingerprints.word_hashes(list(map(b" ".join, texts)))
+    shingles, _ = fingerprints.windows(words.astype("<u4").tobytes(), 4 * counts)
     hashes = np.array([xxh3_64_intdigest(form) for forms in texts for form in forms], np.uint64)
     owners = np.repeat(np.arange(len(texts)), list(map(len, texts)))
     forms = Marks(hashes, owners, np.zeros_like(owners))
