@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -10,6 +11,10 @@ from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.terminal import show
+
+# What a spreadsheet takes for a formula or for quoting, in full width too.
+_NOT_TEXT = re.compile(r"""[\t\r]|\s*[=+\-@"'\uff1d\uff0b\uff0d\uff20]""")
+_NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 Json = Annotated[bool, Parameter(help="Print the result as JSON, alone on standard output.")]
 Data = Annotated[list[str], Parameter(help="Files, folders and globs.")]
@@ -143,4 +148,11 @@ def print_json(value: object) -> None:
 
 def print_cells(cells: Iterable[str]) -> None:
     """One line, whatever they hold."""
-    show(["\t".join(cell.replace("\t", "\\t").replace("\n", "\\n") for cell in cells)])
+    show(["\t".join(map(_cell, cells))])
+
+
+def _cell(text: str) -> str:
+    """An apostrophe before it keeps text as text in a spreadsheet."""
+    if _NOT_TEXT.match(text) and not _NEGATIVE_NUMBER.fullmatch(text):
+        text = f"'{text}"
+    return text.replace("\t", "\\t").replace("\n", "\\n")
