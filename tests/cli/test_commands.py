@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 import lmkiln
+from lmkiln.cli.flags import print_cells
 
 LMKILN = [sys.executable, "-m", "lmkiln"]
 
@@ -36,14 +37,25 @@ def test_train_eval_and_generate_print_json_alone(command, corpus, tmp_path):
 
     scores = json.loads(command("eval", run, corpus, "--json").stdout)
     assert scores["bits_per_byte"] == pytest.approx(summary["val_bits_per_byte"], rel=0.01)
+    assert scores["context"] == 16
 
     flags = ["--prompt", "-Ω The", "--max-tokens", 50, "--temperature", 0]
     result = command("generate", run, *flags, "--json")
     generated = json.loads(result.stdout)
     assert generated["text"].startswith("-Ω The")
     assert generated["tokens"] == 50 == len(generated["text"]) - 6
+    assert (generated["prompt_tokens"], generated["truncated_tokens"]) == (6, 0)
+    assert generated["finish_reason"] == "length"
     assert re.search("unknown characters.*Ω", result.stderr)
     assert command("generate", run, *flags).stdout == generated["text"] + "\n"
+
+
+def test_a_cell_that_a_spreadsheet_would_compute_stays_text(capsys):
+    texts = ["=1+1", "+1", "-1+1", "-x", "@SUM(A1)", '"=1"', "'a", " =1", "\uff1d1"]
+    plain = ["-3", "-0.250000", "-1e-05", "007", "a=b", "0x1f", ""]
+    print_cells([*texts, "\t=1", "\r=1", *plain])
+    guarded = [f"'{text}" for text in [*texts, r"\t=1", r"\x0d=1"]]
+    assert capsys.readouterr().out == "\t".join([*guarded, *plain]) + "\n"
 
 
 def snapshot(folder):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lmkiln.ops.loss import IGNORED
 from lmkiln.store.tokens import Tokens
-from lmkiln.tasks.causal import CausalTask, OrderedWindows, ShuffledWindows, Window
+from lmkiln.tasks.causal import CausalTask, ShuffledWindows, Window
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import MicroBatch, SeekableBatches
 from lmkiln.train.replica import Replica
@@ -41,20 +41,19 @@ def test_a_step_has_the_same_rows_for_any_micro_batch(micro_batch, step):
     assert torch.equal(torch.cat([part.batch.ids for part in parts]), whole.batch.ids)
 
 
-@given(st.integers(1, 200), st.integers(1, 30), st.integers(1, 5))
-def test_scoring_takes_every_token_once(length, context, rows):
-    tokens = counting(length)
-    batches = [
-        part.batch for part in SeekableBatches(OrderedWindows(tokens, context), 1).whole(rows)
-    ]
-    ids, targets = (torch.cat(part) for part in zip(*batches, strict=True))
-    assert targets[targets != IGNORED].tolist() == tokens.ids[1:].tolist()
-    assert ids[targets != IGNORED].tolist() == tokens.ids[:-1].tolist()
+@given(st.integers(20, 99), st.integers(1, 20), st.integers(0, 99))
+def test_a_text_that_is_cut_is_given_no_ending(length, context, seed):
+    """0 is the EOS, and the text has none after its last token."""
+    windows = ShuffledWindows(Tokens(np.arange(length + 1), 1, length, 0), context, seed)
+    ids, targets = windows.batch(range(len(windows)))
+    assert torch.equal(targets, ids + 1)
+    assert set(targets.flatten().tolist()) == set(range(1, length + 1))
 
 
-def test_a_limit_spreads_the_windows_over_the_text():
-    windows = OrderedWindows(counting(100), 10, limit=5)
-    assert windows.batch(range(len(windows))).ids[:, 0].tolist() == [0, 20, 40, 60, 80]
+def test_a_window_of_a_longer_document_that_is_not_packed_has_no_ending():
+    tokens = Tokens(np.array([0, 1, 2, 3, 4, 0, 0, 5, 0]), 2, 0, 0, np.array([6, 9]))
+    targets = ShuffledWindows(tokens, 3, seed=0).batch(range(3)).targets.tolist()
+    assert sorted(targets) == [[1, 2, 3], [4, 0, IGNORED], [5, 0, IGNORED]]
 
 
 @pytest.mark.parametrize("sizes", [[6], [1, 5], [2, 2, 2]])

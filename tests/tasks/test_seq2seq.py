@@ -1,4 +1,6 @@
 import math
+import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +11,8 @@ from hypothesis import strategies as st
 from lmkiln.ops.loss import IGNORED
 from lmkiln.store.pairs import Pairs
 from lmkiln.store.tokens import Tokens
-from lmkiln.tasks.scores import OutputScores, RankScores
-from lmkiln.tasks.seq2seq import PairBatches, ShuffledRows, padded
+from lmkiln.tasks.scores import Answer, RankScores, bleu, bleu_tokenizer, exact_match
+from lmkiln.tasks.seq2seq import OrderedRows, PairBatches, ShuffledRows
 from lmkiln.tasks.span import Corruption
 
 
@@ -23,11 +25,14 @@ def side(lengths):
 @pytest.mark.parametrize(
     ("truncation", "kept"), [("keep_first", [0, 1, 2, 5]), ("keep_last", [2, 3, 4, 5])]
 )
-def test_a_truncated_row_keeps_its_end_token(random_model, truncation, kept):
-    config = random_model(family="t5", context=4).config
-    config = type(config)(**vars(config) | {"truncation": truncation})
-    ids, real = padded(Tokens(np.arange(8), 2, 0, 0, np.array([6, 8])), np.arange(2), config)
-    assert [row[mask].tolist() for row, mask in zip(ids, real, strict=True)] == [kept, [6, 7]]
+def test_a_cut_input_keeps_its_eos_and_a_cut_output_gets_none(random_model, truncation, kept):
+    config = replace(random_model(family="t5", context=4).config, truncation=truncation)
+    fields = Tokens(np.arange(12), 3, 0, 0, np.array([6, 8, 12]))  # 5, 7 and 11 stand for the EOS.
+    rows = OrderedRows(Pairs(fields, fields), config, 3)
+    inputs, real, targets = rows.batch(range(3))
+    whole = [[6, 7], [8, 9, 10, 11]]
+    assert sorted(x[mask].tolist() for x, mask in zip(inputs, real, strict=True)) == [kept, *whole]
+    assert sorted(x[x != IGNORED].tolist() for x in targets) == [[0, 1, 2, 3], *whole]
 
 
 @pytest.mark.parametrize("size", [8, 64])
@@ -67,18 +72,37 @@ def test_spans_are_those_of_the_paper():
     assert Corruption(0.15, 3).lengths(568) == (512, 114)
 
 
-sentences = st.lists(st.sampled_from("abc"), max_size=12)
+def test_bleu_is_that_of_the_whole_corpus_with_any_number_of_references():
+    draw = random.Random(0)
+
+    def sentence():
+        return " ".join(draw.choices("abc", k=draw.randint(0, 9)))
+
+    outputs = [sentence() for _ in range(2100)]
+    wanted = [[sentence() for _ in range(draw.randint(1, 3))] for _ in outputs]
+    streams = [[texts[n % len(texts)] for texts in wanted] for n in range(3)]  # Repeats are idle.
+    answers = [Answer(x, True, set(texts)) for x, texts in zip(outputs, wanted, strict=True)]
+    assert bleu(answers, "13a") == pytest.approx(sacrebleu.corpus_bleu(outputs, streams).score)
 
 
-@given(st.lists(st.tuples(sentences, sentences), min_size=1, max_size=9))
-def test_bleu_is_that_of_sacrebleu(rows):
-    scores = OutputScores()
-    for row in rows:
-        scores.add(*row)
-    ours, wanted = (list(map(" ".join, column)) for column in zip(*rows, strict=True))
-    bleu = sacrebleu.corpus_bleu(ours, [wanted], tokenize="none", smooth_method="none").score
-    exact = np.mean([a == b for a, b in rows])
-    assert scores.result() == pytest.approx({"bleu": bleu, "exact_match": exact})
+def test_an_exact_match_is_a_finished_output_that_is_any_reference():
+    references = {"a b", "b  a"}
+    written = [("a b", True), (" b a", True), ("a", True), ("a b", False)]
+    assert exact_match([Answer(*output, references) for output in written]) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("reference", "name"),
+    [
+        ("The 青花 vase was fired.", "13a"),
+        ("他用 iPhone 拍了青花瓷。", "zh"),
+        ("", "13a"),
+        ("川の近くに茶館がある。", "char"),
+        ("ร้านน้ำชาริมแม่น้ำ", "char"),
+    ],
+)
+def test_references_are_split_as_their_script_needs(reference, name):
+    assert bleu_tokenizer([reference]) == name
 
 
 def test_a_hit_counts_by_its_rank():

@@ -54,7 +54,9 @@ def generate(
         seed=seed,
     )
     if json:
-        flags.print_json({"text": "".join(generation), "tokens": generation.tokens})
+        text = "".join(generation)
+        facts = "tokens", "prompt_tokens", "truncated_tokens", "finish_reason"
+        flags.print_json({"text": text} | {name: getattr(generation, name) for name in facts})
     else:
         show(generation)
 
@@ -110,6 +112,7 @@ def evaluate(
     data: flags.Data,
     /,
     *,
+    context: int | None = None,
     beams: flags.Beams = 1,
     max_tokens: flags.MostTokens = None,
     exclude_input: flags.ExcludeInput = False,
@@ -126,11 +129,15 @@ def evaluate(
 
     Parameters
     ----------
+    context
+        The tokens in a window of text, or in an input or an output. Give two models the same to
+        compare them. By default the model's training context.
     pool_size
         For builds: search in random pools of this many functions. By default in all.
     """
     loaded = loading.load(model)
     search: dict[str, Any] = {
+        "context": context,
         "beams": beams,
         "max_tokens": max_tokens,
         "exclude_input": exclude_input,
@@ -140,11 +147,12 @@ def evaluate(
     if json:
         flags.print_json(scores)
         return
+    width = max(15, *(len(name.removeprefix("tfidf_")) for name in scores))
     for name, value in scores.items():
         baseline = scores.get(f"tfidf_{name}")
         beside = "" if baseline is None else f"TF-IDF {round(baseline, 4)}"
         if not name.startswith("tfidf_"):
-            print(f"{name.replace('_', ' '):<15} {round(value, 4):<8,} {beside}".rstrip())
+            print(f"{name.replace('_', ' '):<{width}} {round(value, 4):<8,} {beside}".rstrip())
 
 
 def export(

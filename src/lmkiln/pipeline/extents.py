@@ -13,8 +13,10 @@ from lmkiln.pipeline.recipe import TaskSettings
 from lmkiln.pipeline.sizing import FUNCTION_CONTEXT
 from lmkiln.store.pairs import Pairs, spans
 from lmkiln.store.tokens import Tokens, TokenStore
+from lmkiln.tasks.documents import DocumentWindows
 from lmkiln.tasks.function_rows import longest_function
 from lmkiln.tasks.span import Corruption
+from lmkiln.vocab.vocabulary import Vocabulary
 
 _SAMPLE_ROWS = 2**16
 
@@ -54,6 +56,35 @@ class TextExtent:
 
     def row_tokens(self, context: int) -> float:
         return context
+
+
+@dataclass(frozen=True)
+class DocumentExtent:
+    """Text as it is scored, each document alone."""
+
+    text: Tokens
+    vocabulary: Vocabulary
+    corruption: Corruption | None
+    _windows: dict[int, DocumentWindows] = field(default_factory=dict)
+
+    def tokens(self, context: int | None = None) -> float:
+        return self._all(context).targets if context else len(self.text)
+
+    def rows(self, context: int) -> int:
+        return len(self._all(context))
+
+    def row(self, context: int) -> Lengths:
+        return TextExtent(self.text, self.corruption).row(context)
+
+    def row_tokens(self, context: int) -> float:
+        return self.tokens(context) / max(1, self.rows(context))
+
+    def _all(self, context: int) -> DocumentWindows:
+        if context not in self._windows:
+            self._windows[context] = DocumentWindows(
+                self.text, self.vocabulary, context, for_spans=self.corruption is not None
+            )
+        return self._windows[context]
 
 
 class PairExtent:
@@ -120,4 +151,6 @@ def extent_of(store: TokenStore, part: str, task: TaskSettings) -> Extent | None
         return FunctionExtent(store.parts[part], task.generation, task.thinning * (part == "train"))
     if task.name == "seq2seq":
         return PairExtent(Pairs.of(store.parts, part))
+    if part == "validation":
+        return DocumentExtent(store.parts[part], store.vocabulary, corruption_of(task))
     return TextExtent(store.parts[part], corruption_of(task))

@@ -2,8 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack
+
+import numpy as np
 
 from lmkiln import settings
 from lmkiln.asm.extraction import Extractor
@@ -16,6 +19,7 @@ from lmkiln.models.family import TokenModel
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline.function_scores import score_functions
 from lmkiln.pipeline.function_vectors import Encoder
+from lmkiln.pipeline.generation import Generation, Prompt, check_prompt, encode_prompt
 from lmkiln.pipeline.layers import (
     DEFAULT,
     ReadingFlags,
@@ -24,8 +28,9 @@ from lmkiln.pipeline.layers import (
     read_recipe,
 )
 from lmkiln.pipeline.origin import Location, find_model
-from lmkiln.pipeline.predicting import Predictor
+from lmkiln.pipeline.predicting import NOTES, Predictor
 from lmkiln.pipeline.recipe import Recipe
+from lmkiln.pipeline.row_scores import score_rows
 from lmkiln.pipeline.scoring import score_text
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import Data, find_files
@@ -39,6 +44,11 @@ from lmkiln.vocab.vocabulary import Vocabulary
 T = TypeVar("T")
 
 _SCORING_SETTINGS = "data.", "task.", "vocab.kind", "train.batch_size"
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    context: settings.Count | None
 
 
 class CodeFlags(TypedDict, total=False):
@@ -57,24 +67,6 @@ class SamplingFlags(TypedDict, total=False):
     top_p: float
     repetition_penalty: float
     seed: int | None
-
-
-class Generation:
-    """Text as it is generated. Iterate for the prompt and then each new piece."""
-
-    def __init__(
-        self, prompt: str, ids: list[int], new: Iterator[int], vocabulary: Vocabulary
-    ) -> None:
-        self.tokens = 0  # New ones, so far.
-        self._pieces = itertools.chain([prompt], vocabulary.decode_stream(self._counted(new), ids))
-
-    def __iter__(self) -> Iterator[str]:
-        return self._pieces
-
-    def _counted(self, ids: Iterator[int]) -> Iterator[int]:
-        for token in ids:
-            self.tokens += 1
-            yield token
 
 
 class LanguageModel:
@@ -96,9 +88,12 @@ class LanguageModel:
         return "".join(self.stream(prompt, **sampling))
 
     def stream(self, prompt: str = "", **sampling: Unpack[SamplingFlags]) -> Generation:
-        """The same text, piece by piece. The result's `tokens` counts the new tokens so far."""
+        """The same text, piece by piece. The other keys of `--json` are the result's attributes."""
         check_keywords(sampling, SamplingFlags.__optional_keys__)
-        return self._stream(prompt, Sampling(**sampling))
+        chosen = settings.decode(Sampling, sampling)
+        if isinstance(self._model, CausalModel):
+            return self._continue(self._model, prompt, chosen)
+        return self._answer(prompt, chosen)
 
     def predict(
         self,
@@ -117,7 +112,7 @@ class LanguageModel:
             raise UserError("--exclude-input leaves words out of a ranking. Pass --top-k too.")
         if top_k and (beams != 1 or max_tokens):
             raise UserError("--top-k ranks first words, so --beams and --max-tokens do not apply.")
-        if key_field == ("top" if top_k else "output"):
+        if key_field in ("top" if top_k else "output", *NOTES):
             raise UserError(
                 f"--key-field {key_field}: the result has that name. Use another field."
             )
@@ -129,6 +124,7 @@ class LanguageModel:
         self,
         data: Data,
         *,
+        context: int | None = None,
         beams: int = 1,
         max_tokens: int | None = None,
         exclude_input: bool = False,
@@ -140,6 +136,7 @@ class LanguageModel:
 
         For a model of functions, `data` is two builds: the queries, then the pool.
         """
+        context = self._context(context)
         search, name = Search(beams, max_tokens, None, exclude_input), DEFAULT
         if pool_size is not None and (pool_size < 2 or not isinstance(self._model, Bert)):
             raise UserError("--pool-size is for a model of functions, and is 2 or more.")
@@ -151,20 +148,39 @@ class LanguageModel:
         check_overrides(set or {}, _SCORING_SETTINGS, "eval")
         recipe = read_recipe(name, {}, set or {}, reading)
         with self._backend.autocast():
-            return self._score(name, data, search, pool_size, recipe)
+            return self._score(name, data, search, pool_size, recipe, context)
+
+    def _context(self, given: int | None) -> int:
+        """T5's positions are relative, so it takes any."""
+        if (context := settings.decode(_Scoring, {"context": given}).context) is None:
+            return self._model.config.context
+        if isinstance(self._model, Bert):
+            raise UserError("--context is for text and rows, not for functions. Leave it out.")
+        if isinstance(self._model, CausalModel) and context > self._model.config.positions:
+            raise UserError(
+                f"--context {context}: the model has {self._model.config.positions:,} positions. "
+                "Give that many or fewer."
+            )
+        return context
 
     def _score(
-        self, name: str, data: Data, search: Search, pool_size: int | None, recipe: Recipe
+        self,
+        name: str,
+        data: Data,
+        search: Search,
+        pool_size: int | None,
+        recipe: Recipe,
+        context: int,
     ) -> dict[str, Any]:
         if name == "seq2seq":
-            return self._predictor(search).evaluate(Rows(_corpus(data, recipe)))
+            return score_rows(self._predictor(search, context), Rows(_corpus(data, recipe)))
         if search != Search():
             raise UserError("--beams, --max-tokens and --exclude-input are for rows, not for this.")
         if name == "uniasm":
             encoder = self._encoder(skip_bad=recipe.data.skip_bad)
             return score_functions(encoder, self._backend, data, pool_size, recipe)
         return score_text(
-            self._model, self._vocabulary, self._backend, _corpus(data, recipe), recipe
+            self._model, self._vocabulary, self._backend, _corpus(data, recipe), recipe, context
         )
 
     def embed(self, data: Data, **reading: Unpack[CodeFlags]) -> Iterator[dict[str, Any]]:
@@ -216,36 +232,33 @@ class LanguageModel:
             raise UserError("This is no model of functions. Train one with --recipe similarity.")
         return Encoder(self._model, checked(self._vocabulary), Extractor(**reading))
 
-    def _predictor(self, search: Search) -> Predictor:
+    def _predictor(self, search: Search, context: int | None = None) -> Predictor:
         if isinstance(self._model, Bert):
             raise UserError("This model gives vectors of functions. Use lmkiln asm embed.")
         if not isinstance(self._model, T5):
             raise UserError("This model continues a text, and has no inputs. Use lmkiln generate.")
-        return Predictor(
-            self._model, self._vocabulary, self._backend, settings.decode(Search, vars(search))
-        )
+        config = replace(self._model.config, context=context or self._model.config.context)
+        search = settings.decode(Search, vars(search))
+        return Predictor(self._model, config, self._vocabulary, self._backend, search)
 
-    def _stream(self, prompt: str, sampling: Sampling) -> Generation:
-        sampling = settings.decode(Sampling, vars(sampling))
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise UserError("--prompt: not valid UTF-8. Check the terminal's encoding.") from error
-        if not isinstance(self._model, CausalModel):
-            usual = Sampling(sampling.max_tokens, seed=sampling.seed)
-            if sampling != usual and sampling.temperature:
-                warn("A T5 gives its greedy output, so the settings for sampling have no effect.")
-            predictor = self._predictor(Search(max_tokens=sampling.max_tokens or None))
-            with self._backend.autocast():
-                (output,) = predictor.outputs(predictor.tokens([prompt], "input"))
-            predictor.tell_losses()
-            return Generation("", [], iter(output[: sampling.max_tokens]), self._vocabulary)
-        if unknown := self._vocabulary.unknown_parts(prompt):
-            what = "words" if self._vocabulary.kind == "words" else "characters"
-            warn(f"The prompt has unknown {what}, not in the vocabulary: {' '.join(unknown)!r}.")
-        ids = self._vocabulary.encode(prompt)
-        new = continuation(self._model, self._vocabulary, ids, sampling)
-        return Generation(prompt, ids, self._computed(new), self._vocabulary)
+    def _continue(self, model: CausalModel, prompt: str, sampling: Sampling) -> Generation:
+        encoded = encode_prompt(prompt, self._vocabulary, model.config.context)
+        new = self._computed(continuation(model, self._vocabulary, encoded.ids, sampling))
+        return Generation(encoded, new, self._vocabulary, sampling.max_tokens)
+
+    def _answer(self, prompt: str, sampling: Sampling) -> Generation:
+        check_prompt(prompt)
+        predictor = self._predictor(Search(max_tokens=max(1, sampling.max_tokens)))
+        if sampling != Sampling(sampling.max_tokens, seed=sampling.seed) and sampling.temperature:
+            warn("A T5 gives its greedy output, so the settings for sampling have no effect.")
+        inputs = predictor.tokens([prompt], "input")
+        with self._backend.autocast():
+            (output,) = predictor.outputs(inputs, np.arange(1))
+        predictor.tell_losses()
+        length, new = len(inputs.ids), output.ids[: sampling.max_tokens]  # With the input's EOS.
+        encoded = Prompt(length - 1, max(0, length - predictor.config.context))
+        is_whole = output.is_finished and new == output.ids
+        return Generation(encoded, new, self._vocabulary, None if is_whole else len(new))
 
 
 def _corpus(data: Data, recipe: Recipe) -> Corpus:

@@ -20,7 +20,8 @@ from lmkiln.pipeline.predicting import barred_ids
 from lmkiln.pipeline.run_folder import Plan
 from lmkiln.store.pairs import Pairs
 from lmkiln.store.tokens import TokenStore
-from lmkiln.tasks.causal import CausalTask, OrderedWindows, isolating_id, training_windows
+from lmkiln.tasks.causal import CausalTask, isolating_id, training_windows
+from lmkiln.tasks.documents import DocumentWindows
 from lmkiln.tasks.function_rows import FunctionBatches, FunctionRows
 from lmkiln.tasks.seq2seq import OrderedRows, PairBatches, Seq2SeqTask, ShuffledRows
 from lmkiln.tasks.similarity import SimilarityTask
@@ -77,17 +78,13 @@ def _causal(plan: Plan, model: CausalModel, store: TokenStore, ranks: Ranks) -> 
         new = continuation(model, vocabulary, prompt, Sampling(length, 0.8, seed=0))
         return vocabulary.decode([*prompt, *new])
 
-    held_batches = None
-    if held:
-        windows = OrderedWindows(held, held.row_length(context), plan.validation_rows)
-        held_batches = SeekableBatches(windows, rows, ranks)
-    return Objective(
-        CausalTask(tokens, isolating),
-        SeekableBatches(training_windows(store, context, train.seed), rows, ranks),
-        CausalTask(held or tokens, isolating),
-        held_batches,
-        write_sample,
-    )
+    task = CausalTask(tokens, isolating)
+    batches = SeekableBatches(training_windows(store, context, train.seed), rows, ranks)
+    if not held:
+        return Objective(task, batches, task, None, write_sample)
+    windows = DocumentWindows(held, vocabulary, context, plan.validation_rows)
+    held_task = CausalTask(held, bytes_a_target=windows.bytes_a_target())
+    return Objective(task, batches, held_task, SeekableBatches(windows, rows, ranks), write_sample)
 
 
 def _similarity(plan: Plan, model: Bert, store: TokenStore, ranks: Ranks) -> Objective:
@@ -128,15 +125,15 @@ def _span(plan: Plan, model: T5, store: TokenStore, ranks: Ranks) -> _Batches:
     corruption = corruption_of(plan.recipe.task)
     assert corruption
 
-    def corrupted(windows: Any, seed: int) -> SeekableBatches[Any]:
+    def corrupted(windows: Any, seed: int | None) -> SeekableBatches[Any]:
         examples = CorruptedWindows(windows, corruption, store.vocabulary, seed)
         return SeekableBatches(examples, train.batch_size or 1, ranks)
 
     batches = corrupted(training_windows(store, context, train.seed), train.seed)
     if not (held := store.parts.get("validation")):
         return batches, None
-    windows = OrderedWindows(held, held.row_length(context), plan.validation_rows)
-    return batches, corrupted(windows, 0)
+    windows = DocumentWindows(held, store.vocabulary, context, plan.validation_rows, for_spans=True)
+    return batches, corrupted(windows, None)
 
 
 @torch.no_grad()

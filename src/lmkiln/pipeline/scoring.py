@@ -16,7 +16,8 @@ from lmkiln.store.census import Census
 from lmkiln.store.survey import check_ids
 from lmkiln.store.tokens import Tokens, id_type, map_parts
 from lmkiln.store.writing import write_documents
-from lmkiln.tasks.causal import CausalTask, OrderedWindows, isolating_id
+from lmkiln.tasks.causal import CausalTask
+from lmkiln.tasks.documents import DocumentWindows
 from lmkiln.tasks.seq2seq import Seq2SeqTask
 from lmkiln.tasks.span import CorruptedWindows
 from lmkiln.terminal import warn
@@ -28,8 +29,14 @@ from lmkiln.vocab.vocabulary import Vocabulary
 
 
 def score_text(
-    model: TokenModel, vocabulary: Vocabulary, backend: Backend, corpus: Corpus, recipe: Recipe
+    model: TokenModel,
+    vocabulary: Vocabulary,
+    backend: Backend,
+    corpus: Corpus,
+    recipe: Recipe,
+    context: int,
 ) -> dict[str, Any]:
+    """Each document alone, in windows of `context` tokens."""
     census = Census()
     for _ in census.count(corpus):
         pass
@@ -43,11 +50,16 @@ def score_text(
         counts = write_documents(folder, vocabulary, ["all"], [routed], packed)
         if not (tokens := map_parts(folder, counts, id_type(len(vocabulary)), packed)["all"]):
             raise UserError(f"{corpus}: has no token to predict.")
-        return _score(model, vocabulary, backend, tokens, recipe)
+        return _score(model, vocabulary, backend, tokens, recipe, context)
 
 
 def _score(
-    model: TokenModel, vocabulary: Vocabulary, backend: Backend, tokens: Tokens, recipe: Recipe
+    model: TokenModel,
+    vocabulary: Vocabulary,
+    backend: Backend,
+    tokens: Tokens,
+    recipe: Recipe,
+    context: int,
 ) -> dict[str, Any]:
     if tokens.unknown:
         warn(
@@ -55,19 +67,21 @@ def _score(
             "Each is scored as the unknown token."
         )
     config, corruption = model.config, corruption_of(recipe.task)
-    examples: Examples[Any] = OrderedWindows(tokens, tokens.row_length(config.context))
+    windows = DocumentWindows(tokens, vocabulary, context, for_spans=corruption is not None)
+    examples: Examples[Any] = windows
     task: Task[Any]
     if isinstance(model, CausalModel):
-        task = CausalTask(tokens, isolating_id(model.config, vocabulary))
+        task = CausalTask(tokens, bytes_a_target=windows.bytes_a_target())
     else:
         assert isinstance(model, T5) and corruption
         task = Seq2SeqTask(model.config)
-        examples = CorruptedWindows(examples, corruption, vocabulary, 0)
-    rows = Work(config, TextExtent(tokens, corruption).row(config.context), backend).rows_that_fit()
+        examples = CorruptedWindows(windows, corruption, vocabulary)
+    rows = Work(config, TextExtent(tokens, corruption).row(windows.widest), backend).rows_that_fit()
     loss = task.evaluate(Replica(model, backend), SeekableBatches(examples, rows).whole(rows))
     scored = loss.counts.get("targets", loss.counts["tokens"])
     return task.metrics(loss) | {
         "tokens": scored,
         "bytes": tokens.bytes,
         "documents": tokens.documents,
+        "context": context,
     }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,61 +26,57 @@ class Window(NamedTuple):
     targets: Tensor  # [B, T]
 
 
-def _padded(ids: NDArray[Any], starts: Places, ends: Places | int, context: int) -> Window:
-    """Rows that begin at `starts`, and have no target from `ends` on."""
-    places = starts[:, None] + np.arange(context + 1)
-    rows = torch.from_numpy(ids.take(places, mode="clip").astype(np.int64))
-    past_end = torch.from_numpy(places[:, 1:] >= np.reshape(ends, (-1, 1)))
-    return Window(rows[:, :-1], rows[:, 1:].masked_fill(past_end, IGNORED))
+class PackedWindows(NamedTuple):
+    """Whole windows laid end to end, each hidden from the others."""
+
+    ids: Tensor  # [B, T]
+    targets: Tensor  # [B, T]
+    begins: Tensor | None  # [B, T]: true where a window begins. None if each has its own row.
 
 
 @dataclass(frozen=True)
-class _Windows:
-    tokens: Tokens
-    context: int
-
-    @cached_property
-    def whole(self) -> int:
-        return self.tokens.rows(self.context)
-
-    @cached_property
-    def _first_rows(self) -> Places:
-        return np.concatenate([[0], self.tokens.rows_by_document(self.context).cumsum()])
-
-    def _in_order(self, windows: Places) -> Window:
-        """Every target is in one window. Documents that are not packed each begin a new one."""
-        ids, ends = self.tokens.ids, self.tokens.ends
-        if ends is None:
-            return _padded(ids, windows * self.context, len(ids), self.context)
-        documents = self._first_rows.searchsorted(windows, side="right") - 1
-        starts = np.where(documents > 0, ends[documents - 1], 0)
-        starts += (windows - self._first_rows[documents]) * self.context
-        return _padded(ids, starts, ends[documents], self.context)
-
-
-@dataclass(frozen=True)
-class ShuffledWindows(_Windows):
-    """For training. Packed tokens form a ring, since they begin and end with a boundary.
+class ShuffledWindows:
+    """For training. Packed tokens form a ring, in which the first input follows the last target.
 
     Each epoch cuts the ring at a new place, so every token is a target in every epoch, in a new
     window, and no row is padded. The last window wraps round and repeats a few tokens.
     """
 
+    tokens: Tokens
+    context: int
     seed: int
 
     def __len__(self) -> int:
-        return self.whole
+        return self._rows
 
     def batch(self, positions: Sequence[int]) -> Window:
         epochs, windows = shuffled(positions, len(self), self.seed)
         if self.tokens.ends is not None:
-            return self._in_order(windows)
-        ids = self.tokens.ids
-        ring = len(ids) - int(ids[0] == ids[-1])
+            return self._padded(windows, self.tokens.ends)
+        ring = len(self.tokens)
         cuts = epoch_cuts(epochs, ring, self.seed)
-        places = (cuts + windows * self.context)[:, None] + np.arange(self.context + 1)
-        rows = torch.from_numpy(ids[places % ring].astype(np.int64))
-        return Window(rows[:, :-1], rows[:, 1:])
+        places = ((cuts + windows * self.context)[:, None] + np.arange(self.context)) % ring
+        return Window(self._ids_at(places), self._ids_at(places + 1))
+
+    def _padded(self, windows: Places, ends: Places) -> Window:
+        """Documents that are not packed each begin a new window."""
+        documents = self._first_rows.searchsorted(windows, side="right") - 1
+        starts = np.where(documents > 0, ends[documents - 1], 0)
+        starts += (windows - self._first_rows[documents]) * self.context
+        places = starts[:, None] + np.arange(self.context)
+        past_end = torch.from_numpy(places + 1 >= ends[documents, None])
+        return Window(self._ids_at(places), self._ids_at(places + 1).masked_fill(past_end, IGNORED))
+
+    def _ids_at(self, places: Places) -> Tensor:
+        return torch.from_numpy(self.tokens.ids.take(places, mode="clip").astype(np.int64))
+
+    @cached_property
+    def _rows(self) -> int:
+        return self.tokens.rows(self.context)
+
+    @cached_property
+    def _first_rows(self) -> Places:
+        return np.concatenate([[0], self.tokens.rows_by_document(self.context).cumsum()])
 
 
 @dataclass(frozen=True)
@@ -109,43 +105,36 @@ def training_windows(store: TokenStore, context: int, seed: int) -> ShuffledWind
     return MixedWindows(sources, store.weights)
 
 
-@dataclass(frozen=True)
-class OrderedWindows(_Windows):
-    """For scoring: every token is a target once. A `limit` keeps evenly spaced windows."""
-
-    limit: int | None = None
-
-    def __len__(self) -> int:
-        return min(self.whole, self.limit or self.whole)
-
-    def batch(self, positions: Sequence[int]) -> Window:
-        return self._in_order(np.array(positions) * self.whole // len(self))
-
-
-class CausalTask(Task[Window]):
+class CausalTask(Task[Window | PackedWindows]):
     metric_names = ("loss", "bits_per_byte")
 
-    def __init__(self, tokens: Tokens, isolating_id: int | None = None) -> None:
-        """Nothing before an `isolating_id` is attended to, from it on."""
-        self._tokens_a_byte = len(tokens) / tokens.bytes if tokens.bytes else None
-        self._isolating_id = isolating_id
+    def __init__(
+        self, tokens: Tokens, isolating_id: int | None = None, bytes_a_target: float | None = None
+    ) -> None:
+        """Nothing before an `isolating_id` is attended to, from it on.
 
-    def counts(self, batch: Window) -> Mapping[str, int]:
+        `bytes_a_target` is that of the windows to be scored. By default it is that of all `tokens`.
+        """
+        self._isolating_id = isolating_id
+        self._bytes_a_target = bytes_a_target or tokens.bytes / max(1, len(tokens))
+
+    def counts(self, batch: Window | PackedWindows) -> Mapping[str, int]:
         return {"tokens": int((batch.targets != IGNORED).sum())}
 
-    def sums(self, model: nn.Module, batch: Window, device: torch.device) -> Mapping[str, Tensor]:
-        ids, targets = (x.to(device, non_blocking=True) for x in batch)
+    def sums(
+        self, model: nn.Module, batch: Window | PackedWindows, device: torch.device
+    ) -> Mapping[str, Tensor]:
+        ids, targets = (x.to(device, non_blocking=True) for x in (batch.ids, batch.targets))
         begins = None if self._isolating_id is None else ids == self._isolating_id
+        if isinstance(batch, PackedWindows) and batch.begins is not None:
+            begins = batch.begins.to(device, non_blocking=True)
         return {"tokens": model(ids, targets, begins=begins)}
 
     def metrics(self, loss: Loss) -> dict[str, float]:
-        """Bits per byte is exact over all the tokens, and an estimate over some of them.
-
-        Ready ids have no bytes, and so no such figure.
-        """
+        """Ready ids have no bytes, and so no bits per byte."""
         metrics = super().metrics(loss)
-        if self._tokens_a_byte:
-            metrics["bits_per_byte"] = metrics["loss"] * self._tokens_a_byte / math.log(2)
+        if self._bytes_a_target:
+            metrics["bits_per_byte"] = metrics["loss"] / math.log(2) / self._bytes_a_target
         return metrics
 
 

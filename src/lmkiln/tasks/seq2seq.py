@@ -30,8 +30,8 @@ class PairBatch(NamedTuple):
     targets: Tensor  # [B, T]
 
 
-def padded(tokens: Tokens, rows: Numbers, config: T5Config) -> tuple[Tensor, Tensor]:
-    """[B, L] ids, and which are real. A row that is cut to the context keeps its end token."""
+def padded_inputs(tokens: Tokens, rows: Numbers, config: T5Config) -> tuple[Tensor, Tensor]:
+    """[B, S] ids, and which are real. An input that is cut to the context keeps its EOS."""
     starts, ends = spans(tokens, rows)
     if config.truncation == "keep_last":
         starts = np.maximum(starts, ends - config.context)
@@ -40,6 +40,14 @@ def padded(tokens: Tokens, rows: Numbers, config: T5Config) -> tuple[Tensor, Ten
     places = np.where(columns < lengths - 1, starts[:, None] + columns, ends[:, None] - 1)
     ids = tokens.ids[places].astype(np.int64)
     return torch.from_numpy(ids), torch.from_numpy(columns < lengths)
+
+
+def padded_targets(tokens: Tokens, rows: Numbers, context: int) -> Tensor:
+    """[B, T]. An output that is cut keeps its beginning and has no EOS: it does not end there."""
+    starts, ends = spans(tokens, rows)
+    places = starts[:, None] + np.arange(min(context, (ends - starts).max()))
+    ids = tokens.ids.take(places, mode="clip").astype(np.int64)
+    return torch.from_numpy(np.where(places < ends[:, None], ids, IGNORED))
 
 
 @dataclass(frozen=True)
@@ -57,8 +65,9 @@ class _Rows:
 
     def batch(self, positions: Sequence[int]) -> PairBatch:
         rows = self.rows_at(positions)
-        inputs, (outputs, real) = (padded(side, rows, self.config) for side in self.pairs.sides())
-        return PairBatch(*inputs, outputs.masked_fill(~real, IGNORED))
+        inputs, real = padded_inputs(self.pairs.inputs, rows, self.config)
+        targets = padded_targets(self.pairs.outputs, rows, self.config.context)
+        return PairBatch(inputs, real, targets)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 from lmkiln.models.family import Lengths
 from lmkiln.ops.loss import IGNORED
 from lmkiln.store.order import noise
-from lmkiln.tasks.causal import Window
+from lmkiln.tasks.causal import PackedWindows, Window
 from lmkiln.tasks.seq2seq import PairBatch
 from lmkiln.train.batches import Examples
 from lmkiln.vocab.vocabulary import SENTINELS, Vocabulary
@@ -52,21 +53,26 @@ def _part_ends(bits: NDArray[np.uint64], parts: int) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class CorruptedWindows:
-    windows: Examples[Window]
+    """Without a `seed`, a window's spans follow from its own ids, wherever it is."""
+
+    windows: Examples[Window | PackedWindows]  # One a row.
     corruption: Corruption
     vocabulary: Vocabulary
-    seed: int
+    seed: int | None = None
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def batch(self, positions: Sequence[int]) -> PairBatch:
-        windows = self.windows.batch(positions).targets.numpy()
-        seeds = noise(np.array(positions), self.seed).tolist()
+        windows = [ids[ids != IGNORED] for ids in self.windows.batch(positions).targets.numpy()]
+        if self.seed is None:
+            seeds = [xxhash.xxh3_64_intdigest(ids.astype("<i8").tobytes()) for ids in windows]
+        else:
+            seeds = noise(np.array(positions), self.seed).tolist()
         sentinels, end = self.vocabulary.sentinel_ids, self.vocabulary.boundary_id
         assert end is not None
         rows = [
-            self.corruption.apply(ids[ids != IGNORED], seed, sentinels, end)
+            self.corruption.apply(ids, seed, sentinels, end)
             for ids, seed in zip(windows, seeds, strict=True)
         ]
         inputs, targets = (
