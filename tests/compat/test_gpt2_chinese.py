@@ -3,10 +3,13 @@
 import io
 import json
 import math
+import pickle
 import shutil
 import tomllib
+from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 import torch
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
@@ -15,6 +18,9 @@ from transformers import AutoModelForCausalLM
 
 import lmkiln
 from lmkiln.compat import gpt2_chinese
+from lmkiln.compat.gpt2_folder import ScriptFolder
+from lmkiln.compat.gpt2_sampling import script_device
+from lmkiln.models.causal import CausalModel
 from lmkiln.models.families import config_from_hf
 from lmkiln.pipeline.layers import read_recipe
 
@@ -40,16 +46,44 @@ def small(tmp_path_factory, prose):
     return folder
 
 
-def test_preparing_the_news_gives_the_bytes_that_tensorflow_wrote(
-    command, shared_data, reference, tmp_path
+def records(path):
+    return [row["ids"].tolist() for row in tfrecord_loader(str(path), None)]
+
+
+def test_preparing_the_news_writes_each_id_once_in_the_records_that_tensorflow_wrote(
+    command, shared_data, reference, expected, tmp_path
 ):
-    flags = ["--spm_model_path", shared_data / "gpt2_chinese/ch.model", "--epochs=2"]
-    flags += ["--raw_data_path", shared_data / "gpt2_chinese/news.txt"]
+    spm, news = (shared_data / "gpt2_chinese" / name for name in ("ch.model", "news.txt"))
+    flags = ["--spm_model_path", spm, "--raw_data_path", news, "--epochs=2"]
     command("compat", "gpt2-prepare", *flags, cwd=tmp_path)
-    paths = tmp_path / "data/tokenized/tokenized.tfrecord", reference / "gpt2/news.tfrecord"
-    ours, theirs = ([bytes(record) for record in tfrecord_iterator(str(path))] for path in paths)
-    assert sorted(ours[:58]) == sorted(ours[58:]) == sorted(theirs)
-    assert ours[:58] != ours[58:]
+    path = tmp_path / "data/tokenized/tokenized.tfrecord"
+    rows = records(path)
+    first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    assert first != second
+    assert sorted(first) == sorted(second)
+    assert {len(row) for row in rows} == {512}
+
+    written = [int(x) for row in first for x in np.trim_zeros(row, "b")]
+    assert len(written) == sum(expected["news"]["tokens_per_line"]) == 21_558
+    lines = news.read_text(encoding="utf-8").splitlines()
+    articles = SentencePieceProcessor(str(spm)).encode([f"丨{json.loads(x)[0]}丨" for x in lines])
+    text = "".join(map(chr, written))
+    assert all("".join(map(chr, ids)) in text for ids in articles)
+
+    # All but the original's last window of a long article, which overlapped the one before.
+    paths = path, reference / "gpt2/news.tfrecord"
+    ours, theirs = ({bytes(record) for record in tfrecord_iterator(str(x))} for x in paths)
+    assert len(theirs - ours) == sum(len(ids) > 512 for ids in articles)
+
+
+def test_an_unknown_piece_at_the_end_of_a_row_is_not_taken_for_padding(small, tmp_path):
+    text = "The potter Ω fired a Ω blue jug"
+    ids = SentencePieceProcessor(str(small / "ch.model")).encode(f"丨{text}丨")
+    (tmp_path / "news.txt").write_text(json.dumps([text]))
+    paths = {"spm_model_path": small / "ch.model", "raw_data_path": tmp_path / "news.txt"}
+    gpt2_chinese.prepare(**paths, save_tfrecord_path=tmp_path, n_ctx=ids.index(0) + 1)
+    rows = records(tmp_path / "tokenized.tfrecord")
+    assert [x for row in rows for x in np.trim_zeros(row, "b")] == ids
 
 
 def test_trailing_zeros_of_the_original_records_are_no_targets(reference, expected, tmp_path):
@@ -139,3 +173,33 @@ def test_errors_name_the_scripts_own_flags(reference, small):
         gpt2_chinese.generate(**paths, topk=-1)
     with pytest.raises(lmkiln.UserError, match=r"^--save_interval: expected"):
         gpt2_chinese.train(save_interval=0)
+
+
+def test_the_scripts_folder_reaches_other_ranks_whole():
+    folder = pickle.loads(pickle.dumps(ScriptFolder(Path("my model"), writer_dir=Path("logs"))))
+    assert (folder.model, folder.tensorboard) == (Path("my model"), Path("logs"))
+    assert folder.try_command("causal") == "compat gpt2-generate --model_path 'my model'"
+
+
+@pytest.mark.parametrize(
+    ("name", "found"), [("0", "cuda:0"), ("1,0", "cuda:1"), ("cuda:1", "cuda:1"), ("cpu", "cpu")]
+)
+def test_a_device_is_named_as_in_the_original_or_as_in_pytorch(monkeypatch, name, found):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert script_device(name) == torch.device(found)
+
+
+def test_generation_runs_on_the_device_that_is_named(reference, small, device, monkeypatch):
+    used, forward = set(), CausalModel.forward
+
+    def watched(model, ids, **options):
+        used.add(ids.device.type)
+        return forward(model, ids, **options)
+
+    monkeypatch.setattr(CausalModel, "forward", watched)
+    paths = {"model_path": reference / "gpt2", "spm_model_path": small / "ch.model"}
+    gpt2_chinese.generate(**paths, device=device.type, length=2, samples=1)
+    assert used == {device.type}
+    for name in ("cuda:99", "99", "tpu"):
+        with pytest.raises(lmkiln.UserError, match=f"^--device {name}: "):
+            gpt2_chinese.generate(**paths, device=name)

@@ -128,10 +128,8 @@ def prepare(
             for article in shuffled(range(epochs * count), count, seed=0)[1]:
                 spool.seek(ends[article])
                 ids = np.frombuffer(spool.read(ends[article + 1] - ends[article]), np.int32)
-                for start in range(0, len(ids) - n_ctx, n_ctx):
-                    yield {"ids": ids[start : start + n_ctx]}
-                last = ids[-n_ctx:]
-                yield {"ids": np.pad(last, (0, n_ctx - len(last)), constant_values=pad)}
+                for window in _windows(ids, n_ctx, pad):
+                    yield {"ids": np.pad(window, (0, n_ctx - len(window)), constant_values=pad)}
 
         save_tfrecord_path.mkdir(parents=True, exist_ok=True)
         target = save_tfrecord_path / "tokenized.tfrecord"
@@ -140,6 +138,21 @@ def prepare(
     say(f"{written:,} records from {count:,} articles are in {target}.")
     if pad:
         warn(f"To leave this padding out of the loss, pass --pad {pad} to gpt2-train too.")
+    if pieces.encode(_MARKER)[-1] == pad:
+        warn(
+            f"{spm_model_path} gives the marker {_MARKER} the id {pad}, so training takes the end "
+            "of an article for padding. To keep it, give both commands a --pad that no text has."
+        )
+
+
+def _windows(ids: np.ndarray, length: int, pad: int) -> Iterator[np.ndarray]:
+    """Each id once. A real `pad` would pass for padding at a window's end, so it opens the next."""
+    while len(ids) > length:
+        real = np.flatnonzero(ids[:length] != pad)
+        cut = real[-1] + 1 if len(real) else length
+        yield ids[:cut]
+        ids = ids[cut:]
+    yield ids
 
 
 @_in_own_flags(
@@ -199,9 +212,9 @@ def train(
     """
     import torch
 
+    from lmkiln.compat.gpt2_folder import ScriptFolder
     from lmkiln.pipeline.layers import read_recipe
     from lmkiln.pipeline.pretrain import run_recipe
-    from lmkiln.pipeline.run_folder import RunFolder
 
     _check(n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size)
     if pretrained_model and Path(pretrained_model).resolve() == output_dir.resolve():
@@ -223,7 +236,7 @@ def train(
         "devices": gpus or None,
     }
     recipe = read_recipe("gpt2-chinese", flags, {"data.padding": pad})
-    run_recipe(recipe, tfrecord_path, None, RunFolder(output_dir, output_dir, writer_dir))
+    run_recipe(recipe, tfrecord_path, None, ScriptFolder(output_dir, writer_dir=writer_dir))
 
 
 @_in_own_flags(
@@ -255,7 +268,7 @@ def generate(
     Parameters
     ----------
     device
-        Has no effect, as in the original.
+        A GPU's number, or cpu, cuda, cuda:N or mps. 0 is the CPU where there is no GPU.
     length
         New tokens in each sample.
     temperature
@@ -281,13 +294,24 @@ def generate(
     seed
         Not in the original: makes the samples repeatable. By default each call differs.
     """
-    from lmkiln.pipeline.language_model import load
+    from lmkiln.compat.gpt2_sampling import script_device, sliding_continuation
+    from lmkiln.models.causal import CausalModel
+    from lmkiln.pipeline.generation import encode_prompt
+    from lmkiln.pipeline.origin import find_model
 
     samples = int(not sys.stdout.isatty()) if samples is None else samples
     _check(n_ctx=n_ctx, samples=samples)
+    sampling = Sampling(length, temperature, topk, topp or 1.0, repetition_penalty, seed)
+    sampling = settings.decode(Sampling, vars(sampling))
+    chosen_device = script_device(device)
     own = spm_model_path == _SPM_MODEL and not spm_model_path.exists()
-    model = load(model_path, vocab=None if own else spm_model_path.absolute())
-    sampling = Sampling(length, temperature, topk, topp or 1.0, repetition_penalty)
-    sampling = replace(sampling, window=max(1, n_ctx - 1), stops=False)
+    origin = find_model(model_path).with_vocabulary(None if own else spm_model_path.absolute())
+    model, vocabulary = origin.build().to(chosen_device), origin.vocabulary
+    if not isinstance(model, CausalModel):
+        raise UserError(f"--model_path {model_path}: not a decoder. Use lmkiln generate.")
+    window = min(max(1, n_ctx - 1), model.config.positions)
+    ids = encode_prompt(prefix, vocabulary, window).ids
     for number in range(samples) if samples else itertools.count():
-        show(model._stream(prefix, replace(sampling, seed=None if seed is None else seed + number)))
+        sampling = replace(sampling, seed=None if seed is None else seed + number)
+        new = sliding_continuation(model, vocabulary, ids, sampling, window)
+        show(itertools.chain([prefix], vocabulary.decode_stream(new, ids)))

@@ -13,8 +13,6 @@ class Sampling:
     top_p: Share = 1.0
     repetition_penalty: Positive = 1.0
     seed: Natural | None = None
-    window: Count | None = None  # If set, each token follows from just this many before it.
-    stops: bool = True  # Whether the end of a document may be picked, which ends the text.
 
 
 @dataclass(frozen=True)

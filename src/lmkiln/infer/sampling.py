@@ -1,6 +1,6 @@
 """Picks the next token from logits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -13,6 +13,25 @@ def check_finite(values: Tensor) -> None:
     """For logits, or the states that they come from."""
     if not values.isfinite().all():
         raise UserError("The model gives NaN or infinite logits: its training has diverged.")
+
+
+class Sampler:
+    """For one text. It never picks an id that is `barred`."""
+
+    def __init__(self, sampling: Sampling, prompt: Iterable[int], barred: list[int]) -> None:
+        self._sampling, self._seen, self._barred = sampling, set(prompt), barred
+        self._generator = generator = torch.Generator()
+        generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
+
+    def pick(self, logits: Tensor) -> int:
+        """From [V] logits, which it changes. `torch.multinomial` stops at 2**24 ids."""
+        check_finite(logits)
+        logits[self._barred] = -torch.inf
+        ends = probabilities(logits, self._seen, self._sampling).cumsum(0)
+        point = torch.rand((), dtype=ends.dtype, generator=self._generator) * ends[-1]
+        token = int(torch.searchsorted(ends, point, right=True))
+        self._seen.add(token)
+        return token
 
 
 def probabilities(logits: Tensor, seen: Collection[int], sampling: Sampling) -> Tensor:

@@ -1,0 +1,53 @@
+"""Samples as the Chinese GPT-2's script does: from a sliding window, and to the full length."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from lmkiln.errors import UserError
+from lmkiln.infer.config import Sampling
+from lmkiln.infer.decoding import opening
+from lmkiln.infer.sampling import Sampler
+from lmkiln.models.causal import CausalModel
+from lmkiln.ops.hardware import choose_device
+from lmkiln.vocab.vocabulary import Vocabulary
+
+
+def script_device(name: str) -> torch.device:
+    """The script's numbers are those of GPUs, of which the first is used."""
+    if name in ("", "-1", "cpu"):
+        return torch.device("cpu")
+    if name in ("auto", "cuda", "mps"):
+        return choose_device(name)
+    if not (match := re.fullmatch(r"(cuda:)?(\d+)(,\d+)*", name)):
+        raise UserError(f"--device {name}: expected a GPU's number, cpu, cuda, cuda:N or mps.")
+    number, gpus = int(match[2]), torch.cuda.device_count()
+    if number < gpus:
+        return torch.device("cuda", number)
+    if number == 0 and not match[1]:
+        return choose_device()
+    raise UserError(f"--device {name}: PyTorch finds {gpus} GPU(s) here. Pass --device 0 or cpu.")
+
+
+@torch.no_grad()
+def sliding_continuation(
+    model: CausalModel,
+    vocabulary: Vocabulary,
+    prompt: Sequence[int],
+    sampling: Sampling,
+    window: int,
+) -> Iterator[int]:
+    """Each new id follows from just the `window` before it, and none is the EOS."""
+    ids, device = opening(prompt, vocabulary), model.head.weight.device
+    barred = sorted({*vocabulary.unsampled_ids, *vocabulary.special.values()})
+    sampler = Sampler(sampling, prompt, barred)
+    cache, unread = model.new_cache(window), ids[-window:]
+    for _ in range(sampling.max_tokens):
+        if cache[0].length == window:
+            cache, unread = model.new_cache(window), ids[-window:]
+        logits = model(torch.tensor([unread], device=device), cache=cache)
+        token = sampler.pick(logits[0, -1, : len(vocabulary)])
+        yield token
+        ids.append(token)
+        unread = [token]
