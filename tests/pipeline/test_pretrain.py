@@ -56,16 +56,15 @@ def test_eval_scores_every_token_once_as_transformers_does(trained, prose, tmp_p
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, texts)))
     model, tokenizer = stock(trained)
     end = [tokenizer.eos_token_id]
-    ids = torch.tensor(
-        end + tokenizer(texts[0]).input_ids + end + tokenizer(texts[1]).input_ids + end
-    )
+    documents = [torch.tensor(end + tokenizer(text).input_ids + end) for text in texts]
     nats = sum(
         torch.nn.functional.cross_entropy(model(x[None]).logits[0], y, reduction="sum").item()
+        for ids in documents
         for x, y in zip(ids[:-1].split(32), ids[1:].split(32), strict=True)
     )
-    size = len("".join(texts).encode())
-    expected = {"loss": nats / (len(ids) - 1), "bits_per_byte": nats / math.log(2) / size}
-    expected |= {"tokens": len(ids) - 1, "bytes": size, "documents": 2}
+    size, tokens = len("".join(texts).encode()), sum(len(ids) - 1 for ids in documents)
+    expected = {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / size}
+    expected |= {"tokens": tokens, "bytes": size, "documents": 2, "context": 32}
     assert lmkiln.load(trained).evaluate(tmp_path / "a.jsonl") == pytest.approx(expected, rel=1e-5)
 
 
