@@ -52,7 +52,7 @@ class TaskSettings:
     name: Literal["causal", "seq2seq", "span", "similarity"] = "causal"
     """The objective."""
     truncation: Literal["keep_first", "keep_last"] | None = None
-    """Of an input that is longer than the context. Unset, its beginning is kept."""
+    """Of an input or output that is longer than the context. Unset, its beginning is kept."""
     noise: BelowOne = 0.15
     """For `span`: the share of tokens that are cut out."""
     span_length: Positive = 3.0
