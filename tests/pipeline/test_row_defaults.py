@@ -4,7 +4,6 @@ import json
 import random
 
 import pytest
-import torch
 
 import lmkiln
 from lmkiln.store.tokens import open_store
@@ -80,9 +79,9 @@ def test_the_context_fits_the_rows_and_a_history_keeps_its_end(tmp_path, context
 
     def scores(history):
         (row,) = model.predict(write(tmp_path / "b.jsonl", [{"input": history}]), top_k=5)
-        return torch.tensor(row["scores"])
+        return row["top"]
 
     def changed(place):
         return [*items[:place], "101" if items[place] == "100" else "100", *items[place + 1 :]]
 
-    assert {n for n in (0, 599) if not torch.equal(scores(changed(n)), scores(items))} == seen
+    assert {n for n in (0, 599) if scores(changed(n)) != scores(items)} == seen

@@ -151,7 +151,7 @@ def evaluate(
     for name, value in scores.items():
         baseline = scores.get(f"tfidf_{name}")
         beside = "" if baseline is None else f"TF-IDF {round(baseline, 4)}"
-        if not name.startswith("tfidf_"):
+        if value is not None and not name.startswith("tfidf_"):
             print(f"{name.replace('_', ' '):<{width}} {round(value, 4):<8,} {beside}".rstrip())
 
 

@@ -63,6 +63,11 @@ class _Functions:
         folder = cache_folder(self._key) / f"tokens-{self.key(vocabulary)[:16]}"
         return cached_store(folder, vocabulary, lambda: self.write(folder, vocabulary))
 
+    def functions(self, vocabulary: Vocabulary) -> Iterator[Named]:
+        """All that were read, but for those of --val."""
+        self._findings(vocabulary)
+        return self._spool(vocabulary).read("train")
+
     def write(self, folder: Path, vocabulary: Vocabulary) -> None:
         found = self._findings(vocabulary)
         if found.duplicates:

@@ -14,6 +14,8 @@ from lmkiln.pipeline.function_vectors import Encoder
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.readers.paths import Data, find_files, names_of
 from lmkiln.store.order import shuffled
+from lmkiln.store.seen import Seen
+from lmkiln.store.units import function_units
 from lmkiln.tasks.function_rows import FunctionBatches, FunctionRows
 from lmkiln.tasks.similarity import SCALE, SimilarityTask
 from lmkiln.terminal import say
@@ -22,13 +24,18 @@ from lmkiln.train.replica import Replica
 
 
 def score_functions(
-    encoder: Encoder, backend: Backend, data: Data, pool_size: int | None, recipe: Recipe
+    encoder: Encoder,
+    backend: Backend,
+    data: Data,
+    pool_size: int | None,
+    recipe: Recipe,
+    seen: Seen,
 ) -> dict[str, Any]:
     names = names_of(data)
     if not any(map(holds_code, find_files(names, is_code=True))):
         if pool_size:
             raise UserError("--pool-size is for two builds, and these are not binaries.")
-        return _score_records(encoder, backend, names, recipe)
+        return _score_records(encoder, backend, names, recipe, seen)
     if len(names) != 2:
         raise UserError("Name two builds, the queries and then the pool: each a file or a folder.")
     builds = [list(encoder.extractor.functions(name)) for name in names]
@@ -47,7 +54,8 @@ def score_functions(
         pools.append(_score_pool(encoder, queries, pool))
     encoder.tell_losses()
     means = {name: statistics.fmean(pool[name] for pool in pools) for name in pools[0]}
-    return means | {"pool": size, "queries": size * len(pools)}
+    trained = seen.fraction(function_units((x.name, [x.text, y.text]) for x, y in pairs))
+    return means | {"pool": size, "queries": size * len(pools), "trained_fraction": trained}
 
 
 def _score_pool(
@@ -59,7 +67,7 @@ def _score_pool(
 
 
 def _score_records(
-    encoder: Encoder, backend: Backend, data: Data, recipe: Recipe
+    encoder: Encoder, backend: Backend, data: Data, recipe: Recipe, seen: Seen
 ) -> dict[str, Any]:
     """As a run of `recipe` validates on them."""
     records = functions_of(data, None, with_settings(recipe, {"data.held_out": 0.0}))
@@ -71,4 +79,5 @@ def _score_records(
     loss = task.evaluate(Replica(encoder.model, backend), FunctionBatches(rows, size).whole(size))
     if left := tokens.documents - len(rows):
         say(f"The last {left} rows do not fill a batch of {size}, and are left out.")
-    return task.metrics(loss) | {"rows": len(rows)}
+    trained = seen.fraction(function_units(records.functions(encoder.vocabulary)))
+    return task.metrics(loss) | {"rows": len(rows), "trained_fraction": trained}

@@ -33,8 +33,11 @@ from lmkiln.pipeline.recipe import Recipe
 from lmkiln.pipeline.row_scores import score_rows
 from lmkiln.pipeline.scoring import score_text
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.named_splits import files_to_score
 from lmkiln.readers.paths import Data, find_files
 from lmkiln.readers.rows import Rows
+from lmkiln.store.seen import Seen, read_seen
+from lmkiln.store.units import row_units, text_units
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
 from lmkiln.train.config import TrainSettings
@@ -72,8 +75,11 @@ class SamplingFlags(TypedDict, total=False):
 class LanguageModel:
     """Made by `lmkiln.load`."""
 
-    def __init__(self, model: TokenModel, vocabulary: Vocabulary, backend: Backend) -> None:
+    def __init__(
+        self, model: TokenModel, vocabulary: Vocabulary, backend: Backend, run: Path | None = None
+    ) -> None:
         self._model, self._vocabulary, self._backend = model.to(backend.device), vocabulary, backend
+        self._run = run  # Its folder knows what the model was trained on.
 
     def __repr__(self) -> str:
         config = self._model.config
@@ -116,7 +122,9 @@ class LanguageModel:
             raise UserError(
                 f"--key-field {key_field}: the result has that name. Use another field."
             )
-        corpus = _corpus(data, read_recipe("seq2seq", {}, {}, reading))
+        corpus = Corpus(
+            tuple(find_files(data)), read_recipe("seq2seq", {}, {}, reading).data.reading
+        )
         rows = Rows(corpus, with_output=False, key_field=key_field)
         return self._computed(predictor.predict(rows))
 
@@ -172,16 +180,23 @@ class LanguageModel:
         recipe: Recipe,
         context: int,
     ) -> dict[str, Any]:
-        if name == "seq2seq":
-            return score_rows(self._predictor(search, context), Rows(_corpus(data, recipe)))
-        if search != Search():
+        if name != "seq2seq" and search != Search():
             raise UserError("--beams, --max-tokens and --exclude-input are for rows, not for this.")
+        seen = (read_seen(self._run) if self._run else None) or Seen()
         if name == "uniasm":
             encoder = self._encoder(skip_bad=recipe.data.skip_bad)
-            return score_functions(encoder, self._backend, data, pool_size, recipe)
-        return score_text(
-            self._model, self._vocabulary, self._backend, _corpus(data, recipe), recipe, context
-        )
+            return score_functions(encoder, self._backend, data, pool_size, recipe, seen)
+        files = find_files(data)
+        files = files_to_score(files) if recipe.data.named_splits else files
+        corpus = Corpus(tuple(files), recipe.data.reading)
+        if name == "seq2seq":
+            scores = score_rows(self._predictor(search, context), Rows(corpus))
+            units = row_units(Rows(corpus), seen.shape)
+        else:
+            model, vocabulary = self._model, self._vocabulary
+            scores = score_text(model, vocabulary, self._backend, corpus, recipe, context)
+            units = text_units(corpus, seen.block)
+        return scores | {"trained_fraction": seen.fraction(units)}
 
     def embed(self, data: Data, **reading: Unpack[CodeFlags]) -> Iterator[dict[str, Any]]:
         """For each function of `data` in turn, what `lmkiln asm embed --json` prints."""
@@ -261,10 +276,6 @@ class LanguageModel:
         return Generation(encoded, new, self._vocabulary, None if is_whole else len(new))
 
 
-def _corpus(data: Data, recipe: Recipe) -> Corpus:
-    return Corpus(tuple(find_files(data)), recipe.data.reading)
-
-
 def load(
     model: Location, *, vocab: Data | None = None, device: str = "auto", precision: str = "fp32"
 ) -> LanguageModel:
@@ -275,4 +286,5 @@ def load(
     chosen = settings.decode(TrainSettings, {"device": device, "precision": precision})
     backend = Backend.choose(chosen.device, chosen.precision)
     origin = find_model(model).with_vocabulary(vocab)
-    return LanguageModel(origin.build(), origin.vocabulary, backend)
+    run = origin.run
+    return LanguageModel(origin.build(), origin.vocabulary, backend, run.path if run else None)

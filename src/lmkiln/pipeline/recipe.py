@@ -54,7 +54,7 @@ class TaskSettings:
     name: Literal["causal", "seq2seq", "span", "similarity"] = "causal"
     """The objective."""
     truncation: Literal["keep_first", "keep_last"] | None = None
-    """Of a row that is longer than the context. Unset, `keep_first`; for histories, `keep_last`."""
+    """Of an input longer than the context. Unset, `keep_first`; for histories, `keep_last`."""
     noise: BelowOne = 0.15
     """For `span`: the share of tokens that are cut out."""
     span_length: Positive = 3.0

@@ -65,7 +65,7 @@ def _score(
     if tokens.unknown:
         warn(
             f"{tokens.unknown:,} character(s) or word(s) are not in the vocabulary. "
-            "Each is scored as the unknown token."
+            "The loss takes each as one unknown token, and bits per byte charges its spelling."
         )
     config, corruption = model.config, corruption_of(recipe.task)
     windows = DocumentWindows(tokens, vocabulary, context, for_spans=corruption is not None)
@@ -84,5 +84,6 @@ def _score(
         "tokens": scored,
         "bytes": tokens.bytes,
         "documents": tokens.documents,
+        "unknown_tokens": tokens.unknown,
         "context": context,
     }

@@ -45,8 +45,24 @@ def tell_splits(splits: Mapping[Path, Name], validates: bool) -> None:
     told = []
     for name, use in uses.items():
         if files := [path for path in splits if splits[path] == name]:
-            told.append(f"{files[0]}{f' and {len(files) - 1:,} more' * bool(files[1:])} {use}")
+            told.append(f"{_listed(files)} {use}")
     say(f"Going by their names: {'; '.join(told)}. --set data.named_splits=false trains on all.")
+
+
+def files_to_score(files: Sequence[Path]) -> Sequence[Path]:
+    """Of a dataset, its test split, or else its validation split."""
+    if not (splits := named_splits(files)):
+        return files
+    name = "test" if "test" in splits.values() else "validation"
+    chosen = [path for path in splits if splits[path] == name]
+    say(
+        f"Going by their names: {_listed(chosen)} scored. --set data.named_splits=false scores all."
+    )
+    return chosen
+
+
+def _listed(files: Sequence[Path]) -> str:
+    return f"{files[0]} and {len(files) - 1:,} more" if files[1:] else str(files[0])
 
 
 def _named(path: Path) -> tuple[Name, tuple[str, ...]] | None:

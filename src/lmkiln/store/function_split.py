@@ -44,8 +44,8 @@ class FunctionFiles:
     ) -> Findings:
         duplicates = self._write("train", train, deduplicates)
         duplicates += self._write("validation", given or (), deduplicates)
-        held = None if given is None else function_units(self._read("validation"))
-        split = choose_split(lambda: function_units(self._read("train")), held, FUNCTIONS, fraction)
+        held = None if given is None else function_units(self.read("validation"))
+        split = choose_split(lambda: function_units(self.read("train")), held, FUNCTIONS, fraction)
         if split.size and split.dropped == split.size:
             raise UserError("--val has every function, so none is left to train on.")
         counts = Counter[str]()
@@ -56,8 +56,8 @@ class FunctionFiles:
         return Findings(split, duplicates, tokens)
 
     def routed(self, split: Split) -> Iterator[tuple[Part, Forms]]:
-        own = zip(split.parts(), self._read("train"), strict=False)
-        given = zip(itertools.repeat("validation"), self._read("validation"))
+        own = zip(split.parts(), self.read("train"), strict=False)
+        given = zip(itertools.repeat("validation"), self.read("validation"))
         for part, (_, forms) in itertools.chain(own, given):
             if part:
                 yield "train" if part == "train" else "validation", forms
@@ -78,6 +78,6 @@ class FunctionFiles:
                 stream.write(msgspec.json.encode([name, forms]) + b"\n")
         return duplicates
 
-    def _read(self, part: Part) -> Iterator[Named]:
+    def read(self, part: Part) -> Iterator[Named]:
         with self._path(part).open("rb") as stream:
             yield from map(msgspec.json.Decoder(Named).decode, stream)

@@ -16,7 +16,7 @@ from lmkiln.files import atomic, check_format
 from lmkiln.store.fingerprints import Hashes, Numbers
 from lmkiln.store.overlap import fraction_of
 from lmkiln.store.row_shape import RowShape
-from lmkiln.store.units import Prints, Units
+from lmkiln.store.units import BLOCK, Prints, Units
 
 SEEN = "seen.msgpack"
 FORMAT = 1  # It covers the way that fingerprints are made.
@@ -29,6 +29,7 @@ class Seen:
     hashes: bytes = b""  # Sorted, as little-endian uint64.
     density: float = 1.0  # It has all the hashes in this lowest fraction of their range.
     shape: RowShape = field(default_factory=RowShape)
+    block: int = BLOCK  # Text is cut alike, or windows across the cuts would seem new.
     format: int = FORMAT
 
     @property
@@ -36,7 +37,7 @@ class Seen:
         return np.frombuffer(self.hashes, dtype="<u8")
 
     def fraction(self, batches: Iterable[Units]) -> float | None:
-        """Of the units' size. None where they are too few for the sample to tell."""
+        """How much of the units' size it has seen. None where they are too few to tell."""
         known, seen, tested = self.array, 0.0, 0.0
         for units in batches if len(known) else ():
             probes = units.prints().probes
@@ -51,7 +52,9 @@ class Seen:
         hashes, density = np.union1d(self.array, other.array), min(self.density, other.density)
         while len(hashes := hashes[fraction_of(hashes) < density]) > _MOST:
             density /= 2
-        return Seen(hashes.astype("<u8").tobytes(), density, self.shape)
+        return Seen(
+            hashes.astype("<u8").tobytes(), density, self.shape, min(self.block, other.block)
+        )
 
     def save(self, folder: Path) -> None:
         with atomic(folder / SEEN) as draft:

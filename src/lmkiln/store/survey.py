@@ -154,6 +154,7 @@ def _survey_in_blocks(sources: Sources, key: str, block: int) -> Survey:
         return text_units(itertools.chain(*sources.train) if starts else counted(), block)
 
     split = choose_split(units, given, TEXT, sources.share, starts if sources.weights else ())
+    split = replace(split, seen=replace(split.seen, block=block))
     fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
     return Survey(key, census, split, digests.copies(), fields)
 

@@ -117,6 +117,9 @@ class CausalTask(Task[Window | PackedWindows]):
         """
         self._isolating_id = isolating_id
         self._bytes_a_target = bytes_a_target or tokens.bytes / max(1, len(tokens))
+        self._spelling_bits = None  # For each byte of the text.
+        if tokens.bytes and tokens.lost is not None:
+            self._spelling_bits = 8 * tokens.lost / tokens.bytes
 
     def counts(self, batch: Window | PackedWindows) -> Mapping[str, int]:
         return {"tokens": int((batch.targets != IGNORED).sum())}
@@ -131,10 +134,14 @@ class CausalTask(Task[Window | PackedWindows]):
         return {"tokens": model(ids, targets, begins=begins)}
 
     def metrics(self, loss: Loss) -> dict[str, float]:
-        """Ready ids have no bytes, and so no bits per byte."""
+        """Bytes that the ids do not give back, as of unknown words, cost 8 bits each.
+
+        Ready ids have no bytes, and so no bits per byte.
+        """
         metrics = super().metrics(loss)
-        if self._bytes_a_target:
-            metrics["bits_per_byte"] = metrics["loss"] / math.log(2) / self._bytes_a_target
+        if self._spelling_bits is not None:
+            predicted_bits = metrics["loss"] / math.log(2) / self._bytes_a_target
+            metrics["bits_per_byte"] = predicted_bits + self._spelling_bits
         return metrics
 
 
