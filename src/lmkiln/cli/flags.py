@@ -82,7 +82,7 @@ class Preparing:
     Parameters
     ----------
     val
-        Validation data. By default a part of DATA is held out.
+        Validation data. By default the files of DATA named val, or else a sample of it.
     vocab
         bpe, char, unigram or words to build one; a path, a glob or a Hub name to load one. Repeat
         it for files of words in an order of your own. By default bpe, and words for rows.
