@@ -13,7 +13,7 @@ import xxhash
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json
 
-_LAYOUT = 1  # Of all that is cached. The keys do not cover the code, so a change raises this.
+REVISION = 1  # Of how data is read and split. The keys do not cover the code: a change raises it.
 _SETTLED_SECONDS = 3  # A file changed more lately could change again within its clock's tick.
 _WORTH_REMEMBERING = 2**26  # Bytes.
 
@@ -25,7 +25,7 @@ def fingerprint(parts: Iterable[object]) -> str:
 def cache_folder(key: str) -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(os.environ.get("LMKILN_CACHE") or shared / "lmkiln")
-    return cache / f"layout-{_LAYOUT}" / key[:32]
+    return cache / f"layout-{REVISION}" / key[:32]
 
 
 def content_hashes(paths: Sequence[Path]) -> list[str]:

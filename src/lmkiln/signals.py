@@ -6,21 +6,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-STOPS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-]
+_NAMES = "SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"
+STOPS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextmanager
 def handling(handler: Callable[[int], None]) -> Iterator[None]:
     """Passes the stop signals to `handler`. Outside the main thread it does nothing."""
     stops = STOPS if threading.current_thread() is threading.main_thread() else []
+    stops = [number for number in stops if not _is_nohup(number)]
     previous = {number: signal.signal(number, lambda got, _: handler(got)) for number in stops}
     try:
         yield
     finally:
         for number, old in previous.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+def _is_nohup(number: signal.Signals) -> bool:
+    return number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
 
 
 class StopRequest:

@@ -1,12 +1,63 @@
 """Messages, on standard error, and results, on standard output. What they quote stays text."""
 
 import math
+import os
+import select
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import IO, Any, cast
 
 from rich.console import Console
 
-console = Console(
+
+def mute_lost_streams() -> bool:
+    """Points standard output and error at the null device if their pipe or terminal has closed,
+    so that nothing fails for writing to them. Returns whether either had.
+    """
+    if sys.platform == "win32":
+        return False
+    watcher = select.poll()
+    for descriptor in (1, 2):
+        watcher.register(descriptor, select.POLLOUT)
+    lost = [fd for fd, events in watcher.poll(0) if events & (select.POLLERR | select.POLLHUP)]
+    for descriptor in lost:
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), descriptor)
+    return bool(lost)
+
+
+class _LossyStream:
+    """Drops what cannot be written: no work is given up for the sake of a message."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except OSError:
+            mute_lost_streams()
+
+
+class _Console(Console):
+    """By itself, rich ends the program on a broken pipe."""
+
+    @property  # type: ignore[misc]
+    def file(self) -> IO[str]:
+        return cast(IO[str], _LossyStream(super().file))
+
+
+console = _Console(
     stderr=True,
     markup=False,
     emoji=False,

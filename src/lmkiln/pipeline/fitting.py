@@ -14,11 +14,12 @@ from torch import nn
 
 from lmkiln import signals
 from lmkiln.errors import SmallerPassesError, UserError
-from lmkiln.files import read_json, write_json
+from lmkiln.files import read_json, remove, write_json
 from lmkiln.ops import hardware, memory
 from lmkiln.ops.compilation import TrainingCompiler
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.reporter import Reporter
+from lmkiln.pipeline.restoring import Restorer
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.reports.history import History
 from lmkiln.settings import encode
@@ -29,18 +30,21 @@ from lmkiln.train.batches import Batch, Batches
 from lmkiln.train.checkpoints import Checkpoints
 from lmkiln.train.clock import Clock, DeadlineClock, StepClock
 from lmkiln.train.display import OverfitWarning, ProgressDisplay
+from lmkiln.train.divergence import DivergedError, DivergenceCheck
 from lmkiln.train.loop import Loop, Validation
 from lmkiln.train.optimizers import build_optimizers
 from lmkiln.train.parameters import count_weights
-from lmkiln.train.progress import Callback, EarlyStopping, Progress, Stateful, Timing
+from lmkiln.train.progress import Callback, EarlierBest, EarlyStopping, Progress, Stateful, Timing
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.replica import Replica
 from lmkiln.train.saving import Export, Saver
-from lmkiln.train.state import MODEL, OTHER, TrainingState
+from lmkiln.train.state import TrainingState
 from lmkiln.train.task import Task
 from lmkiln.train.updater import Updater
 
 _FULL_DISK = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+# Parts that a checkpoint may lack: a launch can turn the first two on, and format 1 lacks the last.
+_OPTIONAL_PARTS = "early stopping", "wandb", "divergence"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +61,8 @@ class Job(Generic[Batch]):
     started: float  # When the command began, by `time.monotonic`.
     flops_a_token: float = 0.0  # Where they are known.
     history: History = field(default_factory=History)  # With its facts. Training fills in the rest.
+    validates_start: bool = False  # Whether the starting weights may be the best.
+    chance_loss: float | None = None  # That of a uniform guess, if the loss is a cross-entropy.
 
 
 def backend_for(given: Recipe, ranks: Ranks) -> Backend:
@@ -86,8 +92,10 @@ def training_memory(recipe: Recipe, backend: Backend, size: int) -> AbstractCont
 def fit(job: Job[Batch]) -> dict[str, Any]:
     """Returns the summary on every rank. A signal saves the run, and then ends the program."""
     folder, ranks = job.folder, job.backend.ranks
-    loop, state = _build(job)
-    resumed_from = _resume(job, loop, state) if folder else None
+    earlier_best, resumed_from = EarlierBest(), None
+    loop, state = _build(job, earlier_best)
+    if folder and loop.saver:
+        resumed_from = Restorer(folder, loop, loop.saver, job.history).restore()
     if folder and ranks.first(folder.summary.exists):
         return ranks.first(lambda: finished_summary(folder))
     if resumed_from is None:
@@ -99,9 +107,17 @@ def fit(job: Job[Batch]) -> dict[str, Any]:
             if ranks.is_first and folder:
                 say(f"Stopped and saved at step {loop.progress.step:,}. Run it again to resume.")
             signals.leave(stopped_by)
-        summary = ranks.first(lambda: _summary(job, state) | {"resumed_from": resumed_from})
+        summary = ranks.first(lambda: _summary(job, state, earlier_best, resumed_from))
         if folder:
-            ranks.first(lambda: write_json(folder.summary, summary))
+            ranks.first(lambda: _finish(folder, summary, earlier_best))
+    except DivergedError as error:
+        scores, step = earlier_best.or_better(loop.progress)
+        if not (folder and scores):
+            raise
+        weights = f"the weights of step {step:,}" if step else "the starting weights"
+        raise DivergedError(
+            f"{error} {folder.model} holds {weights}, with validation loss {scores['loss']:.4f}."
+        ) from None
     except SmallerPassesError as error:
         if folder:
             recipe = with_settings(job.plan.recipe, {"train.micro_batch": error.micro_batch})
@@ -117,6 +133,13 @@ def fit(job: Job[Batch]) -> dict[str, Any]:
     return summary
 
 
+def _finish(folder: RunFolder, summary: dict[str, Any], earlier_best: EarlierBest) -> None:
+    write_json(folder.summary, summary)
+    for checkpoint in Checkpoints(folder.checkpoints).earlier():
+        if not (summary["best_of_shorter_budget"] and checkpoint.step == earlier_best.step):
+            remove(checkpoint.path)
+
+
 def finished_summary(folder: RunFolder) -> dict[str, Any]:
     say(f"{folder.path} has already finished. Give a larger budget to continue it.")
     return read_json(folder.summary)
@@ -130,7 +153,7 @@ def updater_for(model: nn.Module, recipe: Recipe, backend: Backend) -> Updater:
     return Updater(replica, build_optimizers(replica, recipe.optimizer), train.clip)
 
 
-def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
+def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], TrainingState]:
     recipe, backend = job.plan.recipe, job.backend
     train, progress, timing = recipe.train, Progress(rank=backend.ranks.rank), Timing()
     gpus = torch.cuda.device_count()
@@ -140,13 +163,23 @@ def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
             f"train, or start your script with torchrun --nproc-per-node {gpus}."
         )
     updater = updater_for(job.model, recipe, backend)
-    replica, callbacks = updater.replica, _callbacks(job, timing)
+    replica, callbacks = updater.replica, _callbacks(job, timing, earlier_best)
+    divergence = DivergenceCheck(replica, job.chance_loss)
     parts: dict[str, Stateful] = {"batches": job.batches, "updater": updater, **callbacks}
-    state = TrainingState(replica, updater.optimizers, parts, progress, timing)
+    parts["divergence"] = divergence
+    state = TrainingState(replica, updater.optimizers, parts, progress, timing, _OPTIONAL_PARTS)
     saver = None
-    if job.folder:
-        checkpoints, horizon = Checkpoints(job.folder.checkpoints), job.plan.horizon
-        saver = Saver(checkpoints, state, recipe.checkpoint, recipe.schedule, job.export, horizon)
+    if folder := job.folder:
+        saver = Saver(
+            checkpoints=Checkpoints(folder.checkpoints),
+            state=state,
+            settings=recipe.checkpoint,
+            schedule=recipe.schedule,
+            export=job.export,
+            budget=job.plan.horizon,
+            owner=backend.ranks.first(lambda: folder.read().owner),
+            earlier_best=earlier_best,
+        )
     assert recipe.optimizer.lr and train.micro_batch
     loop = Loop(
         replica=replica,
@@ -159,6 +192,8 @@ def _build(job: Job[Batch]) -> tuple[Loop[Batch], TrainingState]:
         schedule=recipe.schedule,
         clock=_clock(job),
         seed=train.seed,
+        divergence=divergence,
+        validates_start=job.validates_start,
         saver=saver,
         callbacks=list(callbacks.values()),
         progress=progress,
@@ -174,7 +209,7 @@ def _clock(job: Job[Batch]) -> Clock:
     return DeadlineClock(plan.seconds, plan.steps, plan.validation_steps, job.backend.ranks)
 
 
-def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
+def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> dict[str, Callback]:
     """By the names that their state has in a checkpoint."""
     train, folder, named = job.plan.recipe.train, job.folder, dict[str, Callback]()
     if train.patience:
@@ -184,10 +219,10 @@ def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
             named["metrics"] = loggers.CsvLog(folder.metrics, job.task.metric_names)
             named["tensorboard"] = loggers.TensorBoardLog(folder.tensorboard)
             job.history.settings = _settings_text(job.plan.recipe)
-            named["report"] = Reporter(folder, job.history, timing)
+            named["report"] = Reporter(folder, job.history, timing, earlier_best)
         if train.wandb:
             named["wandb"] = loggers.WandbLog(
-                train.wandb, folder.path if folder else None, encode(job.plan.recipe)
+                train.wandb, folder.path if folder else None, _shareable_settings(job.plan.recipe)
             )
         named |= {
             "display": ProgressDisplay(timing, _peak_tokens(job), job.plan.seconds),
@@ -205,63 +240,42 @@ def _settings_text(recipe: Recipe) -> str:
     return tomli_w.dumps({name: encode(getattr(recipe, name)) for name in sections})
 
 
+def _shareable_settings(recipe: Recipe) -> dict[str, Any]:
+    """Without the text settings of the data, tokenizer and model, which may hold paths or words."""
+
+    def numbers(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if isinstance(value, int | float)}
+
+    tables, config = encode(recipe), recipe.model.config or {}
+    tables |= {name: numbers(tables[name]) for name in ("data", "vocab", "model")}
+    if config:
+        tables["model"]["config"] = numbers(config) | {"model_type": config["model_type"]}
+    return tables
+
+
 def _peak_tokens(job: Job[Batch]) -> float | None:
     """Tokens a second, if the devices did nothing but the model's matmuls at their peak rate."""
     peak = hardware.peak_flops(job.backend.device, job.backend.precision)
     return peak * job.backend.ranks.size / job.flops_a_token if peak and job.flops_a_token else None
 
 
-def _resume(job: Job[Batch], loop: Loop[Batch], state: TrainingState) -> int | None:
-    """Loads the newest whole checkpoint, and returns its step."""
-    assert loop.saver and job.folder
-    ranks, checkpoints, progress = job.backend.ranks, loop.saver.checkpoints, loop.progress
-    checkpoint = ranks.first(checkpoints.newest_whole)
-    if checkpoint is None:
-        if ranks.first(job.folder.summary.exists):
-            raise UserError(
-                f"{checkpoints.folder}: empty, but the run has finished. Choose another --out."
-            )
-        return None
-    saved = checkpoint.state()
-    rank = ranks.rank if ranks.rank < len(saved["ranks"]) else 0
-    others = f"{OTHER}{rank}."
-    ranks.gather(lambda: state.load_values(saved["ranks"][rank], checkpoint.whole_tensors(others)))
-    if saved["budget"] != job.plan.horizon:
-        progress.done, progress.stop = loop.clock.share_used(progress, loop.timing), False
-
-    def restore_model() -> bool:
-        """The killed launch may have put later weights there, or none."""
-        best = checkpoints.at(progress.best_step or checkpoint.step)
-        if best != checkpoint and best.damage():
-            warn(
-                f"The checkpoint of the best step, {best.step:,}, is not kept. "
-                "The next validation counts as the best."
-            )
-            return False
-        if state.replica.sharded:
-            job.export(best.whole_tensors(MODEL))
-            return True
-        # Through the model itself, so that memory need not hold its weights twice.
-        weights = {name: x for name, x in state.tensors().items() if name.startswith(MODEL)}
-        best.load_into(weights, {})
-        job.export({name.removeprefix(MODEL): x for name, x in weights.items()})
-        return True
-
-    if not ranks.first(restore_model) and progress.done < 1:
-        progress.best, progress.best_step = {}, None
-    ranks.gather(lambda: checkpoint.load_into(state.tensors(), state.first_rows()))
-    return checkpoint.step
-
-
-def _summary(job: Job[Batch], state: TrainingState) -> dict[str, Any]:
+def _summary(
+    job: Job[Batch], state: TrainingState, earlier_best: EarlierBest, resumed_from: int | None
+) -> dict[str, Any]:
     progress, timing = state.progress, state.timing
+    scores, best_step = earlier_best.or_better(progress)
     return {
         "steps": progress.step,
+        "skipped_steps": progress.skipped_steps,
         "tokens": progress.tokens,
         "epochs": progress.epoch,
         "parameters": count_weights(job.model),
-        **{f"val_{name}": progress.best.get(name) for name in job.task.metric_names},
-        "best_step": progress.best_step,
+        **{f"val_{name}": scores.get(name) for name in job.task.metric_names},
+        "val_loss_before": progress.val_loss_before,
+        "val_sampled": bool(job.validation and job.validation.sampled),
+        "val_tokens": progress.val_tokens if job.validation else None,
+        "best_step": best_step,
+        "best_of_shorter_budget": earlier_best.beats(progress),
         "stopped_early": progress.done < 1,
         "train_seconds": timing.steps + timing.validations,
         "step_seconds": state.median_step_seconds(),
@@ -269,4 +283,5 @@ def _summary(job: Job[Batch], state: TrainingState) -> dict[str, Any]:
         "data_seconds": timing.data,
         "flops_per_second": job.flops_a_token * progress.tokens / timing.steps or None,
         "peak_memory_bytes": memory.peak_bytes(job.backend.device),
+        "resumed_from": resumed_from,
     }

@@ -74,9 +74,12 @@ class Footprint:
         """The most that the run folder holds. A new checkpoint is whole before an old one goes."""
         settings = self.recipe.checkpoint
         kept = settings.keep + (self.recipe.schedule.name == "wsd") + 1
-        kept += (self.recipe.train.validations or 0) > 1  # The best may be an older one.
+        validations = self.recipe.train.validations or 0
+        saves_start = bool(validations and self.given.start)
+        kept += validations + saves_start > 1  # The best may be an older one.
         kept += int(epochs) * settings.every_epoch
-        return math.ceil(min(saves, kept)) * self.checkpoint_bytes + 2 * self.model_bytes
+        checkpoints = math.ceil(min(saves + saves_start, kept))
+        return checkpoints * self.checkpoint_bytes + 2 * self.model_bytes
 
     def check_memory(self) -> None:
         backend, config = self.work.backend, self.work.config

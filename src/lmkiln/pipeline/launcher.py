@@ -121,7 +121,8 @@ def _be_rank(outcome_path: Path) -> None:
         sys.exit(1)  # Another rank has died, which the launcher reports.
     outcome_path.with_name(f"_{outcome_path.name}").write_bytes(pickle.dumps(outcome))
     outcome_path.with_name(f"_{outcome_path.name}").rename(outcome_path)
-    sys.stdout.flush()
+    with suppress(OSError):  # The terminal may have gone.
+        sys.stdout.flush()
     os._exit(status)  # All is written, and Gloo's threads can abort a Python that is shutting down.
 
 

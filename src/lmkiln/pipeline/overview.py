@@ -1,7 +1,6 @@
 """What the user is told before a run and after it."""
 
 import math
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -139,37 +138,46 @@ def _sources(store: TokenStore, tokens: int, plan: Plan) -> dict[str, str]:
     return lines
 
 
+def samples_validation(run: Beginning) -> bool:
+    held = extent_of(run.store, "validation", run.plan.recipe.task)
+    return held is not None and 0 < run.plan.validation_rows < held.rows(run.config.context)
+
+
 def _validation(run: Beginning) -> str:
     plan, context = run.plan, run.config.context
     if (held := extent_of(run.store, "validation", plan.recipe.task)) is None:
         return "none"
     by_epoch = plan.recipe.checkpoint.every_epoch
     when = "after each epoch" if by_epoch else f"{run.validations} time(s)"
+    when = f"at the start and {when}" if plan.recipe.model.start else when
     line = f"{held.tokens(context):,.0f} tokens, scored {when}"
-    if plan.validation_rows < held.rows(context):
+    if samples_validation(run):
         sample = plan.validation_rows * held.row_tokens(context)
         line += f" on a fixed sample of {sample:,.0f}, to save time"
     return line
 
 
 def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> None:
+    """A summary of format 1 lacks some of the keys."""
     say(
         f"Trained {summary['steps']:,} steps in {summary['train_seconds']:.1f} s, "
         f"at {summary['tokens_per_second']:,.0f} tokens/s."
     )
+    if skipped := summary.get("skipped_steps"):
+        say(f"{skipped:,} of those steps were skipped, because their gradients were not finite.")
     if summary["val_loss"] is not None:
-        bits = summary.get("val_bits_per_byte")
+        line = f"Lowest validation loss {summary['val_loss']:.4f}"
+        if bits := summary.get("val_bits_per_byte"):
+            line += f" ({bits:.3f} bits per byte)"
+        if summary.get("val_sampled"):
+            line += f" on a sample of {summary['val_tokens']:,} tokens"
+        say(f"{line}, at step {summary['best_step']:,}.")
+    if summary["best_step"] == 0:
         say(
-            f"Lowest validation loss {summary['val_loss']:.4f}"
-            f"{f' ({bits:.3f} bits per byte)' if bits else ''}, at step {summary['best_step']:,}."
+            "Training did not improve on the starting weights, so the model is those, unchanged. "
+            "A lower --lr or more data may help."
         )
-    run = shlex.quote(str(folder.path))
-    command = {
-        "causal": f"generate {run}",
-        "seq2seq": f"predict {run} ROWS",
-        "span": f"eval {run} TEXT",
-        "similarity": f"eval {run} BUILD OTHER_BUILD",
-    }[task]
-    command = f"compat gpt2-generate --model_path {run}" if folder.model_place else command
+    elif summary.get("best_of_shorter_budget"):
+        say("The longer run did not improve on the shorter one, whose model stays.")
     say(f"The model is in {folder.model}, and the report is {folder.report}.")
-    say(f"Try: lmkiln {command}")
+    say(f"Try: lmkiln {folder.try_command(task)}")

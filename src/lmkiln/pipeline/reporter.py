@@ -11,7 +11,7 @@ from lmkiln.files import write_text
 from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.reports.history import History, finite
 from lmkiln.reports.page import page
-from lmkiln.train.progress import Callback, Progress, Timing
+from lmkiln.train.progress import Callback, EarlierBest, Progress, Timing
 
 _INTERVAL_SECONDS = 10
 _PATIENCE = 500  # Times what writing took, where that is longer.
@@ -22,31 +22,32 @@ class Reporter(Callback):
     folder: RunFolder
     history: History
     timing: Timing
+    earlier_best: EarlierBest
     _progress: Progress = field(default_factory=Progress)
     _tokens: int = 0  # A step ago.
     _due: float = 0.0
 
     def start(self, progress: Progress) -> None:
         self._progress, self._tokens, self.history.status = progress, progress.tokens, "running"
+        if not (progress.step or self.history.validations):
+            self._add_validation(progress)
         self._write()
 
     def after_step(self, progress: Progress) -> None:
         history, timing = self.history, self.timing
-        place = {"step": progress.step, "tokens": progress.tokens, "seconds": timing.elapsed}
         speed = {"speed": (progress.tokens - self._tokens) / pace} if (pace := timing.pace) else {}
-        history.add_step(place | progress.metrics | {"lr": progress.lr} | speed)
+        history.add_step(self._place(progress) | progress.metrics | {"lr": progress.lr} | speed)
         self._tokens = progress.tokens
-        if progress.validation:
-            history.validations.append(finite(place | progress.validation))
-        if progress.best_step == progress.step:
-            history.best = finite(progress.best | {"step": progress.step})
+        self._add_validation(progress)
         if time.monotonic() >= self._due:
             self._write()
 
     def close(self) -> None:
-        self.history.status = (
-            "finished" if self._progress.done == 1 or self._progress.stop else "stopped"
-        )
+        progress = self._progress
+        if progress.diverged:
+            self.history.status = "diverged"
+        else:
+            self.history.status = "finished" if progress.done == 1 or progress.stop else "stopped"
         self._write()
 
     def state_dict(self) -> dict[str, Any]:
@@ -56,9 +57,18 @@ class Reporter(Callback):
         old = vars(msgspec.json.decode(state["history"], type=History))
         vars(self.history).update(old, facts=self.history.facts, settings=self.history.settings)
 
+    def _place(self, progress: Progress) -> dict[str, float]:
+        return {"step": progress.step, "tokens": progress.tokens, "seconds": self.timing.elapsed}
+
+    def _add_validation(self, progress: Progress) -> None:
+        if progress.validation:
+            self.history.validations.append(finite(self._place(progress) | progress.validation))
+        if progress.best_step == progress.step and not self.earlier_best.beats(progress):
+            self.history.best = finite(progress.best | {"step": progress.step})
+
     def _write(self) -> None:
         began, history = time.monotonic(), self.history
-        history.done = self._progress.done
+        history.done, history.skipped_steps = self._progress.done, self._progress.skipped_steps
         with suppress(OSError):  # No run is lost for its report, which a browser may have locked.
             write_text(self.folder.history, msgspec.json.encode(history).decode())
             name = self.folder.path.resolve().name

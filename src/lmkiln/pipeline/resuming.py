@@ -1,18 +1,18 @@
 """Decides what a command does with its run folder: begin, resume, lengthen or refuse."""
 
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lmkiln import cache
 from lmkiln.errors import UserError
-from lmkiln.files import atomic, remove, remove_drafts
+from lmkiln.files import check_format, remove, remove_drafts
 from lmkiln.pipeline.recipe import Recipe, dotted, with_settings
-from lmkiln.pipeline.run_folder import Plan, Record, RunFolder
+from lmkiln.pipeline.run_folder import FORMAT, Plan, Record, RunFolder
+from lmkiln.settings import encode
 from lmkiln.terminal import say
-from lmkiln.train.checkpoints import Checkpoints
+from lmkiln.train.checkpoints import Checkpoint, Checkpoints
 
 # These say how a run is computed or kept, and not what it computes.
 _FREE = (
@@ -20,6 +20,10 @@ _FREE = (
     *("train.activation_checkpointing", "train.wandb", "train.patience", "checkpoint."),
 )
 _KEPT_UNLESS_GIVEN = "train.micro_batch", "train.compile"
+# A run records its settings with their defaults filled in. These were others in format 1.
+_DEFAULTS_THEN_AND_NOW = {"vocab.kind": ("words", "auto"), "data.padding": ("auto", 0)}
+
+Replan = Callable[[Plan], Plan]
 
 
 class ChangedRunError(UserError):
@@ -41,6 +45,11 @@ class Claim:
     given: Recipe
     data: Mapping[str, str]
     stack: ExitStack
+    # Where lmkiln reads and splits the data: fits a plan to how it does so today.
+    reread: Replan | None = field(default=None, kw_only=True)
+    # `Record.inputs`, for those that are still there.
+    inputs: Callable[[], Mapping[str, str]] = field(default=dict, kw_only=True)
+    earlier_data: Mapping[str, str] | None = None  # `data`, as format 1 would have recorded it.
 
     def __post_init__(self) -> None:
         self._locked = False
@@ -48,12 +57,16 @@ class Claim:
         if self.folder.is_run:
             self._lock()
 
-    def recorded_plan(self, replan: Callable[[Plan], Plan]) -> Plan | None:
+    def recorded_plan(self, replan: Replan) -> Plan | None:
         """The plan of the run that is there, if one is. `replan` works out a changed budget."""
         if not (self._locked and self.folder.config.exists()):
             return None
         record = self.folder.read()
-        self._refuse_changes(record)
+        self._refuse_other_settings(record)
+        self._refuse_other_data(record)
+        self._refuse_other_inputs(record)
+        checkpoints = Checkpoints(self.folder.checkpoints)
+        check_belonging(self.folder, record, [*checkpoints.all(), *checkpoints.earlier()])
         free = {
             key: value
             for key, value in dotted(self.given).items()
@@ -63,9 +76,13 @@ class Claim:
         if self.given.budget != plan.recipe.budget:
             wanted = replace(plan, recipe=replace(plan.recipe, budget=self.given.budget))
             plan = self._lengthen(plan, replan(wanted))
-        if plan != record.plan:
-            self.folder.write(replace(record, plan=plan))
-        return plan
+        updated = replace(record, plan=plan)
+        is_old = record.format < FORMAT or self._is_reread(record)
+        if is_old and not self.folder.summary.exists():
+            updated = self._migrated(updated)
+        if updated != record:
+            self.folder.write(updated)
+        return updated.plan
 
     def begin(self, plan: Plan, write_more: Callable[[], None] = lambda: None) -> None:
         """Only now is the folder made, so a mistake found before leaves nothing behind."""
@@ -75,18 +92,64 @@ class Claim:
         if self.folder.config.exists():
             raise UserError(f"{self.folder.path}: another process has just begun a run there.")
         write_more()
-        self.folder.write(Record(plan, self.given, self.data))
+        record = Record(plan, self.given, self.data, inputs=self.inputs())
+        self.folder.write(self._identified(record))
 
     def _lock(self) -> None:
         folder = self.folder
         self.stack.enter_context(folder.locked())
         self._locked = True
         folder.checkpoints.mkdir(exist_ok=True)
-        for place in (folder.path, folder.checkpoints, folder.model, folder.vocabulary):
+        places = folder.checkpoints, folder.model, folder.vocabulary, folder.previous
+        for place in (folder.path, *places):
             remove_drafts(place)
 
-    def _refuse_changes(self, record: Record) -> None:
+    def _identified(self, record: Record) -> Record:
+        """With today's revision, and with the fingerprints that it lacks."""
+        tokenizer = record.tokenizer or self.folder.tokenizer_fingerprint()
+        parts = [*record.data.values(), *record.inputs.values(), encode(record.plan.recipe)]
+        return replace(
+            record,
+            revision=cache.REVISION if self.reread else 0,
+            run_id=record.run_id or cache.fingerprint([tokenizer, *parts]),
+            tokenizer=tokenizer,
+        )
+
+    def _is_reread(self, record: Record) -> bool:
+        """Whether the run's files were read or split in another way than they are today."""
+        return self.reread is not None and record.revision != cache.REVISION
+
+    def _migrated(self, record: Record) -> Record:
+        plan, changed = record.plan, self._changed_defaults(record)
+        if self.reread and self._is_reread(record):
+            reading = {key: value for key, value in changed.items() if key.startswith("data.")}
+            plan = self.reread(replace(plan, recipe=with_settings(plan.recipe, reading)))
+            checkpoints = Checkpoints(self.folder.checkpoints).all()
+            is_kept = record.plan.horizon != self.folder.read().plan.horizon  # By the rewind.
+            if checkpoints and not is_kept:
+                self.folder.keep_previous(checkpoints[-1].path.name)
+            say(
+                "An earlier lmkiln began this run. It goes on with its own tokenizer and settings, "
+                "on the data as it is read and split today. Its best weights are scored anew, "
+                "perhaps on text that they were trained on, and old scores no longer count."
+                + f" The model so far is kept in {self.folder.previous}." * self.folder.has_model
+            )
+        given = with_settings(record.given, changed)
+        record = replace(record, plan=plan, given=given, data=self.data, format=FORMAT)
+        return self._identified(record)
+
+    def _changed_defaults(self, record: Record) -> dict[str, Any]:
+        """Today's values of settings that differ from the record only by their default."""
+        then, now = dotted(record.given), dotted(self.given)
+        return {
+            key: now[key]
+            for key, defaults in _DEFAULTS_THEN_AND_NOW.items()
+            if record.format == 1 and (then[key], now[key]) == defaults
+        }
+
+    def _refuse_other_settings(self, record: Record) -> None:
         now, given, resolved = map(dotted, (self.given, record.given, record.plan.recipe))
+        given |= self._changed_defaults(record)
         changes = [
             _describe(key, given[key] if given[key] is not None else resolved[key], value)
             for key, value in now.items()
@@ -96,9 +159,28 @@ class Claim:
         ]
         if changes:
             raise ChangedRunError(f"{self.folder.path} was begun with {'; '.join(changes)}")
-        if list(self.data.values()) != list(record.data.values()):
-            change = _data_change(record.data, self.data)
+
+    def _refuse_other_data(self, record: Record) -> None:
+        old, new = record.data, self.data
+        if record.format == 1 and self.earlier_data is not None:
+            new = self.earlier_data
+        elif self._is_reread(record):
+            check_format(self.folder.path, max(record.revision, cache.REVISION), cache.REVISION)
+            # A file may now have another part, or be passed over. Its hash comes first.
+            old, new = ({name: x.split()[0] for name, x in data.items()} for data in (old, new))
+            if set(new.values()) <= set(old.values()):
+                return
+        if list(new.values()) != list(old.values()):
+            change = _data_change(old, new)
             raise ChangedRunError(f"{self.folder.path} was begun on other data: {change}")
+
+    def _refuse_other_inputs(self, record: Record) -> None:
+        if record.first_format == 1:
+            return
+        for name, found in self.inputs().items():
+            known = [record.inputs[name]] if name in record.inputs else record.inputs.values()
+            if found not in known:
+                raise ChangedRunError(f"{name} has changed since {self.folder.path} was begun")
 
     def _lengthen(self, old: Plan, new: Plan) -> Plan:
         if new.horizon == old.horizon:
@@ -128,22 +210,50 @@ class Claim:
         """Goes back to before the decay, and keeps what the shorter run had come to."""
         folder, kept = self.folder, checkpoints.all()
         stable = [c for c in kept if "stable" in c.tags() and not c.damage()]
-        start, ending = (stable or kept)[-1], folder.path / "previous" / kept[-1].path.name
-        if folder.has_model and not ending.exists():
-            ending.parent.mkdir(exist_ok=True)
-            with atomic(ending) as draft:
-                (draft / "model").mkdir(parents=True)
-                for path in filter(Path.is_file, folder.model.glob("[!.]*")):
-                    shutil.copy(path, draft / "model")
-                for path in (folder.config, folder.metrics, folder.summary, folder.report):
-                    if path.exists():
-                        shutil.copy(path, draft)
+        start = (stable or kept)[-1]
+        if ending := folder.keep_previous(kept[-1].path.name):
             say(f"The budget has grown. The model and metrics so far are kept in {ending}.")
         if start is not kept[-1]:
             say("The run goes back to before its rate fell, to let it fall at the new end.")
         folder.summary.unlink(missing_ok=True)
-        for checkpoint in reversed(kept[kept.index(start) + 1 :]):
-            remove(checkpoint.path)
+        best_step = kept[-1].state()["ranks"][0]["progress"]["best_step"]
+        later = kept[kept.index(start) + 1 :]
+        for checkpoint in later:  # First, since the newest is what names it.
+            if checkpoint.step == best_step:
+                checkpoints.set_aside(checkpoint)
+        for checkpoint in reversed(later):
+            if checkpoint.step != best_step:
+                remove(checkpoint.path)
+
+
+def check_belonging(folder: RunFolder, record: Record, checkpoints: list[Checkpoint]) -> None:
+    """Refuses a tokenizer or a checkpoint that has come into the folder from another run."""
+    if record.tokenizer and folder.tokenizer_fingerprint() not in ("", record.tokenizer):
+        raise UserError(
+            f"{folder.vocabulary}: not the tokenizer that the run was trained with. "
+            "Restore its own, or choose another --out."
+        )
+    for checkpoint in checkpoints:
+        try:
+            owner = checkpoint.owner()
+        except UserError:  # It is damaged, which is dealt with where it is loaded.
+            continue
+        if (difference := _other_owner(owner, record)) and not checkpoint.damage():
+            raise UserError(
+                f"{checkpoint.path}: belongs to another run, with {difference}. Move it away. "
+                "To train on from its weights, pass its own run as --from, with another --out."
+            )
+
+
+def _other_owner(owner: Mapping[str, Any], record: Record) -> str | None:
+    ours = record.owner
+    if not owner:
+        return None if record.first_format == 1 else "an earlier version of lmkiln"
+    if owner.get("revision") == ours["revision"] and owner.get("data") != ours["data"]:
+        return "other data"
+    if owner.get("tokenizer") != ours["tokenizer"]:
+        return "another tokenizer"
+    return None if owner.get("run") == ours["run"] else "other settings or starting weights"
 
 
 def _describe(key: str, old: Any, new: Any) -> str:

@@ -1,24 +1,28 @@
 """The folder that a run writes, and its format."""
 
+import itertools
+import shlex
+import shutil
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
-from lmkiln.cache import fingerprint
+from lmkiln.cache import content_hashes, fingerprint
 from lmkiln.errors import UserError
-from lmkiln.files import check_format, check_vacant, read_json, write_json, write_text
+from lmkiln.files import atomic, check_format, check_vacant, read_json, write_json, write_text
 from lmkiln.pipeline.layers import RECORD, recipe_from_tables
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.readers.paths import OUTPUT_MARKER, is_store
 from lmkiln.settings import encode
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,31 @@ class Record:
     plan: Plan
     given: Recipe  # As the user gave it.
     data: Mapping[str, str]  # A fingerprint for each thing trained on, in order.
+    format: int = FORMAT  # Version 1 has none of what follows.
+    revision: int = 0  # `cache.REVISION`, where the run reads and splits files itself.
+    run_id: str = ""  # A fingerprint of all that the run began with.
+    tokenizer: str = ""  # A fingerprint of vocabulary/.
+    # Fingerprints of files that only its beginning needs, such as the weights of --from.
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    first_format: int = FORMAT  # That in which it began.
+
+    @property
+    def owner(self) -> dict[str, Any]:
+        """What each of the run's checkpoints says of itself."""
+        return {
+            "run": self.run_id,
+            "data": fingerprint(self.data.values()),
+            "revision": self.revision,
+            "tokenizer": self.tokenizer,
+        }
+
+
+_SINCE_FORMAT_2 = "revision", "run_id", "tokenizer", "inputs", "first_format"
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    # The original scripts name places of their own for these.
-    model_place: Path | None = None
-    tensorboard_place: Path | None = None
 
     @property
     def config(self) -> Path:
@@ -61,7 +82,7 @@ class RunFolder:
 
     @property
     def model(self) -> Path:
-        return self.model_place or self.path / "model"
+        return self.path / "model"
 
     @property
     def has_model(self) -> bool:
@@ -77,7 +98,7 @@ class RunFolder:
 
     @property
     def tensorboard(self) -> Path:
-        return self.tensorboard_place or self.path / "tensorboard"
+        return self.path / "tensorboard"
 
     @property
     def summary(self) -> Path:
@@ -92,6 +113,10 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
+    def previous(self) -> Path:
+        return self.path / "previous"
+
+    @property
     def is_run(self) -> bool:
         """By its marker, or by its config where a copy has left hidden files behind."""
         names = {path.name for path in self.path.glob("*")}
@@ -102,6 +127,46 @@ class RunFolder:
         """Refuses a path that holds anything but a run, or cannot be made. Changes nothing."""
         if not self.is_run:
             check_vacant(self.path, "a run")
+        elif not self.config.exists() and (self.has_model or any(self.checkpoints.glob("[!.]*"))):
+            raise UserError(
+                f"{self.path}: has trained weights but no {self.config.name}, which says what they "
+                "were trained on. Restore that file to resume, or choose another --out."
+            )
+
+    def try_command(self, task: str) -> str:
+        """What follows `lmkiln` in a command that uses the model."""
+        run = shlex.quote(str(self.path))
+        return {
+            "causal": f"generate {run}",
+            "seq2seq": f"predict {run} ROWS",
+            "span": f"eval {run} TEXT",
+            "similarity": f"eval {run} BUILD OTHER_BUILD",
+        }[task]
+
+    def tokenizer_fingerprint(self) -> str:
+        """Of the files, since what a library makes of them may change with its version."""
+        files = sorted(filter(Path.is_file, self.vocabulary.glob("[!.]*")))
+        return fingerprint(content_hashes(files)) if files else ""
+
+    def keep_previous(self, name: str) -> Path | None:
+        """Copies the model and its metrics to previous/NAME, unless that is there already."""
+        target = self.previous / name
+        if not self.has_model or target.exists():
+            return None
+        self.previous.mkdir(exist_ok=True)
+        with atomic(target) as draft:
+            (draft / "model").mkdir(parents=True)
+            for path in filter(Path.is_file, self.model.glob("[!.]*")):
+                shutil.copy(path, draft / "model")
+            for path in (self.config, self.metrics, self.summary, self.report):
+                if path.exists():
+                    shutil.copy(path, draft)
+        return target
+
+    def next_restart(self) -> str:
+        """A name for `keep_previous`, where the run begins again for want of a checkpoint."""
+        names = (f"restart-{number}" for number in itertools.count(1))
+        return next(name for name in names if not (self.previous / name).exists())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -120,25 +185,31 @@ class RunFolder:
     def write(self, record: Record) -> None:
         """config.toml comes last: with it, the run exists."""
         write_json(self.path / "data.json", record.data)
-        facts = {"format": FORMAT, "lmkiln": version("lmkiln"), **encode(record.plan)}
+        facts = {"format": record.format, "lmkiln": version("lmkiln"), **encode(record.plan)}
         settings = facts.pop("recipe")
         facts |= {
             "data_fingerprint": fingerprint(record.data.values()),
             "given": encode(record.given),
         }
+        if record.format > 1:
+            facts |= {name: getattr(record, name) for name in _SINCE_FORMAT_2}
         write_text(self.config, tomli_w.dumps(settings | {RECORD: facts}))
 
     def read(self) -> Record:
         try:
             tables = tomllib.loads(self.config.read_text(encoding="utf-8"))
             facts = tables.pop(RECORD)
-            check_format(self.path, facts["format"], FORMAT)
-            numbers = (facts[field.name] for field in fields(Plan)[1:])
+            if facts["format"] == 1:
+                rest: dict[str, Any] = {"first_format": 1}
+            else:
+                check_format(self.path, facts["format"], FORMAT)
+                rest = {name: facts[name] for name in _SINCE_FORMAT_2}
+            numbers = (facts[number.name] for number in fields(Plan)[1:])
             plan = Plan(recipe_from_tables(tables, str(self.config)), *numbers)
             given = recipe_from_tables(facts["given"], str(self.config))
         except (ValueError, KeyError) as error:
             raise UserError(f"{self.config}: damaged, or not a run's ({error}).") from error
-        return Record(plan, given, read_json(self.path / "data.json"))
+        return Record(plan, given, read_json(self.path / "data.json"), facts["format"], **rest)
 
 
 def _lock(descriptor: int) -> None:

@@ -1,8 +1,9 @@
 """One rank's part in pre-training a language model: from files to a job for the loop."""
 
+import math
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from lmkiln.models.folder import save_model
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline import overview
 from lmkiln.pipeline.beginning import Beginning, decide, model_for
-from lmkiln.pipeline.data import Source, vocabulary_files
+from lmkiln.pipeline.data import Source, Store
 from lmkiln.pipeline.fitting import (
     Job,
     backend_for,
@@ -24,6 +25,7 @@ from lmkiln.pipeline.fitting import (
     in_planned_precision,
     training_memory,
 )
+from lmkiln.pipeline.inputs import input_fingerprints
 from lmkiln.pipeline.objectives import objective_of
 from lmkiln.pipeline.origin import Origin, find_model
 from lmkiln.pipeline.planner import Planner
@@ -33,7 +35,7 @@ from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.samples import Samples
 from lmkiln.reports.card import write_card
 from lmkiln.reports.history import History
-from lmkiln.terminal import warn
+from lmkiln.store.tokens import TokenStore
 from lmkiln.train.backend import Backend
 from lmkiln.train.checkpoints import Checkpoints
 from lmkiln.train.loop import Validation
@@ -59,11 +61,7 @@ def train(recipe: Recipe, data: Source, folder: RunFolder, started: float) -> di
     ranks, start = Ranks.join(), _Start()
     backend = backend_for(recipe, ranks)
     with ExitStack() as stack, own_randomness():
-        plan = ranks.first(
-            lambda: _prepare(
-                Claim(folder, recipe, data.identity, stack), data, backend, started, start
-            )
-        )
+        plan = ranks.first(lambda: _prepare(folder, recipe, data, backend, started, start, stack))
         if not isinstance(plan, Plan):
             return plan
         backend = in_planned_precision(backend, plan)
@@ -76,25 +74,44 @@ def train(recipe: Recipe, data: Source, folder: RunFolder, started: float) -> di
         stack.enter_context(training_memory(recipe, backend, run.footprint.total))
         model = model_for(plan, store)
         ranks.first(lambda: _fill(model, start, len(vocabulary)))
-        summary = fit(_job(run, folder, data, model, started))
+        summary = fit(_job(run, folder, data, model, started, stack))
     if ranks.is_first:
         overview.show_summary(summary, folder, recipe.task.name)
     return summary
 
 
 def _prepare(
-    claim: Claim, data: Source, backend: Backend, started: float, start: _Start
+    folder: RunFolder,
+    recipe: Recipe,
+    data: Source,
+    backend: Backend,
+    started: float,
+    start: _Start,
+    stack: ExitStack,
 ) -> Plan | dict[str, Any]:
     """Fills in `start`, and returns the plan; or the summary, if the run has finished."""
-    folder, recipe = claim.folder, claim.given
+
+    def own_store() -> TokenStore:
+        start.vocabulary = start.vocabulary or saved_vocabulary(folder.vocabulary)
+        return data.store(start.vocabulary)
+
+    def reread(plan: Plan) -> Plan:
+        return Planner(plan.recipe, backend).with_new_split(plan, own_store())
 
     def replan(plan: Plan) -> Plan:
-        start.vocabulary = saved_vocabulary(folder.vocabulary)
-        store = data.store(start.vocabulary)
+        store = own_store()
         longer = Planner(plan.recipe, backend).lengthened(plan, store)
         Beginning(longer, store, backend, recipe).check_disk(folder.path)
         return longer
 
+    claim = Claim(
+        folder,
+        recipe,
+        data.identity,
+        stack,
+        reread=None if isinstance(data, Store) else reread,
+        inputs=lambda: input_fingerprints(recipe, start.origin),
+    )
     if not (plan := claim.recorded_plan(replan)):
         run = decide(recipe, data, backend, lambda: time.monotonic() - started)
         run.check_room(folder.path)
@@ -107,12 +124,6 @@ def _prepare(
     start.is_new = not Checkpoints(folder.checkpoints).all()
     if start.is_new and recipe.model.start:
         start.origin = find_model(recipe.model.start, recipe.model.config)
-    began = max(path.stat().st_mtime for path in folder.vocabulary.iterdir())
-    if any(path.is_file() and path.stat().st_mtime > began for path in vocabulary_files(recipe)):
-        warn(
-            "--vocab names a file that is newer than the run, which keeps the vocabulary that it "
-            f"began with. To add words, begin another with --from {folder.path}."
-        )
     return plan
 
 
@@ -125,13 +136,14 @@ def _fill(model: TokenModel, start: _Start, tokens: int) -> None:
 
 
 def _job(
-    run: Beginning, folder: RunFolder, data: Source, model: TokenModel, started: float
+    run: Beginning, folder: RunFolder, data: Source, model: TokenModel, started: float, stack: ExitStack
 ) -> Job[Any]:
     plan, recipe, ranks = run.plan, run.plan.recipe, run.backend.ranks
     objective, validation, history = objective_of(plan, model, run.store, ranks), None, History()
     if objective.held_batches:
         when = recipe.train.validations or 1, recipe.checkpoint.every_epoch
-        validation = Validation(objective.held_task, objective.held_batches, *when)
+        sampled = overview.samples_validation(run)
+        validation = Validation(objective.held_task, objective.held_batches, *when, sampled)
     if ranks.is_first:
         history.facts = overview.show_plan(run, model, data, objective)
     write = objective.write_sample
@@ -139,10 +151,20 @@ def _job(
     if recipe.model.adaptive_dropout and isinstance(model, T5 | CausalModel):
         callbacks.append(AdaptiveDropout(model.set_dropout, model.config.most_dropout))
 
-    def export(weights: Mapping[str, Tensor]) -> None:
-        save_model(folder.model, model, run.store.vocabulary, weights)
+    def describe() -> None:
         write_card(folder.model, model.config.model_type, history)
 
+    def describe_ending() -> None:
+        """The best weights may be from long before. A full disk has its own error."""
+        if ranks.is_first and history.status != "running" and folder.has_model:
+            with suppress(OSError):
+                describe()
+
+    def export(weights: Mapping[str, Tensor]) -> None:
+        save_model(folder.model, model, run.store.vocabulary, weights)
+        describe()
+
+    stack.callback(describe_ending)
     return Job(
         plan=plan,
         folder=folder,
@@ -156,4 +178,6 @@ def _job(
         started=started,
         flops_a_token=run.work.flops / sum(run.work.row),
         history=history,
+        validates_start=recipe.model.start is not None,
+        chance_loss=math.log(max(model.config.vocab_size, run.rows)),
     )

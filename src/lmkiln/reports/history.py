@@ -21,13 +21,14 @@ Point = dict[str, float]
 class History:
     facts: dict[str, str] = field(default_factory=dict)  # What was said before training.
     settings: str = ""  # TOML.
-    status: Literal["running", "stopped", "finished"] = "running"
+    status: Literal["running", "stopped", "finished", "diverged"] = "running"
     done: float = 0.0
     stride: int = 1  # Each of `points` holds the means of so many steps; the last, of up to that.
     points: list[Point] = field(default_factory=list)
     validations: list[Point] = field(default_factory=list)
     best: Point = field(default_factory=dict)
     samples: list[tuple[int, str]] = field(default_factory=list)
+    skipped_steps: int = 0
     format: int = FORMAT
 
     def add_step(self, values: Mapping[str, float]) -> None:

@@ -2,14 +2,15 @@
 
 rank-R.safetensors  The rows that rank R held, and its callbacks' tensors. What is not sharded
                         is in rank 0's.
-state.json          The format, why it was saved, and each rank's other state.
+state.json          The format, whose it is, why it was saved, and each rank's other state.
 checksums.json      The 64-bit XXH3 hash of each of the others.
 """
 
+import itertools
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from lmkiln.files import check_format, flush, read_json, remove, write_json
 from lmkiln.ops.tensor_files import StoredTensor, copy_rows, read_tensors
 from lmkiln.terminal import warn
 
-FORMAT = 1
+FORMAT = 2  # Version 1 does not say whose it is.
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return int(self.path.name.removeprefix("step-"))
+        return int(self.path.name.rpartition("-")[2])
 
     @property
     def draft(self) -> Path:
@@ -56,6 +57,10 @@ class Checkpoint:
         except UserError:
             return []
 
+    def owner(self) -> dict[str, Any]:
+        """What identifies its run, data and tokenizer. Empty in version 1."""
+        return dict(self.state().get("owner", {}))
+
     def damage(self) -> str | None:
         """What is wrong with the files, if anything is."""
         try:
@@ -65,17 +70,35 @@ class Checkpoint:
                     return f"{name} does not match its checksum"
         except (UserError, FileNotFoundError):
             return "a file is missing or cannot be read"
-        check_format(self.path, self.state()["format"], FORMAT)
+        if (found := self.state()["format"]) != 1:
+            check_format(self.path, found, FORMAT)
         return None
 
     def load_into(self, tensors: Mapping[str, Tensor], first_rows: Mapping[str, int]) -> None:
         """Fills each tensor with its rows, from however many ranks' files hold them."""
         shards = self._open()
+        self._check_holds(shards, tensors, first_rows)
         for name, tensor in tensors.items():
             start = first_rows.get(name, 0)  # From the start of the next file's rows.
             for stored in [shard[name] for shard in shards if name in shard]:
                 copy_rows(tensor, stored, start)
                 start -= stored.shape[0] if stored.shape else 0
+
+    def check_tensors(
+        self, tensors: Mapping[str, Tensor], first_rows: Mapping[str, int], others: str
+    ) -> None:
+        """Refuses unless it holds just these, apart from names that begin with `others`."""
+        shards = self._open()
+        self._check_holds(shards, tensors, first_rows)
+        stored = {name for shard in shards for name in shard if not name.startswith(others)}
+        if unused := stored - tensors.keys():
+            raise self.misfit(f"holds the tensor {min(unused)}, which this run has no use for")
+
+    def misfit(self, fault: str) -> UserError:
+        return UserError(
+            f"{self.path}: {fault}. Use the model and callbacks that it was saved with, restore "
+            "the checkpoint, or begin a new run in another folder."
+        )
 
     def whole_tensors(self, prefix: str) -> dict[str, Tensor]:
         """Those whose names begin with `prefix`, named without it."""
@@ -84,6 +107,21 @@ class Checkpoint:
             parts = [shard[name][:] for shard in shards if name in shard]
             found[name.removeprefix(prefix)] = torch.cat(parts) if parts[1:] else parts[0]
         return found
+
+    def _check_holds(
+        self,
+        shards: list[dict[str, StoredTensor]],
+        tensors: Mapping[str, Tensor],
+        first_rows: Mapping[str, int],
+    ) -> None:
+        shapes = {name: [x[name].shape for x in shards if name in x] for name in tensors}
+        filled = {(x.data_ptr(), x.shape) for name, x in tensors.items() if shapes[name]}
+        for name, tensor in tensors.items():
+            if not shapes[name]:  # A tied weight is stored under one of its names.
+                if (tensor.data_ptr(), tensor.shape) not in filled:
+                    raise self.misfit(f"lacks the tensor {name}")
+            elif not _fits(shapes[name], tensor, first_rows.get(name)):
+                raise self.misfit(f"its tensor {name} has another shape than the model's")
 
     def _shards(self) -> list[Path]:
         paths = self.path.glob("rank-*.safetensors")
@@ -106,6 +144,16 @@ class Checkpoints:
         """The oldest first."""
         paths = (path for path in self.folder.glob("*") if re.fullmatch(r"step-\d+", path.name))
         return sorted(map(Checkpoint, paths), key=lambda checkpoint: checkpoint.step)
+
+    def earlier(self) -> list[Checkpoint]:
+        """The best of shorter budgets, from past the step that the longer one went back to."""
+        return list(map(Checkpoint, sorted(self.folder.glob("earlier-*-step-*"))))
+
+    def set_aside(self, checkpoint: Checkpoint) -> None:
+        """Makes it one of `earlier`, which frees its step's name."""
+        paths = (self.folder / f"earlier-{n}-{checkpoint.path.name}" for n in itertools.count(1))
+        checkpoint.path.rename(next(path for path in paths if not path.exists()))
+        flush(self.folder)
 
     def newest_whole(self) -> Checkpoint | None:
         """Sets damaged ones aside, with a notice. If all are, changes nothing and raises."""
@@ -138,6 +186,16 @@ class Checkpoints:
                 or "epoch" in tags[checkpoint]
             ):
                 remove(checkpoint.path)
+
+
+def _fits(shapes: Collection[torch.Size], tensor: Tensor, first_row: int | None) -> bool:
+    """Whether parts of these shapes make up the tensor; with `first_row`, that it is a shard of."""
+    if any(len(shape) != tensor.ndim or shape[1:] != tensor.shape[1:] for shape in shapes):
+        return False
+    if not tensor.ndim:
+        return True
+    rows = sum(shape[0] for shape in shapes)
+    return rows == len(tensor) if first_row is None else rows >= first_row + len(tensor)
 
 
 def seal(path: Path) -> str:

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from lmkiln.train.progress import Progress, Timing
 from lmkiln.train.ranks import Ranks
 
+_MOST_VALIDATION = 1 / 6  # Of the run. No plan gives a validation more.
+
 
 class Span(NamedTuple):
     """A step's stretch of the run, which goes from 0 to 1; or of its steps, epochs or tokens."""
@@ -21,6 +23,9 @@ class Span(NamedTuple):
 class Clock(Protocol):
     def next_span(self, progress: Progress, timing: Timing) -> Span: ...
 
+    def scheduled(self, span: Span, step: int) -> Span:
+        """The part of a step's span that decides its learning rate."""
+
     def share_used(self, progress: Progress, timing: Timing) -> float:
         """Places a run that began under another budget in this one."""
 
@@ -31,6 +36,9 @@ class StepClock:
 
     def next_span(self, progress: Progress, timing: Timing) -> Span:
         return Span(progress.step / self.steps, (progress.step + 1) / self.steps)
+
+    def scheduled(self, span: Span, step: int) -> Span:
+        return span
 
     def share_used(self, progress: Progress, timing: Timing) -> float:
         return progress.step / self.steps
@@ -51,11 +59,19 @@ class DeadlineClock:
     def next_span(self, progress: Progress, timing: Timing) -> Span:
         left, start = self.seconds - timing.elapsed, progress.done
         if pace := timing.pace:
-            steps = (left - (timing.last_validation or self.validation_steps * pace)) / pace
+            # Steps that are slower than planned need not mean that a validation is.
+            expected = min(self.validation_steps * pace, _MOST_VALIDATION * self.seconds)
+            steps = (left - (timing.last_validation or expected) - timing.save) / pace
         else:
             steps = max((1 - start) * self.expected_steps, 3) if left > 0 else 1
         (end,) = self.ranks.max(1.0 if steps < 1.5 else start + (1 - start) / steps)
         return Span(start, end)
+
+    def scheduled(self, span: Span, step: int) -> Span:
+        """No wider than the mean step. One that makes up for lost time would otherwise have the
+        learning rate of where the run was, and the run could end at its peak.
+        """
+        return Span(max(span.start, span.end * step / (step + 1)), span.end)
 
     def share_used(self, progress: Progress, timing: Timing) -> float:
         return min(0.99, timing.elapsed / self.seconds)

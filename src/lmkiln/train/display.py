@@ -36,6 +36,8 @@ class ProgressDisplay(Callback):
         self._places: deque[tuple[int, float]] = deque(maxlen=16)  # Tokens and share done.
 
     def start(self, progress: Progress) -> None:
+        if progress.validation and not progress.step:
+            _show_validation(progress)
         if self._live:
             self._bar.start()
 
@@ -53,10 +55,7 @@ class ProgressDisplay(Callback):
             else:
                 say(status)
         if progress.validation:
-            scores = (
-                f"{name.replace('_', ' ')} {x:.4f}" for name, x in progress.validation.items()
-            )
-            say(f"step {progress.step:,}  validation {', '.join(scores)}", style="cyan")
+            _show_validation(progress)
 
     def close(self) -> None:
         if self._live:
@@ -78,6 +77,11 @@ class ProgressDisplay(Callback):
         return status
 
 
+def _show_validation(progress: Progress) -> None:
+    scores = (f"{name.replace('_', ' ')} {x:.4f}" for name, x in progress.validation.items())
+    say(f"step {progress.step:,}  validation {', '.join(scores)}", style="cyan")
+
+
 class OverfitWarning(Callback):
     """Warns once, when validation loss stays above its lowest while training loss has fallen."""
 
@@ -95,6 +99,8 @@ class OverfitWarning(Callback):
     def after_step(self, progress: Progress) -> None:
         if math.isfinite(loss := progress.metrics["loss"]):
             self._losses.append(loss)
+            if progress.step == 1:  # It is that of the starting weights, which may be the best.
+                self._loss_at_best = loss
         if not progress.validation or not progress.best or self._warned:
             return
         loss = statistics.fmean(self._losses or [math.nan])

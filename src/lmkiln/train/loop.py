@@ -1,5 +1,6 @@
 """The training loop."""
 
+import errno
 import functools
 import math
 import time
@@ -13,11 +14,12 @@ import torch
 from lmkiln import signals
 from lmkiln.errors import SmallerPassesError, UserError
 from lmkiln.ops import cores
-from lmkiln.terminal import warn
+from lmkiln.terminal import mute_lost_streams, warn
 from lmkiln.train import schedules
 from lmkiln.train.batches import Batch, Batches
 from lmkiln.train.clock import Clock, Span
 from lmkiln.train.config import ScheduleSettings
+from lmkiln.train.divergence import DivergedError, DivergenceCheck
 from lmkiln.train.progress import Callback, Progress, Timing
 from lmkiln.train.replica import Replica, Sums
 from lmkiln.train.saving import Saver
@@ -34,6 +36,7 @@ class Validation(Generic[Batch]):
     batches: Batches[Batch]
     passes: float  # Spread evenly over the run. There is always one at its end.
     every_epoch: bool = False  # Besides.
+    sampled: bool = False  # Whether `batches` are a part of the validation data.
 
     def is_due(self, spans: Mapping[str, Span]) -> bool:
         ends_epoch = self.every_epoch and spans["epochs"].crosses_whole()
@@ -52,29 +55,83 @@ class Loop(Generic[Batch]):
     schedule: ScheduleSettings
     clock: Clock
     seed: int
+    divergence: DivergenceCheck
+    validates_start: bool = False  # Whether the starting weights may be the best.
     saver: Saver | None = None
     callbacks: Sequence[Callback] = ()
     progress: Progress = field(default_factory=Progress)
     timing: Timing = field(default_factory=Timing)
 
     def fit(self) -> int:
-        """Returns the signal that stopped the run, or 0 if it finished."""
-        progress, request, stopped_by = self.progress, signals.StopRequest(), 0
+        """Returns the signal that stopped the run, or 0 if it finished. Raises if it diverged."""
+        progress, request = self.progress, signals.StopRequest()
         self.replica.model.train()
-        with signals.handling(request), self._started():
-            while not (self._finished or stopped_by):
-                with self.timing.step():
-                    spans = self._step(self.clock.next_span(progress, self.timing))
-                    if self.validation and self.validation.is_due(spans):
-                        self._validate(self.validation)
-                    for callback in self.callbacks:
-                        callback.after_step(progress)
-                    if self.replica.backend.device.type == "cpu":
-                        cores.watch.check()  # A user's module may call none of the kernels.
-                    stopped_by, save = self._vote(request.signal)
-                if self.saver:
-                    self.saver.after_step(spans, now=save, leaving=bool(stopped_by))
+        with signals.handling(request):
+            has_new_best = self._validate_start()
+            self.divergence.start()
+            with self._started():
+                if self.saver and has_new_best:
+                    self.saver.save_start()
+                try:
+                    stopped_by = self._train(request)
+                except DivergedError as error:
+                    progress.diverged = str(error)
+                    raise
+        if progress.diverged:
+            raise DivergedError(
+                f"The run diverged: {progress.diverged}. Check the data, or begin a run in another "
+                "folder with a lower learning rate."
+            )
         return 0 if self._finished else stopped_by
+
+    def score(self, validation: Validation[Batch]) -> dict[str, float]:
+        """The metrics of the weights as they are."""
+        began = time.perf_counter()
+        task, batches = validation.task, validation.batches
+        reseed(self.seed, "validation", device=self.replica.backend.device)
+        loss = self._within_memory(
+            lambda: task.evaluate(self.replica, batches.whole(self.micro_batch))
+        )
+        self.progress.val_tokens = int(loss.counts.get("tokens", 0))
+        self.timing.last_validation = time.perf_counter() - began
+        self.timing.validations += self.timing.last_validation
+        return task.metrics(loss)
+
+    def _validate_start(self) -> bool:
+        """Whether the starting weights have just become the best."""
+        progress = self.progress
+        if not (self.validates_start and self.validation) or progress.step or progress.best:
+            return False
+        self._validate(self.validation)
+        progress.val_loss_before = progress.best.get("loss")
+        return bool(progress.best)
+
+    def _train(self, request: signals.StopRequest) -> int:
+        progress, stopped_by = self.progress, 0
+        while not (self._finished or stopped_by):
+            with self.timing.step():
+                mute_lost_streams()  # A user's module or dataset may print.
+                spans = self._step(self.clock.next_span(progress, self.timing))
+                if self.validation and self.validation.is_due(spans):
+                    self._validate(self.validation)
+                self._call_back()
+                if self.replica.backend.device.type == "cpu":
+                    cores.watch.check()  # A user's module may call none of the kernels.
+                stopped_by, save = self._vote(request.signal)
+            if self._finished:
+                progress.diverged = self.divergence.verdict(progress, self.updater.failed_steps)
+            if self.saver:
+                self.saver.after_step(spans, now=save, leaving=bool(stopped_by))
+        return stopped_by
+
+    def _call_back(self) -> None:
+        mute_lost_streams()
+        for callback in self.callbacks:
+            try:
+                callback.after_step(self.progress)
+            except OSError as error:  # It may have printed just as the terminal went.
+                if not (error.errno in (errno.EPIPE, errno.EIO) and mute_lost_streams()):
+                    raise
 
     @property
     def _finished(self) -> bool:
@@ -110,30 +167,26 @@ class Loop(Generic[Batch]):
         }
         if self.saver:
             self.saver.release_weights()
-        norm = self.updater.update(multiplier := schedules.multiplier(self.schedule, spans))
+        scheduled = spans | {"run": self.clock.scheduled(span, step)}
+        norm = self.updater.update(multiplier := schedules.multiplier(self.schedule, scheduled))
         if self.replica.backend.device.type == "cuda":  # It is still at work on this step.
             self.batches.prefetch(step + 1, self.micro_batch)
         metrics = self.task.metrics(Loss(ranks.sum(add_up(sums)), counts))  # The first wait for it.
         metrics["gradient_norm"] = norm.item()
+        progress.skipped_steps += not math.isfinite(metrics["gradient_norm"])
         if not self.updater.review(step + 1, metrics["loss"], metrics["gradient_norm"]):
             undo()
+        self.divergence.add_step(metrics["loss"], self.lr * multiplier)
         progress.step, progress.done, progress.epoch = step + 1, span.end, spans["epochs"].end
         progress.tokens, progress.lr = int(spans["tokens"].end), self.lr * multiplier
         progress.metrics, progress.validation = metrics, {}
         return spans
 
     def _validate(self, validation: Validation[Batch]) -> None:
-        progress, began = self.progress, time.perf_counter()
-        task, batches = validation.task, validation.batches
-        reseed(self.seed, "validation", device=self.replica.backend.device)
-        loss = self._within_memory(
-            lambda: task.evaluate(self.replica, batches.whole(self.micro_batch))
-        )
-        progress.validation = task.metrics(loss)
+        progress = self.progress
+        progress.validation = self.score(validation)
         if progress.validation["loss"] < progress.best.get("loss", math.inf):
             progress.best, progress.best_step = progress.validation, progress.step
-        self.timing.last_validation = time.perf_counter() - began
-        self.timing.validations += self.timing.last_validation
 
     def _within_memory(self, passes: Callable[[], T]) -> T:
         """Repeats `passes` with half the micro-batch until the device has room for them."""

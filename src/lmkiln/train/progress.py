@@ -1,5 +1,6 @@
 """Where a run stands, and the callbacks that are told of it."""
 
+import math
 import statistics
 import time
 from array import array
@@ -21,9 +22,34 @@ class Progress:
     metrics: dict[str, float] = field(default_factory=dict)  # Of the last step.
     validation: dict[str, float] = field(default_factory=dict)  # Of the last step, if it had one.
     best: dict[str, float] = field(default_factory=dict)  # The validation with the lowest loss.
-    best_step: int | None = None
+    best_step: int | None = None  # 0 is the starting weights.
     stop: bool = False  # True on any rank finishes the run after this step.
     rank: int = 0
+    skipped_steps: int = 0  # Their gradients were not finite, so they changed no weight.
+    val_loss_before: float | None = None  # Of the starting weights, if they were validated.
+    val_tokens: int = 0  # In a validation.
+    diverged: str = ""  # How, once the run has ended so.
+
+
+@dataclass
+class EarlierBest:
+    """The best validation under a shorter budget, from past the step that the run went back to.
+
+    `model/` keeps its weights until they are beaten. It is apart from `Progress.best`, since a
+    run should not lose patience over a score that it can only reach once its rate has decayed.
+    """
+
+    scores: dict[str, float] = field(default_factory=dict)
+    step: int | None = None
+
+    def beats(self, progress: Progress) -> bool:
+        return bool(self.scores) and self.scores["loss"] <= progress.best.get("loss", math.inf)
+
+    def or_better(self, progress: Progress) -> tuple[dict[str, float], int | None]:
+        """The scores and the step of `model/`."""
+        if self.beats(progress):
+            return self.scores, self.step
+        return progress.best, progress.best_step
 
 
 @dataclass
@@ -35,6 +61,7 @@ class Timing:
     data: float = 0.0  # The part of the steps that went to waiting for it.
     validations: float = 0.0
     last_validation: float = 0.0
+    save: float = 0.0  # Of the starting weights, if they were saved.
     recent: MutableSequence[float] = field(default_factory=lambda: array("f"))  # Of this launch.
 
     @contextmanager
@@ -93,15 +120,15 @@ class EarlyStopping(Callback):
     """Finishes the run after `patience` validations in a row without a new lowest loss."""
 
     def __init__(self, patience: int) -> None:
-        self._patience, self._waited = patience, 0
+        self._patience, self.waited = patience, 0
 
     def after_step(self, progress: Progress) -> None:
         if progress.validation:
-            self._waited = 0 if progress.best_step == progress.step else self._waited + 1
-            progress.stop |= self._waited >= self._patience
+            self.waited = 0 if progress.best_step == progress.step else self.waited + 1
+            progress.stop |= self.waited >= self._patience
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waited": self._waited}
+        return {"waited": self.waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._waited = state["waited"]
+        self.waited = state["waited"]

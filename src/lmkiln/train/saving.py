@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,7 @@ from lmkiln.train import schedules
 from lmkiln.train.checkpoints import Checkpoint, Checkpoints, seal
 from lmkiln.train.clock import Span
 from lmkiln.train.config import CheckpointSettings, ScheduleSettings
+from lmkiln.train.progress import EarlierBest
 from lmkiln.train.state import MODEL, TrainingState
 
 Export = Callable[[Mapping[str, Tensor]], None]  # Writes the model for use, from its weights.
@@ -46,6 +47,8 @@ class Saver:
     schedule: ScheduleSettings
     export: Export
     budget: str
+    owner: Mapping[str, Any]  # What identifies the run, its data and its tokenizer.
+    earlier_best: EarlierBest = field(default_factory=EarlierBest)
 
     def __post_init__(self) -> None:
         self._ranks = self.state.replica.ranks
@@ -68,6 +71,14 @@ class Saver:
 
         self._ranks.gather(check)
 
+    def save_start(self) -> None:
+        """Saves the starting weights as the best. It is timed, to foresee the save at the end."""
+        began, timing = time.perf_counter(), self.state.timing
+        self._save([], export=not self.earlier_best.beats(self.state.progress))
+        self.wait()
+        timing.save = time.perf_counter() - began
+        timing.startup += timing.save
+
     def wants_turn(self) -> bool:
         """Whether the clock calls for a save, or the last one failed and must be heard of."""
         if self._saving and not self._saving.done():
@@ -85,12 +96,13 @@ class Saver:
             "epoch": self.settings.every_epoch and spans["epochs"].crosses_whole(),
         }
         last = leaving or progress.stop or progress.done == 1
-        is_best = progress.best_step == progress.step
+        is_best = progress.best_step == progress.step and not self.earlier_best.beats(progress)
         decay_is_next = tags["stable"] and stable is not None and stable.crosses_whole()
         by_interval = now or (every and progress.step % every == 0)
         if by_interval or last or is_best or decay_is_next or tags["epoch"]:
             began = time.perf_counter()
-            export = is_best or ((last or self.settings.with_model) and not progress.best)
+            goes_by_last = not (progress.best or self.earlier_best.scores or progress.diverged)
+            export = is_best or ((last or self.settings.with_model) and goes_by_last)
             self._save([tag for tag in tags if tags[tag]], export)
             self.state.timing.steps += time.perf_counter() - began
 
@@ -106,7 +118,8 @@ class Saver:
             name: x.to("cpu", copy=changes and name.startswith(MODEL)) for name, x in live.items()
         }
         own, others = state.values()
-        values = {"tags": tags, "budget": self.budget, "ranks": self._ranks.gather(lambda: own)}
+        values: dict[str, Any] = {"owner": self.owner, "tags": tags, "budget": self.budget}
+        values["ranks"] = self._ranks.gather(lambda: own)
         if replica.backend.device.type == "cpu":  # From a GPU, all are copies.
             self._weights_free.clear()
         checkpoint = self.checkpoints.at(state.progress.step)

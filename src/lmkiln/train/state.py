@@ -2,7 +2,7 @@
 
 import base64
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError
+from lmkiln.train.checkpoints import Checkpoint
 from lmkiln.train.optimizers import Optimizer
 from lmkiln.train.progress import Progress, Stateful, Timing
 from lmkiln.train.replica import Replica, is_sharded, local
@@ -25,11 +26,16 @@ class TrainingState:
     parts: Mapping[str, Stateful]
     progress: Progress
     timing: Timing
+    optional: Collection[str] = ()  # The parts that may join a run between its launches.
     step_seconds: float | None = None  # The median of the launch before.
+
+    def weights(self) -> dict[str, Tensor]:
+        """The model's part of `tensors`."""
+        return {MODEL + name: local(tensor) for name, tensor in self._model().items()}
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors: this rank's rows of sharded ones, and the others whole."""
-        model = {MODEL + name: local(tensor) for name, tensor in self._model().items()}
+        model = self.weights()
         for optimizer in self.optimizers:
             model |= {f"optimizer.{name}": tensor for name, tensor in optimizer.state().items()}
         return model
@@ -64,15 +70,34 @@ class TrainingState:
             "extra": packer.pack(self._extra(), "the model"),
         }, packer.tensors
 
-    def load_values(self, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    def load_values(self, checkpoint: Checkpoint, goes_on: bool) -> None:
+        """Loads all but `tensors`, and checks that those are there. A run that `goes_on` needs the
+        state of each part that has any. A further rank takes that of the first.
+        """
+        checkpoint.check_tensors(self.tensors(), self.first_rows(), others=OTHER)
+        saved, rank = checkpoint.state()["ranks"], self.replica.ranks.rank
+        rank = rank if rank < len(saved) else 0
+        values, prefix = saved[rank], f"{OTHER}{rank}."
+        tensors = checkpoint.whole_tensors(prefix)
+        packed = {name: values["parts"][name] for name in self.parts if name in values["parts"]}
+        try:
+            states = {name: _unpack(state, tensors) for name, state in packed.items()}
+            extra = _unpack(values["extra"], tensors)
+        except KeyError as error:
+            raise checkpoint.misfit(f"lacks the tensor {prefix}{error.args[0]}") from error
+        needed = {name for name, part in self.parts.items() if _has_state(part)}
+        missing = (needed - {*states, *self.optional}) | (self._extra().keys() - extra.keys())
+        if missing and goes_on:
+            raise checkpoint.misfit(f"lacks the state of {min(missing)}")
+        if tensors and goes_on:
+            raise checkpoint.misfit("holds the tensors of a callback that this run does not have")
         vars(self.progress).update(values["progress"], rank=self.progress.rank)
         timing = dict(values["timing"])
         self.step_seconds = timing.pop("median")
         vars(self.timing).update(timing)
-        for name, part in self.parts.items():
-            if name in values["parts"]:
-                part.load_state_dict(_unpack(values["parts"][name], tensors))
-        if extra := _unpack(values["extra"], tensors):
+        for name, state in states.items():
+            self.parts[name].load_state_dict(state)
+        if extra:
             self.replica.model.load_state_dict(extra, strict=False)
 
     def _model(self) -> dict[str, Tensor]:
@@ -120,7 +145,12 @@ class _Packer:
         )
 
 
-def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _has_state(part: Stateful) -> bool:
+    return type(part).state_dict is not Stateful.state_dict
+
+
+def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Takes the tensors that it uses out of `tensors`."""
     if isinstance(value, list):
         return [_unpack(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -131,7 +161,7 @@ def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         "set": set,
         "dict": dict,
         "bytes": base64.b64decode,
-        "tensor": lambda number: tensors[number].clone(),  # Apart from the file, which may go.
+        "tensor": lambda number: tensors.pop(number).clone(),  # The file may go.
         "array": Tensor.numpy,
     }
     return builders[tag](_unpack(content, tensors))

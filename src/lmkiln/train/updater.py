@@ -9,6 +9,7 @@ from torch import Tensor
 from lmkiln.errors import UserError
 from lmkiln.ops.updates import gradient_norm
 from lmkiln.terminal import warn
+from lmkiln.train.divergence import DivergedError
 from lmkiln.train.optimizers import Optimizer
 from lmkiln.train.progress import Stateful
 from lmkiln.train.replica import Replica
@@ -27,6 +28,7 @@ class Updater(Stateful):
         self._scales = replica.backend.precision == "fp16"
         self.loss_scale = _FIRST_LOSS_SCALE if self._scales else 1.0
         self._good_steps = self._bad_steps = 0  # In a row.
+        self.failed_steps = 0  # Those skipped for any other reason than the loss scale.
 
     def update(self, multiplier: float) -> Tensor:
         """Returns the gradient's norm. The device itself clips by it, or skips the step, so the
@@ -63,8 +65,9 @@ class Updater(Stateful):
             self.loss_scale /= 2
             return
         self._bad_steps += 1
+        self.failed_steps += 1
         if self._bad_steps >= _MOST_BAD_STEPS:
-            raise UserError(
+            raise DivergedError(
                 f"Step {step:,}: {self._bad_steps} steps in a row were NaN or infinite, so "
                 "training stopped. None of them changed a weight. Check the data, or start a new "
                 "run with a lower learning rate or in fp32."
@@ -73,8 +76,10 @@ class Updater(Stateful):
             warn(f"Step {step:,}: the loss or gradient is NaN or infinite, so it was skipped.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"loss_scale": self.loss_scale, "good": self._good_steps, "bad": self._bad_steps}
+        steps = {"good": self._good_steps, "bad": self._bad_steps, "failed": self.failed_steps}
+        return {"loss_scale": self.loss_scale, **steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loss_scale = state["loss_scale"] if self._scales else 1.0
         self._good_steps, self._bad_steps = state["good"], state["bad"]
+        self.failed_steps = state.get("failed", 0)  # Version 1 did not count them.
