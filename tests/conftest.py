@@ -175,13 +175,15 @@ def past():
 def clock(monkeypatch):
     """The time that a run sees, on a machine where a step takes 80 ms and a validation 40 ms.
 
-    Nothing else takes any. A run gets Ctrl-C in the step `interrupt_at`.
+    Nothing else takes any. `step_seconds` may be changed.
+    A run gets Ctrl-C in the step `interrupt_at`.
     """
     clock, step, evaluate = SimpleNamespace(now=0.0, interrupt_at=None), Loop._step, Task.evaluate
+    clock.step_seconds = 0.08
     clock.monotonic = clock.perf_counter = lambda: clock.now
 
     def timed_step(loop, span):
-        clock.now += 0.08
+        clock.now += clock.step_seconds
         if loop.progress.step + 1 == clock.interrupt_at:
             clock.interrupt_at = None
             signal.raise_signal(signal.SIGINT)

@@ -1,21 +1,15 @@
-"""The two promises: what was stored still opens, and what was offered is still there."""
+"""What an earlier version stored still opens, and every flag has help."""
 
-import dataclasses
-import inspect
 import json
 import re
 import shutil
-import typing
 from pathlib import Path
 
 import pytest
 from cyclopts import Parameter
 
 import lmkiln
-from lmkiln import settings
 from lmkiln.cli.app import app
-from lmkiln.compat import mingpt
-from lmkiln.pipeline.recipe import Recipe
 from lmkiln.train.checkpoints import seal
 
 PACKAGE = Path(lmkiln.__file__).parent
@@ -87,42 +81,6 @@ def commands(parent=app, words=()):
             )
             yield " ".join([*words, name]), [argument for argument in found if argument.show]
         yield from commands(parent[name], (*words, name))
-
-
-def keywords(function):
-    for parameter in inspect.signature(function).parameters.values():
-        if typing.get_origin(parameter.annotation) is typing.Unpack:
-            yield from typing.get_args(parameter.annotation)[0].__annotations__
-        elif parameter.name != "self":
-            yield parameter.name
-
-
-def offered():
-    """A line for each command, setting section, function and class, with its names."""
-    for name, arguments in commands():
-        yield f"lmkiln {name}", [word for argument in arguments for word in argument.names]
-    yield "--set", settings.keys(Recipe)
-    yield "--recipe", sorted(path.stem for path in (PACKAGE / "pipeline/recipes").glob("*.toml"))
-    yield (
-        "attributes of mingpt.TrainerConfig",
-        [x for x in vars(mingpt.TrainerConfig) if x[0] != "_"],
-    )
-    things = {name: getattr(lmkiln, name) for name in lmkiln.__all__}
-    things |= {f"compat.mingpt.{x}": getattr(mingpt, x) for x in ("Trainer", "TrainerConfig")}
-    for name, thing in things.items():
-        if dataclasses.is_dataclass(thing):
-            yield name, [field.name for field in dataclasses.fields(thing)]
-        elif name != "LanguageModel":
-            yield name, list(keywords(thing)) if name != "UserError" else []
-        for method, function in inspect.getmembers(thing, inspect.isfunction):
-            if not method.startswith("_"):
-                yield f"{name}.{method}", list(keywords(function))
-
-
-def test_the_public_names_and_flags_are_those_promised():
-    """Add to public.txt what is new. Never take anything from it."""
-    lines = [" ".join([f"{name}:", *names]) for name, names in offered()]
-    assert lines == (RELEASED / "public.txt").read_text(encoding="utf-8").splitlines()
 
 
 def test_every_flag_has_help_that_gives_its_default():

@@ -1,10 +1,13 @@
 """Real processes, killed and stopped, against a run that was left alone."""
 
 import json
+import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -80,7 +83,8 @@ def test_each_signal_saves_and_stops_and_a_second_writer_is_refused(
     start, past, arguments, train, whole, outcome, column, tmp_path, monkeypatch
 ):
     run = tmp_path / "run"
-    for number, step in [(signal.SIGINT, 5), (signal.SIGTERM, 30), (signal.SIGUSR1, 60)]:
+    stops = {signal.SIGINT: 5, signal.SIGTERM: 30, signal.SIGUSR1: 55, signal.SIGHUP: 80}
+    for number, step in stops.items():
         process = start(*arguments, ready=past(run, step))
         process.send_signal(signal.SIGSTOP)
         with pytest.raises(lmkiln.UserError, match="another process is training this run"):
@@ -95,6 +99,25 @@ def test_each_signal_saves_and_stops_and_a_second_writer_is_refused(
     stopped_at = len(column(run))
     assert train(run).summary["resumed_from"] == stopped_at
     assert outcome(run) == outcome(whole)
+
+
+def test_a_run_whose_reader_has_gone_finishes(start, past, arguments, whole, outcome, tmp_path):
+    process = start(*arguments, ready=past(tmp_path / "run", 1))
+    process.stderr.close()
+    assert process.wait() == 0
+    assert outcome(tmp_path / "run") == outcome(whole)
+
+
+def test_a_run_whose_terminal_closes_is_saved(past, arguments, column, tmp_path):
+    run, (screen, terminal) = tmp_path / "run", os.openpty()
+    words = [sys.executable, "-m", "lmkiln", "train", *map(str, arguments)]
+    with subprocess.Popen(words, preexec_fn=lambda: os.login_tty(terminal)) as process:
+        os.close(terminal)
+        while process.poll() is None and not past(run, 2)():
+            time.sleep(0.001)
+        os.close(screen)
+    assert process.returncode == 128 + signal.SIGHUP
+    assert (run / f"checkpoints/step-{len(column(run))}").is_dir()
 
 
 def test_a_finished_run_says_so_and_is_left_alone(command, arguments, copied):

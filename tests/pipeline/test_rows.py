@@ -236,9 +236,7 @@ def test_a_model_of_the_wrong_kind_is_told_what_to_do(run, trained, data, corpus
         lmkiln.load(trained).predict(data)
 
 
-def test_a_list_that_does_not_suit_the_rows_is_refused_and_a_changed_one_is_told(
-    data, tmp_path, capsys
-):
+def test_a_list_that_does_not_suit_the_rows_or_has_changed_is_refused(data, tmp_path):
     words, options = (
         tmp_path / "words.txt",
         {"recipe": "seq2seq", "out": tmp_path / "run", "set": SMALL},
@@ -246,10 +244,13 @@ def test_a_list_that_does_not_suit_the_rows_is_refused_and_a_changed_one_is_told
     words.write_text("".join(f"{n:03}\t5\n" for n in range(12)))
     with pytest.raises(lmkiln.UserError, match=r"unknown to the vocabulary.*'007\\t5'"):
         lmkiln.pretrain(data, vocab=words, steps=1, **options)
-    for steps, count in ((1, 6), (2, 12)):
-        words.write_text("".join(f"{n:03}\n" for n in range(count)))
-        lmkiln.pretrain(data, vocab=words, steps=steps, **options)
-        assert ("is newer than the run" in capsys.readouterr().err) == (steps == 2)
+    words.write_text("".join(f"{n:03}\n" for n in range(6)))
+    lmkiln.pretrain(data, vocab=words, steps=1, **options)
+    words.write_text("".join(f"{n:03}\n" for n in range(12)))
+    with pytest.raises(lmkiln.UserError, match=r"--vocab .*words\.txt holds other tokens"):
+        lmkiln.pretrain(data, vocab=words, steps=2, **options)
+    words.unlink()
+    assert lmkiln.pretrain(data, vocab=words, steps=2, **options).summary["steps"] == 2
 
 
 def test_inspect_shows_a_row_as_its_input_and_output(tmp_path, command):

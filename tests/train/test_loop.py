@@ -9,6 +9,7 @@ from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.clock import StepClock
 from lmkiln.train.config import ScheduleSettings
+from lmkiln.train.divergence import DivergenceCheck
 from lmkiln.train.loop import Loop, Validation
 from lmkiln.train.optimizers import AdamW
 from lmkiln.train.progress import Callback
@@ -64,6 +65,7 @@ def make_loop(model, rows, record):
         schedule=ScheduleSettings(decay=1),
         clock=StepClock(8),
         seed=0,
+        divergence=DivergenceCheck(replica),
         callbacks=[record],
     )
 

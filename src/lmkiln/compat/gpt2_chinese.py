@@ -199,9 +199,9 @@ def train(
     """
     import torch
 
+    from lmkiln.compat.gpt2_folder import ScriptFolder
     from lmkiln.pipeline.layers import read_recipe
     from lmkiln.pipeline.pretrain import run_recipe
-    from lmkiln.pipeline.run_folder import RunFolder
 
     _check(n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size)
     if pretrained_model and Path(pretrained_model).resolve() == output_dir.resolve():
@@ -223,7 +223,7 @@ def train(
         "devices": gpus or None,
     }
     recipe = read_recipe("gpt2-chinese", flags, {"data.padding": pad})
-    run_recipe(recipe, tfrecord_path, None, RunFolder(output_dir, output_dir, writer_dir))
+    run_recipe(recipe, tfrecord_path, None, ScriptFolder(output_dir, writer_dir=writer_dir))
 
 
 @_in_own_flags(

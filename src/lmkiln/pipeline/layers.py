@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from lmkiln import settings
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
-from lmkiln.pipeline.recipe import Recipe, TaskSettings
+from lmkiln.pipeline.recipe import Recipe, TaskSettings, dotted
 from lmkiln.readers.paths import Data
 
 DEFAULT = "causal"
@@ -106,6 +106,12 @@ def read_recipe(
     task, where = (named | given).get("task.name", (DEFAULT, ""))
     task = settings.decode(TaskSettings, {"name": task}, lambda _: where).name
     return merge([_read_file(DEFAULT), _read_file(task), named, given])
+
+
+def given_keys(recipe: Recipe) -> list[str]:
+    """The settings that differ from the defaults of the recipe's task."""
+    defaults = dotted(read_recipe(DEFAULT, {}, {"task.name": recipe.task.name}))
+    return [key for key, value in dotted(recipe).items() if value != defaults[key]]
 
 
 def check_overrides(overrides: Mapping[str, Any], prefixes: tuple[str, ...], command: str) -> None:

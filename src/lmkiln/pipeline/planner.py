@@ -118,6 +118,16 @@ class Planner:
         """The same plan under this planner's budget."""
         return replace(plan, steps=self._size_on(store)[1].steps, seconds=self.seconds)
 
+    def with_new_split(self, plan: Plan, store: TokenStore) -> Plan:
+        """The same plan, with validations of a size that suits the data's present split."""
+        train, size = self._size_on(store)
+        size = replace(size, steps=plan.steps)
+        epochs = size.steps / epoch_steps(train, size.config.context, size.rows)
+        held = extent_of(store, "validation", self.recipe.task)
+        validations, rows, steps = self._validation(size, held, epochs)
+        recipe = with_settings(plan.recipe, {"train.validations": validations or None})
+        return replace(plan, recipe=recipe, validation_rows=rows, validation_steps=steps)
+
     def _spend(self, seconds: float) -> float:
         """Takes start-up off the time for training, and returns the time for the whole run."""
         if not self.seconds:

@@ -42,18 +42,18 @@ class Restorer:
         if newest.state()["budget"] != self.saver.budget:
             progress.done = self.loop.clock.share_used(progress, self.loop.timing)
             progress.stop, progress.diverged = False, ""
-        if source := self._choose_best(newest):
+        if source := self._choose_best(newest, is_finished):
             ranks.first(lambda: self._export(source))
         ranks.gather(lambda: newest.load_into(self._state.tensors(), self._state.first_rows()))
         return newest.step
 
-    def _choose_best(self, newest: Checkpoint) -> Checkpoint | None:
+    def _choose_best(self, newest: Checkpoint, is_finished: bool) -> Checkpoint | None:
         """The checkpoint that `model/` is written from: a killed launch may have put later weights
         there, or none. None leaves it as it is.
         """
         progress, earlier = self._progress, self.saver.earlier_best
         best = self._ranks.first(lambda: self._whole_best(newest))
-        if self._is_of_other_split(newest):
+        if self._has_old_scores(newest) and not is_finished:
             self._forget_scores()
             best = self._take_as_best(best or newest)
         set_aside = self._best_set_aside()
@@ -75,18 +75,19 @@ class Restorer:
     def _best_set_aside(self) -> Checkpoint | None:
         """Of those from shorter budgets. It is noted as the score to beat."""
         earlier, best = self.saver.earlier_best, None
-        whole = self._ranks.first(lambda: [x for x in self._checkpoints.earlier() if not x.damage()])
-        for checkpoint in whole:
+        for checkpoint in self._ranks.first(self._checkpoints.earlier):
+            if self._ranks.first(checkpoint.damage):
+                continue
             scores = checkpoint.state()["ranks"][0]["progress"]["best"]
-            if self._is_of_other_split(checkpoint):
+            if self._has_old_scores(checkpoint):
                 scores = self._score(checkpoint)
             if scores and (best is None or scores["loss"] < earlier.scores["loss"]):
                 earlier.scores, earlier.step, best = scores, checkpoint.step, checkpoint
         return best
 
-    def _is_of_other_split(self, checkpoint: Checkpoint) -> bool:
-        """Then it was scored on other text than the run now validates on."""
-        return checkpoint.owner().get("revision", 0) != self.saver.owner["revision"]
+    def _has_old_scores(self, checkpoint: Checkpoint) -> bool:
+        """Whether an earlier lmkiln scored it, on another split or in another way."""
+        return checkpoint.owner().get("revision") != self.saver.owner["revision"]
 
     def _forget_scores(self) -> None:
         self._progress.validation, self._progress.val_loss_before = {}, None

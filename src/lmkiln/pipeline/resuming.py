@@ -8,8 +8,10 @@ from typing import Any
 from lmkiln import cache
 from lmkiln.errors import UserError
 from lmkiln.files import check_format, remove, remove_drafts
+from lmkiln.pipeline.layers import given_keys
 from lmkiln.pipeline.recipe import Recipe, dotted, with_settings
 from lmkiln.pipeline.run_folder import FORMAT, Plan, Record, RunFolder
+from lmkiln.readers.paths import names_of
 from lmkiln.settings import encode
 from lmkiln.terminal import say
 from lmkiln.train.checkpoints import Checkpoint, Checkpoints
@@ -20,8 +22,9 @@ _FREE = (
     *("train.activation_checkpointing", "train.wandb", "train.patience", "checkpoint."),
 )
 _KEPT_UNLESS_GIVEN = "train.micro_batch", "train.compile"
-# A run records its settings with their defaults filled in. These were others in format 1.
+# Format 1 does not record which settings were given. These had other defaults then.
 _DEFAULTS_THEN_AND_NOW = {"vocab.kind": ("words", "auto"), "data.padding": ("auto", 0)}
+_STARTING_FILES = {"model.start": ("--from", "weights"), "vocab.kind": ("--vocab", "tokens")}
 
 Replan = Callable[[Plan], Plan]
 
@@ -47,9 +50,10 @@ class Claim:
     stack: ExitStack
     # Where lmkiln reads and splits the data: fits a plan to how it does so today.
     reread: Replan | None = field(default=None, kw_only=True)
-    # `Record.inputs`, for those that are still there.
-    inputs: Callable[[], Mapping[str, str]] = field(default=dict, kw_only=True)
-    earlier_data: Mapping[str, str] | None = None  # `data`, as format 1 would have recorded it.
+    # `Record.starting_files`, for those that are still there.
+    starting_files: Callable[[], Mapping[str, str]] = field(default=dict, kw_only=True)
+    # `data` as format 1 recorded it, where that was less. A run of that format is compared by it.
+    earlier_data: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         self._locked = False
@@ -62,9 +66,10 @@ class Claim:
         if not (self._locked and self.folder.config.exists()):
             return None
         record = self.folder.read()
-        self._refuse_other_settings(record)
+        starting_files = self.starting_files()
+        self._refuse_other_settings(record, starting_files)
         self._refuse_other_data(record)
-        self._refuse_other_inputs(record)
+        self._refuse_other_starting_files(record, starting_files)
         checkpoints = Checkpoints(self.folder.checkpoints)
         check_belonging(self.folder, record, [*checkpoints.all(), *checkpoints.earlier()])
         free = {
@@ -92,7 +97,7 @@ class Claim:
         if self.folder.config.exists():
             raise UserError(f"{self.folder.path}: another process has just begun a run there.")
         write_more()
-        record = Record(plan, self.given, self.data, inputs=self.inputs())
+        record = Record(plan, self.given, self.data, starting_files=self.starting_files())
         self.folder.write(self._identified(record))
 
     def _lock(self) -> None:
@@ -107,11 +112,13 @@ class Claim:
     def _identified(self, record: Record) -> Record:
         """With today's revision, and with the fingerprints that it lacks."""
         tokenizer = record.tokenizer or self.folder.tokenizer_fingerprint()
-        parts = [*record.data.values(), *record.inputs.values(), encode(record.plan.recipe)]
+        parts = [*record.data.values(), *record.starting_files.values()]
+        run_id = cache.fingerprint([tokenizer, *parts, encode(record.plan.recipe)])
         return replace(
             record,
             revision=cache.REVISION if self.reread else 0,
-            run_id=record.run_id or cache.fingerprint([tokenizer, *parts]),
+            run_id=record.run_id or run_id,
+            given_keys=given_keys(record.given),
             tokenizer=tokenizer,
         )
 
@@ -121,19 +128,15 @@ class Claim:
 
     def _migrated(self, record: Record) -> Record:
         plan, changed = record.plan, self._changed_defaults(record)
+        notice = "An earlier lmkiln began this run. It goes on with its own tokenizer and settings"
         if self.reread and self._is_reread(record):
             reading = {key: value for key, value in changed.items() if key.startswith("data.")}
             plan = self.reread(replace(plan, recipe=with_settings(plan.recipe, reading)))
-            checkpoints = Checkpoints(self.folder.checkpoints).all()
-            is_kept = record.plan.horizon != self.folder.read().plan.horizon  # By the rewind.
-            if checkpoints and not is_kept:
-                self.folder.keep_previous(checkpoints[-1].path.name)
-            say(
-                "An earlier lmkiln began this run. It goes on with its own tokenizer and settings, "
-                "on the data as it is read and split today. Its best weights are scored anew, "
-                "perhaps on text that they were trained on, and old scores no longer count."
-                + f" The model so far is kept in {self.folder.previous}." * self.folder.has_model
-            )
+            notice += ", on the data as it is read and split today"
+            if unread := len(_hashes(record.data) - _hashes(self.data)):
+                notice += f", without {unread:,} of its files"
+            notice += ". Validation may now hold text that it has trained on"
+        say(f"{notice}. Its best weights are scored anew, and its old scores no longer count.")
         given = with_settings(record.given, changed)
         record = replace(record, plan=plan, given=given, data=self.data, format=FORMAT)
         return self._identified(record)
@@ -147,13 +150,18 @@ class Claim:
             if record.format == 1 and (then[key], now[key]) == defaults
         }
 
-    def _refuse_other_settings(self, record: Record) -> None:
+    def _refuse_other_settings(self, record: Record, starting_files: Mapping[str, str]) -> None:
+        """Only those that the user gave, then or now, are compared: a default may change."""
         now, given, resolved = map(dotted, (self.given, record.given, record.plan.recipe))
         given |= self._changed_defaults(record)
+        compared = set(now) if record.format == 1 else {*record.given_keys, *given_keys(self.given)}
+        moved = dict(starting_files.items() & record.starting_files.items())
         changes = [
             _describe(key, given[key] if given[key] is not None else resolved[key], value)
             for key, value in now.items()
-            if not key.startswith((*_FREE, "budget."))
+            if key in compared
+            and key not in moved
+            and not key.startswith((*_FREE, "budget."))
             and value != given[key]
             and (value is None or value != resolved[key])
         ]
@@ -165,22 +173,25 @@ class Claim:
         if record.format == 1 and self.earlier_data is not None:
             new = self.earlier_data
         elif self._is_reread(record):
-            check_format(self.folder.path, max(record.revision, cache.REVISION), cache.REVISION)
-            # A file may now have another part, or be passed over. Its hash comes first.
-            old, new = ({name: x.split()[0] for name, x in data.items()} for data in (old, new))
-            if set(new.values()) <= set(old.values()):
+            if record.revision > cache.REVISION:
+                check_format(self.folder.path, record.revision, cache.REVISION)
+            if _hashes(new) <= _hashes(old):  # A file may now have another part, or be passed over.
                 return
+            old, new = ({name: x.split()[0] for name, x in data.items()} for data in (old, new))
         if list(new.values()) != list(old.values()):
             change = _data_change(old, new)
             raise ChangedRunError(f"{self.folder.path} was begun on other data: {change}")
 
-    def _refuse_other_inputs(self, record: Record) -> None:
-        if record.first_format == 1:
+    def _refuse_other_starting_files(self, record: Record, found: Mapping[str, str]) -> None:
+        if record.first_format == 1:  # It did not record them.
             return
-        for name, found in self.inputs().items():
-            known = [record.inputs[name]] if name in record.inputs else record.inputs.values()
-            if found not in known:
-                raise ChangedRunError(f"{name} has changed since {self.folder.path} was begun")
+        for key in found:
+            if found[key] != record.starting_files.get(key):
+                flag, contents = _STARTING_FILES[key]
+                names = " ".join(names_of(dotted(self.given)[key]))
+                raise ChangedRunError(
+                    f"{flag} {names} holds other {contents} than when {self.folder.path} was begun"
+                )
 
     def _lengthen(self, old: Plan, new: Plan) -> Plan:
         if new.horizon == old.horizon:
@@ -262,6 +273,11 @@ def _describe(key: str, old: Any, new: Any) -> str:
         return _describe(f"{key}.{inner}", old.get(inner), new.get(inner))
     old, new = ("unset" if v is None else "given" if isinstance(v, dict) else v for v in (old, new))
     return f"{key} = {old}, and now it is {new}"
+
+
+def _hashes(data: Mapping[str, str]) -> set[str]:
+    """Of the files' contents. In a fingerprint, the part and the way of reading follow the hash."""
+    return {identity.split()[0] for identity in data.values()}
 
 
 def _data_change(old: Mapping[str, str], new: Mapping[str, str]) -> str:

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from importlib.metadata import version
@@ -50,8 +50,9 @@ class Record:
     revision: int = 0  # `cache.REVISION`, where the run reads and splits files itself.
     run_id: str = ""  # A fingerprint of all that the run began with.
     tokenizer: str = ""  # A fingerprint of vocabulary/.
-    # Fingerprints of files that only its beginning needs, such as the weights of --from.
-    inputs: Mapping[str, str] = field(default_factory=dict)
+    # Fingerprints of the files that only its beginning needs, by the setting that names them.
+    starting_files: Mapping[str, str] = field(default_factory=dict)
+    given_keys: Sequence[str] = ()  # The settings of `given` that were not at their defaults.
     first_format: int = FORMAT  # That in which it began.
 
     @property
@@ -65,7 +66,7 @@ class Record:
         }
 
 
-_SINCE_FORMAT_2 = "revision", "run_id", "tokenizer", "inputs", "first_format"
+_SINCE_FORMAT_2 = "revision", "run_id", "tokenizer", "starting_files", "given_keys", "first_format"
 
 
 @dataclass(frozen=True)

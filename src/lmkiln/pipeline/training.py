@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,6 @@ from lmkiln.pipeline.fitting import (
     in_planned_precision,
     training_memory,
 )
-from lmkiln.pipeline.inputs import input_fingerprints
 from lmkiln.pipeline.objectives import objective_of
 from lmkiln.pipeline.origin import Origin, find_model
 from lmkiln.pipeline.planner import Planner
@@ -33,6 +32,7 @@ from lmkiln.pipeline.recipe import Recipe
 from lmkiln.pipeline.resuming import Claim
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.samples import Samples
+from lmkiln.pipeline.starting_files import starting_fingerprints
 from lmkiln.reports.card import write_card
 from lmkiln.reports.history import History
 from lmkiln.store.tokens import TokenStore
@@ -74,7 +74,7 @@ def train(recipe: Recipe, data: Source, folder: RunFolder, started: float) -> di
         stack.enter_context(training_memory(recipe, backend, run.footprint.total))
         model = model_for(plan, store)
         ranks.first(lambda: _fill(model, start, len(vocabulary)))
-        summary = fit(_job(run, folder, data, model, started, stack))
+        summary = fit(_job(run, folder, data, model, started))
     if ranks.is_first:
         overview.show_summary(summary, folder, recipe.task.name)
     return summary
@@ -110,7 +110,7 @@ def _prepare(
         data.identity,
         stack,
         reread=None if isinstance(data, Store) else reread,
-        inputs=lambda: input_fingerprints(recipe, start.origin),
+        starting_files=lambda: starting_fingerprints(recipe, start.origin),
     )
     if not (plan := claim.recorded_plan(replan)):
         run = decide(recipe, data, backend, lambda: time.monotonic() - started)
@@ -136,7 +136,7 @@ def _fill(model: TokenModel, start: _Start, tokens: int) -> None:
 
 
 def _job(
-    run: Beginning, folder: RunFolder, data: Source, model: TokenModel, started: float, stack: ExitStack
+    run: Beginning, folder: RunFolder, data: Source, model: TokenModel, started: float
 ) -> Job[Any]:
     plan, recipe, ranks = run.plan, run.plan.recipe, run.backend.ranks
     objective, validation, history = objective_of(plan, model, run.store, ranks), None, History()
@@ -151,20 +151,10 @@ def _job(
     if recipe.model.adaptive_dropout and isinstance(model, T5 | CausalModel):
         callbacks.append(AdaptiveDropout(model.set_dropout, model.config.most_dropout))
 
-    def describe() -> None:
-        write_card(folder.model, model.config.model_type, history)
-
-    def describe_ending() -> None:
-        """The best weights may be from long before. A full disk has its own error."""
-        if ranks.is_first and history.status != "running" and folder.has_model:
-            with suppress(OSError):
-                describe()
-
     def export(weights: Mapping[str, Tensor]) -> None:
         save_model(folder.model, model, run.store.vocabulary, weights)
-        describe()
+        write_card(folder.model, model.config.model_type, history)
 
-    stack.callback(describe_ending)
     return Job(
         plan=plan,
         folder=folder,

@@ -53,6 +53,8 @@ def _headline(run: _Run, tag: str) -> str:
         tiles["Time"] = str(timedelta(seconds=round(seconds)))
     tiles.pop("Validation step", None)
     status = history.status + f" at {history.done:.0%}" * (history.done < 1)
+    if history.skipped_steps:
+        tiles["Skipped steps"] = f"{history.skipped_steps:,}"
     cells = (f"<div><dt>{_text(k)}</dt><dd>{_text(x)}</dd></div>" for k, x in tiles.items())
     return (
         f"<{tag}>{_name(run)} <small>{status}</small></{tag}>"

@@ -18,6 +18,19 @@ from lmkiln.errors import import_extra
 from lmkiln.terminal import warn
 from lmkiln.train.progress import Callback, Progress
 
+# Left to itself, wandb uploads what is printed, which has file names and samples of text, and the
+# command line, the paths of the program and its folder, the host's name and the git remote.
+_METRICS_ONLY = {
+    "console": "off",
+    "host": "",
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+}
+
 
 def _row(progress: Progress) -> dict[str, float]:
     validation = {f"val_{name}": value for name, value in progress.validation.items()}
@@ -123,7 +136,9 @@ class WandbLog(_Chart):
         self._id = uuid.uuid4().hex[:12]
 
     def start(self, progress: Progress) -> None:
-        self._run = import_wandb().init(id=self._id, allow_val_change=True, **self._options)
+        self._run = import_wandb().init(
+            id=self._id, allow_val_change=True, settings=_METRICS_ONLY, **self._options
+        )
         self._run.define_metric("*", step_metric="step")
 
     def _plot(self, step: int, values: Mapping[str, float]) -> None:

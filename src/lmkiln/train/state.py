@@ -17,6 +17,7 @@ from lmkiln.train.progress import Progress, Stateful, Timing
 from lmkiln.train.replica import Replica, is_sharded, local
 
 MODEL, OTHER = "model.", "other."  # Prefixes of tensors' names.
+_NO_STATE: dict[str, Any] = {"dict": []}  # An empty state, packed.
 
 
 @dataclass
@@ -26,7 +27,7 @@ class TrainingState:
     parts: Mapping[str, Stateful]
     progress: Progress
     timing: Timing
-    optional: Collection[str] = ()  # The parts that may join a run between its launches.
+    optional: Collection[str] = ()  # The parts that may join or leave a run between launches.
     step_seconds: float | None = None  # The median of the launch before.
 
     def weights(self) -> dict[str, Tensor]:
@@ -71,8 +72,8 @@ class TrainingState:
         }, packer.tensors
 
     def load_values(self, checkpoint: Checkpoint, goes_on: bool) -> None:
-        """Loads all but `tensors`, and checks that those are there. A run that `goes_on` needs the
-        state of each part that has any. A further rank takes that of the first.
+        """Loads all but `tensors`, and checks that those are there. A run that `goes_on` must have
+        the same parts with state as before. A further rank takes the state of the first.
         """
         checkpoint.check_tensors(self.tensors(), self.first_rows(), others=OTHER)
         saved, rank = checkpoint.state()["ranks"], self.replica.ranks.rank
@@ -89,8 +90,10 @@ class TrainingState:
         missing = (needed - {*states, *self.optional}) | (self._extra().keys() - extra.keys())
         if missing and goes_on:
             raise checkpoint.misfit(f"lacks the state of {min(missing)}")
-        if tensors and goes_on:
-            raise checkpoint.misfit("holds the tensors of a callback that this run does not have")
+        unused = {name for name, state in values["parts"].items() if state != _NO_STATE}
+        unused -= {*self.parts, *self.optional}
+        if unused and goes_on and rank == self.replica.ranks.rank:
+            raise checkpoint.misfit(f"holds the state of {min(unused)}, which this run lacks")
         vars(self.progress).update(values["progress"], rank=self.progress.rank)
         timing = dict(values["timing"])
         self.step_seconds = timing.pop("median")
@@ -149,8 +152,7 @@ def _has_state(part: Stateful) -> bool:
     return type(part).state_dict is not Stateful.state_dict
 
 
-def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """Takes the tensors that it uses out of `tensors`."""
+def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if isinstance(value, list):
         return [_unpack(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -161,7 +163,7 @@ def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
         "set": set,
         "dict": dict,
         "bytes": base64.b64decode,
-        "tensor": lambda number: tensors.pop(number).clone(),  # The file may go.
+        "tensor": lambda number: tensors[number].clone(),  # Apart from the file, which may go.
         "array": Tensor.numpy,
     }
     return builders[tag](_unpack(content, tensors))
