@@ -175,11 +175,11 @@ def past():
 def clock(monkeypatch):
     """The time that a run sees, on a machine where a step takes 80 ms and a validation 40 ms.
 
-    Nothing else takes any. `step_seconds` may be changed.
+    Nothing else takes any. A test may change `step_seconds` and `validation_seconds`.
     A run gets Ctrl-C in the step `interrupt_at`.
     """
     clock, step, evaluate = SimpleNamespace(now=0.0, interrupt_at=None), Loop._step, Task.evaluate
-    clock.step_seconds = 0.08
+    clock.step_seconds, clock.validation_seconds = 0.08, 0.04
     clock.monotonic = clock.perf_counter = lambda: clock.now
 
     def timed_step(loop, span):
@@ -190,7 +190,7 @@ def clock(monkeypatch):
         return step(loop, span)
 
     def timed_evaluation(*arguments):
-        clock.now += 0.04
+        clock.now += clock.validation_seconds
         return evaluate(*arguments)
 
     monkeypatch.setattr(Loop, "_step", timed_step)

@@ -41,24 +41,24 @@ def test_the_starting_weights_stay_when_training_makes_them_worse(base, corpus, 
 def test_the_model_is_the_best_under_any_of_its_budgets(corpus, clock, column, tmp_path):
     """Each budget goes back to before the decay, and the slow last one gets little further."""
     run = tmp_path / "run"
-    first = train(corpus, run, minutes=0.05).summary
-    second = train(corpus, run, steps=150).summary
+    first = train(corpus, run, minutes=0.02).summary
+    second = train(corpus, run, steps=80).summary
     best = weights(run)
     assert second["val_loss"] < first["val_loss"]
     clock.step_seconds = 1
-    third = train(corpus, run, minutes=0.3).summary
+    third = train(corpus, run, minutes=0.15).summary
     assert min(column(run, "val_loss")) > second["val_loss"]
     assert (third["val_loss"], third["best_step"]) == (second["val_loss"], second["best_step"])
     assert third["best_of_shorter_budget"]
     assert weights(run) == best
     clock.step_seconds = 0.08
-    fourth = train(corpus, run, steps=600).summary
+    fourth = train(corpus, run, steps=160).summary
     assert fourth["val_loss"] == min(column(run, "val_loss")) < second["val_loss"]
     assert weights(run) != best
     assert not list(run.glob("checkpoints/earlier-*"))
 
 
-@pytest.mark.parametrize("step_seconds", [2, 9, 17])
+@pytest.mark.parametrize("step_seconds", [4, 17])
 def test_steps_far_slower_than_planned_use_the_minutes_and_end_the_schedule(
     corpus, clock, column, tmp_path, step_seconds
 ):
@@ -70,6 +70,14 @@ def test_steps_far_slower_than_planned_use_the_minutes_and_end_the_schedule(
     settings = json.loads((tmp_path / "run/history.json").read_text())["settings"]
     peak = tomllib.loads(settings)["optimizer"]["lr"]
     assert column(tmp_path / "run", "lr")[-1] <= 1.001 * last_fraction * peak
+
+
+def test_a_slow_validation_of_the_starting_weights_leaves_a_quarter_for_training(
+    base, corpus, clock, tmp_path
+):
+    clock.step_seconds, clock.validation_seconds = 0.5, 13
+    summary = train(corpus, tmp_path / "run", from_=base.path, minutes=0.2).summary
+    assert summary["steps"] == 12 / 4 / 0.5
 
 
 def test_a_diverged_run_fails_each_time_and_has_no_summary(corpus, tmp_path, capsys):

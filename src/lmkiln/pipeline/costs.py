@@ -31,6 +31,12 @@ class Work:
         dispatch = 0.001 * (self.config.depth + 1)
         return dispatch + rows * self.flops / self._rate(matmul_flops)
 
+    def muon_seconds(self, matmul_flops: float) -> float:
+        """Of an update, whatever the batch. Each of five Newton-Schulz iterations has three
+        matmuls, which together take about 5 x width operations a weight.
+        """
+        return 25 * self.config.width * self.config.hidden_weights / self._rate(matmul_flops)
+
     def nominal_seconds(self, rows: int) -> float:
         """Of a step, without a timer."""
         flops = hardware.nominal_flops(self.backend.device, self.backend.precision)

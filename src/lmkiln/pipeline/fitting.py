@@ -28,7 +28,7 @@ from lmkiln.train import loggers
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import Batch, Batches
 from lmkiln.train.checkpoints import Checkpoints
-from lmkiln.train.clock import Clock, DeadlineClock, StepClock
+from lmkiln.train.clock import LEAST_TRAINING, Clock, DeadlineClock, StepClock
 from lmkiln.train.display import OverfitWarning, ProgressDisplay
 from lmkiln.train.divergence import DivergedError, DivergenceCheck
 from lmkiln.train.loop import Loop, Validation
@@ -206,7 +206,9 @@ def _clock(job: Job[Batch]) -> Clock:
     plan = job.plan
     if not plan.seconds:
         return StepClock(plan.steps)
-    return DeadlineClock(plan.seconds, plan.steps, plan.validation_steps, job.backend.ranks)
+    # Scoring and saving the starting weights come after the plan, and may take longer than it says.
+    least = LEAST_TRAINING * 60 * (plan.recipe.budget.minutes or 0) if job.validates_start else 0
+    return DeadlineClock(plan.seconds, plan.steps, plan.validation_steps, job.backend.ranks, least)
 
 
 def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> dict[str, Callback]:

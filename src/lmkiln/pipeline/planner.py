@@ -25,12 +25,12 @@ from lmkiln.pipeline.run_folder import Plan
 from lmkiln.store.tokens import TokenStore
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
+from lmkiln.train.clock import LEAST_TRAINING
 from lmkiln.vocab.vocabulary import Vocabulary
 
 _FEWEST_HELD_OUT = 16  # Tokens.
 _USUAL_VALIDATIONS = 20
 _MOST_VALIDATIONS = 200  # Up to these, one an epoch: a small corpus overfits early.
-_LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however slow the start was.
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Planner:
         """Takes start-up off the time for training, and returns the time for the whole run."""
         if not self.seconds:
             return 0.0
-        whole = max(self.seconds, seconds + _LEAST_TRAINING * self.seconds)
+        whole = max(self.seconds, seconds + LEAST_TRAINING * self.seconds)
         if whole > self.seconds:
             warn("Starting up took most of --minutes, so this run will be late.")
         self.seconds = whole - seconds
@@ -202,7 +202,7 @@ class Planner:
             steps = round(budget.epochs * epoch_steps(train, config.context, rows), 6)
         else:
             assert self.seconds
-            steps = self.seconds / work.step_seconds(rows, self.matmul_flops)
+            steps = self.seconds / self._step_seconds(work, rows)
         steps = max(1, math.ceil(min(steps, 2**53)))
         return _Size(work, rows, steps, steps * rows * row_tokens)
 
@@ -215,12 +215,14 @@ class Planner:
         take over a sixth of it (with sparse tables, a twentieth), and, where there is no deadline
         to keep, over ten seconds.
         """
-        work, step_seconds = size.work, self._step_seconds(size)
+        work, step_seconds = size.work, self._step_seconds(size.work, size.rows)
         if held is None:
             return 0, 0, work.saving_seconds / step_seconds
         run_seconds = size.steps * step_seconds
         row_seconds = work.scoring_seconds(size.rows, self.matmul_flops) / size.rows
         longest = max(run_seconds / (20 if work.samples else 6), 0 if self.seconds else 10)
+        if self.seconds and self.recipe.model.start:  # Its starting weights are scored too.
+            longest /= 2
         rows = min(held.rows(size.config.context), math.ceil(longest / row_seconds))
         seconds = rows * row_seconds + work.saving_seconds  # The best so far is saved.
         affordable = int(max(run_seconds / 10, 0 if self.seconds else 0.5) / seconds)
@@ -237,8 +239,14 @@ class Planner:
         is_t5, fixed = self.architecture.family is T5Config, self.architecture.fixed
         return (is_t5 and "dropout" not in fixed and validations >= 10) or None
 
-    def _step_seconds(self, size: _Size) -> float:
-        return size.work.step_seconds(size.rows, self.matmul_flops)
+    def _step_seconds(self, work: costs.Work, rows: int) -> float:
+        """A model that is continued may be far larger than its budget would choose. Its batch is
+        then so small that Muon's update takes most of the step.
+        """
+        seconds = work.step_seconds(rows, self.matmul_flops)
+        if self.seconds and self.recipe.model.start and self.recipe.optimizer.name == "muon":
+            seconds += work.muon_seconds(self.matmul_flops)
+        return seconds
 
     def _compiles(self, size: _Size) -> bool:
         wanted = self.recipe.train.compile

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from lmkiln.train.progress import Progress, Timing
 from lmkiln.train.ranks import Ranks
 
+LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however slow the start was.
 _MOST_VALIDATION = 1 / 6  # Of the run. No plan gives a validation more.
 
 
@@ -55,15 +56,18 @@ class DeadlineClock:
     expected_steps: int
     validation_steps: float  # What a validation should cost, in steps, until one has been timed.
     ranks: Ranks = field(default_factory=Ranks)
+    least_training: float = 0.0  # Seconds of steps that it has, even past the deadline.
 
     def next_span(self, progress: Progress, timing: Timing) -> Span:
         left, start = self.seconds - timing.elapsed, progress.done
+        owed = self.least_training - timing.steps
         if pace := timing.pace:
             # Steps that are slower than planned need not mean that a validation is.
             expected = min(self.validation_steps * pace, _MOST_VALIDATION * self.seconds)
-            steps = (left - (timing.last_validation or expected) - timing.save) / pace
+            ending = (timing.last_validation or expected) + timing.save
+            steps = max(left - ending, owed) / pace
         else:
-            steps = max((1 - start) * self.expected_steps, 3) if left > 0 else 1
+            steps = max((1 - start) * self.expected_steps, 3) if max(left, owed) > 0 else 1
         (end,) = self.ranks.max(1.0 if steps < 1.5 else start + (1 - start) / steps)
         return Span(start, end)
 
