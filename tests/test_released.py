@@ -24,15 +24,33 @@ def stored(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5", "bert"])
-def test_a_stored_run_loads_and_resumes(stored, column, family):
+def test_a_stored_run_loads_and_resumes(stored, column, family, capsys):
     expected = stored[family]
     for model in (family, f"{family}/checkpoints/step-4"):
         loss = lmkiln.load(model).evaluate(expected["scored"])["loss"]
         assert loss == pytest.approx(expected["loss"], abs=1e-4)
     assert "stopped at 50%" in lmkiln.report(family).read_text(encoding="utf-8")
+    tokenizer = {path: path.read_bytes() for path in Path(family, "vocabulary").iterdir()}
     run = lmkiln.pretrain(out=family, **expected["flags"])
     assert run.summary["resumed_from"] == 4
-    assert column(run.path) == pytest.approx(expected["losses"], abs=1e-3)
+    # A store is read as it was written. Files are split as they are today, which gives other rows.
+    same = 8 if expected["flags"]["data"] == "store" else 4
+    assert column(run.path)[:same] == pytest.approx(expected["losses"][:same], abs=1e-3)
+    assert column(run.path, "step") == list(range(1, 9))
+    assert tokenizer == {path: path.read_bytes() for path in Path(family, "vocabulary").iterdir()}
+    longer = lmkiln.pretrain(out=family, **expected["flags"] | {"steps": 10})
+    assert (longer.summary["resumed_from"], longer.summary["steps"]) == (8, 10)
+    assert capsys.readouterr().err.count("An earlier lmkiln began this run") == 1
+
+
+def test_a_run_of_format_1_resumes_without_a_file_that_is_now_passed_over(stored, capsys):
+    files, flags = Path("qwen3/data.json"), stored["qwen3"]["flags"]
+    key = {"deploy/id_ed25519": f"{'0' * 32} text utf-8 source 0"}
+    files.write_text(json.dumps(key | json.loads(files.read_bytes())), encoding="utf-8")
+    with pytest.raises(lmkiln.UserError, match=r"other data: rows\.txt is new"):
+        lmkiln.pretrain(out="qwen3", **flags | {"data": ["text.txt", "rows.txt"]})
+    assert lmkiln.pretrain(out="qwen3", **flags).summary["resumed_from"] == 4
+    assert "without 1 of its files" in capsys.readouterr().err
 
 
 def test_a_stored_index_is_searched_and_grows(stored):

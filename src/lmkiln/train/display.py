@@ -99,8 +99,8 @@ class OverfitWarning(Callback):
     def after_step(self, progress: Progress) -> None:
         if math.isfinite(loss := progress.metrics["loss"]):
             self._losses.append(loss)
-            if progress.step == 1:  # It is that of the starting weights, which may be the best.
-                self._loss_at_best = loss
+            # The first is that of the starting weights, which may be the best.
+            self._loss_at_best = self._loss_at_best or loss
         if not progress.validation or not progress.best or self._warned:
             return
         loss = statistics.fmean(self._losses or [math.nan])
