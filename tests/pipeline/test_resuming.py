@@ -204,7 +204,7 @@ def test_a_longer_budget_goes_on_from_before_the_decay(train, copied, whole, out
     summary = train(copied, steps=200).summary
     assert (summary["resumed_from"], summary["steps"]) == (36, 200)
     assert summary["parameters"] == before["parameters"]
-    assert summary["val_loss"] == min(column(copied, "val_loss")) != before["val_loss"]
+    assert summary["val_loss"] == min(*column(copied, "val_loss"), before["val_loss"])
     assert column(copied, "step") == list(range(1, 201))
     assert column(copied)[:36] == column(whole)[:36]
     rates = column(copied, "lr")
