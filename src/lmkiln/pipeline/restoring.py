@@ -87,7 +87,7 @@ class Restorer:
 
     def _has_old_scores(self, checkpoint: Checkpoint) -> bool:
         """Whether an earlier lmkiln scored it, on another split or in another way."""
-        return checkpoint.owner().get("revision") != self.saver.owner["revision"]
+        return bool(checkpoint.owner().get("revision") != self.saver.owner["revision"])
 
     def _forget_scores(self) -> None:
         self._progress.validation, self._progress.val_loss_before = {}, None
