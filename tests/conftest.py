@@ -175,20 +175,22 @@ def past():
 def clock(monkeypatch):
     """The time that a run sees, on a machine where a step takes 80 ms and a validation 40 ms.
 
-    Nothing else takes any. A run gets Ctrl-C in the step `interrupt_at`.
+    Nothing else takes any. A test may change `step_seconds` and `validation_seconds`.
+    A run gets Ctrl-C in the step `interrupt_at`.
     """
     clock, step, evaluate = SimpleNamespace(now=0.0, interrupt_at=None), Loop._step, Task.evaluate
+    clock.step_seconds, clock.validation_seconds = 0.08, 0.04
     clock.monotonic = clock.perf_counter = lambda: clock.now
 
     def timed_step(loop, span):
-        clock.now += 0.08
+        clock.now += clock.step_seconds
         if loop.progress.step + 1 == clock.interrupt_at:
             clock.interrupt_at = None
             signal.raise_signal(signal.SIGINT)
         return step(loop, span)
 
     def timed_evaluation(*arguments):
-        clock.now += 0.04
+        clock.now += clock.validation_seconds
         return evaluate(*arguments)
 
     monkeypatch.setattr(Loop, "_step", timed_step)

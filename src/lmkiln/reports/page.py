@@ -101,6 +101,8 @@ def _headline(run: _Run, tag: str, metrics: Sequence[str]) -> str:
             tiles["Tokens"] = short(float(f"{tokens:.3g}"))
         tiles["Time"] = str(timedelta(seconds=round(seconds)))
     status = history.status + f" at {history.done:.0%}" * (history.done < 1)
+    if history.skipped_steps:
+        tiles["Skipped steps"] = f"{history.skipped_steps:,}"
     cells = (f"<div><dt>{_text(k)}</dt><dd>{_text(x)}</dd></div>" for k, x in tiles.items())
     return (
         f'<{tag}>{_name(run)} <small class="{history.status}">{status}</small></{tag}>'

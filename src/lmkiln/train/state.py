@@ -2,7 +2,7 @@
 
 import base64
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError
+from lmkiln.train.checkpoints import Checkpoint
 from lmkiln.train.optimizers import Optimizer
 from lmkiln.train.progress import Progress, Stateful, Timing
 from lmkiln.train.replica import Replica, is_sharded, local
 
 MODEL, OTHER = "model.", "other."  # Prefixes of tensors' names.
+_NO_STATE: dict[str, Any] = {"dict": []}  # An empty state, packed.
 
 
 @dataclass
@@ -25,11 +27,16 @@ class TrainingState:
     parts: Mapping[str, Stateful]
     progress: Progress
     timing: Timing
+    optional: Collection[str] = ()  # The parts that may join or leave a run between launches.
     step_seconds: float | None = None  # The median of the launch before.
+
+    def weights(self) -> dict[str, Tensor]:
+        """The model's part of `tensors`."""
+        return {MODEL + name: local(tensor) for name, tensor in self._model().items()}
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors: this rank's rows of sharded ones, and the others whole."""
-        model = {MODEL + name: local(tensor) for name, tensor in self._model().items()}
+        model = self.weights()
         for optimizer in self.optimizers:
             model |= {f"optimizer.{name}": tensor for name, tensor in optimizer.state().items()}
         return model
@@ -64,15 +71,36 @@ class TrainingState:
             "extra": packer.pack(self._extra(), "the model"),
         }, packer.tensors
 
-    def load_values(self, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    def load_values(self, checkpoint: Checkpoint, goes_on: bool) -> None:
+        """Loads all but `tensors`, and checks that those are there. A run that `goes_on` must have
+        the same parts with state as before. A further rank takes the state of the first.
+        """
+        checkpoint.check_tensors(self.tensors(), self.first_rows(), others=OTHER)
+        saved, rank = checkpoint.state()["ranks"], self.replica.ranks.rank
+        rank = rank if rank < len(saved) else 0
+        values, prefix = saved[rank], f"{OTHER}{rank}."
+        tensors = checkpoint.whole_tensors(prefix)
+        packed = {name: values["parts"][name] for name in self.parts if name in values["parts"]}
+        try:
+            states = {name: _unpack(state, tensors) for name, state in packed.items()}
+            extra = _unpack(values["extra"], tensors)
+        except KeyError as error:
+            raise checkpoint.misfit(f"lacks the tensor {prefix}{error.args[0]}") from error
+        needed = {name for name, part in self.parts.items() if _has_state(part)}
+        missing = (needed - {*states, *self.optional}) | (self._extra().keys() - extra.keys())
+        if missing and goes_on:
+            raise checkpoint.misfit(f"lacks the state of {min(missing)}")
+        unused = {name for name, state in values["parts"].items() if state != _NO_STATE}
+        unused -= {*self.parts, *self.optional}
+        if unused and goes_on and rank == self.replica.ranks.rank:
+            raise checkpoint.misfit(f"holds the state of {min(unused)}, which this run lacks")
         vars(self.progress).update(values["progress"], rank=self.progress.rank)
         timing = dict(values["timing"])
         self.step_seconds = timing.pop("median")
         vars(self.timing).update(timing)
-        for name, part in self.parts.items():
-            if name in values["parts"]:
-                part.load_state_dict(_unpack(values["parts"][name], tensors))
-        if extra := _unpack(values["extra"], tensors):
+        for name, state in states.items():
+            self.parts[name].load_state_dict(state)
+        if extra:
             self.replica.model.load_state_dict(extra, strict=False)
 
     def _model(self) -> dict[str, Tensor]:
@@ -118,6 +146,10 @@ class _Packer:
             f"The state of {owner} holds a {type(value).__name__}, which cannot be saved without "
             "pickle. Use numbers, strings, bytes, tensors, arrays, lists, tuples, sets and dicts."
         )
+
+
+def _has_state(part: Stateful) -> bool:
+    return type(part).state_dict is not Stateful.state_dict
 
 
 def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
