@@ -113,7 +113,70 @@ def test_each_call_trains_more_in_another_order(tmp_path, monkeypatch, path):
         biases.add(model.head.bias[0].item())
         orders.add(tuple(data.read[-10:]))
     assert len(biases) == len(orders) == 3
-    assert len(list(tmp_path.iterdir())) == (3 if path else 0)
+    assert len(list(tmp_path.glob("*/summary.json"))) == (3 if path else 0)
+
+
+def same(state, other):
+    return all(torch.equal(state[name], other[name]) for name in state)
+
+
+def test_no_call_deletes_an_earlier_calls_weights(tmp_path):
+    model, data, states = Model(), Seen(10), []
+    torch.save(model.state_dict(), tmp_path / "m.pt")  # The user's own.
+    for _ in range(4):
+        states.append(copy.deepcopy(model.state_dict()))
+        Trainer(model, data, None, TrainerConfig(max_epochs=1, ckpt_path=tmp_path / "m.pt")).train()
+    kept = [torch.load(path) for path in tmp_path.glob("m.pt*") if path.is_file()]
+    assert all(any(same(state, found) for found in kept) for state in states)
+    assert same(torch.load(tmp_path / "m.pt"), model.state_dict())
+
+
+def train_until_a_power_cut(model, data, config):
+    data.read, data.fail_after = [], 550
+    with pytest.raises(RuntimeError, match="power cut"):
+        Trainer(model, data, list(data)[:9], config).train()
+    data.fail_after = math.inf
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_another_model_with_the_same_ckpt_path_trains_as_if_alone(tmp_path, finished):
+    data, options = Seen(200), {"batch_size": 50, "ckpt_path": tmp_path / "m.pt"}
+    config = TrainerConfig(max_epochs=3, **options)
+    if finished:
+        Trainer(Model(), data, list(data)[:9], TrainerConfig(max_epochs=1, **options)).train()
+    else:
+        train_until_a_power_cut(Model(), data, config)
+    model = Model()
+    alone = copy.deepcopy(model)
+    Trainer(alone, data, list(data)[:9], TrainerConfig(max_epochs=3, batch_size=50)).train()
+    Trainer(model, data, list(data)[:9], config).train()
+    assert same(model.state_dict(), alone.state_dict())
+    assert list(tmp_path.glob("m.pt.previous-run/checkpoints/step-*"))
+
+
+@pytest.mark.parametrize("loads", [False, True], ids=["unseeded", "from-ckpt-path"])
+def test_a_script_that_is_run_again_resumes(tmp_path, capsys, loads):
+    data = Seen(200)
+    config = TrainerConfig(max_epochs=3, batch_size=50, ckpt_path=tmp_path / "m.pt")
+    torch.manual_seed(2**60)  # As PyTorch seeds itself.
+    train_until_a_power_cut(Model(), data, config)
+    torch.manual_seed(2**61)
+    model = Model()
+    if loads:
+        model.load_state_dict(torch.load(config.ckpt_path))
+    Trainer(model, data, list(data)[:9], config).train()
+    assert "Resuming from step 8" in capsys.readouterr().err
+    assert {path.name for path in tmp_path.iterdir()} == {"m.pt", "m.pt.run"}
+
+
+def test_an_overfitted_model_keeps_its_last_weights_and_is_told_so(capsys, caplog):
+    model, train, test = Model(), Seen(4), Seen(50)
+    with caplog.at_level(logging.INFO):
+        Trainer(model, train, test, TrainerConfig(max_epochs=20, learning_rate=0.05)).train()
+    logged = [record.args[0] for record in caplog.records if "test loss" in record.msg]
+    loss = model(*torch.utils.data.default_collate(list(test)))[1].item()
+    assert min(logged) < logged[-1] == pytest.approx(loss, rel=1e-5)
+    assert "The last weights, not the best, are kept" in " ".join(capsys.readouterr().err.split())
 
 
 def test_idle_gpus_are_pointed_out(monkeypatch, capsys):

@@ -37,7 +37,10 @@ def several(tmp_path_factory, kind, need):
 
 @pytest.mark.parametrize(
     "name",
-    ["adamw", "adamw-sharded", "muon", "muon-sharded", "stream", "memory", "stopped", "mingpt.run"],
+    [
+        *("adamw", "adamw-sharded", "muon", "muon-sharded", "stream", "memory", "stopped"),
+        *("mingpt.run", "masked", "two-means", "two-means-sharded"),
+    ],
 )
 def test_ranks_agree_with_one_process(one, several, column, name):
     assert len(column(one / name)) == {"stopped": 3, "mingpt.run": 10}.get(name, 9)
@@ -50,6 +53,25 @@ def test_ranks_agree_with_one_process(one, several, column, name):
 def test_streams_of_uneven_length_hang_nothing_and_lose_nothing(several):
     summary = json.loads((several / "uneven/summary.json").read_text())
     assert (summary["tokens"], summary["epochs"]) == (3 * 17, 3)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("alike", 7), ("said-own", 17)])
+def test_own_streams_that_begin_alike_lose_no_row(several, name, rows):
+    ranks = len(list((several / name).glob("left-*")))
+    summary = json.loads((several / name / "summary.json").read_text())
+    assert summary["tokens"] == 3 * ranks * rows
+
+
+def test_streams_that_differ_too_late_to_know_are_refused(several):
+    assert 'streams="per_rank"' in (several / "unknown-1").read_text()
+
+
+def test_every_sharded_rank_is_left_with_the_best_weights(several):
+    summary = json.loads((several / "overfits/summary.json").read_text())
+    assert summary["best_step"] < summary["steps"]
+    best = load_file(several / "overfits/model/model.safetensors")
+    left = torch.load(several / "overfits/left-1.pt", map_location="cpu")
+    torch.testing.assert_close(dict(left), best, atol=0, rtol=0)
 
 
 def test_ranks_with_different_datasets_are_refused(several):

@@ -196,8 +196,19 @@ def test_early_stopping_keeps_count_across_a_resume_and_the_best_is_kept(tmp_pat
     assert fit(tmp_path, again, **options) == summary
     assert "already finished" in capsys.readouterr().err
     torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
-    again.load_state_dict(load_file(tmp_path / "model/model.safetensors"))
+    saved = load_file(tmp_path / "model/model.safetensors")
+    torch.testing.assert_close(again.state_dict(), saved, atol=0, rtol=0)
     assert F.mse_loss(again(X), -X.sum(1, True)).item() == pytest.approx(summary["val_loss"], 1e-5)
+
+
+@pytest.mark.parametrize("out", [None, "run"])
+@pytest.mark.parametrize("overfits", [False, True])
+def test_the_module_is_left_with_the_weights_that_the_summary_describes(tmp_path, out, overfits):
+    model, targets = network(noisy=True), X.sum(1, True) * (0.3 if overfits else 1)
+    held = list(zip(X, targets, strict=True))
+    summary = fit(out and tmp_path / out, model, held=held, epochs=8, batch_size=23)
+    assert (summary["best_step"] < summary["steps"]) == overfits
+    assert F.mse_loss(model.eval()(X), targets).item() == pytest.approx(summary["val_loss"], 1e-5)
 
 
 def test_the_last_few_the_best_each_epochs_and_the_last_stable_are_kept(tmp_path):

@@ -54,6 +54,7 @@ class Job(Generic[Batch]):
     validation: Validation[Batch] | None
     export: Export
     callbacks: Sequence[Callback]
+    leaves_best_weights: bool = True  # Or else its user is left with the last.
     started: float  # When the command began, by `time.monotonic`.
     flops_a_token: float = 0.0  # Where they are known.
     history: History = field(default_factory=History)  # With its facts. Training fills in the rest.
@@ -191,7 +192,7 @@ def _callbacks(job: Job[Batch], timing: Timing) -> dict[str, Callback]:
             )
         named |= {
             "display": ProgressDisplay(timing, _peak_tokens(job), job.plan.seconds),
-            "overfitting": OverfitWarning(),
+            "overfitting": OverfitWarning(job.leaves_best_weights),
         }
     kinds = [type(callback).__name__ for callback in job.callbacks]
     for n, callback in enumerate(job.callbacks):

@@ -1,6 +1,5 @@
 """`lmkiln.Trainer`: the engine, for any module and dataset."""
 
-import hashlib
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
@@ -13,15 +12,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lmkiln.errors import UserError
-from lmkiln.files import atomic
 from lmkiln.models.folder import WEIGHTS
-from lmkiln.ops.tensor_files import write_tensors
-from lmkiln.pipeline import rates
+from lmkiln.pipeline import module_weights, rates
 from lmkiln.pipeline.fitting import Job, backend_for, fit, in_planned_precision, training_memory
 from lmkiln.pipeline.recipe import Recipe, with_settings
 from lmkiln.pipeline.resuming import Claim
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.trainer_config import TrainConfig, recipe_of
+from lmkiln.pipeline.trainer_identity import RunIdentity, UserBatches
 from lmkiln.reports.history import History
 from lmkiln.tasks.datasets import Loading, MapBatches
 from lmkiln.tasks.streams import StreamBatches
@@ -32,8 +30,6 @@ from lmkiln.train.parameters import count_weights
 from lmkiln.train.progress import Callback
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.seeding import own_randomness
-
-_Batches = MapBatches | StreamBatches
 
 _ASSUMED_WIDTH = 400  # For the sizing rule's rates. It gives AdamW 1e-3.
 _VALIDATIONS = 10  # Where the budget is not in epochs.
@@ -48,6 +44,8 @@ class Trainer:
     into a batch.
     """
 
+    _leaves_best_weights = True
+
     def __init__(
         self,
         model: nn.Module,
@@ -61,40 +59,60 @@ class Trainer:
     ) -> None:
         self._model, self._train_set, self._val_set = model, train_set, val_set
         self._config, self._collate, self._callbacks = config or TrainConfig(), collate, callbacks
-        self._recipe, self._task = recipe_of(self._config), SupervisedTask(loss)
+        self._recipe, self._loss = recipe_of(self._config), loss
         if not any(weight.requires_grad for weight in model.parameters()):
             raise UserError("The model has no trainable parameters.")
 
     def fit(self) -> dict[str, Any]:
         """Trains, or resumes the run in `out`, and returns what summary.json holds.
 
-        The module is left with its last weights. The best are in `out/model/model.safetensors`.
+        The module is left with the weights that validated best; without validation, its last.
         """
         started, recipe, ranks = time.monotonic(), self._recipe, Ranks.join()
         out, train, backend = self._config.out, recipe.train, backend_for(recipe, ranks)
         folder = None if out is None else RunFolder(Path(out).expanduser())
+        task = SupervisedTask(self._loss)
+        best = module_weights.BestWeights(self._model)
+        keeps_copy = self._leaves_best_weights and folder is None
         with ExitStack() as stack, own_randomness():
-            batches, held, data = self._data(ranks)
-            plan = self._open(folder, data, batches, backend, stack)
+            identity = RunIdentity(self._model, self._config, folder, ranks)
+            batches, held = self._batches(ranks)
+            identity.add_data(batches, held, self._collate)
+            plan = self._open(folder, identity, batches, backend, stack)
+            stack.callback(identity.remember_weights)
             passes = train.validations or plan.recipe.budget.epochs or _VALIDATIONS
             when = passes, recipe.checkpoint.every_epoch
             size = 4 * sum(weight.nbytes for weight in self._model.parameters())
             stack.enter_context(training_memory(recipe, backend, size))
-            return fit(
+            summary = fit(
                 Job(
                     plan=plan,
                     folder=folder,
                     backend=in_planned_precision(backend, plan),
                     model=self._model,
-                    task=self._task,
+                    task=task,
                     batches=batches,
-                    validation=Validation(self._task, held, *when) if held else None,
+                    validation=Validation(task, held, *when) if held else None,
                     export=lambda weights: _export(folder, weights),
-                    callbacks=self._callbacks,
+                    callbacks=[best, *self._callbacks] if keeps_copy else self._callbacks,
+                    leaves_best_weights=self._leaves_best_weights,
                     started=started,
                     history=History(self._facts(backend)),
                 )
             )
+            if summary["best_step"] is not None:
+                self._leave_best(folder, best, ranks)
+            return summary
+
+    def _leave_best(
+        self, folder: RunFolder | None, best: module_weights.BestWeights, ranks: Ranks
+    ) -> None:
+        if not self._leaves_best_weights:
+            return
+        if folder is None:
+            best.restore()
+        elif ranks.first(lambda: folder.has_model):
+            module_weights.load(self._model, folder.model / WEIGHTS, ranks)
 
     def _facts(self, backend: Backend) -> dict[str, str]:
         sets = {"Data": self._train_set, "Validation": self._val_set}
@@ -103,32 +121,31 @@ class Trainer:
         model = {"Model": type(self._model).__name__, "Parameters": f"{parameters:,}"}
         return facts | model | {"Hardware": str(backend)}
 
-    def _data(self, ranks: Ranks) -> tuple[_Batches, _Batches | None, dict[str, str]]:
-        """The training and validation batches, and what identifies all that is trained on."""
+    def _batches(self, ranks: Ranks) -> tuple[UserBatches, UserBatches | None]:
+        """For training, and for validation."""
         config, train = self._config, self._recipe.train
         assert train.batch_size
-        order = config.shuffle, train.seed, config.drop_last
-        loading = Loading(train.batch_size, self._collate, *order, config.workers, ranks)
-        batches, held = _batches("The training set", self._train_set, loading), None
-        data = {"the model": _shapes(self._model), "the training set": batches.identity}
-        data |= {name: f"{name} = {getattr(config, name)}" for name in ("shuffle", "drop_last")}
-        if self._val_set is not None:
-            in_order = replace(loading, shuffle=False, drop_last=False)
-            held = _batches("The validation set", self._val_set, in_order)
-            data["the validation set"] = f"{held.identity}, held out"
-        for other in ranks.gather(lambda: data):
-            if differing := [name for name in data | other if data.get(name) != other.get(name)]:
-                raise UserError(
-                    f"The ranks disagree on {differing[0]}. Give each the whole of it, and seed "
-                    "any random split: lmkiln shares out the rows."
-                )
-        return batches, held, data
+        loading = Loading(
+            batch_size=train.batch_size,
+            collate=self._collate,
+            shuffle=config.shuffle,
+            seed=train.seed,
+            drop_last=config.drop_last,
+            workers=config.workers,
+            ranks=ranks,
+            streams=config.streams,
+        )
+        batches = _batches("The training set", self._train_set, loading)
+        if self._val_set is None:
+            return batches, None
+        in_order = replace(loading, shuffle=False, drop_last=False)
+        return batches, _batches("The validation set", self._val_set, in_order)
 
     def _open(
         self,
         folder: RunFolder | None,
-        data: Mapping[str, str],
-        batches: _Batches,
+        identity: RunIdentity,
+        batches: UserBatches,
         backend: Backend,
         stack: ExitStack,
     ) -> Plan:
@@ -145,9 +162,12 @@ class Trainer:
         def decide() -> Plan:
             if folder is None:
                 return plan_for(recipe)
-            claim = Claim(folder, recipe, data, stack)
+            identity.add_weights_and_loss(self._loss)
+            claim = Claim(folder, recipe, identity.claimed, stack)
+            identity.check_weights_and_loss()
             if not (plan := claim.recorded_plan(lambda old: plan_for(old.recipe))):
                 claim.begin(plan := plan_for(recipe))
+            identity.record()
             return plan
 
         return ranks.first(decide)
@@ -167,7 +187,7 @@ def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
     return Plan(recipe, steps, seconds, epoch_steps=epoch_steps)
 
 
-def _batches(name: str, dataset: Any, loading: Loading) -> _Batches:
+def _batches(name: str, dataset: Any, loading: Loading) -> UserBatches:
     if isinstance(dataset, DataLoader):
         raise UserError(
             f"{name} is a DataLoader. Pass its dataset; TrainConfig has the batch size."
@@ -187,14 +207,6 @@ def _batches(name: str, dataset: Any, loading: Loading) -> _Batches:
     raise UserError(f"{name} needs __len__ and __getitem__, or __iter__.")
 
 
-def _shapes(model: nn.Module) -> str:
-    weights = [(name, tuple(p.shape), p.requires_grad) for name, p in model.named_parameters()]
-    buffers = [(name, tuple(buffer.shape)) for name, buffer in model.named_buffers()]
-    return hashlib.sha256(repr((weights, buffers)).encode()).hexdigest()[:16]
-
-
 def _export(folder: RunFolder | None, weights: Mapping[str, Tensor]) -> None:
     assert folder
-    folder.model.mkdir(exist_ok=True)
-    with atomic(folder.model / WEIGHTS) as draft:
-        write_tensors(draft, weights)
+    module_weights.save(weights, folder.model / WEIGHTS)

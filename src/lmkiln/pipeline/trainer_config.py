@@ -3,13 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from lmkiln import settings
 from lmkiln.errors import UserError
 from lmkiln.pipeline.layers import Layer, merge
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.settings import Natural
+from lmkiln.tasks.datasets import Streams
 
 _KEYS = {
     "steps": "budget.steps",
@@ -26,6 +27,7 @@ _KEYS = {
     "schedule": "schedule.name",
     "save_every": "checkpoint.every",
 }
+_OUTSIDE_THE_RECIPE = "shuffle", "drop_last", "workers", "streams", "resume_despite"
 _ONLY_FOR_TEXT = (
     *("task.", "data.", "vocab.", "model.", "tables.", "budget.tokens", "train.devices"),
     *("train.device_batch", "optimizer.device_lr"),
@@ -52,13 +54,16 @@ class TrainConfig:
     shuffle: bool = True
     drop_last: bool = False  # Leaves out an epoch's last step, if it is short.
     workers: Natural = 0
+    streams: Streams = "auto"  # Whether all ranks read one iterable, or each its own.
     save_every: int | None = None
+    # What may differ from the run in `out`, which is resumed all the same.
+    resume_despite: tuple[Literal["weights", "loss"], ...] = ()
     set: Mapping[str, Any] = field(default_factory=dict)  # Any other setting, by "section.key".
 
 
 def recipe_of(config: TrainConfig) -> Recipe:
-    loading = {name: getattr(config, name) for name in ("shuffle", "drop_last", "workers")}
-    settings.check(TrainConfig, loading, where=lambda name: f"TrainConfig.{name}")
+    own = {name: getattr(config, name) for name in _OUTSIDE_THE_RECIPE}
+    settings.check(TrainConfig, own, where=lambda name: f"TrainConfig.{name}")
     given: Layer = {
         key: (value, f"TrainConfig.{name}")
         for name, key in _KEYS.items()

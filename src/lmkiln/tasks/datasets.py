@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,12 +18,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from lmkiln import signals
 from lmkiln.store.order import shuffled
+from lmkiln.tasks.fingerprints import Fields, dataset_fields
 from lmkiln.tasks.supervised import Rows
 from lmkiln.train.batches import Batches, MicroBatch, SeekableBatches
 from lmkiln.train.ranks import Ranks
 from lmkiln.train.seeding import reseed
 
 Collate = Callable[[list[Any]], Any]
+Streams = Literal["auto", "shared", "per_rank"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Loading:
     drop_last: bool
     workers: int
     ranks: Ranks
+    streams: Streams
 
     def epoch_steps(self, rows: int, size: int) -> int:
         return rows // size if self.drop_last else math.ceil(rows / size)
@@ -100,12 +103,18 @@ class MapBatches(Batches[Rows]):
         self.epoch_steps = loading.epoch_steps(len(dataset), size)
         examples = _Examples(dataset, loading)
         self._batches = _EpochBatches(examples, size, loading.ranks, epoch_steps=self.epoch_steps)
-        # Reading every example could take as long as an epoch.
-        places = sorted({n * (len(dataset) - 1) // 31 for n in range(32)})
-        content = loading.fingerprint(lambda: [dataset[n] for n in places])
+        self._dataset, self._collate = dataset, loading.collate
+        content = loading.fingerprint(self.sample)
         self.identity = f"{len(dataset)} examples, {content}"
         self._ahead: Iterator[Sequence[MicroBatch[Rows]]] = iter(())
         self._expected: tuple[int, int] | None = None
+
+    def sample(self) -> list[Any]:
+        places = sorted({n * (len(self._dataset) - 1) // 31 for n in range(32)})
+        return [self._dataset[n] for n in places]
+
+    def fields(self) -> Fields:
+        return dataset_fields(self._dataset, self._collate)
 
     def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Rows]]:
         if self._expected != (step, micro_batch):

@@ -17,10 +17,14 @@ from torch.utils.data import IterableDataset
 
 from lmkiln.errors import UserError
 from lmkiln.tasks.datasets import Loading, in_workers
+from lmkiln.tasks.fingerprints import Fields, example_fields
 from lmkiln.tasks.supervised import Rows
 from lmkiln.terminal import say
 from lmkiln.train.batches import Batches, MicroBatch, micro_batches
-from lmkiln.train.seeding import reseed
+from lmkiln.train.seeding import reseed, seed_of
+
+_MOST_EXAMPLES = 2**13  # That are read ahead, to tell a stream from another.
+_MOST_HELD = 2**10  # Of an iterator, whose examples must then be kept until their step.
 
 
 class _Place(NamedTuple):
@@ -99,21 +103,22 @@ class StreamBatches(Batches[Rows]):
     def __init__(self, dataset: Any, loading: Loading) -> None:
         ranks, self._loading, self._first_state = loading.ranks, loading, _state(dataset)
         self._dataset, self._once = dataset, isinstance(dataset, Iterator) and not self._first_state
+        self._opening: list[Any] = []
         if self._once:
             reseed("fingerprint")
-            opening = list(itertools.islice(dataset, 4))
-            self._dataset = itertools.chain(opening, dataset)
-
-        def begin() -> list[Any]:
-            return opening if self._once else list(itertools.islice(self._spare(), 4))
-
-        starts = ranks.gather(lambda: loading.fingerprint(begin))
-        self._own = ranks.size > 1 and (None in starts or len(set(starts)) > 1)
-        if self._own and ranks.is_first:
-            say(
-                "The ranks' streams begin differently, so each is used whole, as that rank's part "
-                "of the data. If they are meant to be one stream, seed its shuffling."
-            )
+            self._opening = self._peek(4)
+        starts = ranks.gather(lambda: loading.fingerprint(self.sample))
+        self._repeats = None not in starts
+        self._own = ranks.size > 1 and loading.streams == "per_rank"
+        self._compares = False
+        if ranks.size > 1 and loading.streams == "auto":
+            self._own = not self._repeats or len(set(starts)) > 1 or self._differs_further_on()
+            self._compares = not self._own
+            if self._own and ranks.is_first:
+                say(
+                    "The ranks' streams differ, so each is used whole, as that rank's part of the "
+                    "data. If they are meant to be one stream, seed its shuffling."
+                )
         self.identity = f"a stream that begins with {list(dict.fromkeys(starts))}"
         size = math.ceil(loading.batch_size / ranks.size) if self._own else loading.batch_size
         self._chunks = _Chunks(self._dataset, size, loading, self._first_state, _Place())
@@ -122,6 +127,19 @@ class StreamBatches(Batches[Rows]):
         self._rows: list[Any] = []
         self._filler: list[Any] = []
         self._most = 0
+
+    @property
+    def is_per_rank(self) -> bool:
+        return self._own
+
+    def sample(self) -> list[Any]:
+        return self._opening if self._once else list(itertools.islice(self._spare(), 4))
+
+    def fields(self) -> Fields:
+        if not self._repeats:  # It may be using up a source that does not start again.
+            return {}
+        examples = self._opening if self._once else itertools.islice(self._spare(), _MOST_EXAMPLES)
+        return example_fields(examples, self._loading.collate)
 
     def count_epoch_steps(self) -> int:
         if self._once:
@@ -170,9 +188,38 @@ class StreamBatches(Batches[Rows]):
         self._rows, place = ([], None) if self._ended else next(self._reader)
         if self._rows and place:
             self._place, self._filler = place, self._rows[:2]
+        if self._compares:
+            self._check_same_rows()
         (most,) = self._loading.ranks.max(len(self._rows))
         self._most, self._ended = int(most), bool(most and not self._rows)
         return bool(most)
+
+    def _differs_further_on(self) -> bool:
+        def read() -> Fields:
+            if not self._once:
+                return self.fields()
+            return example_fields(self._peek(_MOST_HELD), self._loading.collate)
+
+        first, *others = self._loading.ranks.gather(read)
+        return any(other != first for other in others)
+
+    def _check_same_rows(self) -> None:
+        """A rank drops the rows outside its shard, so the others must have read the same."""
+        fields = example_fields(self._rows, self._loading.collate, most_bytes=math.inf)
+        number = seed_of(repr(sorted(fields.items()))) % 2**52  # Exact as a float.
+        highest, negated_lowest = self._loading.ranks.max(number, -number)
+        if highest != -negated_lowest:
+            raise UserError(
+                "The ranks' streams began alike, so they were shared out as one, but now they "
+                'differ. If each rank has its own, pass TrainConfig(streams="per_rank") and a new '
+                'out. If it is one stream, augmented at random, pass streams="shared".'
+            )
+
+    def _peek(self, count: int) -> list[Any]:
+        """An iterator's next examples, which it will still yield."""
+        examples = list(itertools.islice(self._dataset, count))
+        self._dataset = itertools.chain(examples, self._dataset)
+        return examples
 
     def _parts(self, micro_batch: int) -> Iterator[MicroBatch[Rows]]:
         rows, most, ranks = self._rows, self._most, self._loading.ranks

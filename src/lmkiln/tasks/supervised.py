@@ -1,15 +1,24 @@
 """The loss of any module: one that it returns itself, or a function of its output and a target."""
 
-from collections.abc import Callable, Mapping
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lmkiln.errors import UserError
-from lmkiln.train.task import Counts, Task
+from lmkiln.tasks.reductions import ROWS, SUM, Reductions, Term, mean_name
+from lmkiln.train.batches import MicroBatch
+from lmkiln.train.ranks import Ranks
+from lmkiln.train.replica import Replica, Sums
+from lmkiln.train.seeding import own_randomness
+from lmkiln.train.task import Counts, Loss, Task
 
 LossFunction = Callable[[Any, Any], Tensor]
+_Terms = Mapping[str, Term]  # Of one micro-batch.
 
 
 class Rows(NamedTuple):
@@ -18,10 +27,16 @@ class Rows(NamedTuple):
 
 
 class SupervisedTask(Task[Rows]):
-    """A module gives a mean without saying over how many items, so it is weighted by its rows."""
+    """Any split of a batch gives the whole batch's loss and gradient.
+
+    A loss's denominators are known only after the forward pass. So each micro-batch is weighted by
+    its own, and the gradient is divided by their total afterwards. Where one divisor cannot serve
+    all the terms, forward passes without gradients find the totals first.
+    """
 
     def __init__(self, loss: LossFunction | None) -> None:
         self._loss = loss
+        self._counts_first = False  # It saves time, and changes no result.
 
     def counts(self, batch: Rows) -> Counts:
         """Tokens are the integer targets that are not negative; where there are none, rows."""
@@ -30,19 +45,191 @@ class SupervisedTask(Task[Rows]):
             tokens = int((targets >= 0).sum())
         return {"rows": batch.size, "tokens": tokens}
 
-    def sums(self, model: nn.Module, batch: Rows, device: torch.device) -> Mapping[str, Tensor]:
+    def sums(self, model: nn.Module, batch: Rows, device: torch.device) -> Sums:
+        return {name: _sum(name, term) for name, term in self._terms(model, batch, device).items()}
+
+    def metrics(self, loss: Loss) -> dict[str, float]:
+        """`accumulate` and `evaluate` have divided already."""
+        return {"loss": sum(loss.sums.values(), 0.0)}
+
+    def accumulate(
+        self, replica: Replica, parts: Sequence[MicroBatch[Rows]], counts: Counts, scale: float
+    ) -> Sequence[Sums]:
+        """A step with no targets on any rank has no sums."""
+        if len(parts) == replica.ranks.size == 1:
+            found = self._backward(replica, parts, scale, lambda terms: dict.fromkeys(terms, 1.0))
+            totals = _totals(found, replica.ranks)
+        else:
+            found, totals = self._accumulate_split(replica, parts, counts["rows"], scale)
+        if not _has_targets(totals):
+            return []
+        loss = torch.zeros((), device=replica.backend.device)
+        for terms in found:
+            loss += _weighted(terms, _fractions(terms, totals))
+        return [{"loss": loss}]
+
+    def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[Rows]]) -> Loss:
+        sums, counts = Counter[str](), Counter[str]()
+        with replica.evaluating():
+            for batch, real in parts:
+                terms = self._terms(replica.model, batch, replica.backend.device)
+                if real:
+                    sums.update({name: float(_sum(name, term)) for name, term in terms.items()})
+                    counts.update({name: term.count for name, term in terms.items()})
+        totals = _over_ranks(counts, replica.ranks)
+        if not _has_targets(totals):
+            raise UserError("The validation set has no targets: the loss ignores all its labels.")
+        means = {
+            name: total if name == SUM else total / totals[name]
+            for name, total in _over_ranks(sums, replica.ranks).items()
+            if totals[name]
+        }
+        return Loss(means, totals)
+
+    def _accumulate_split(
+        self, replica: Replica, parts: Sequence[MicroBatch[Rows]], rows: float, scale: float
+    ) -> tuple[list[_Terms], Counts]:
+        ranks = replica.ranks
+        may_overflow = replica.backend.precision == "fp16"  # If it were divided only afterwards.
+        counts_first = self._counts_first or may_overflow
+        provisional = functools.partial(_provisional, rows=rows)
+        restore_buffers = _buffer_restorer(replica.model)
+        with own_randomness():  # So that a repeat draws the same masks.
+            if counts_first:
+                found = self._forward(replica, parts)
+            else:
+                found = self._backward(replica, parts, scale, provisional)
+        totals = _totals(found, ranks)
+        factor = None if may_overflow else _common_factor(found, totals, rows, ranks)
+        if counts_first or factor is None:
+            self._counts_first = True
+            replica.clear_gradients()
+            restore_buffers()
+            weigh = provisional if factor else functools.partial(_fractions, totals=totals)
+            try:
+                found = self._backward(replica, parts, scale, weigh)
+            finally:
+                replica.exchanging = ranks.size > 1  # No rank can repeat the count alone.
+        if factor and factor != 1 and (gradients := replica.gradients()):
+            torch._foreach_mul_(gradients, factor)
+        return found, totals
+
+    def _forward(self, replica: Replica, parts: Sequence[MicroBatch[Rows]]) -> list[_Terms]:
+        """The terms of each real micro-batch."""
+        replica.exchanging = replica.sharded
+        with torch.no_grad(), replica.backend.autocast():
+            found = [self._terms(replica.model, x.batch, replica.backend.device) for x in parts]
+        return [terms for terms, part in zip(found, parts, strict=True) if part.real]
+
+    def _backward(
+        self,
+        replica: Replica,
+        parts: Sequence[MicroBatch[Rows]],
+        scale: float,
+        weigh: Callable[[_Terms], Mapping[str, float]],
+    ) -> list[_Terms]:
+        """Adds the gradient of the weighted terms, and returns those of each real micro-batch."""
+        found: list[_Terms] = []
+
+        def forward(model: nn.Module, part: MicroBatch[Rows]) -> Sums:
+            terms = self._terms(model, part.batch, replica.backend.device)
+            if part.real:
+                found.append({name: Term(x.value.detach(), x.count) for name, x in terms.items()})
+            return {"loss": _weighted(terms, weigh(terms))}
+
+        for number, part in enumerate(parts, start=1):
+            scales = {"loss": part.real * scale}
+            replica.backward(functools.partial(forward, part=part), scales, number == len(parts))
+        return found
+
+    def _terms(self, model: nn.Module, batch: Rows, device: torch.device) -> _Terms:
         data = _on_device(batch.data, device)
         if self._loss is None:
-            mean = _returned_loss(_call(model, data))
-        elif (targets := _targets(data)) is None:
+            with Reductions(data) as reductions:
+                loss = _scalar(_returned_loss(_call(model, data)))
+            return reductions.terms(loss, batch.size)
+        if (targets := _targets(data)) is None:
             raise UserError(
                 'With a loss function, an example is (*inputs, target) or has "labels".'
             )
-        elif isinstance(data, Mapping):
-            mean = self._loss(model(**{k: v for k, v in data.items() if k != "labels"}), targets)
+        if isinstance(data, Mapping):
+            output = model(**{name: value for name, value in data.items() if name != "labels"})
         else:
-            mean = self._loss(model(*data[:-1]), targets)
-        return {"rows": mean.float().mean() * batch.size}
+            output = model(*data[:-1])
+        with Reductions([output, data]) as reductions:
+            loss = _scalar(self._loss(output, targets))
+        return reductions.terms(loss, batch.size)
+
+
+def _sum(name: str, term: Term) -> Tensor:
+    return term.value if name == SUM else term.value.cpu().double() * term.count
+
+
+def _weighted(terms: _Terms, weights: Mapping[str, float]) -> Tensor:
+    return torch.stack([term.value * weights[name] for name, term in terms.items()]).sum()
+
+
+def _fractions(terms: _Terms, totals: Counts) -> dict[str, float]:
+    """The weight of each of a micro-batch's terms in the whole batch's loss."""
+    return {
+        name: 1.0 if name == SUM else term.count / (totals.get(name) or 1)
+        for name, term in terms.items()
+    }
+
+
+def _provisional(terms: _Terms, rows: float) -> dict[str, float]:
+    """Weights that need no totals: all go by the denominator of the first mean."""
+    first = terms.get(mean_name(0))
+    return dict.fromkeys(terms, first.count / rows if first else 1.0)
+
+
+def _common_factor(
+    found: Sequence[_Terms], totals: Counts, rows: float, ranks: Ranks
+) -> float | None:
+    """What turns every provisional weight on every rank into the right one, if anything does."""
+    factor = rows / (totals.get(mean_name(0)) or rows)
+    fits = all(
+        math.isclose(weight * factor, _fractions(terms, totals)[name], rel_tol=1e-6)
+        for terms in found
+        for name, weight in _provisional(terms, rows).items()
+        if terms[name].count
+    )
+    (any_differs,) = ranks.max(not fits)
+    return None if any_differs else factor
+
+
+def _totals(found: Sequence[_Terms], ranks: Ranks) -> Counts:
+    counts = Counter[str]()
+    for terms in found:
+        counts.update({name: term.count for name, term in terms.items()})
+    return _over_ranks(counts, ranks)
+
+
+def _over_ranks(values: Mapping[str, float], ranks: Ranks) -> dict[str, float]:
+    """Adds up each term. A rank may lack some."""
+    (means,) = ranks.max(len(values.keys() - {SUM, ROWS}))
+    names = [SUM, ROWS, *map(mean_name, range(int(means)))]
+    return ranks.sum({name: values.get(name, 0) for name in names})
+
+
+def _has_targets(totals: Counts) -> bool:
+    return any(count for name, count in totals.items() if name != ROWS)
+
+
+def _buffer_restorer(model: nn.Module) -> Callable[[], None]:
+    """A function that undoes what forward passes do from now on, such as to running statistics."""
+    saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+    def restore() -> None:
+        for name, buffer in model.named_buffers():
+            if name in saved and saved[name].shape == buffer.shape:
+                buffer.detach().copy_(saved[name])
+
+    return restore
+
+
+def _scalar(loss: Tensor) -> Tensor:
+    return loss.float().mean() if loss.ndim else loss
 
 
 def _targets(data: Any) -> Any:

@@ -81,7 +81,8 @@ class ProgressDisplay(Callback):
 class OverfitWarning(Callback):
     """Warns once, when validation loss stays above its lowest while training loss has fallen."""
 
-    def __init__(self) -> None:
+    def __init__(self, leaves_best_weights: bool = True) -> None:
+        self._kept = "best weights" if leaves_best_weights else "last weights, not the best,"
         self._losses: deque[float] = deque(maxlen=100)  # Since the last validation.
         self._loss_at_best = 0.0
         self._warned = self._has_risen = False
@@ -109,6 +110,6 @@ class OverfitWarning(Callback):
             self._warned = True
             warn(
                 f"The model is starting to overfit: validation loss is {now:.3f}, up from "
-                f"{best:.3f} at step {progress.best_step:,}, while training loss falls. The best "
-                "weights are kept. More data, a shorter budget or more dropout would help."
+                f"{best:.3f} at step {progress.best_step:,}, while training loss falls. The "
+                f"{self._kept} are kept. More data, a shorter budget or more dropout would help."
             )

@@ -110,7 +110,9 @@ class Loop(Generic[Batch]):
         }
         if self.saver:
             self.saver.release_weights()
-        norm = self.updater.update(multiplier := schedules.multiplier(self.schedule, spans))
+        multiplier = schedules.multiplier(self.schedule, spans)
+        # Without targets there are no sums, and momentum and decay must not move the weights.
+        norm = self.updater.update(multiplier) if sums else torch.zeros(())
         if self.replica.backend.device.type == "cuda":  # It is still at work on this step.
             self.batches.prefetch(step + 1, self.micro_batch)
         metrics = self.task.metrics(Loss(ranks.sum(add_up(sums)), counts))  # The first wait for it.

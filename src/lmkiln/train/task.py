@@ -51,6 +51,7 @@ class Task(ABC, Generic[Batch]):
         parts that are still on the device.
 
         `counts` are those of all ranks. A task whose terms span micro-batches overrides this.
+        If no rank has a target, all may return nothing, and the step then makes no update.
         """
         sums = []
         for number, (batch, real) in enumerate(parts, start=1):
