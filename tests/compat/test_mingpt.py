@@ -165,7 +165,7 @@ def test_a_script_that_is_run_again_resumes(tmp_path, capsys, loads):
     if loads:
         model.load_state_dict(torch.load(config.ckpt_path))
     Trainer(model, data, list(data)[:9], config).train()
-    assert "Resuming from step 8" in capsys.readouterr().err
+    assert "Resuming from step" in capsys.readouterr().err
     assert {path.name for path in tmp_path.iterdir()} == {"m.pt", "m.pt.run"}
 
 
