@@ -31,6 +31,13 @@ class Network(nn.Module):
         return (errors.sum(1) / (ids > 0).sum(1)).mean()
 
 
+class Overfitting(Network):
+    """The better it trains, the worse it validates."""
+
+    def forward(self, ids):
+        return super().forward(ids) * (1 if self.training else -1)
+
+
 class Masked(nn.Module):
     """Its loss is a mean over targets, of which rows have from none to six."""
 
@@ -103,10 +110,10 @@ def main(folder, device):
 
     split = None if ranks.size == 1 else 2
     fit("masked", build=lambda: Masked(penalty=False), micro_batch=split)
+    fit("masked-sharded", build=lambda: Masked(penalty=False), micro_batch=split, shard=True)
     fit("two-means", build=lambda: Masked(penalty=True), micro_batch=split)
     fit("two-means-sharded", build=lambda: Masked(penalty=True), micro_batch=split, shard=True)
-    unlike = [torch.cat([row[:2], 11 - row[2:]]) for row in ROWS]
-    fit("overfits", held=unlike, build=lambda: Masked(penalty=False), shard=True)
+    fit("overfits", build=Overfitting, shard=True)
 
     try:
         fit("split", ROWS[ranks.rank :])

@@ -39,7 +39,7 @@ def several(tmp_path_factory, kind, need):
     "name",
     [
         *("adamw", "adamw-sharded", "muon", "muon-sharded", "stream", "memory", "stopped"),
-        *("mingpt.run", "masked", "two-means", "two-means-sharded"),
+        *("mingpt.run", "masked", "masked-sharded", "two-means", "two-means-sharded"),
     ],
 )
 def test_ranks_agree_with_one_process(one, several, column, name):

@@ -206,7 +206,7 @@ def test_early_stopping_keeps_count_across_a_resume_and_the_best_is_kept(tmp_pat
 def test_the_module_is_left_with_the_weights_that_the_summary_describes(tmp_path, out, overfits):
     model, targets = network(noisy=True), X.sum(1, True) * (0.3 if overfits else 1)
     held = list(zip(X, targets, strict=True))
-    summary = fit(out and tmp_path / out, model, held=held, epochs=8, batch_size=23)
+    summary = fit(out and tmp_path / out, model, held=held, epochs=30, batch_size=23)
     assert (summary["best_step"] < summary["steps"]) == overfits
     assert F.mse_loss(model.eval()(X), targets).item() == pytest.approx(summary["val_loss"], 1e-5)
 

@@ -67,6 +67,20 @@ class _Reduced:
     count: float = 0
 
 
+class _Tied(torch.autograd.Function):
+    """A part of `loss`. Its backward pass sends `loss` no gradient, but runs its hooks: FSDP2 has
+    put its own on the module's output.
+    """
+
+    @staticmethod
+    def forward(context: Any, part: Tensor, loss: Tensor) -> Tensor:
+        return part.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
+
+
 def mean_name(number: int) -> str:
     return f"{_MEAN} {number}"
 
@@ -113,7 +127,8 @@ class Reductions(TorchFunctionMode):
             name = {_MEAN: mean_name(means), SUM: SUM}.get(part.kind, ROWS)
             earlier = terms.get(name, Term(part.value.new_zeros(()), 0))
             count = rows if name == ROWS else earlier.count + part.count
-            terms[name] = Term(earlier.value + part.value.float(), count)
+            value = _Tied.apply(part.value.float(), loss)  # type: ignore[no-untyped-call]
+            terms[name] = Term(earlier.value + value, count)
         return terms
 
     def _mark(self, tensors: Any, origin: _Origin) -> None:
