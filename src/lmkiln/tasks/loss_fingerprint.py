@@ -90,8 +90,8 @@ def _describe(value: Any, code: _Code, trained: set[int], depth: int) -> Any:
     if not isinstance(call, FunctionType):
         return type(value).__name__, settings(attributes, code)
     reader = code.read(call)
-    methods = {name: getattr(type(value), name, None) for name in reader.names}
-    methods = {name: method for name, method in methods.items() if isinstance(method, FunctionType)}
+    members = {name: getattr(type(value), name, None) for name in reader.names}
+    methods = {name: method for name, method in members.items() if isinstance(method, FunctionType)}
     for method in methods.values():
         reader = reader.read(method) if method.__name__ != "__init__" else reader
     return type(value).__name__, inner(call), settings(methods | attributes, reader)

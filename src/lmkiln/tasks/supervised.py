@@ -145,7 +145,8 @@ class SupervisedTask(Task[Rows]):
     def _terms(self, model: nn.Module, batch: Rows, device: torch.device) -> _Terms:
         data = _on_device(batch.data, device)
         if self._loss is None:
-            with Reductions(data) as reductions:
+            reductions = Reductions(data)
+            with reductions:
                 loss = _scalar(_returned_loss(_call(model, data)))
             return reductions.terms(loss, batch.size)
         if (targets := _targets(data)) is None:
@@ -156,7 +157,8 @@ class SupervisedTask(Task[Rows]):
             output = model(**{name: value for name, value in data.items() if name != "labels"})
         else:
             output = model(*data[:-1])
-        with Reductions([output, data]) as reductions:
+        reductions = Reductions([output, data])
+        with reductions:
             loss = _scalar(self._loss(output, targets))
         return reductions.terms(loss, batch.size)
 
