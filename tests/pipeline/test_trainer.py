@@ -190,7 +190,7 @@ def test_early_stopping_keeps_count_across_a_resume_and_the_best_is_kept(tmp_pat
     interrupt(12, tmp_path, **options)
     model = network()
     summary = fit(tmp_path, model, **options)
-    assert (summary["best_step"], summary["steps"], summary["stopped_early"]) == (5, 20, True)
+    assert (summary["best_step"], summary["steps"], summary["stopped_early"]) == (0, 15, True)
 
     again = network()
     assert fit(tmp_path, again, **options) == summary
@@ -211,11 +211,19 @@ def test_the_module_is_left_with_the_weights_that_the_summary_describes(tmp_path
     assert F.mse_loss(model.eval()(X), targets).item() == pytest.approx(summary["val_loss"], 1e-5)
 
 
+@pytest.mark.parametrize("out", [None, "run"])
+def test_a_diverged_run_leaves_the_starting_weights_if_they_were_best(tmp_path, out):
+    model = network()
+    with pytest.raises(UserError, match="diverged"):
+        fit(out and tmp_path / out, model, held=DATA, steps=8, lr=1000.0)
+    torch.testing.assert_close(model.state_dict(), network().state_dict(), atol=0, rtol=0)
+
+
 def test_the_last_few_the_best_each_epochs_and_the_last_stable_are_kept(tmp_path):
     overrides = {"checkpoint.keep": 3, "checkpoint.every_epoch": True, "train.validations": 4}
     fit(tmp_path, held=[(x, -y) for x, y in DATA], steps=12, save_every=1, set=overrides)
     kept = {path.name for path in (tmp_path / "checkpoints").iterdir()}
-    assert kept == {f"step-{step}" for step in (3, 4, 5, 10, 11, 12)}
+    assert kept == {f"step-{step}" for step in (0, 4, 5, 10, 11, 12)}
 
 
 def test_a_checkpoint_of_each_epoch_comes_with_a_validation(tmp_path, column):

@@ -52,8 +52,6 @@ class Claim:
     reread: Replan | None = field(default=None, kw_only=True)
     # `Record.starting_files`, for those that are still there.
     starting_files: Callable[[], Mapping[str, str]] = field(default=dict, kw_only=True)
-    # `data` as format 1 recorded it, where that was less. A run of that format is compared by it.
-    earlier_data: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         self._locked = False
@@ -170,9 +168,7 @@ class Claim:
 
     def _refuse_other_data(self, record: Record) -> None:
         old, new = record.data, self.data
-        if record.format == 1 and self.earlier_data is not None:
-            new = self.earlier_data
-        elif self._is_reread(record):
+        if self._is_reread(record):
             if record.revision > cache.REVISION:
                 check_format(self.folder.path, record.revision, cache.REVISION)
             if _hashes(new) <= _hashes(old):  # A file may now have another part, or be passed over.

@@ -25,6 +25,7 @@ from lmkiln.tasks.datasets import Loading, MapBatches
 from lmkiln.tasks.streams import StreamBatches
 from lmkiln.tasks.supervised import SupervisedTask
 from lmkiln.train.backend import Backend
+from lmkiln.train.divergence import DivergedError
 from lmkiln.train.loop import Validation
 from lmkiln.train.parameters import count_weights
 from lmkiln.train.progress import Callback
@@ -71,12 +72,12 @@ class Trainer:
         started, recipe, ranks = time.monotonic(), self._recipe, Ranks.join()
         out, train, backend = self._config.out, recipe.train, backend_for(recipe, ranks)
         folder = None if out is None else RunFolder(Path(out).expanduser())
-        task = SupervisedTask(self._loss)
         best = module_weights.BestWeights(self._model)
         keeps_copy = self._leaves_best_weights and folder is None
         with ExitStack() as stack, own_randomness():
             identity = RunIdentity(self._model, self._config, folder, ranks)
             batches, held = self._batches(ranks)
+            task = SupervisedTask(self._loss, isinstance(held, StreamBatches))
             identity.add_data(batches, held, self._collate)
             plan = self._open(folder, identity, batches, backend, stack)
             stack.callback(identity.remember_weights)
@@ -84,22 +85,26 @@ class Trainer:
             when = passes, recipe.checkpoint.every_epoch
             size = 4 * sum(weight.nbytes for weight in self._model.parameters())
             stack.enter_context(training_memory(recipe, backend, size))
-            summary = fit(
-                Job(
-                    plan=plan,
-                    folder=folder,
-                    backend=in_planned_precision(backend, plan),
-                    model=self._model,
-                    task=task,
-                    batches=batches,
-                    validation=Validation(task, held, *when) if held else None,
-                    export=lambda weights: _export(folder, weights),
-                    callbacks=[best, *self._callbacks] if keeps_copy else self._callbacks,
-                    leaves_best_weights=self._leaves_best_weights,
-                    started=started,
-                    history=History(self._facts(backend)),
-                )
+            job = Job(
+                plan=plan,
+                folder=folder,
+                backend=in_planned_precision(backend, plan),
+                model=self._model,
+                task=task,
+                batches=batches,
+                validation=Validation(task, held, *when) if held else None,
+                export=lambda weights: _export(folder, weights),
+                callbacks=[best, *self._callbacks] if keeps_copy else self._callbacks,
+                leaves_best_weights=self._leaves_best_weights,
+                validates_start=self._leaves_best_weights,
+                started=started,
+                history=History(self._facts(backend)),
             )
+            try:
+                summary = fit(job)
+            except DivergedError:
+                self._leave_best(folder, best, ranks)
+                raise
             if summary["best_step"] is not None:
                 self._leave_best(folder, best, ranks)
             return summary

@@ -34,8 +34,9 @@ class SupervisedTask(Task[Rows]):
     all the terms, forward passes without gradients find the totals first.
     """
 
-    def __init__(self, loss: LossFunction | None) -> None:
+    def __init__(self, loss: LossFunction | None, validates_on_stream: bool = False) -> None:
         self._loss = loss
+        self._validates_on_stream = validates_on_stream
         self._counts_first = False  # It saves time, and changes no result.
 
     def counts(self, batch: Rows) -> Counts:
@@ -70,7 +71,7 @@ class SupervisedTask(Task[Rows]):
 
     def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[Rows]]) -> Loss:
         sums, counts = Counter[str](), Counter[str]()
-        with replica.evaluating():
+        with replica.evaluating(reads_alone=not self._validates_on_stream):
             for batch, real in parts:
                 terms = self._terms(replica.model, batch, replica.backend.device)
                 if real:

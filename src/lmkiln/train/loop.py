@@ -175,10 +175,11 @@ class Loop(Generic[Batch]):
             self.batches.prefetch(step + 1, self.micro_batch)
         metrics = self.task.metrics(Loss(ranks.sum(add_up(sums)), counts))  # The first wait for it.
         metrics["gradient_norm"] = norm.item()
-        progress.skipped_steps += not math.isfinite(metrics["gradient_norm"])
+        progress.skipped_steps += not (sums and math.isfinite(metrics["gradient_norm"]))
         if not self.updater.review(step + 1, metrics["loss"], metrics["gradient_norm"]):
             undo()
-        self.divergence.add_step(metrics["loss"], self.lr * multiplier)
+        if sums:
+            self.divergence.add_step(metrics["loss"], self.lr * multiplier)
         progress.step, progress.done, progress.epoch = step + 1, span.end, spans["epochs"].end
         progress.tokens, progress.lr = int(spans["tokens"].end), self.lr * multiplier
         progress.metrics, progress.validation = metrics, {}

@@ -88,11 +88,13 @@ class Replica:
         return sums
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, reads_alone: bool = False) -> Iterator[None]:
+        """`reads_alone` says that batches need no collective. A stream's ranks agree on each."""
         modes = [(part, part.training) for part in self.model.modules()]
         for buffer in self._statistics:
             self.ranks.broadcast(buffer)
-        self.exchanging = self.ranks.size > 1  # A stream's ranks agree on each batch.
+        can_repeat_alone = reads_alone and not (self.sharded or self._statistics)
+        self.exchanging = self.ranks.size > 1 and not can_repeat_alone
         self.model.eval()
         try:
             with torch.no_grad(), self.backend.autocast():
