@@ -9,9 +9,6 @@ from huggingface_hub import metadata_load
 
 import lmkiln
 from lmkiln.models.folder import save_model
-from lmkiln.pipeline.origin import find_model
-from lmkiln.pipeline.run_card import finish_card, keep_licence
-from lmkiln.pipeline.run_folder import RunFolder
 from lmkiln.reports.card import write_card
 from lmkiln.reports.history import History
 from lmkiln.vocab.build import build_characters
@@ -27,7 +24,11 @@ def card_of(folder):
 def test_a_card_tells_of_the_run_and_its_lines_load_the_model(trained, monkeypatch):
     card = card_of(trained.path / "model")
     loss = round(trained.summary["val_loss"], 4)
-    for expected in (f"| loss | {loss} |", "muon"):
+    for expected in (
+        f"| loss | {loss} |",
+        "muon",
+        f"80 steps, {trained.summary['tokens']:,} tokens |",
+    ):
         assert expected in card
     monkeypatch.chdir(trained.path / "model")
     exec(re.search(r"```python\n(.*?)```", card, re.S)[1], names := {})
@@ -109,10 +110,7 @@ def assert_licensed(folder):
 
 def test_a_licence_follows_a_chain_of_runs_and_exports(base, corpus, tmp_path):
     def continued(start, name):
-        run = RunFolder(lmkiln.pretrain(corpus, from_=start, out=tmp_path / name, steps=1).path)
-        keep_licence(run, find_model(start).licence())
-        finish_card(run)
-        return run.path
+        return lmkiln.pretrain(corpus, from_=start, out=tmp_path / name, steps=1).path
 
     first = continued(base, "first")
     shutil.rmtree(base)

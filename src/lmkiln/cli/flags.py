@@ -85,7 +85,7 @@ class Preparing:
         Validation data. By default the files of DATA named val, or else a sample of it.
     vocab
         bpe, char, unigram or words to build one; a path, a glob or a Hub name to load one. Repeat
-        it for files of words in an order of your own. By default bpe, and words for rows.
+        it for files of words in an order of your own. By default bpe; for rows of ids, words.
     vocab_size
         The most tokens in the vocabulary. By default it suits the model.
     separator

@@ -13,6 +13,7 @@ from torch import Tensor
 from lmkiln.models.causal import CausalModel
 from lmkiln.models.family import TokenModel
 from lmkiln.models.folder import save_model
+from lmkiln.models.licence import Licence
 from lmkiln.models.t5 import T5
 from lmkiln.pipeline import overview
 from lmkiln.pipeline.beginning import Beginning, decide, model_for
@@ -30,11 +31,12 @@ from lmkiln.pipeline.origin import Origin, find_model
 from lmkiln.pipeline.planner import Planner
 from lmkiln.pipeline.recipe import Recipe
 from lmkiln.pipeline.resuming import Claim
+from lmkiln.pipeline.run_card import finish_card, keep_licence, write_run_card
 from lmkiln.pipeline.run_folder import Plan, RunFolder
 from lmkiln.pipeline.samples import Samples
 from lmkiln.pipeline.starting_files import starting_fingerprints
-from lmkiln.reports.card import write_card
 from lmkiln.reports.history import History
+from lmkiln.store.seen import read_seen
 from lmkiln.store.tokens import TokenStore
 from lmkiln.train.backend import Backend
 from lmkiln.train.checkpoints import Checkpoints
@@ -74,6 +76,8 @@ def train(recipe: Recipe, data: Source, folder: RunFolder, started: float) -> di
         stack.enter_context(training_memory(recipe, backend, run.footprint.total))
         model = model_for(plan, store)
         ranks.first(lambda: _fill(model, start, len(vocabulary)))
+        if ranks.is_first:
+            stack.callback(finish_card, folder)
         summary = fit(_job(run, folder, data, model, started))
     if ranks.is_first:
         overview.show_summary(summary, folder, recipe.task.name)
@@ -116,7 +120,8 @@ def _prepare(
         run = decide(recipe, data, backend, lambda: time.monotonic() - started)
         run.check_room(folder.path)
         start.vocabulary, start.origin, start.is_new = run.store.vocabulary, run.origin, True
-        claim.begin(run.plan, lambda: run.store.vocabulary.save(folder.vocabulary))
+        licence = run.origin.licence() if run.origin else None
+        claim.begin(run.plan, lambda: _write_beginning(folder, run, licence))
         return run.plan
     if folder.summary.exists() and folder.has_model:
         return finished_summary(folder)
@@ -125,6 +130,16 @@ def _prepare(
     if start.is_new and recipe.model.start:
         start.origin = find_model(recipe.model.start, recipe.model.config)
     return plan
+
+
+def _write_beginning(folder: RunFolder, run: Beginning, licence: Licence | None) -> None:
+    """All that the run needs of its store and its base model, which may be gone later."""
+    run.store.vocabulary.save(folder.vocabulary)
+    keep_licence(folder, licence)
+    if seen := read_seen(run.store.folder):
+        base = run.origin.run if run.origin else None
+        earlier = read_seen(base.path) if base else None
+        (seen.union(earlier) if earlier else seen).save(folder.path)
 
 
 def _fill(model: TokenModel, start: _Start, tokens: int) -> None:
@@ -153,7 +168,7 @@ def _job(
 
     def export(weights: Mapping[str, Tensor]) -> None:
         save_model(folder.model, model, run.store.vocabulary, weights)
-        write_card(folder.model, model.config.model_type, history)
+        write_run_card(folder, folder.model, history)
 
     return Job(
         plan=plan,
