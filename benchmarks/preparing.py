@@ -1,4 +1,5 @@
-"""How `lmkiln prepare` scales, how it compares with `datasets`, and how soon a second run starts.
+"""How `lmkiln prepare` scales, what its split costs, how it compares with `datasets`, and how soon
+a second run starts.
 
 The corpora are the given one, repeated: as JSON Lines, and as one line of text without an end.
 """
@@ -11,12 +12,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import harness
 
 from lmkiln.readers.corpus import Corpus
+from lmkiln.store.census import Census
+from lmkiln.store.survey import Sources, survey
 
 _BPE = "--vocab-size", 16_384
 _PEER = """
@@ -75,6 +81,26 @@ def scaling(folder: Path, texts: list[str], megabytes: int) -> None:
     harness.print_table(header, rows)
 
 
+def split_cost(data: Path, rounds: int) -> None:
+    """The survey does the split. Without one, it would only count the corpus."""
+
+    def timed(work: Callable[[], object]) -> harness.Result:
+        with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, LMKILN_CACHE=cache):
+            start = time.perf_counter()
+            work()
+            return {"process_seconds": time.perf_counter() - start}
+
+    runners = {
+        "prepare": partial(prepare, data),
+        "survey": partial(timed, lambda: survey(Sources((Corpus((data,)),)))),
+        "count": partial(timed, lambda: deque(Census().count(Corpus((data,))), maxlen=0)),
+    }
+    results = harness.alternate(runners, rounds).values()
+    whole, surveying, counting = (harness.median(runs, "process_seconds") for runs in results)
+    split = surveying - counting
+    print(f"The split takes {split:.2f} s of {whole:.1f} s: it adds {split / (whole - split):.0%}.")
+
+
 def against_datasets(data: Path, vocabulary: Path, rounds: int) -> None:
     peer = partial(harness.run_python, "-c", _PEER, data, vocabulary)
     runners = {
@@ -120,6 +146,7 @@ def main() -> None:
     print(harness.machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as name:
         folder, megabytes = Path(name), arguments.megabytes
+        split_cost(arguments.data, 2 * arguments.rounds + 1)
         scaling(folder, list(Corpus((arguments.data,)).texts()), megabytes)
         prepare(arguments.data, *_BPE, out=folder / "store")
         data, vocabulary = folder / f"{megabytes // 10}.jsonl", folder / "store/tokenizer.json"

@@ -25,7 +25,7 @@ def stored(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5", "bert"])
 def test_a_stored_run_loads_and_resumes(stored, column, family, capsys):
-    expected = stored[family]
+    expected, is_first = stored[family], "format = 1" in Path(family, "config.toml").read_text()
     for model in (family, f"{family}/checkpoints/step-4"):
         loss = lmkiln.load(model).evaluate(expected["scored"])["loss"]
         assert loss == pytest.approx(expected["loss"], abs=1e-4)
@@ -33,16 +33,17 @@ def test_a_stored_run_loads_and_resumes(stored, column, family, capsys):
     tokenizer = {path: path.read_bytes() for path in Path(family, "vocabulary").iterdir()}
     run = lmkiln.pretrain(out=family, **expected["flags"])
     assert run.summary["resumed_from"] == 4
-    # A store is read as it was written. Files are split as they are today, which gives other rows.
-    same = 8 if expected["flags"]["data"] == "store" else 4
+    # A store is read as it was written. Format 1 split files otherwise, which gave other rows.
+    same = 4 if is_first and expected["flags"]["data"] != "store" else 8
     assert column(run.path)[:same] == pytest.approx(expected["losses"][:same], abs=1e-3)
     assert column(run.path, "step") == list(range(1, 9))
     assert tokenizer == {path: path.read_bytes() for path in Path(family, "vocabulary").iterdir()}
     longer = lmkiln.pretrain(out=family, **expected["flags"] | {"steps": 10})
     assert (longer.summary["resumed_from"], longer.summary["steps"]) == (8, 10)
-    assert capsys.readouterr().err.count("An earlier lmkiln began this run") == 1
+    assert capsys.readouterr().err.count("An earlier lmkiln began this run") == is_first
 
 
+@pytest.mark.parametrize("stored", [RELEASED / "set-1"], indirect=True)
 def test_a_run_of_format_1_resumes_without_a_file_that_is_now_passed_over(stored, capsys):
     files, flags = Path("qwen3/data.json"), stored["qwen3"]["flags"]
     key = {"deploy/id_ed25519": f"{'0' * 32} text utf-8 source 0"}
@@ -78,7 +79,7 @@ def test_a_stored_index_is_searched_and_grows(stored):
 )
 def test_a_later_format_is_refused(stored, path, use):
     text = Path(path).read_text(encoding="utf-8")
-    later, changes = re.subn(r'((?:format|lmkiln_index)"? ?[:=] ?)1', r"\g<1>99", text)
+    later, changes = re.subn(r'((?:format|lmkiln_index)"? ?[:=] ?)\d+', r"\g<1>99", text, count=1)
     assert changes == 1
     Path(path).write_text(later, encoding="utf-8")
     if (record := Path(path).with_name("checksums.json")).exists():

@@ -23,9 +23,10 @@ def test_help_answers_without_importing_torch(command, name):
     assert "torch" not in imported
 
 
-def test_train_eval_and_generate_print_json_alone(command, corpus, tmp_path):
-    run = tmp_path / "a [b] run"
-    flags = ["--steps", 40, "--vocab", "char", "--context", 16, "--val", corpus, "--json"]
+def test_train_eval_and_generate_print_json_alone(command, corpus, prose, tmp_path):
+    run, held = tmp_path / "a [b] run", tmp_path / "held.txt"
+    held.write_text(prose(100, seed=1000), encoding="utf-8")
+    flags = ["--steps", 40, "--vocab", "char", "--context", 16, "--val", held, "--json"]
     flags += ["--set", "model.width=32", "--set", "train.validations=2"]
     result = command("train", corpus, "--out", run, *flags)
     summary = json.loads(result.stdout)
@@ -35,7 +36,7 @@ def test_train_eval_and_generate_print_json_alone(command, corpus, tmp_path):
     for expected in [f"{summary['parameters']:,}", "bits per byte", "sample", str(run / "model")]:
         assert expected in result.stderr
 
-    scores = json.loads(command("eval", run, corpus, "--json").stdout)
+    scores = json.loads(command("eval", run, held, "--json").stdout)
     assert scores["bits_per_byte"] == pytest.approx(summary["val_bits_per_byte"], rel=0.01)
     assert scores["context"] == 16
 

@@ -108,7 +108,7 @@ def test_keras_weights_give_the_original_logits(reference, expected, tmp_path, p
     torch.testing.assert_close(stock(ids).logits, logits, atol=3e-5, rtol=0)
     torch.testing.assert_close(lmkiln.load(folder)._model(ids), logits, atol=3e-5, rtol=0)
     (tmp_path / "ids.json").write_text(json.dumps(expected["input_ids"]))
-    scores = lmkiln.load(folder).evaluate(tmp_path / "ids.json")
+    scores = lmkiln.load(folder).evaluate(tmp_path / "ids.json", set={"data.padding": "none"})
     assert scores["loss"] == pytest.approx(expected["cross_entropy"], abs=3e-5)
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -23,7 +24,8 @@ SMALL = {"model.layers": 2, "model.width": 48, "model.heads": 2, "model.feed_for
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, builds):
     out = tmp_path_factory.mktemp("similarity") / "run"
-    return lmkiln.pretrain(builds, recipe="similarity", out=out, steps=60, batch_size=32, set=SMALL)
+    options = {"val": builds / "clay", "steps": 60, "batch_size": 32, "set": SMALL}
+    return lmkiln.pretrain(builds, recipe="similarity", out=out, **options)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,12 @@ def records(shared_data):
 
 def lines(result):
     return list(map(json.loads, result.stdout.splitlines()))
+
+
+def test_eval_tells_how_many_functions_were_trained_on(run, builds):
+    for project, wanted in {"kiln": 1, "clay": 0}.items():
+        scores = lmkiln.load(run).evaluate([builds / project / "O0", builds / project / "O2"])
+        assert scores["trained_fraction"] == wanted
 
 
 def test_a_trained_model_finds_functions_of_a_project_that_it_never_saw(run, builds, command):
@@ -76,21 +84,49 @@ def test_bf16_gives_nearly_the_vectors_of_fp32(run, builds, tmp_path):
         assert found["top"][0]["score"] == pytest.approx(1, abs=1e-3)
 
 
-def test_projects_are_split_whole_and_copies_are_left_out(builds, tmp_path):
-    def groups(data, name, **options):
-        lmkiln.prepare(data, recipe="similarity", out=tmp_path / name, **options)
-        return {k: len(v.groups) for k, v in open_store(tmp_path / name).parts.items()}
+@pytest.fixture
+def parts(tmp_path):
+    """Prepares builds, and gives the training and the validation functions, each as its forms."""
+    folders = (tmp_path / f"store-{n}" for n in itertools.count())
 
-    assert groups(builds, "plain") == {"train": 180, "validation": 24}
-    assert groups(sorted(builds.iterdir()), "each") == {"train": 180, "validation": 24}
-    assert groups(sorted(builds.glob("*/*")), "all") == {"train": 180, "validation": 24}
-    assert groups(builds, "val", val=builds / "glaze") == {"train": 144, "validation": 60}
-    assert groups(builds / "kiln", "one") == {"train": 108, "validation": 12}
+    def functions(part, decode):
+        forms = [decode(ids.tolist()) for ids in np.split(part.ids, part.ends[:-1])]
+        return [frozenset(forms[a:b]) for a, b in itertools.pairwise([0, *part.groups])]
+
+    def prepare(data, **options):
+        lmkiln.prepare(data, recipe="similarity", out=(out := next(folders)), **options)
+        store = open_store(out)
+        return [functions(store.parts[x], store.vocabulary.decode) for x in ("train", "validation")]
+
+    return prepare
+
+
+def test_builds_give_one_split_however_they_are_named(builds, parts):
+    train, held = map(len, parts(builds))
+    assert train + held == 120 + 60 + 24
+    assert 10 < held < 35
+    for data in (sorted(builds.iterdir()), sorted(builds.glob("*/*"))):
+        assert list(map(len, parts(data))) == [train, held]
+    assert list(map(len, parts(builds, val=builds / "glaze"))) == [144, 60]
+
+
+def test_copies_of_functions_are_left_out(builds, parts, tmp_path):
     copy = shutil.copytree(builds, tmp_path / "builds")
     shutil.copytree(builds / "kiln", copy / "fork")
     for level in ("O0", "O1", "O2"):
         shutil.copy(builds / "kiln" / level / "all.o", copy / "clay" / level / "vendored.o")
-    assert groups(copy, "copies", val=copy / "clay") == {"train": 180, "validation": 24}
+    train, held = parts(copy)
+    assert len(train) + len(held) == 120 + 60 + 24
+    assert not set().union(*train) & set().union(*held)
+    train, held = parts(copy, val=copy / "clay")
+    assert (len(train), len(held)) == (60, 120 + 24)
+
+
+def test_functions_that_were_trained_on_stay_in_training(builds, parts, tmp_path):
+    lmkiln.prepare(builds, recipe="similarity", out=tmp_path / "all")
+    (trained, _), (_, held) = (parts(x, vocab=tmp_path / "all") for x in (builds / "kiln", builds))
+    assert held
+    assert not set(trained) & set(held)
 
 
 def test_a_store_a_stop_and_a_checkpoint_change_nothing(builds, tmp_path, outcome):

@@ -26,7 +26,7 @@ def sentences(count, seed):
 @pytest.mark.parametrize("vocab", ["words", "char"])
 def test_text_that_the_tokenizer_does_not_know_costs_its_spelling(tmp_path, prose, vocab):
     english = write(tmp_path / "a.txt", [prose(300)])
-    chinese = write(tmp_path / "b.txt", ["青花瓷瓶" * 20] * 10)
+    chinese = write(tmp_path / "b.txt", ["白瓷茶碗" * 20] * 10)
     run = lmkiln.pretrain(english, vocab=vocab, out=tmp_path / "run", **TINY)
     scores = lmkiln.load(run).evaluate(chinese)
     predicted = scores["loss"] * scores["tokens"] / math.log(2) / scores["bytes"]

@@ -65,6 +65,7 @@ def test_eval_scores_every_token_once_as_transformers_does(trained, prose, tmp_p
     size, tokens = len("".join(texts).encode()), sum(len(ids) - 1 for ids in documents)
     expected = {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / size}
     expected |= {"tokens": tokens, "bytes": size, "documents": 2, "context": 32}
+    expected |= {"unknown_tokens": 0, "trained_fraction": 0}
     assert lmkiln.load(trained).evaluate(tmp_path / "a.jsonl") == pytest.approx(expected, rel=1e-5)
 
 

@@ -159,8 +159,8 @@ def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
     (copied / "summary.json").unlink()
     for step in (119, 120):
         shutil.rmtree(copied / f"checkpoints/step-{step}")
-    (kept,) = copied.glob("checkpoints/*")
-    limit = (kept / "rank-0.safetensors").stat().st_size - 1
+    kept = sorted(copied.glob("checkpoints/*"))
+    limit = (kept[0] / "rank-0.safetensors").stat().st_size - 1
 
     result = command(
         "train",
@@ -169,7 +169,7 @@ def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     )
     assert "the disk is full" in result.stderr
-    assert list(copied.glob("checkpoints/*")) == [kept]
+    assert sorted(copied.glob("checkpoints/*")) == kept
     train(copied)
     assert outcome(copied) == outcome(whole)
 
@@ -230,7 +230,8 @@ def test_minutes_resume_with_what_is_left_and_can_grow(train, clock, column, tmp
 
 def test_a_run_holds_no_pickle_and_none_is_loaded(copied):
     suffixes = {path.suffix for path in copied.rglob("[!.]*") if path.is_file()}
-    assert suffixes == {".json", ".toml", ".csv", ".safetensors", ".lmkiln", ".html", ".md"}
+    texts = {".json", ".toml", ".csv", ".html", ".md"}
+    assert suffixes == texts | {".safetensors", ".msgpack", ".lmkiln"}
     (copied / "model/model.safetensors").rename(copied / "model/pytorch_model.bin")
     with pytest.raises(lmkiln.UserError, match=r"model\.safetensors"):
         lmkiln.load(copied)

@@ -142,6 +142,7 @@ def test_the_page_is_kept_current_and_a_resumed_run_keeps_its_past(tmp_path, mon
                 raise KeyboardInterrupt
 
     def fit():
+        torch.manual_seed(0)
         config = lmkiln.TrainConfig(out=tmp_path, steps=10, batch_size=2, save_every=4)
         options = {"loss": torch.nn.MSELoss(), "callbacks": [Reader()]}
         lmkiln.Trainer(torch.nn.Linear(2, 1), data, data, config, **options).fit()

@@ -49,7 +49,7 @@ def tell_splits(splits: Mapping[Path, Name], validates: bool) -> None:
     say(f"Going by their names: {'; '.join(told)}. --set data.named_splits=false trains on all.")
 
 
-def files_to_score(files: Sequence[Path]) -> Sequence[Path]:
+def files_to_score(files: list[Path]) -> list[Path]:
     """Of a dataset, its test split, or else its validation split."""
     if not (splits := named_splits(files)):
         return files

@@ -40,8 +40,8 @@ def _text_places(text: str, mean: int) -> Places:
     if max(map(len, lines), default=0) > mean:
         phrases = _phrase(mean // 8).findall
         lines = [x for line in lines for x in (phrases(line) if len(line) > mean else (line,))]
-    words = list(map(str.strip, lines))
-    hashes = np.fromiter(map(xxh32_intdigest, map(str.encode, words)), np.int64, len(words))
+    words = list(map(bytes.lower, map(str.encode, map(str.strip, lines))))
+    hashes = np.fromiter(map(xxh32_intdigest, words), np.int64, len(words))
     odds = np.fromiter(map(len, words), np.int64, len(words)) * (2**32 // mean)
     return np.fromiter(map(len, lines), np.int64, len(lines)).cumsum(), hashes < odds
 

@@ -3,6 +3,7 @@
 Windows are sampled by their own content (Manber, 1994), so two copies have the same ones.
 """
 
+import re
 import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,8 +20,9 @@ _SHINGLE, _PASSAGE = 24, 96  # Bytes, without white space: about 5 words, and ab
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _WEIGHTS = np.cumprod(np.full(_PASSAGE // 8, _MULTIPLIER))
 _SPACES = string.whitespace.encode()
-# In UTF-8, these bytes begin the other letters that have a case, and the other spaces.
-_LEADS, _FLAG = bytes([*range(0xC2, 0xD7), 0xE1, 0xE3, 0xEF]), b"\xff"
+# In UTF-8, these begin the other letters that may be capitals, and the other spaces.
+_LEADS, _FLAG = bytes([*range(0xC4, 0xD7), 0xE1, 0xE3, 0xEF]), b"\xff"
+_LATIN_CAPITAL, _NO_BREAK_SPACE = re.compile(rb"\xc3[\x80-\x9f]"), b"\xc2\xa0"
 _LOWER_AND_FLAG = bytes.maketrans(_LEADS, _FLAG * len(_LEADS)).lower()
 _TO_LINE_ENDS = bytes.maketrans(b" \t\r#|,;", b"\n" * 7)
 
@@ -48,8 +50,8 @@ NO_MARKS = Marks.one_each(np.empty(0, dtype=np.uint64))
 def folded(text: str) -> bytes:
     """The same for copies that differ in case or spacing."""
     data = text.encode().translate(_LOWER_AND_FLAG, _SPACES)
-    if _FLAG not in data:  # Unicode's folding is several times slower.
-        return data
+    if data.isascii() or not (_FLAG in data or _LATIN_CAPITAL.search(data)):
+        return data.replace(_NO_BREAK_SPACE, b"")  # Unicode's folding is several times slower.
     text = text.casefold().replace("\xa0", "").replace("\u3000", "")
     return text.encode().translate(None, _SPACES)
 
