@@ -87,6 +87,14 @@ def test_links_do_not_lead_to_what_is_private(tmp_path, pattern):
     assert read(folder, "dir") == ["dir/diary.txt"]
 
 
+def test_a_folder_of_links_to_folders_is_read_without_their_keys(tmp_path):
+    fill(tmp_path, {"novels/a.txt": "", "novels/id_rsa": "", "poems/b.txt": ""})
+    (folder := tmp_path / "all").mkdir()
+    for name, target in {"one": "../novels", "two": "../poems", "up": ".."}.items():
+        (folder / name).symlink_to(target)
+    assert read(folder) == ["one/a.txt", "two/b.txt"]
+
+
 def test_a_folder_of_nothing_but_links_is_read(tmp_path):
     fill(tmp_path, {"blobs/1": "", "blobs/2": KEY})
     (folder := tmp_path / "snapshot").mkdir()

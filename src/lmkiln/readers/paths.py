@@ -88,11 +88,24 @@ def _expand(source: str, is_code: bool, private: dict[Path, Private]) -> list[Pa
     if not files or (is_bare and walk.privacy.ignores(root / "any name at all")):
         walk = _Walk(Privacy(root, obeys_git=False), is_code, {path.resolve()})
         files = list(walk.files(matches))
-    files = files or [x for x, why in walk.private.items() if why is Private.LINK and x.is_file()]
+    if not files:
+        for link in [x for x, why in walk.private.items() if why is Private.LINK]:
+            if not root.resolve().is_relative_to(link.resolve()):  # That would be a loop.
+                del walk.private[link]
+                files += _linked(link, is_code, private)
     private |= walk.private
     if not files:
         cause = f"found no files to read. {_summary(walk.private)}" if walk.private else None
         raise UserError(f"{path}: {cause or 'found no files with anything in them.'}")
+    return files
+
+
+def _linked(link: Path, is_code: bool, private: dict[Path, Private]) -> list[Path]:
+    if link.is_file():
+        return [link]
+    walk = _Walk(Privacy(link, obeys_git=not is_code), is_code, {link.resolve()})
+    files = list(walk.files(sorted(link.iterdir())))
+    private |= walk.private
     return files
 
 
