@@ -55,6 +55,8 @@ def test_eval_tells_how_much_of_a_text_was_trained_on(tmp_path, count):
         return lmkiln.load(model).evaluate(write(tmp_path / "x.txt", lines))["trained_fraction"]
 
     assert fraction(first, old) == 1
+    by_line = lmkiln.load(first).evaluate(tmp_path / "old.txt", documents="lines")
+    assert by_line["trained_fraction"] == 1
     assert fraction(first, new) == fraction(first, later) == 0
     assert fraction(first, map(str.upper, old + new)) == pytest.approx(0.5, abs=0.1)
     assert fraction(second.path / "model", old + later) > 0.75

@@ -34,6 +34,12 @@ def test_prose_gets_subwords_so_that_no_rare_string_is_published(tmp_path, prose
     assert b"@example" not in published
 
 
+def test_numbers_that_never_recur_are_not_published_as_words(tmp_path):
+    draw = random.Random(0)
+    rows = [{"input": str(draw.randrange(10**15, 10**16)), "output": n % 2} for n in range(400)]
+    assert prepared(tmp_path, rows).vocabulary.kind == "bpe"
+
+
 def test_chinese_rows_have_no_unknown_token(tmp_path):
     draw, characters = random.Random(0), [chr(0x4E00 + n) for n in range(300)]
     texts = ["".join(draw.choices(characters, k=12)) + "。" for _ in range(400)]

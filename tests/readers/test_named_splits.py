@@ -16,6 +16,10 @@ LAYOUTS = [
     ("train.jsonl.gz", "val.jsonl", "test2016.jsonl"),
     ("train/a.txt", "validation/b.txt", "test/c.txt"),
     ("data/train-00000-of-00002.parquet", "data/validation-00000.parquet", "data/test-0.parquet"),
+    ("train.txt", "valid_seen.txt", "test_seen.txt"),
+    ("train.en", "val.en", "test.en"),
+    ("trainData.txt", "valData.txt", "testData.txt"),
+    ("corpus.txt", "val/a.txt", "test/a.txt"),
     ("novel.txt", "validation.txt", "test.txt"),
 ]
 

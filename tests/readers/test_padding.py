@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,3 +46,16 @@ def test_a_zero_that_ends_a_row_is_a_token(read, tmp_path):
 def test_an_id_that_repeats_everywhere_is_no_padding(read):
     bits = np.random.default_rng(0).integers(0, 2, (200, 64)).tolist()
     assert read("a.npy", npy(bits)) == bits
+
+
+@pytest.mark.parametrize("padding", ["auto", 0])
+def test_padded_rows_may_lie_end_to_end(read, padding):
+    flat = [token for row in rows() for token in row + [0] * (64 - len(row))]
+    assert read("a.npy", npy(flat), padding=padding) == [[x for row in rows() for x in row]]
+
+
+def test_indentation_and_leading_zeros_are_no_padding(read):
+    code = list(Path(np.__file__).read_bytes())
+    assert read("a.npy", npy(code)) == [code]
+    digits = [list(map(int, f"{n * 37:08}")) for n in range(1, 2000)]
+    assert read("a.npy", npy(digits)) == digits

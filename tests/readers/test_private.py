@@ -87,6 +87,18 @@ def test_links_do_not_lead_to_what_is_private(tmp_path, pattern):
     assert read(folder, "dir") == ["dir/diary.txt"]
 
 
+def test_a_shells_glob_does_not_lead_to_an_ignored_file(git, tmp_path):
+    folder = fill(tmp_path / "repo", {".gitignore": "*.cfg", "a.txt": "", "deploy/prod.cfg": ""})
+    git("init")
+    assert find_files([folder / "a.txt", folder / "deploy"]) == [folder / "a.txt"]
+
+
+def test_a_readme_does_not_keep_a_linked_corpus_from_being_read(tmp_path):
+    fill(tmp_path, {"set/README.md": "", "disk/a.txt": ""})
+    (tmp_path / "set/b.txt").symlink_to("../disk/a.txt")
+    assert "b.txt" in read(tmp_path / "set")
+
+
 def test_a_folder_of_links_to_folders_is_read_without_their_keys(tmp_path):
     fill(tmp_path, {"novels/a.txt": "", "novels/id_rsa": "", "poems/b.txt": ""})
     (folder := tmp_path / "all").mkdir()

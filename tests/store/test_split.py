@@ -58,14 +58,13 @@ def split(tmp_path):
     numbers = itertools.count()
 
     def write(data):
-        path = tmp_path / f"file-{next(numbers)}"
+        path = tmp_path / f"file-{next(numbers)}.{'txt' if isinstance(data, str) else 'jsonl'}"
         lines = data if isinstance(data, str) else "\n".join(map(json.dumps, data))
         path.write_text(lines, encoding="utf-8")
         return path
 
     def prepare(*files, val=None, **options):
         options = {"vocab": "char", "out": tmp_path / f"store-{next(numbers)}"} | options
-        options |= {} if all(isinstance(x, str) for x in files) else {"format": "jsonl"}
         lmkiln.prepare(list(map(write, files)), val=val and write(val), **options)
         store = open_store(options["out"])
         return {name: store.vocabulary.decode(x.ids.tolist()) for name, x in store.parts.items()}
@@ -159,6 +158,32 @@ def test_what_was_trained_on_stays_in_training_as_the_corpus_grows(split, shape,
     assert not trained & held
 
 
+def test_documents_that_grow_stay_in_training(split):
+    old = ["\n".join(paragraphs(8, seed)) for seed in range(60)]
+    grown = [f"{text}\n{new}" for text, new in zip(old, paragraphs(60, seed=99), strict=True)]
+    held = tags(split(grown)["validation"])
+    assert held
+    assert not held & tags(split(old)["train"])
+
+
+@pytest.mark.parametrize("shape", [list, "\n".join], ids=["documents", "one file"])
+@pytest.mark.parametrize("count", [50, 500])
+def test_only_the_sentences_of_the_validation_data_leave_training(split, shape, count):
+    lines = paragraphs(3000, words=8)
+    train, held = map(tags, split("\n".join(lines), val=shape(lines[:: 3000 // count])).values())
+    assert (len(train), len(held), len(train | held)) == (3000 - count, count, 3000)
+
+
+@pytest.mark.parametrize("shape", [list, "\n".join], ids=["documents", "one file"])
+def test_copies_of_a_sentence_stay_on_one_side(split, shape):
+    lines = paragraphs(1000, words=8)
+    lines += [line.replace(".", "!") for line in lines]
+    random.Random(0).shuffle(lines)
+    train, held = map(tags, split(shape(lines)).values())
+    assert len(held) > 50
+    assert not train & held
+
+
 @pytest.mark.parametrize("count", [12, 400])
 def test_the_end_of_the_book_as_validation_data_is_not_trained_on(split, count, capsys):
     book = "\n".join(paragraphs(count))
@@ -215,6 +240,32 @@ def test_no_held_out_answer_is_inside_a_training_row(split, window, is_given):
     assert len(held) > 25
     assert not any(f"#{'#'.join(items[-2:])}#{answer}#" in train for items, answer in held)
     assert train.count("\n") > 0.8 * len(rows)
+
+
+@pytest.mark.parametrize("answers", [1, 2])
+def test_histories_are_known_without_digits_or_a_separator(split, answers):
+    draw, rows = random.Random(0), []
+    for _ in range(400):
+        items = draw.choices(WORDS, k=10)
+        ends = range(1, 11 - answers)
+        rows += [
+            {"input": " ".join(items[:n]), "output": " ".join(items[n:][:answers])} for n in ends
+        ]
+    parts = split(rows, recipe="seq2seq")
+    train = "\n".join(f"{x} {y}" for x, y in rows_of(parts, "train"))
+    held = rows_of(parts, "validation")
+    assert len(held) > 20
+    assert not any(f"{x} {y}" in train for x, y in held)
+
+
+@pytest.mark.parametrize(("symbols", "length"), [("01", 20), ("0123456789", 12)])
+def test_rows_of_digits_are_not_taken_for_copies_of_each_other(split, symbols, length):
+    draw = random.Random(0)
+    inputs = list(dict.fromkeys(" ".join(draw.choices(symbols, k=length)) for _ in range(3000)))
+    rows = [{"input": x, "output": str(sum(map(int, x.split())) % len(symbols))} for x in inputs]
+    assert len(rows_of(split(rows, recipe="seq2seq"), "validation")) > 200
+    parts = split(rows[300:], val=rows[:300], recipe="seq2seq")
+    assert len(rows_of(parts, "train")) > 0.99 * len(rows[300:])
 
 
 @pytest.fixture(autouse=True)

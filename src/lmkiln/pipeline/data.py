@@ -60,6 +60,12 @@ class Files:
             say(f"The documents are in the field(s) {', '.join(found.text_fields)}.")
         for notice in found.census.notices:
             warn(notice)
+        if self.sources.train[0].reading.padding == "auto":
+            for token, count in found.census.padding.items():
+                say(
+                    f"The id {token} pads the rows, and is left out {count:,} times. "
+                    "--set data.padding=none keeps it."
+                )
         if found.duplicates:
             say(f"{found.duplicates:,} duplicate document(s) are left out.")
         if dropped := found.split.dropped:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from lmkiln.errors import UserError
 from lmkiln.readers import fields
 from lmkiln.readers.config import Reading
 from lmkiln.readers.formats import DataFile, examine
-from lmkiln.readers.padding import Padding, find_padding
+from lmkiln.readers.padding import Padding, find_flat_padding, find_padding
 from lmkiln.readers.passages import Ids, Passage, passages_of
 from lmkiln.readers.text import read_text
 
@@ -71,6 +72,7 @@ class Documents:
         self._padding = padding
         self.faults = file.faults(reading.skip_bad)
         self.number = 0  # Of the record that the last passage came from.
+        self.padding_ids = Counter[int]()  # Those that have been left out.
 
     def __iter__(self) -> Iterator[Passage]:
         if self.file.format != "text":
@@ -83,6 +85,7 @@ class Documents:
         name, encoding = self.text_field, self.file.encoding or "utf-8"
         columns = {name, name.partition(".")[0]} if name else None
         waiting = None  # The latest part of a flat array, which may turn out to be its last.
+        flat, position = None, 0
         for self.number, record in self.file.records(self.faults, columns):  # noqa: B020
             try:
                 if (named := fields.fields_of(record)) is None:
@@ -96,6 +99,11 @@ class Documents:
             if self.number:
                 yield from passages_of(self._unpadded(document))
                 continue
+            if not isinstance(document, str) and self._reading.padding != "none":
+                flat = flat if position else find_flat_padding(document)
+                start, position = position, position + len(document)
+                if flat and self._reading.padding in ("auto", flat.token):
+                    document = self._stripped(document, flat, start)
             if waiting is not None:
                 yield Passage(waiting, ends_document=False)
             waiting = document
@@ -107,7 +115,12 @@ class Documents:
     def _unpadded(self, document: str | Ids) -> str | Ids:
         if self._padding is None or isinstance(document, str):
             return document
-        return self._padding.strip(document)
+        return self._stripped(document, self._padding)
+
+    def _stripped(self, ids: Ids, padding: Padding, start: int = 0) -> Ids:
+        real = padding.strip(ids, start)
+        self.padding_ids[padding.token] += len(ids) - len(real)
+        return real
 
 
 def _padding(file: DataFile, text_field: str | None, reading: Reading) -> Padding | None:

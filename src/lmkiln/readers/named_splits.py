@@ -17,14 +17,15 @@ _NAMES: dict[str, Name] = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "eval"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(_NAMES)})(?:_?set)?(?![a-z])")
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_NAMES)})(?:_?set|_?data)?(?![a-z])")
 _NUMBERING = re.compile(r"[0-9a-f]{16}|-of-|[\d\W_]")
 _PLAIN_SUFFIXES = {"", ".txt", ".text", ".raw", ".tokens"}
+_LANGUAGE = re.compile(r"\.(?!py|js|ts|sh|go|rs|rb|cc|cs|pl|md|kt|hs|ml|jl|ex|cu|hh|mm)[a-z]{2}")
 
 
 def named_splits(files: Sequence[Path]) -> dict[Path, Name]:
-    """The validation and test files. Each has a training file or folder named like it beside it,
-    or else is a data file at the top that has no other name than val, validation or test.
+    """The validation and test files: those named like a training file or folder beside them, or
+    that begin with their split's name beside one; and val, validation and test at the top.
     """
     if len(files) < 2:
         return {}
@@ -32,10 +33,14 @@ def named_splits(files: Sequence[Path]) -> dict[Path, Name]:
     top = Path(os.path.commonpath([place.parent for place in places.values()]))
     named = {path: _named(place.relative_to(top)) for path, place in places.items()}
     trained = {pattern for name, pattern in filter(None, named.values()) if name == "train"}
+    folders = {place.relative_to(top).parts[0].lower() for place in places.values()}
+    has_folder = bool(folders & {"val", "valid", "validation"})
     found: dict[Path, Name] = {}
     for path, (name, pattern) in ((path, x) for path, x in named.items() if x):
         is_plain = pattern == ("*",) and _stem(path) not in ("dev", "eval")
-        if name != "train" and (pattern in trained or is_plain):
+        is_plain |= pattern == ("*/",) and has_folder
+        is_variant = pattern[-1].startswith("*") and (*pattern[:-1], "*") in trained
+        if name != "train" and (pattern in trained or is_plain or is_variant):
             found[path] = name
     return {} if len(found) == len(files) else found
 
@@ -88,4 +93,5 @@ def _stem(path: Path) -> str:
 def _is_data(path: Path) -> bool:
     """Not source code, where train.py may lie beside test.py."""
     suffix = _unpacked(path).suffix.lower()
-    return bool(named_format(path) or suffix in _PLAIN_SUFFIXES or _WORD.fullmatch(suffix[1:]))
+    is_plain = suffix in _PLAIN_SUFFIXES or _LANGUAGE.fullmatch(suffix)
+    return bool(named_format(path) or is_plain or _WORD.fullmatch(suffix[1:]))

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,20 +33,40 @@ def find_files(data: Data, is_code: bool = False) -> list[Path]:
 
 def find_sources(data: Data, is_code: bool = False) -> list[list[Path]]:
     """The files of each source, sorted within it. A file named twice is listed the first time."""
+    names, private = names_of(data), dict[Path, Private]()
+    found = [_expand(name, is_code, private) for name in names]
+    # Folders of nothing but ignored files, or of links, can only have been named for them.
+    for lifted in ({Private.IGNORED}, {Private.IGNORED, Private.LINK}):
+        if _are_only_about(found, private, lifted):
+            private = {}
+            found = [_expand(name, is_code, private, lifted) for name in names]
     sources: list[list[Path]] = []
     seen: set[Path] = set()
-    private: dict[Path, Private] = {}
-    for name in names_of(data):
+    for files in found:
         sources.append([])
-        for path in _expand(name, is_code, private):
+        for path in files:
             if (real := path.resolve()) not in seen:
                 seen.add(real)
                 sources[-1].append(path)
+    if not seen and private:
+        raise UserError(f"{', '.join(names)}: found no files to read. {_summary(private)}")
     if not seen:
         raise UserError("No data was given. Name one or more files, folders or globs.")
     if private := {path: why for path, why in private.items() if path.resolve() not in seen}:
         say(_summary(private))
     return sources
+
+
+def _are_only_about(
+    found: Iterable[list[Path]], private: Mapping[Path, Private], lifted: Set[Private]
+) -> bool:
+    """Whether there is no file but a README or a licence, and there could be with `lifted`."""
+    files = [path for source in found for path in source]
+    if not (lifted & set(private.values()) and all(_ABOUT.fullmatch(x.name) for x in files)):
+        return False
+    ignored = (path.parent for path, why in private.items() if why is Private.IGNORED)
+    ignores_all = all(Privacy(x, obeys_git=True).ignores(x / "any name at all") for x in ignored)
+    return not files or ignores_all
 
 
 def names_of(data: Data) -> list[str]:
@@ -57,8 +77,10 @@ def is_store(path: Path) -> bool:
     return (path / STORE_INDEX).is_file() and (path / "train.bin").is_file()
 
 
-def _expand(source: str, is_code: bool, private: dict[Path, Private]) -> list[Path]:
-    """What is passed over as private is added to `private`."""
+def _expand(
+    source: str, is_code: bool, private: dict[Path, Private], lifted: Set[Private] = frozenset()
+) -> list[Path]:
+    """What is passed over is added to `private`. The `lifted` reasons do not count."""
     if not source:
         raise UserError("An empty string was given as data. Name a file, a folder or a glob.")
     path = Path(os.path.expanduser(source))
@@ -81,22 +103,16 @@ def _expand(source: str, is_code: bool, private: dict[Path, Private]) -> list[Pa
         root = next(folder for folder in path.parents if glob.escape(str(folder)) == str(folder))
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
         matches = [match for match in matches if not _is_output(match, pattern=path)]
-    walk = _Walk(Privacy(root, obeys_git=not is_code), is_code, {path.resolve()})
+    obeys_git = not is_code and Private.IGNORED not in lifted
+    walk = _Walk(Privacy(root, obeys_git), is_code, {path.resolve()})
     files = list(walk.files(matches))
-    # A folder of nothing but ignored files, or of links, can only have been named for them.
-    is_bare = all(_ABOUT.fullmatch(file.name) for file in files)
-    if not files or (is_bare and walk.privacy.ignores(root / "any name at all")):
-        walk = _Walk(Privacy(root, obeys_git=False), is_code, {path.resolve()})
-        files = list(walk.files(matches))
-    if not files:
-        for link in [x for x, why in walk.private.items() if why is Private.LINK]:
-            if not root.resolve().is_relative_to(link.resolve()):  # That would be a loop.
-                del walk.private[link]
-                files += _linked(link, is_code, private)
+    for link in [x for x, why in walk.private.items() if why is Private.LINK and why in lifted]:
+        if not root.resolve().is_relative_to(link.resolve()):  # That would be a loop.
+            del walk.private[link]
+            files += _linked(link, is_code, private)
     private |= walk.private
-    if not files:
-        cause = f"found no files to read. {_summary(walk.private)}" if walk.private else None
-        raise UserError(f"{path}: {cause or 'found no files with anything in them.'}")
+    if not (files or walk.private):
+        raise UserError(f"{path}: found no files with anything in them.")
     return files
 
 

@@ -5,6 +5,7 @@ before or after a block leaves the block as it was.
 """
 
 import functools
+import itertools
 import re
 
 import numpy as np
@@ -15,6 +16,8 @@ from lmkiln.readers.passages import Ids
 
 SPREAD = 4  # A block is at most this many times longer or shorter than the mean.
 _SHORTEST_TAIL = 160  # Less has no fingerprint of its own, and joins the block before.
+_SAMPLE_LINES, _LONGEST_SENTENCE = 64, 160  # The latter is a mean, in bytes.
+_SENTENCE_ENDS = tuple(".!?。！？")
 
 Places = tuple[NDArray[np.int64], NDArray[np.bool_]]  # Where a block could end, and should.
 
@@ -32,6 +35,16 @@ def block_ends(content: str | Ids, mean: int) -> list[int]:
     if len(content) - ends[-1] < min(shortest, _SHORTEST_TAIL):
         ends.pop()
     return [*ends[1:], len(content)]
+
+
+def sentence_ends(text: str) -> list[int]:
+    """The line ends of a text of one sentence a line, as its first lines tell. Otherwise none."""
+    sample = text[: _SAMPLE_LINES * _LONGEST_SENTENCE].split("\n", _SAMPLE_LINES)[:-1]
+    sentences = sum(line.rstrip().endswith(_SENTENCE_ENDS) for line in sample)
+    size = sum(len(line.encode()) for line in sample)
+    if len(sample) < 16 or sentences < 0.8 * len(sample) or size > _LONGEST_SENTENCE * len(sample):
+        return []
+    return list(itertools.accumulate(map(len, text.splitlines(keepends=True))))
 
 
 def _text_places(text: str, mean: int) -> Places:

@@ -1,6 +1,7 @@
 """One pass over a corpus, which finds its size, its faults and its exact copies."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -43,6 +44,7 @@ class Census:
     largest_id: int = -1
     largest_id_place: str = ""
     skipped: int = 0
+    padding: dict[int, int] = field(default_factory=dict)  # How often each id was left out as that.
     notices: list[str] = field(default_factory=list)
 
     def count(self, corpus: Corpus, digests: Digests | None = None) -> Iterator[Passage]:
@@ -65,6 +67,7 @@ class Census:
                     digests.add(data, passage.ends_document)
                 yield passage
             faults.append(documents.faults)
+            self.padding = dict(Counter(self.padding) + documents.padding_ids)
         self._end_corpus(corpus, faults, before)
 
     def count_rows(self, corpus: Corpus, digests: Digests | None = None) -> Iterator[Row]:

@@ -20,6 +20,7 @@ _SHINGLE, _PASSAGE = 24, 96  # Bytes, without white space: about 5 words, and ab
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _WEIGHTS = np.cumprod(np.full(_PASSAGE // 8, _MULTIPLIER))
 _SPACES = string.whitespace.encode()
+_UNSEEN = _SPACES.replace(b"\n", b"") + b".,;:!?"
 # In UTF-8, these begin the other letters that may be capitals, and the other spaces.
 _LEADS, _FLAG = bytes([*range(0xC4, 0xD7), 0xE1, 0xE3, 0xEF]), b"\xff"
 _LATIN_CAPITAL, _NO_BREAK_SPACE = re.compile(rb"\xc3[\x80-\x9f]"), b"\xc2\xa0"
@@ -49,11 +50,20 @@ NO_MARKS = Marks.one_each(np.empty(0, dtype=np.uint64))
 
 def folded(text: str) -> bytes:
     """The same for copies that differ in case or spacing."""
-    data = text.encode().translate(_LOWER_AND_FLAG, _SPACES)
+    return _folded(text, _SPACES)
+
+
+def folded_lines(text: str) -> bytes:
+    """Without punctuation too, but with line ends."""
+    return _folded(text, _UNSEEN)
+
+
+def _folded(text: str, deleted: bytes) -> bytes:
+    data = text.encode().translate(_LOWER_AND_FLAG, deleted)
     if data.isascii() or not (_FLAG in data or _LATIN_CAPITAL.search(data)):
         return data.replace(_NO_BREAK_SPACE, b"")  # Unicode's folding is several times slower.
     text = text.casefold().replace("\xa0", "").replace("\u3000", "")
-    return text.encode().translate(None, _SPACES)
+    return text.encode().translate(None, deleted)
 
 
 def windows(data: bytes, lengths: Numbers) -> tuple[Marks, Marks]:

@@ -1,5 +1,6 @@
 """Tells what the fields of rows hold: prose, commands, ids, or histories of items."""
 
+import math
 import re
 import statistics
 from collections import Counter
@@ -14,16 +15,20 @@ SAMPLE_ROWS = 1000
 _ID = re.compile(r"[\w.:/-]*\d[\w.:/-]*", re.ASCII)
 _SENTENCE = re.compile(r"\w[.!?]\s*\Z|[，。！？]")
 _NEARLY_ALL = 0.9
-_LONGEST_GRAM = 6  # Two users seldom have so many items in a row in common.
+_FEWEST_GRAM_WORDS = 3
+_TELLING_BITS, _SURE_BITS = 26, 60  # Of a run of items that two users seldom, and never, share.
+_SMALL_LANGUAGE = 200  # Words in the first rows.
 _MOST_COMMANDS, _FEWEST_USES = 2000, 3
 
 
 @dataclass(frozen=True)
 class RowShape:
-    has_ids: bool = False
-    # Not 0 where an input lists items and its output is the next. So many items in a row tell
-    # one history from the others.
+    has_ids: bool = False  # Whether each word should be one token.
+    is_prose: bool = True  # Otherwise rows that differ in a word are no near copies.
+    # Not 0 where an input lists items and its output has the next. So many items in a row tell
+    # one history from the others, and `fragment` of them nearly always do.
     history: int = 0
+    fragment: int = 0
 
 
 def separator_of(sample: Sequence[Row]) -> str | None:
@@ -41,11 +46,41 @@ def shape_of(sample: Sequence[Row], separator: str | None = None) -> RowShape:
         return RowShape()
     are_ids = all(_mostly(map(_ID.fullmatch, side)) for side in (given, wanted))
     are_items = separator is not None and not _are_sentences(wanted)
-    known, longest = set(given), max(map(len, inputs))
-    recur = 2 * sum(word in known for word in wanted) > len(wanted)
-    is_next = statistics.median(map(len, outputs)) == 1 and longest > 1
-    is_history = is_next and (are_ids or (are_items and recur))
-    return RowShape(are_ids or are_items, min(longest, _LONGEST_GRAM) if is_history else 0)
+    if not (are_ids or are_items) and 2 * sum(map(_has_sentence, sample)) > len(sample):
+        return RowShape()
+    history, fragment = _history_grams(inputs, outputs, are_ids)
+    # Numbers that never recur, with a label, are no words. They may be of accounts or cards.
+    recur = 2 * len(set(given)) < len(given) or len(set(wanted)) > len(sample) // 50
+    has_ids = are_items or (are_ids and recur)
+    is_formal = are_ids or are_items or len({*given, *wanted}) <= _SMALL_LANGUAGE
+    return RowShape(has_ids, not is_formal, history, fragment)
+
+
+def _history_grams(
+    inputs: Sequence[list[str]], outputs: Sequence[list[str]], are_ids: bool
+) -> tuple[int, int]:
+    """As in RowShape. An output of a history is short, and is drawn like the input's items."""
+    given, wanted = (
+        Counter(word for words in side for word in words) for side in (inputs, outputs)
+    )
+    bits, longest = _entropy(given), max(map(len, inputs))
+    known = sum(count for word, count in wanted.items() if word in given) / wanted.total()
+    is_short = statistics.median(map(len, outputs)) <= max(3, longest // 4)
+    is_alike = (are_ids or known > 0.2) and _entropy(wanted) > 0.7 * bits
+    if not (is_short and is_alike and longest > 1 and (longest + 1) * bits >= _TELLING_BITS):
+        return 0, 0
+    fragment = max(_FEWEST_GRAM_WORDS, math.ceil(_TELLING_BITS / bits))
+    return max(fragment, min(longest, math.ceil(_SURE_BITS / bits))), fragment
+
+
+def _entropy(counts: Counter[str]) -> float:
+    """In bits a word."""
+    total = counts.total()
+    return -sum(count / total * math.log2(count / total) for count in counts.values())
+
+
+def _has_sentence(row: Row) -> bool:
+    return any(_SENTENCE.search(str(side)) for side in row[:2])
 
 
 @dataclass
@@ -62,7 +97,7 @@ class Commands:
                 self._counts.update({*words_of(row.input, None), *words_of(row.output, None)})
             if self._rows < SAMPLE_ROWS:
                 self._rows += 1
-                self._sentences += any(_SENTENCE.search(str(side)) for side in row[:2])
+                self._sentences += _has_sentence(row)
             yield row
 
     @property

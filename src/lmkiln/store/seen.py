@@ -10,10 +10,11 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, check_format
-from lmkiln.store.fingerprints import Hashes, Numbers
+from lmkiln.store.fingerprints import Hashes, Marks, Numbers
 from lmkiln.store.overlap import fraction_of
 from lmkiln.store.row_shape import RowShape
 from lmkiln.store.units import BLOCK, Prints, Units
@@ -22,6 +23,8 @@ SEEN = "seen.msgpack"
 FORMAT = 1  # It covers the way that fingerprints are made.
 
 _MOST = 2**19  # 4 MiB, which is all the passages of 10 MB of text.
+
+Fractions = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,29 @@ class Seen:
 
     def fraction(self, batches: Iterable[Units]) -> float | None:
         """How much of the units' size it has seen. None where they are too few to tell."""
-        known, seen, tested = self.array, 0.0, 0.0
-        for units in batches if len(known) else ():
-            probes = units.prints().probes
-            counts = np.bincount(probes.owners, minlength=len(units.keys)).clip(min=1)
-            probes = probes.take(fraction_of(probes.hashes) < self.density)
-            weights = (np.diff(units.spans)[:, 0] / counts)[probes.owners]
-            is_seen = known.take(known.searchsorted(probes.hashes), mode="clip") == probes.hashes
-            seen, tested = seen + float(weights[is_seen].sum()), tested + float(weights.sum())
+        seen = tested = 0.0
+        for units in batches if self.hashes else ():
+            prints, sizes = units.prints(), np.diff(units.spans)[:, 0]
+            probes = prints.probes._replace(offsets=np.ones_like(prints.probes.offsets))
+            by_probe, sampled = self._fractions(probes, len(sizes))
+            by_line, lines_sampled = self._fractions(prints.lines, len(sizes))
+            weights = sizes * np.maximum(sampled, lines_sampled)
+            seen += float(weights @ np.maximum(by_probe, by_line))
+            tested += float(weights.sum())
         return seen / tested if tested else None
+
+    def _fractions(self, marks: Marks, count: int) -> tuple[Fractions, Fractions]:
+        """For each unit: of its sampled marks, those seen; and of all its marks, those sampled.
+
+        The marks' offsets are their weights.
+        """
+        known, is_sampled = self.array, fraction_of(marks.hashes) < self.density
+        is_seen = known.take(known.searchsorted(marks.hashes), mode="clip") == marks.hashes
+        seen, sampled, whole = (
+            np.bincount(marks.owners, marks.offsets * counted, count)
+            for counted in (is_seen, is_sampled, 1)
+        )
+        return seen / sampled.clip(min=1), sampled / whole.clip(min=1)
 
     def union(self, other: "Seen") -> "Seen":
         hashes, density = np.union1d(self.array, other.array), min(self.density, other.density)
@@ -82,7 +99,8 @@ class Sampler:
         self._count = 0
 
     def add(self, units: Units, prints: Prints) -> None:
-        passages = prints.passages.take(fraction_of(prints.passages.hashes) < self.density)
+        passages = Marks.joined([prints.passages, prints.lines])
+        passages = passages.take(fraction_of(passages.hashes) < self.density)
         self._hashes.append(passages.hashes)
         self._places.append(units.spans[passages.owners, 0])
         self._count += len(passages.hashes)

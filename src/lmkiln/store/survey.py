@@ -26,7 +26,8 @@ from lmkiln.store.units import BLOCK, Units, text_units
 T = TypeVar("T")
 
 _BLOCKS = BLOCK, BLOCK // 8, BLOCK // 64  # Smaller ones are for a corpus of very few units.
-_FEWEST_UNITS = 10
+_FEWEST_UNITS = 4
+_SMALL_CORPUS = 2**21
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,14 @@ def cached_record(path: Path, kind: type[T], find: Callable[[], T]) -> T:
 def _survey_text(sources: Sources, key: str) -> Survey:
     for block in _BLOCKS:
         found = _survey_in_blocks(sources, key, block)
-        if found.split.units >= _FEWEST_UNITS:
+        split = found.split
+        may_share_a_header = sources.share != 0 and not split.held and split.size < _SMALL_CORPUS
+        if split.units >= _FEWEST_UNITS and not may_share_a_header:
             break
     check_split(sources, found.split)
     if sources.share != 0 and not found.split.held:
+        if found.split.size < 2:
+            raise UserError(f"{sources.train[0]}: too small to split. Give more text.")
         fraction = sources.share or TEXT.fraction(found.split.size)
         found.census.notices.append(
             "The corpus only repeats one text, so the validation loss cannot show overfitting."
@@ -142,7 +147,7 @@ def _survey_in_blocks(sources: Sources, key: str, block: int) -> Survey:
     census, digests, starts = Census(), Digests(), list[int]()
     given = None
     if sources.validation:
-        given = text_units(census.count(sources.validation), block)
+        given = text_units(census.count(sources.validation), block, exact=True, both_ways=True)
 
     def counted() -> Iterator[Passage]:
         census.forget_sizes()
@@ -151,7 +156,8 @@ def _survey_in_blocks(sources: Sources, key: str, block: int) -> Survey:
             yield from census.count(corpus, digests if sources.deduplicate else None)
 
     def units() -> Iterator[Units]:
-        return text_units(itertools.chain(*sources.train) if starts else counted(), block)
+        passages = itertools.chain(*sources.train) if starts else counted()
+        return text_units(passages, block, exact=given is not None)
 
     split = choose_split(units, given, TEXT, sources.share, starts if sources.weights else ())
     split = replace(split, seen=replace(split.seen, block=block))
