@@ -17,15 +17,15 @@ import torch
 from torch.nn import functional as F
 from transformers import BertConfig, BertForPreTraining
 
-from lmkiln.ops.memory import peak_bytes
-from lmkiln.readers.config import Reading
-from lmkiln.readers.formats import examine
+from lmkiln.config.reading import Reading
+from lmkiln.ops.machine.memory import peak_bytes
+from lmkiln.readers.detection import examine
 
 
 class UniASM(torch.nn.Module):
     def __init__(self, attention: str) -> None:
         super().__init__()
-        recipe = (resources.files("lmkiln.pipeline") / "recipes/uniasm.toml").read_text()
+        recipe = (resources.files("lmkiln.objectives") / "built_in/uniasm.toml").read_text()
         sizes = tomllib.loads(recipe)["model"]["config"]
         plain = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
         model = BertForPreTraining(BertConfig(**sizes, **plain, attn_implementation=attention))

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from lmkiln.ops import hardware
+from lmkiln.ops.machine import hardware
 
 CPU = torch.device("cpu")
 Result = dict[str, float]

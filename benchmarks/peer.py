@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lmkiln.ops.memory import peak_bytes
+from lmkiln.ops.machine.memory import peak_bytes
 
 
 @dataclass(frozen=True)

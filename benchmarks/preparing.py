@@ -20,9 +20,9 @@ from unittest.mock import patch
 
 import harness
 
+from lmkiln.data.corpus_stats import Sources, corpus_stats
+from lmkiln.data.counts import Counts
 from lmkiln.readers.corpus import Corpus
-from lmkiln.store.census import Census
-from lmkiln.store.survey import Sources, survey
 
 _BPE = "--vocab-size", 16_384
 _PEER = """
@@ -92,8 +92,8 @@ def split_cost(data: Path, rounds: int) -> None:
 
     runners = {
         "prepare": partial(prepare, data),
-        "survey": partial(timed, lambda: survey(Sources((Corpus((data,)),)))),
-        "count": partial(timed, lambda: deque(Census().count(Corpus((data,))), maxlen=0)),
+        "survey": partial(timed, lambda: corpus_stats(Sources((Corpus((data,)),)))),
+        "count": partial(timed, lambda: deque(Counts().count(Corpus((data,))), maxlen=0)),
     }
     results = harness.alternate(runners, rounds).values()
     whole, surveying, counting = (harness.median(runs, "process_seconds") for runs in results)
@@ -101,12 +101,12 @@ def split_cost(data: Path, rounds: int) -> None:
     print(f"The split takes {split:.2f} s of {whole:.1f} s: it adds {split / (whole - split):.0%}.")
 
 
-def against_datasets(data: Path, vocabulary: Path, rounds: int) -> None:
-    peer = partial(harness.run_python, "-c", _PEER, data, vocabulary)
+def against_datasets(data: Path, tokenizer: Path, rounds: int) -> None:
+    peer = partial(harness.run_python, "-c", _PEER, data, tokenizer)
     runners = {
         "datasets, one process": partial(peer, 0),
         f"datasets, {os.cpu_count()} processes": partial(peer, os.cpu_count()),
-        "lmkiln": partial(prepare, data, "--vocab", vocabulary),
+        "lmkiln": partial(prepare, data, "--vocab", tokenizer),
     }
     results = harness.alternate(runners, rounds)
     if len({run["documents"] for runs in results.values() for run in runs}) > 1:
@@ -123,9 +123,9 @@ def against_datasets(data: Path, vocabulary: Path, rounds: int) -> None:
     harness.print_table(["", "Process, s", "Speed over datasets' best"], rows)
 
 
-def seconds_to_first_step(data: Path, vocabulary: Path, out: Path) -> float:
+def seconds_to_first_step(data: Path, tokenizer: Path, out: Path) -> float:
     """Of the whole process, imports included."""
-    command = [sys.executable, "-m", "lmkiln", "train", data, "--vocab", vocabulary, "--out", out]
+    command = [sys.executable, "-m", "lmkiln", "train", data, "--vocab", tokenizer, "--out", out]
     env = {**os.environ, "LMKILN_CACHE": str(out.with_name("cache"))}
     start, metrics = time.perf_counter(), out / "metrics.csv"
     with subprocess.Popen([*command, "--steps", "300"], env=env, stderr=subprocess.DEVNULL) as run:
@@ -149,9 +149,9 @@ def main() -> None:
         split_cost(arguments.data, 2 * arguments.rounds + 1)
         scaling(folder, list(Corpus((arguments.data,)).texts()), megabytes)
         prepare(arguments.data, *_BPE, out=folder / "store")
-        data, vocabulary = folder / f"{megabytes // 10}.jsonl", folder / "store/tokenizer.json"
-        against_datasets(data, vocabulary, arguments.rounds)
-        first, second = (seconds_to_first_step(data, vocabulary, folder / run) for run in "ab")
+        data, tokenizer = folder / f"{megabytes // 10}.jsonl", folder / "store/tokenizer.json"
+        against_datasets(data, tokenizer, arguments.rounds)
+        first, second = (seconds_to_first_step(data, tokenizer, folder / run) for run in "ab")
         print(f"To the end of the first step on {megabytes // 10:,} MB: {first:.1f} s in a first")
         print(f"run, and {second:.1f} s in a second.")
 

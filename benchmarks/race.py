@@ -20,12 +20,12 @@ import numpy as np
 from step_speed import SHAPES
 
 import lmkiln
-from lmkiln.ops.hardware import has_bf16
+from lmkiln.data.store.store import open_store
+from lmkiln.ops.machine.hardware import has_bf16
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.paths import find_files
 from lmkiln.reports.charts import COLOURS, Line, chart
-from lmkiln.store.tokens import open_store
-from lmkiln.vocab.load import saved_vocabulary
+from lmkiln.tokenizer.load import saved_tokenizer
 
 SHAPE, PEER_SECONDS, OUR_SECONDS = SHAPES["small"], 600, (20, 40, 85)
 Curve = list[tuple[float, float]]  # Bits per byte, by seconds.
@@ -72,7 +72,7 @@ def peer(train: Path, held: Path, folder: Path) -> tuple[list[str], Curve]:
     """Its cells of the table, and its curve."""
     store = folder / "store"
     lmkiln.prepare(train, val=held, vocab_size=SHAPE.vocab_size, out=store)
-    parts = open_store(store, saved_vocabulary(store)).parts
+    parts = open_store(store, saved_tokenizer(store)).splits
     files = {name: folder / f"{name}.npy" for name in parts}
     for name, part in parts.items():
         np.save(files[name], part.ids.astype(np.int32))

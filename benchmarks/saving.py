@@ -21,8 +21,8 @@ import torch
 from step_speed import SHAPES
 
 import lmkiln
-from lmkiln.models.families import build_model, config_from_hf
-from lmkiln.train.saving import Saver
+from lmkiln.models.table import build_model, config_from_hf
+from lmkiln.train.checkpoint.saver import Saver
 
 EVERY, DISTURBED, SAVES = 6, 3, 3
 

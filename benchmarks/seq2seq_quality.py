@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 import lmkiln
-from lmkiln.infer.config import Search
-from lmkiln.tasks.scores import RankScores
+from lmkiln.config.generation import Search
+from lmkiln.evaluation.scores import RankScores
 
 # As in SASRec, the model sees a user's last 50 items.
 _HISTORY = "--context", 51, "--set", "task.truncation=keep_last"
@@ -92,7 +92,7 @@ def among_negatives(
 
     A tie counts against us.
     """
-    predictor, t5, find = model._predictor(Search()), model._model, model._vocabulary.find
+    predictor, t5, find = model._predictor(Search()), model._model, model._tokenizer.find
     draw, catalogue, ranks = np.random.default_rng(0), find(items), []
     for numbers, memory in predictor._encoded(predictor.tokens([x for x, _ in rows], "input"), 1):
         starts = torch.full((len(numbers), 1), t5.config.start_id)

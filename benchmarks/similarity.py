@@ -21,7 +21,7 @@ from torch.nn import functional as F
 
 import lmkiln
 from lmkiln.infer.index import Index, Source
-from lmkiln.ops.hardware import has_bf16
+from lmkiln.ops.machine.hardware import has_bf16
 
 AUTHORS = {1: (9.564, 1.932, 9.282, 1.868), 10: (5.987, 0.35, 6.805, 0.622)}
 AUTHORS |= {20: (4.337, 0.095, 5.954, 0.207)}

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import harness
 
-from lmkiln.pipeline.sizing import SHAPES
+from lmkiln.planning.sizing import SHAPES
 
 LADDER = [(1, 64), (2, 64), *SHAPES]
 
 
-def compare(corpus: str, minutes: float, rungs: list[int], vocabulary: bool) -> list[str]:
+def compare(corpus: str, minutes: float, rungs: list[int], tokenizer: bool) -> list[str]:
     train = partial(harness.run_lmkiln, corpus, "--minutes", minutes, cached_tokens=False)
     with tempfile.TemporaryDirectory() as out:
         first, config = train(out=out), json.loads(Path(out, "model/config.json").read_text())
@@ -21,7 +21,7 @@ def compare(corpus: str, minutes: float, rungs: list[int], vocabulary: bool) -> 
     runs = {"{}×{}".format(*chosen): first}
     for layers, width in (LADDER[LADDER.index(chosen) + n] for n in rungs):
         runs[f"{layers}×{width}"] = train(model__layers=layers, model__width=width)
-    if vocabulary:
+    if tokenizer:
         runs[f"{2 * config['vocab_size']:,}"] = train(vocab__size=2 * config["vocab_size"])
     cells = [
         f"{name}: {run['val_bits_per_byte']:.3f} ({run['tokens'] / 1e6:.2f}M tokens)"
@@ -39,10 +39,10 @@ def main() -> None:
     parser.add_argument("--vocabulary", action="store_true", help="also try one twice as large")
     arguments = parser.parse_args()
     print(harness.machine(), end="\n\n")
-    tried = arguments.minutes, arguments.rungs, arguments.vocabulary
+    tried = arguments.minutes, arguments.rungs, arguments.tokenizer
     rows = [compare(corpus, *tried) for corpus in arguments.corpora]
     others = [f"{n:+} on the ladder" for n in arguments.rungs]
-    others += ["Twice the vocabulary"] * arguments.vocabulary
+    others += ["Twice the vocabulary"] * arguments.tokenizer
     harness.print_table(["Corpus", "The rule", *others, "Over the best"], rows)
 
 

@@ -18,11 +18,11 @@ import numpy as np
 import torch
 from time_to_loss import NO_DROPOUT
 
-from lmkiln.ops import hardware
+from lmkiln.data.corpus_stats import Sources, corpus_stats
+from lmkiln.data.store.cache import tokenize
+from lmkiln.data.tokenizer_training import build_tokenizer
+from lmkiln.ops.machine import hardware
 from lmkiln.readers.corpus import Corpus
-from lmkiln.store.learning import build_vocabulary
-from lmkiln.store.prepare import tokenize
-from lmkiln.store.survey import Sources, survey
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ def runners(
 ) -> tuple[Callable[..., harness.Result], Callable[..., harness.Result]]:
     """The peer and lmkiln, on the same ids."""
     sources = Sources((Corpus((data,)),), held_out=0.0)
-    found = survey(sources)
-    store = tokenize(sources, found, build_vocabulary(sources, found, "bpe", 8192))
-    np.save(folder / "ids.npy", store.parts["train"].ids.astype(np.int32))
+    found = corpus_stats(sources)
+    store = tokenize(sources, found, build_tokenizer(sources, found, "bpe", 8192))
+    np.save(folder / "ids.npy", store.splits["train"].ids.astype(np.int32))
     (folder / "config.json").write_text(json.dumps(shape.config))
     sizes = {"config": shape.config, "rows": shape.rows, "steps": shape.steps}
     flags = ["--model-config", folder / "config.json", "--context", shape.context, "--lr", 1e-3]

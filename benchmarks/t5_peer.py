@@ -13,12 +13,12 @@ from importlib import resources
 import torch
 from transformers import T5Config, T5ForConditionalGeneration
 
-from lmkiln.ops.memory import peak_bytes
+from lmkiln.ops.machine.memory import peak_bytes
 
 
 def main(words: int, inputs: int, outputs: int, steps: int) -> dict[str, object]:
     recipe = tomllib.loads(
-        (resources.files("lmkiln.pipeline") / "recipes/t5-words.toml").read_text()
+        (resources.files("lmkiln.objectives") / "built_in/t5-words.toml").read_text()
     )
     config = T5Config(**recipe["model"]["config"], vocab_size=words, decoder_start_token_id=0)
     model = T5ForConditionalGeneration(config).train()

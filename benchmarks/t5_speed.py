@@ -15,13 +15,13 @@ import harness
 import torch
 
 import lmkiln
-from lmkiln.models.families import config_from_hf
-from lmkiln.ops.hardware import has_bf16
-from lmkiln.ops.memory import peak_bytes
-from lmkiln.store.pairs import Pairs
-from lmkiln.store.tokens import open_store
-from lmkiln.tasks.seq2seq import ShuffledRows
-from lmkiln.vocab.load import saved_vocabulary
+from lmkiln.data.schemas.pairs import Pairs
+from lmkiln.data.store.store import open_store
+from lmkiln.models.table import config_from_hf
+from lmkiln.objectives.seq2seq.batches import ShuffledRows
+from lmkiln.ops.machine.hardware import has_bf16
+from lmkiln.ops.machine.memory import peak_bytes
+from lmkiln.tokenizer.load import saved_tokenizer
 
 ROWS, STEPS = 128, 21
 CONFIG = {"model_type": "t5", "vocab_size": 8192, "num_layers": 3, "dropout_rate": 0.1}
@@ -33,7 +33,7 @@ def peer(
 ) -> harness.Result:
     from transformers import T5Config, T5ForConditionalGeneration
 
-    pairs = Pairs.of(open_store(Path(store), saved_vocabulary(Path(store))).parts, "train")
+    pairs = Pairs.of(open_store(Path(store), saved_tokenizer(Path(store))).splits, "train")
     rows, seconds = ShuffledRows(pairs, config_from_hf(CONFIG, ""), ROWS, 0), []
     model = T5ForConditionalGeneration(T5Config(**CONFIG, attn_implementation=attention)).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)

@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.readers.compression import open_bytes
+from lmkiln.readers.formats.tfrecord import read_tfrecord
 from lmkiln.readers.records import Faults
-from lmkiln.readers.tfrecord import read_tfrecord
 
 
 def id_examples(text: bytes) -> Iterator[dict[str, Any]]:

@@ -1,17 +1,16 @@
 """Prints settings.md, from the settings' own types, defaults and docstrings."""
 
-import ast
 import dataclasses
-import inspect
 import json
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
-from lmkiln import settings
-from lmkiln.pipeline.layers import FLAGS, ReadingFlags
-from lmkiln.pipeline.recipe import Recipe
+from lmkiln.config import values
+from lmkiln.config.recipe import SECTIONS
+from lmkiln.models.table import FAMILIES
+from lmkiln.objectives.table import OBJECTIVES, settings_class
+from lmkiln.readers.formats.table import FORMATS
 
+CHOICES = {"task.name": OBJECTIVES, "model.family": FAMILIES, "data.format": FORMATS}
 OPENING = """\
 # Settings
 
@@ -26,30 +25,28 @@ and its meaning does not say otherwise, the [sizing rule](sizing.md) chooses it.
 """
 
 
-def descriptions(section: type) -> Iterator[tuple[str, str]]:
-    for kind in filter(dataclasses.is_dataclass, section.__mro__):
-        (definition,) = ast.parse(inspect.getsource(kind)).body
-        for first, second in pairwise(definition.body):
-            if isinstance(first, ast.AnnAssign) and isinstance(second, ast.Expr):
-                yield first.target.id, second.value.value
-
-
-def row(key: str, field: dataclasses.Field[Any], description: str) -> str:
-    flags = {f"data.{name}": name for name in ReadingFlags.__optional_keys__ - {"header"}}
-    flag = (flags | {key: name for name, key in FLAGS.items()}).get(key)
+def row(section: str, field: dataclasses.Field[Any], note: str = "") -> str:
+    key, keyword = f"{section}.{field.name}", field.metadata["flag"]
     cells = [
         f"`{key}`",
-        f"`{settings.flag(flag)}`" if flag else "",
-        settings.meaning(field.type),
+        f"`{values.flag('no_' * (field.default is True) + keyword)}`" if keyword else "",
+        " or ".join(CHOICES[key]) if key in CHOICES else values.meaning(field.type),
         "" if field.default in (None, ()) else f"`{json.dumps(field.default)}`",
-        description,
+        note + field.metadata["help"],
     ]
     return f"| {' | '.join(cells)} |"
 
 
+def objectives_rows() -> list[str]:
+    owners: dict[dataclasses.Field[Any], list[str]] = {}
+    for name in OBJECTIVES:
+        for field in dataclasses.fields(settings_class(name))[1:]:
+            owners.setdefault(field, []).append(f"`{name}`")
+    return [row("task", field, f"For {' and '.join(names)}. ") for field, names in owners.items()]
+
+
 print(OPENING, end="")
-for section in dataclasses.fields(Recipe):
-    print(f"\n## {section.name}\n\n| Setting | Flag | Takes | Default | Meaning |\n{'|---' * 5}|")
-    described = dict(descriptions(section.type))
-    for field in dataclasses.fields(section.type):
-        print(row(f"{section.name}.{field.name}", field, described[field.name]))
+for section, kind in SECTIONS.items():
+    print(f"\n## {section}\n\n| Setting | Flag | Takes | Default | Meaning |\n{'|---' * 5}|")
+    rows = [row(section, field) for field in dataclasses.fields(kind)]
+    print(*rows, *(objectives_rows() if section == "task" else []), sep="\n")

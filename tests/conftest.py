@@ -1,5 +1,6 @@
 import csv
 import gc
+import io
 import json
 import os
 import platform
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,9 +22,11 @@ from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 import lmkiln
-from lmkiln.models.families import build_model
-from lmkiln.pipeline.architecture import Architecture
-from lmkiln.pipeline.recipe import ModelSettings, TaskSettings
+from lmkiln.cli.app import run_command
+from lmkiln.config.recipe import ModelSettings
+from lmkiln.models.packed import Packed
+from lmkiln.models.table import build_model
+from lmkiln.planning.architecture import Architecture
 from lmkiln.train.loop import Loop
 from lmkiln.train.task import Task
 
@@ -103,7 +107,24 @@ def trained(request, trained_once):
 
 @pytest.fixture(scope="session")
 def command():
-    """Runs lmkiln in a process of its own."""
+    """Runs the command line in this process."""
+
+    def run(*arguments, status=0):
+        out, errors, returncode = io.StringIO(), io.StringIO(), 0
+        with redirect_stdout(out), redirect_stderr(errors):
+            try:
+                run_command(list(map(str, arguments)))
+            except SystemExit as ending:
+                returncode = ending.code
+        assert returncode == status, errors.getvalue()
+        return SimpleNamespace(stdout=out.getvalue(), stderr=errors.getvalue())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def process():
+    """Runs lmkiln in a process of its own, for tests whose subject that is."""
 
     def run(*arguments, status=0, env=None, **options):
         result = subprocess.run(
@@ -195,11 +216,10 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(Loop, "_step", timed_step)
     monkeypatch.setattr(Task, "evaluate", timed_evaluation)
-    monkeypatch.setattr("lmkiln.ops.hardware.measure_flops", lambda *_: 1e10)
-    for name in ("pretrain", "training", "fitting"):
-        monkeypatch.setattr(f"lmkiln.pipeline.{name}.time", clock)
-    for name in ("loop", "progress", "saving"):
-        monkeypatch.setattr(f"lmkiln.train.{name}.time", clock)
+    monkeypatch.setattr("lmkiln.ops.machine.hardware.measure_flops", lambda *_: 1e10)
+    modules = "api.pretrain run.rank run.job train.loop train.progress train.checkpoint.saver"
+    for name in modules.split():
+        monkeypatch.setattr(f"lmkiln.{name}.time", clock)
     return clock
 
 
@@ -209,9 +229,7 @@ def random_model():
 
     def make(vocab_size=50, **settings):
         defaults = {"layers": 2, "width": 32, "heads": 4, "context": 16, "dropout": 0.0}
-        family = settings.get("config", {}).get("model_type", settings.get("family"))
-        task = TaskSettings({"t5": "seq2seq", "bert": "similarity"}.get(family, "causal"))
-        architecture = Architecture.from_settings(ModelSettings(**defaults | settings), task)
+        architecture = Architecture(ModelSettings(**defaults | settings), "qwen3")
         if "config" not in settings:  # The rule's pairs would hardly turn in so short a context.
             architecture.fixed.pop("rope_theta", None)
         model = build_model(architecture.config(1e5, 1e5, vocab_size))
@@ -220,6 +238,12 @@ def random_model():
         return model
 
     return make
+
+
+@pytest.fixture(scope="session")
+def logits():
+    """Of a decoder for [B, T] ids, as [B, T, V]."""
+    return lambda model, ids: model(Packed.of_rows(ids)).unflatten(0, ids.shape)
 
 
 @pytest.fixture(

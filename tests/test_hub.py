@@ -10,8 +10,8 @@ import pytest
 from huggingface_hub import constants, metadata_load
 
 import lmkiln
-from lmkiln.models.folder import save_model
-from lmkiln.vocab.build import build_characters
+from lmkiln.models.io.folder import save_model
+from lmkiln.tokenizer.build import build_characters
 
 TOKEN = "hf_made_up"
 CARD = "---\nlicense: other\nlicense_name: kiln-1.0\nlicense_link: LICENSE-MODEL\n---\n# Tiny\n"

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.cli.app import app
-from lmkiln.train.checkpoints import seal
+from lmkiln.train.checkpoint.checkpoints import seal
 
 PACKAGE = Path(lmkiln.__file__).parent
 RELEASED = Path(__file__).with_name("released")

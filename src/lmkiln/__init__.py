@@ -27,16 +27,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from lmkiln.pipeline.export import export
-    from lmkiln.pipeline.extracting import extract
-    from lmkiln.pipeline.forecast import plan
-    from lmkiln.pipeline.inspection import inspect
-    from lmkiln.pipeline.language_model import LanguageModel, load
-    from lmkiln.pipeline.preparing import prepare
-    from lmkiln.pipeline.pretrain import Run, pretrain
-    from lmkiln.pipeline.reporting import report
-    from lmkiln.pipeline.trainer import Trainer
-    from lmkiln.pipeline.trainer_config import TrainConfig
+    from lmkiln.api.export import export
+    from lmkiln.api.extract import extract
+    from lmkiln.api.inspect import inspect
+    from lmkiln.api.language_model import LanguageModel, load
+    from lmkiln.api.plan import plan
+    from lmkiln.api.prepare import prepare
+    from lmkiln.api.pretrain import Run, pretrain
+    from lmkiln.api.report import report
+    from lmkiln.api.trainer.config import TrainConfig
+    from lmkiln.api.trainer.trainer import Trainer
     from lmkiln.train.progress import Callback, Progress
 
     __version__: str
@@ -44,19 +44,19 @@ else:
     # Imported on first use, so that the command line starts without torch.
     _MODULES = {
         "Callback": "train.progress",
-        "LanguageModel": "pipeline.language_model",
+        "LanguageModel": "api.language_model",
         "Progress": "train.progress",
-        "Run": "pipeline.pretrain",
-        "TrainConfig": "pipeline.trainer_config",
-        "Trainer": "pipeline.trainer",
-        "export": "pipeline.export",
-        "extract": "pipeline.extracting",
-        "inspect": "pipeline.inspection",
-        "load": "pipeline.language_model",
-        "plan": "pipeline.forecast",
-        "prepare": "pipeline.preparing",
-        "pretrain": "pipeline.pretrain",
-        "report": "pipeline.reporting",
+        "Run": "api.pretrain",
+        "TrainConfig": "api.trainer.config",
+        "Trainer": "api.trainer.trainer",
+        "export": "api.export",
+        "extract": "api.extract",
+        "inspect": "api.inspect",
+        "load": "api.language_model",
+        "plan": "api.plan",
+        "prepare": "api.prepare",
+        "pretrain": "api.pretrain",
+        "report": "api.report",
     }
 
     def __getattr__(name: str) -> object:

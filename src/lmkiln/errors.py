@@ -17,7 +17,7 @@ class MissingExtraError(UserError):
     """A package is not installed, which is no fault of the file at hand."""
 
 
-class SmallerPassesError(UserError):
+class SmallerMicroBatchError(UserError):
     """One rank ran out of memory where the others cannot wait for it to try again."""
 
     def __init__(self, micro_batch: int) -> None:

@@ -1,5 +1,9 @@
-"""Messages, on standard error, and results, on standard output. What they quote stays text."""
+"""Messages, through the logger "lmkiln", and results, on standard output.
 
+What they quote stays text.
+"""
+
+import logging
 import math
 import os
 import select
@@ -78,12 +82,40 @@ def printable(text: str) -> str:
     return text.translate(_ESCAPES)
 
 
+class _ConsoleHandler(logging.Handler):
+    """Prints to standard error, unless the program's own logging already goes to the terminal."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not _is_shown_elsewhere():
+            is_warning = record.levelno == logging.WARNING
+            text = f"Warning: {record.getMessage()}" if is_warning else record.getMessage()
+            console.print(text, style="yellow" if is_warning else getattr(record, "style", None))
+
+
+def _is_shown_elsewhere() -> bool:
+    handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+    streams = (handler.stream for handler in handlers if isinstance(handler, logging.StreamHandler))
+    return any(stream in (sys.stdout, sys.stderr) for stream in streams)
+
+
+logger = logging.getLogger("lmkiln")
+logger.addHandler(_ConsoleHandler())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
 def say(message: str, style: str | None = None) -> None:
-    console.print(printable(message), style=style)
+    logger.info("%s", printable(message), extra={"style": style})
 
 
 def warn(message: str) -> None:
-    say(f"Warning: {message}", style="yellow")
+    logger.warning("%s", printable(message))
+
+
+def shows_progress_bar() -> bool:
+    return (
+        console.is_interactive and logger.isEnabledFor(logging.INFO) and not _is_shown_elsewhere()
+    )
 
 
 def show(pieces: Iterable[str]) -> None:

@@ -20,9 +20,9 @@ import lmkiln
 from lmkiln.compat import gpt2_chinese
 from lmkiln.compat.gpt2_folder import ScriptFolder
 from lmkiln.compat.gpt2_sampling import script_device
-from lmkiln.models.causal import CausalModel
-from lmkiln.models.families import config_from_hf
-from lmkiln.pipeline.layers import read_recipe
+from lmkiln.models.decoder import Decoder
+from lmkiln.models.table import config_from_hf
+from lmkiln.objectives.recipes import read_recipe
 
 
 @pytest.fixture(scope="module")
@@ -190,13 +190,13 @@ def test_a_device_is_named_as_in_the_original_or_as_in_pytorch(monkeypatch, name
 
 
 def test_generation_runs_on_the_device_that_is_named(reference, small, device, monkeypatch):
-    used, forward = set(), CausalModel.forward
+    used, forward = set(), Decoder.forward
 
     def watched(model, ids, **options):
         used.add(ids.device.type)
         return forward(model, ids, **options)
 
-    monkeypatch.setattr(CausalModel, "forward", watched)
+    monkeypatch.setattr(Decoder, "forward", watched)
     paths = {"model_path": reference / "gpt2", "spm_model_path": small / "ch.model"}
     gpt2_chinese.generate(**paths, device=device.type, length=2, samples=1)
     assert used == {device.type}

@@ -4,10 +4,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmkiln.infer.config import Sampling
+from lmkiln.config.generation import Sampling
 from lmkiln.infer.decoding import continuation
 from lmkiln.infer.sampling import probabilities
-from lmkiln.vocab.build import build_characters
+from lmkiln.tokenizer.build import build_characters
 
 VOCABULARY = build_characters(["abcdefghijklmnopq"], None)
 

@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 import lmkiln
+from lmkiln.evaluation.retrieval import scores_of, tf_idf
 from lmkiln.infer import index as indexes
-from lmkiln.infer.retrieval import scores_of, tf_idf
 
 
 def test_ties_count_against_the_search():

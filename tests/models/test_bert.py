@@ -4,11 +4,11 @@ import transformers
 from torch.nn import functional as F
 
 import lmkiln
-from lmkiln.models.folder import save_model
+from lmkiln.models.io.folder import save_model
 from lmkiln.ops.loss import IGNORED
 from lmkiln.ops.ragged import Ragged
-from lmkiln.pipeline.origin import find_model
-from lmkiln.vocab.instructions import instruction_list
+from lmkiln.run.saved_model import find_model
+from lmkiln.tokenizer.instructions import instruction_list
 
 
 def unilm_mask(segments):

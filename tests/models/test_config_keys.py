@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 import lmkiln
 from lmkiln import UserError
-from lmkiln.models.families import build_model, config_from_hf
-from lmkiln.models.folder import save_model
-from lmkiln.pipeline.architecture import Architecture
-from lmkiln.pipeline.recipe import ModelSettings, TaskSettings
-from lmkiln.vocab.build import build_characters
+from lmkiln.config.recipe import ModelSettings, TaskSettings
+from lmkiln.models.io.folder import save_model
+from lmkiln.models.table import build_model, config_from_hf
+from lmkiln.planning.architecture import Architecture
+from lmkiln.tokenizer.build import build_characters
 
 VOCABULARY = build_characters(["abc"], None)
 

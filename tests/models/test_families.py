@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen3Config
 
 from lmkiln import UserError
-from lmkiln.models.folder import save_model
-from lmkiln.pipeline.origin import find_model
-from lmkiln.vocab.build import build_characters
+from lmkiln.models.io.folder import save_model
+from lmkiln.run.saved_model import find_model
+from lmkiln.tokenizer.build import build_characters
 
 VOCABULARY = build_characters(["abc"], None)
 ROPE = {"rope_type": "default", "rope_theta": 500.0}

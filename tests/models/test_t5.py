@@ -10,8 +10,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import lmkiln
 from lmkiln.infer.beams import beam_search
-from lmkiln.models.folder import save_model
-from lmkiln.vocab.build import build_words
+from lmkiln.models.io.folder import save_model
+from lmkiln.tokenizer.build import build_words
 
 NOTHING = torch.tensor([], dtype=torch.long)
 

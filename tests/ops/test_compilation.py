@@ -5,8 +5,8 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
-from lmkiln.ops import compilation, hardware
 from lmkiln.ops.loss import IGNORED
+from lmkiln.ops.machine import compilation, hardware
 
 
 @pytest.mark.parametrize(

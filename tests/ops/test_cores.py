@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lmkiln
-from lmkiln.ops import cores, native
+from lmkiln.ops.machine import cores, native
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells of waiting.")
 

@@ -3,16 +3,16 @@ import pytest
 import torch
 
 from lmkiln import UserError
-from lmkiln.ops import hardware
-from lmkiln.pipeline.layers import read_recipe
-from lmkiln.pipeline.rates import with_rates
-from lmkiln.store.tokens import Tokens
-from lmkiln.tasks.causal import CausalTask, ShuffledWindows
+from lmkiln.data.store.store import Tokens
+from lmkiln.objectives.recipes import read_recipe
+from lmkiln.objectives.text.windows import CausalTask, ShuffledWindows
+from lmkiln.ops.machine import hardware
+from lmkiln.planning.learning_rates import with_rates
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
-from lmkiln.train.optimizers import build_optimizers
-from lmkiln.train.replica import Replica
-from lmkiln.train.updater import Updater
+from lmkiln.train.distributed.replica import Replica
+from lmkiln.train.optim.optimizers import build_optimizers
+from lmkiln.train.optim.updater import Updater
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from lmkiln.ops import attention, building, hardware, native, norm, updates
+from lmkiln.ops import attention, norm, updates
 from lmkiln.ops.activation import activate
 from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.linear import linear
 from lmkiln.ops.loss import IGNORED, OutputLayer
+from lmkiln.ops.machine import building, hardware, native
 from lmkiln.ops.relative import View
 
 # Of the largest value. bf16 keeps 8 bits, and a result passes through a few roundings.

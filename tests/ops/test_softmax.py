@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional as F
 
 from lmkiln.ops.dropout import dropout
+from lmkiln.ops.embeddings import SparseRows, rounded_at_random
 from lmkiln.ops.softmax import Sampler, exact_losses, likeliest, sampled_losses
-from lmkiln.ops.tables import SparseRows, rounded_at_random
 
 COUNTS = np.array([5000, 0, 900, 0, *[3] * 20, *[0] * 36])
 OFFSETS = (np.arange(2000) + 0.5) / 2000

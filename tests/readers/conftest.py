@@ -1,6 +1,6 @@
 import pytest
 
-from lmkiln.readers.config import Reading
+from lmkiln.config.reading import Reading
 from lmkiln.readers.corpus import Corpus
 
 

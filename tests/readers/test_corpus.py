@@ -154,8 +154,8 @@ def test_lines_and_paragraphs_do_not_depend_on_where_blocks_end(read, lines, blo
     text = "x" + "\n".join(lines)
     paragraphs = "\n".join(line if line.strip() else "\0" for line in text.split("\n")).split("\0")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lmkiln.readers.text._BLOCK", block)
-        patch.setattr("lmkiln.readers.text._LONGEST_WHOLE_LINE", block)
+        patch.setattr("lmkiln.readers.formats.text._BLOCK", block)
+        patch.setattr("lmkiln.readers.formats.text._LONGEST_WHOLE_LINE", block)
         by_line, by_paragraph = (read("a.txt", text, documents=d) for d in ("lines", "paragraphs"))
     assert by_line == [line for line in text.split("\n") if line.strip()]
     assert by_paragraph == [part.strip("\n") for part in paragraphs if part.strip()]
@@ -172,7 +172,7 @@ def test_passages_are_bounded_and_lose_nothing(blocks, limit):
 @given(st.lists(st.integers(0, 2**16 - 1), min_size=1, max_size=60), st.integers(1, 9))
 def test_a_flat_array_is_one_document(read, ids, length):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lmkiln.readers.arrays.PASSAGE_LENGTH", length)
+        patch.setattr("lmkiln.readers.formats.arrays.PASSAGE_LENGTH", length)
         assert read("a.npy", array(ids, dtype=">i4")) == [ids]
     assert read("a.bin", np.array([5, *ids], "<u2").tobytes()) == [[5, *ids]]
 

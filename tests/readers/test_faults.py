@@ -122,7 +122,7 @@ values = st.recursive(
 def test_an_array_streams_through_a_buffer_of_any_size(read, others, block, indent):
     records = [{"other": other, "text": f"é {n}"} for n, other in enumerate(others)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lmkiln.readers.json_records._BLOCK", block)
+        patch.setattr("lmkiln.readers.formats.json_records._BLOCK", block)
         assert read("a.json", json.dumps(records, indent=indent)) == [r["text"] for r in records]
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import lmkiln
+from lmkiln.data.store.store import open_store
 from lmkiln.readers.named_splits import named_splits
-from lmkiln.store.tokens import open_store
 
 PARTS = "train", "validation"
 LAYOUTS = [
@@ -54,7 +54,7 @@ def test_a_datasets_files_are_used_as_their_splits(tmp_path, recipe):
     def marks(out, **options):
         lmkiln.prepare(folder, recipe=recipe, out=tmp_path / out, **options)
         store = open_store(tmp_path / out)
-        texts = (store.vocabulary.decode(store.parts[x].ids.tolist()) for x in PARTS)
+        texts = (store.tokenizer.decode(store.splits[x].ids.tolist()) for x in PARTS)
         return [set(text) & set("甲乙丙") for text in texts]
 
     assert marks("named", vocab="bpe") == [{"甲"}, {"乙"}]

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lmkiln.readers.tfrecord import write_tfrecord
+from lmkiln.readers.formats.tfrecord import write_tfrecord
 
 
 def npy(array):

@@ -7,11 +7,11 @@ import pytest
 from pyarrow import parquet
 
 from lmkiln import UserError
-from lmkiln.readers.config import Reading
+from lmkiln.config.reading import Reading
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.formats.tfrecord import write_tfrecord
 from lmkiln.readers.rows import Rows
-from lmkiln.readers.tfrecord import write_tfrecord
-from lmkiln.vocab.fields import words_of
+from lmkiln.tokenizer.fields import words_of
 
 BIG = 2**63 - 1
 

@@ -14,8 +14,8 @@ from tfrecord import example_pb2 as pb
 from tfrecord.reader import tfrecord_iterator
 
 from lmkiln import UserError
+from lmkiln.readers.formats.tfrecord import is_tfrecord, read_tfrecord, write_tfrecord
 from lmkiln.readers.records import LARGEST_RECORD, Faults
-from lmkiln.readers.tfrecord import is_tfrecord, read_tfrecord, write_tfrecord
 
 DTYPES = {"float_list": "float32", "int64_list": "int64"}
 NAMES = st.sampled_from(["ids", "text", "a/b", "青花", "", "n" * 130])

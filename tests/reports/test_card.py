@@ -8,10 +8,10 @@ import pytest
 from huggingface_hub import metadata_load
 
 import lmkiln
-from lmkiln.models.folder import save_model
+from lmkiln.models.io.folder import save_model
 from lmkiln.reports.card import write_card
 from lmkiln.reports.history import History
-from lmkiln.vocab.build import build_characters
+from lmkiln.tokenizer.build import build_characters
 
 RELEASED = Path(__file__).parents[1] / "released/set-1"
 LICENCE = {"license": "other", "license_name": "kiln-1.0", "license_link": "LICENSE.md"}

@@ -5,17 +5,17 @@ import copy
 import pytest
 import torch
 
+from lmkiln.config.training import ScheduleSettings
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.clock import StepClock
-from lmkiln.train.config import ScheduleSettings
+from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.divergence import DivergenceCheck
 from lmkiln.train.loop import Loop, Validation
-from lmkiln.train.optimizers import AdamW
+from lmkiln.train.optim.optimizers import AdamW
+from lmkiln.train.optim.updater import Updater
 from lmkiln.train.progress import Callback
-from lmkiln.train.replica import Replica
 from lmkiln.train.task import Task
-from lmkiln.train.updater import Updater
 
 
 class Rows:

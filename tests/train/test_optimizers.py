@@ -4,13 +4,13 @@ import json
 import pytest
 import torch
 
+from lmkiln.config.training import OptimizerSettings, ScheduleSettings
 from lmkiln.ops.mixing import Mixing
-from lmkiln.train import schedules
 from lmkiln.train.clock import Span
-from lmkiln.train.config import OptimizerSettings, ScheduleSettings
-from lmkiln.train.optimizers import AdamW, MixedAdam, Muon, RectifiedAdam
-from lmkiln.train.parameters import parameter_kinds
-from lmkiln.train.ranks import Ranks
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.optim import schedules
+from lmkiln.train.optim.optimizers import AdamW, MixedAdam, Muon, RectifiedAdam
+from lmkiln.train.optim.parameters import parameter_kinds
 
 
 def moves(weights, ours, theirs):

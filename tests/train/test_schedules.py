@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
+from lmkiln.config.training import ScheduleSettings
 from lmkiln.train.clock import DeadlineClock, Span
-from lmkiln.train.config import ScheduleSettings
+from lmkiln.train.optim.schedules import multiplier
 from lmkiln.train.progress import Progress, Timing
-from lmkiln.train.schedules import multiplier
 
 
 def rates(schedule, steps=100):

@@ -3,20 +3,20 @@ import math
 import pytest
 import torch
 
-from lmkiln.ops.tables import SparseRows, TokenTable
-from lmkiln.train.ranks import Ranks
-from lmkiln.train.sparse import RowAdagrad, SparseTables
+from lmkiln.ops.embeddings import SparseRows, TokenEmbedding
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.optim.sparse import RowAdagrad, SparseEmbeddings
 
 
 @pytest.fixture
 def table():
-    table = TokenTable(20_000, 4, dtype=torch.float32).requires_grad_(False)
+    table = TokenEmbedding(20_000, 4, dtype=torch.float32).requires_grad_(False)
     table.sparse_rows = SparseRows(table.weight.normal_())
     return table
 
 
 def train(table, batches, decay):
-    tables = SparseTables(table, Ranks())
+    tables = SparseEmbeddings(table, Ranks())
     optimizer = RowAdagrad(tables, {"weight": 0.1}, 1e-8, decay)
     for ids, pull in batches:
         (table(ids) * pull).sum().backward()

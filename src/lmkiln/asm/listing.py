@@ -6,9 +6,9 @@ from pathlib import Path
 
 from lmkiln.asm.function import Function
 from lmkiln.asm.tokens import normalise
+from lmkiln.config.reading import Reading
 from lmkiln.errors import UserError
-from lmkiln.readers.config import Reading
-from lmkiln.readers.formats import examine
+from lmkiln.readers.detection import examine
 
 _START = re.compile(rb"\W*\.name\s")
 _LABEL = re.compile(r"(?i)label\d+:")

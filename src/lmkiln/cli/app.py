@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 from lmkiln.cli import asm, data, training, using
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import UserError
-from lmkiln.terminal import say
+from lmkiln.terminal import logger, printable
 
 app = App(
     name="lmkiln",
@@ -72,8 +72,12 @@ def main() -> None:
     # again at exit, takes most of a second.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    run_command(sys.argv[1:])
+
+
+def run_command(arguments: list[str]) -> None:
     try:
-        app(exit_on_error=False, print_error=False)
+        app(arguments, exit_on_error=False, print_error=False)
     except (CycloptsError, UserError) as error:
         _fail(f"Error: {error}", status=2)
     except BrokenPipeError:  # The reader has all it wants, as with `| head`.
@@ -87,5 +91,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    say(message, style="red")
+    logger.error("%s", printable(message), extra={"style": "red"})
     sys.exit(status)

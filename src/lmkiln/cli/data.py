@@ -6,6 +6,7 @@ from typing import Any
 
 import lmkiln
 from lmkiln.cli import flags
+from lmkiln.cli.options import keywords
 from lmkiln.terminal import show
 
 
@@ -14,7 +15,8 @@ def prepare(
     /,
     *,
     out: Path,
-    recipe: str = "causal",
+    recipe: flags.Recipe = "causal",
+    val: flags.Val = None,
     preparing: flags.Preparing = flags.PREPARING,
     reading: flags.Reading = flags.READING,
     set: flags.Set = None,
@@ -26,11 +28,11 @@ def prepare(
     ----------
     out
         The folder for the store.
-    recipe
-        A built-in recipe, or a TOML file, for its data and vocab settings.
     """
-    options = preparing.keywords() | reading.keywords()
-    result = lmkiln.prepare(data, out=out, recipe=recipe, set=flags.overrides(set), **options)
+    options = keywords(preparing, reading)
+    result = lmkiln.prepare(
+        data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options
+    )
     if json:
         flags.print_json(result)
 
@@ -67,7 +69,7 @@ def inspect(
         vocab_size=vocab_size,
         separator=separator,
         set=flags.overrides(set),
-        **reading.keywords(),
+        **keywords(reading),
     )
     if json:
         flags.print_json(found)

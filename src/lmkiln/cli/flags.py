@@ -10,6 +10,14 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import lmkiln
+from lmkiln.cli.options import option_group
+from lmkiln.config.generation import Sampling as SamplingSettings
+from lmkiln.config.merging import parse_override
+from lmkiln.config.reading import Reading as ReadingSettings
+from lmkiln.config.recipe import DataSettings, ModelSettings, TokenizerSettings
+from lmkiln.config.training import Budget, CheckpointSettings, OptimizerSettings, TrainSettings
+from lmkiln.objectives.recipes import recipe_summaries
+from lmkiln.readers.formats.table import FORMATS
 from lmkiln.terminal import show
 
 # What a spreadsheet takes for a formula or for quoting, in full width too.
@@ -35,80 +43,27 @@ Set = Annotated[
 ]
 
 
-@Parameter(name="*", group="Reading")
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How files are read.
+Val = Annotated[
+    list[str] | None,
+    Parameter(
+        help="Validation data. By default the files of DATA named val, or else a sample of it.",
+        consume_multiple=1,  # Or `--val held/*.txt` would train on all those files but the first.
+    ),
+]
+Recipe = Annotated[
+    str,
+    Parameter(
+        help="A TOML file, or one of these:\n\n"
+        + "\n".join(f"- `{name}`: {summary}" for name, summary in recipe_summaries().items())
+    ),
+]
 
-    Parameters
-    ----------
-    text_field
-        The field of a record that holds its document. By default the one that plainly does.
-    input_field
-        For rows: the field of the input. By default input.
-    output_field
-        For rows: the field of the output. By default output.
-    encoding
-        NAME, or PATTERN=NAME for some files. May be repeated. By default it is found.
-    documents
-        What a document is in a text file: file (the default), lines or paragraphs.
-    format
-        text, jsonl, json, csv, tsv, parquet, tfrecord, npy or bin. By default it is found.
-    no_header
-        A table's first row is data, and its columns are 0, 1 and so on.
-    skip_bad
-        Pass over bad records and count them, instead of stopping.
-    """
-
-    text_field: str | None = None
-    input_field: str | None = None
-    output_field: str | None = None
-    encoding: list[str] | None = None
-    documents: str | None = None
-    format: str | None = None
-    no_header: bool = False
-    skip_bad: bool = False
-
-    def keywords(self) -> dict[str, Any]:
-        given = {name: value for name, value in vars(self).items() if value}
-        return given | {"header": False} if given.pop("no_header", False) else given
-
-
-@Parameter(name="*", group="Preparing")
-@dataclass(frozen=True, kw_only=True)
-class Preparing:
-    """What is made of the documents.
-
-    Parameters
-    ----------
-    val
-        Validation data. By default the files of DATA named val, or else a sample of it.
-    vocab
-        bpe, char, unigram or words to build one; a path, a glob or a Hub name to load one. Repeat
-        it for files of words in an order of your own. By default bpe; for rows of ids, words.
-    vocab_size
-        The most tokens in the vocabulary. By default it suits the model.
-    separator
-        What stands between words. By default white space; in rows, it is found.
-    add_tokens
-        Texts that each become one more token. By default none.
-    deduplicate
-        Keep one copy of each document.
-    weights
-        For each of DATA, its share of the training rows. By default its size decides.
-    """
-
-    # Otherwise `--val held/*.txt` would train on all of those files but the first.
-    val: Annotated[list[str] | None, Parameter(consume_multiple=1)] = None
-    vocab: list[str] | None = None
-    vocab_size: int | None = None
-    separator: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
-    add_tokens: Annotated[list[str] | None, Parameter(consume_multiple=1)] = None
-    deduplicate: bool = False
-    weights: Annotated[list[float] | None, Parameter(consume_multiple=1)] = None
-
-    def keywords(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not False}
+Reading = option_group("Reading", ReadingSettings, choices={"format": FORMATS})
+Preparing = option_group("Preparing", TokenizerSettings, DataSettings, without=ReadingSettings)
+Training = option_group(
+    "Training", Budget, ModelSettings, TrainSettings, OptimizerSettings, CheckpointSettings
+)
+Sampling = option_group("Sampling", SamplingSettings)
 
 
 @Parameter(name="*", group="Loading")
@@ -132,12 +87,11 @@ class Loading:
         return lmkiln.load(model, **vars(self))
 
 
-READING, PREPARING, LOADING = Reading(), Preparing(), Loading()
+READING, PREPARING, TRAINING = Reading(), Preparing(), Training()
+SAMPLING, LOADING = Sampling(), Loading()
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:
-    from lmkiln.pipeline.layers import parse_override
-
     return dict(map(parse_override, assignments or []))
 
 

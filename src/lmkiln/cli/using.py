@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.cli import flags
-from lmkiln.infer.config import Sampling
+from lmkiln.cli.options import keywords
 from lmkiln.terminal import show
 
 
@@ -16,12 +16,7 @@ def generate(
     /,
     *,
     prompt: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
-    max_tokens: int = Sampling.max_tokens,
-    temperature: float = Sampling.temperature,
-    top_k: int = Sampling.top_k,
-    top_p: float = Sampling.top_p,
-    repetition_penalty: float = Sampling.repetition_penalty,
-    seed: int | None = None,
+    sampling: flags.Sampling = flags.SAMPLING,
     loading: flags.Loading = flags.LOADING,
     json: flags.Json = False,
 ) -> None:
@@ -31,28 +26,8 @@ def generate(
     ----------
     prompt
         The text to continue. Without one, a new document begins.
-    max_tokens
-        The most new tokens. They may go past the model's context.
-    temperature
-        Lower is more predictable; 0 always takes the likeliest token.
-    top_k
-        Sample among this many of the likeliest tokens; 0 is all.
-    top_p
-        Sample among the likeliest tokens that add up to this probability.
-    repetition_penalty
-        Above 1, tokens that have appeared become less likely.
-    seed
-        Makes the text repeatable. By default each call differs.
     """
-    generation = loading.load(model).stream(
-        prompt,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-    )
+    generation = loading.load(model).stream(prompt, **keywords(sampling))
     if json:
         text = "".join(generation)
         facts = "tokens", "prompt_tokens", "truncated_tokens", "finish_reason"
@@ -92,7 +67,7 @@ def predict(
         top_k=top_k,
         exclude_input=exclude_input,
         key_field=key_field,
-        **reading.keywords(),
+        **keywords(reading),
     )
     for result in results:
         if json:
@@ -143,7 +118,7 @@ def evaluate(
         "exclude_input": exclude_input,
         "pool_size": pool_size,
     }
-    scores = loaded.evaluate(data, set=flags.overrides(set), **search | reading.keywords())
+    scores = loaded.evaluate(data, set=flags.overrides(set), **search | keywords(reading))
     if json:
         flags.print_json(scores)
         return

@@ -13,11 +13,11 @@ from typing import ParamSpec
 
 import numpy as np
 
-from lmkiln import settings
+from lmkiln.config import values as settings
+from lmkiln.config.generation import Sampling
+from lmkiln.config.values import Count, Natural
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
-from lmkiln.infer.config import Sampling
-from lmkiln.settings import Count, Natural
 from lmkiln.terminal import say, show, warn
 
 __all__: list[str] = []  # The commands are the interface.
@@ -98,11 +98,11 @@ def prepare(
     """
     from sentencepiece import SentencePieceProcessor
 
-    from lmkiln.readers.config import Reading
+    from lmkiln.config.reading import Reading
+    from lmkiln.ops.order import shuffled
     from lmkiln.readers.corpus import Corpus
+    from lmkiln.readers.formats.tfrecord import write_tfrecord
     from lmkiln.readers.paths import find_files
-    from lmkiln.readers.tfrecord import write_tfrecord
-    from lmkiln.store.order import shuffled
 
     _check(n_ctx=n_ctx, epochs=epochs, pad=pad, batch_size=batch_size)
     try:
@@ -212,9 +212,9 @@ def train(
     """
     import torch
 
+    from lmkiln.api.pretrain import run_recipe
     from lmkiln.compat.gpt2_folder import ScriptFolder
-    from lmkiln.pipeline.layers import read_recipe
-    from lmkiln.pipeline.pretrain import run_recipe
+    from lmkiln.objectives.recipes import read_recipe
 
     _check(n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size)
     if pretrained_model and Path(pretrained_model).resolve() == output_dir.resolve():
@@ -295,9 +295,9 @@ def generate(
         Not in the original: makes the samples repeatable. By default each call differs.
     """
     from lmkiln.compat.gpt2_sampling import script_device, sliding_continuation
-    from lmkiln.models.causal import CausalModel
-    from lmkiln.pipeline.generation import encode_prompt
-    from lmkiln.pipeline.origin import find_model
+    from lmkiln.infer.generation import encode_prompt
+    from lmkiln.models.decoder import Decoder
+    from lmkiln.run.saved_model import find_model
 
     samples = int(not sys.stdout.isatty()) if samples is None else samples
     _check(n_ctx=n_ctx, samples=samples)
@@ -305,13 +305,13 @@ def generate(
     sampling = settings.decode(Sampling, vars(sampling))
     chosen_device = script_device(device)
     own = spm_model_path == _SPM_MODEL and not spm_model_path.exists()
-    origin = find_model(model_path).with_vocabulary(None if own else spm_model_path.absolute())
-    model, vocabulary = origin.build().to(chosen_device), origin.vocabulary
-    if not isinstance(model, CausalModel):
+    saved = find_model(model_path).with_tokenizer(None if own else spm_model_path.absolute())
+    model, tokenizer = saved.build().to(chosen_device), saved.tokenizer
+    if not isinstance(model.backbone, Decoder):
         raise UserError(f"--model_path {model_path}: not a decoder. Use lmkiln generate.")
-    window = min(max(1, n_ctx - 1), model.config.positions)
-    ids = encode_prompt(prefix, vocabulary, window).ids
+    window = min(max(1, n_ctx - 1), model.backbone.config.positions)
+    ids = encode_prompt(prefix, tokenizer, window).ids
     for number in range(samples) if samples else itertools.count():
         sampling = replace(sampling, seed=None if seed is None else seed + number)
-        new = sliding_continuation(model, vocabulary, ids, sampling, window)
-        show(itertools.chain([prefix], vocabulary.decode_stream(new, ids)))
+        new = sliding_continuation(model, tokenizer, ids, sampling, window)
+        show(itertools.chain([prefix], tokenizer.decode_stream(new, ids)))

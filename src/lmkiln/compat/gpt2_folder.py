@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lmkiln.pipeline.run_folder import RunFolder
+from lmkiln.run.folder import RunFolder
 
 
 @dataclass(frozen=True)

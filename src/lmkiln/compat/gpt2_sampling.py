@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from lmkiln.config.generation import Sampling
 from lmkiln.errors import UserError
-from lmkiln.infer.config import Sampling
-from lmkiln.infer.decoding import opening
+from lmkiln.infer.decoding import DecoderLM, next_logits, opening
 from lmkiln.infer.sampling import Sampler
-from lmkiln.models.causal import CausalModel
-from lmkiln.ops.hardware import choose_device
-from lmkiln.vocab.vocabulary import Vocabulary
+from lmkiln.ops.machine.hardware import choose_device
+from lmkiln.tokenizer.tokenizer import Tokenizer
 
 
 def script_device(name: str) -> torch.device:
@@ -32,22 +31,22 @@ def script_device(name: str) -> torch.device:
 
 @torch.no_grad()
 def sliding_continuation(
-    model: CausalModel,
-    vocabulary: Vocabulary,
+    model: DecoderLM,
+    tokenizer: Tokenizer,
     prompt: Sequence[int],
     sampling: Sampling,
     window: int,
 ) -> Iterator[int]:
     """Each new id follows from just the `window` before it, and none is the EOS."""
-    ids, device = opening(prompt, vocabulary), model.head.weight.device
-    barred = sorted({*vocabulary.unsampled_ids, *vocabulary.special.values()})
+    ids = opening(prompt, tokenizer)
+    barred = sorted({*tokenizer.unsampled_ids, *tokenizer.special.values()})
     sampler = Sampler(sampling, prompt, barred)
-    cache, unread = model.new_cache(window), ids[-window:]
+    cache, unread = model.backbone.new_cache(window), ids[-window:]
     for _ in range(sampling.max_tokens):
         if cache[0].length == window:
-            cache, unread = model.new_cache(window), ids[-window:]
-        logits = model(torch.tensor([unread], device=device), cache=cache)
-        token = sampler.pick(logits[0, -1, : len(vocabulary)])
+            cache, unread = model.backbone.new_cache(window), ids[-window:]
+        logits = next_logits(model, unread, cache)
+        token = sampler.pick(logits[: len(tokenizer)])
         yield token
         ids.append(token)
         unread = [token]

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from lmkiln.api.trainer import module_weights, trainer
+from lmkiln.api.trainer.config import TrainConfig
+from lmkiln.api.trainer.identity import OtherWeightsError
 from lmkiln.files import atomic, write_text
-from lmkiln.pipeline import module_weights, trainer
-from lmkiln.pipeline.resuming import ChangedRunError
-from lmkiln.pipeline.run_folder import RunFolder
-from lmkiln.pipeline.trainer_config import TrainConfig
-from lmkiln.pipeline.trainer_identity import OtherWeightsError
+from lmkiln.run.folder import RunFolder
+from lmkiln.run.lock import ChangedRunError
 from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
+from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.progress import Callback, Progress
-from lmkiln.train.ranks import Ranks
 
 __all__ = ["Trainer", "TrainerConfig"]
 
@@ -147,7 +147,7 @@ class _Epochs(Callback):
 
 def _has_finished(out: Path, config: TrainerConfig) -> bool:
     folder = RunFolder(out)
-    epochs = folder.read().plan.recipe.budget.epochs if folder.summary.exists() else None
+    epochs = folder.read().plan.budget.epochs if folder.summary.exists() else None
     return epochs is not None and epochs >= config.max_epochs
 
 

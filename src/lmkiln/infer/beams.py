@@ -4,21 +4,25 @@ import torch
 from torch import Tensor
 
 from lmkiln.infer.sampling import check_finite
-from lmkiln.models.t5 import T5, Memory
+from lmkiln.models.encoder_decoder import EncoderDecoder, Memory
+from lmkiln.models.heads import LMHead
+from lmkiln.models.model import Model
 from lmkiln.ops.softmax import likeliest
+
+Seq2SeqLM = Model[EncoderDecoder, LMHead]
 
 
 def first_words(
-    model: T5, memory: Memory, count: int, barred: Tensor, barred_pairs: Tensor | None
+    model: Seq2SeqLM, memory: Memory, count: int, barred: Tensor, barred_pairs: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """As `likeliest`, for the first word of each output."""
-    starts = barred.new_full((len(memory.states), 1), model.config.start_id)
-    hidden = _finite(model.decode(starts, memory))
-    return likeliest(hidden, model.head.weight, count, barred, barred_pairs)
+    starts = barred.new_full((len(memory.states), 1), model.backbone.config.start_id)
+    hidden = _finite(model.backbone.decode(starts, memory))
+    return likeliest(hidden, model.head.output.weight, count, barred, barred_pairs)
 
 
 def beam_search(
-    model: T5, memory: Memory, beams: int, most: int, end: int, barred: Tensor
+    model: Seq2SeqLM, memory: Memory, beams: int, most: int, end: int, barred: Tensor
 ) -> list[list[int]]:
     """For each input, the output of the best mean log-probability a token, without its `end`.
 
@@ -27,14 +31,14 @@ def beam_search(
     """
     count, device = len(memory.states), barred.device
     rows = torch.arange(count, device=device)  # The inputs that are still open.
-    paths = barred.new_full((count, 1, 1), model.config.start_id)  # [N, beams, length]
+    paths = barred.new_full((count, 1, 1), model.backbone.config.start_id)  # [N, beams, length]
     sums = torch.zeros(count, 1, device=device)
     best, outputs = sums.new_full((count,), -torch.inf), [list[int]() for _ in range(count)]
     finished = torch.zeros_like(rows)
-    cache = model.new_cache(memory.states.size(1), most)
+    cache = model.backbone.new_cache(memory.states.size(1), most)
     for length in range(1, most + 1):
-        hidden = _finite(model.decode(paths[..., -1].reshape(-1, 1), memory, cache))
-        scores, ids = likeliest(hidden, model.head.weight, beams + 1, barred)
+        hidden = _finite(model.backbone.decode(paths[..., -1].reshape(-1, 1), memory, cache))
+        scores, ids = likeliest(hidden, model.head.output.weight, beams + 1, barred)
         scores, ids = (sums.reshape(-1, 1) + scores).view(len(rows), -1), ids.view(len(rows), -1)
         ended = (ids == end) | (length == most)
 

@@ -4,42 +4,55 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from lmkiln.config.generation import Sampling
 from lmkiln.errors import UserError
-from lmkiln.infer.config import Sampling
 from lmkiln.infer.sampling import Sampler
-from lmkiln.models.causal import CausalModel
-from lmkiln.vocab.vocabulary import Vocabulary
+from lmkiln.models.decoder import Decoder
+from lmkiln.models.heads import LMHead
+from lmkiln.models.kv_cache import KVCache
+from lmkiln.models.model import Model
+from lmkiln.models.packed import Packed
+from lmkiln.tokenizer.tokenizer import Tokenizer
+
+DecoderLM = Model[Decoder, LMHead]
 
 
-def opening(prompt: Sequence[int], vocabulary: Vocabulary) -> list[int]:
+def opening(prompt: Sequence[int], tokenizer: Tokenizer) -> list[int]:
     """The prompt after the tokenizer's own BOS. An empty one begins a document."""
     ids = list(prompt)
-    if vocabulary.first_id is not None and (not ids or vocabulary.opening_id is not None):
-        ids.insert(0, vocabulary.first_id)
+    if tokenizer.first_id is not None and (not ids or tokenizer.bos_id is not None):
+        ids.insert(0, tokenizer.first_id)
     if not ids:
         raise UserError("This model has no token that begins a document. Give a --prompt.")
     return ids
 
 
+def next_logits(model: DecoderLM, ids: Sequence[int], cache: Sequence[KVCache]) -> torch.Tensor:
+    """[V], for the token after `ids`, which continue those in the cache."""
+    batch = Packed.of_rows(torch.tensor([ids], device=model.device), start=cache[0].length)
+    logits: torch.Tensor = model.head(model.backbone(batch, cache)[-1:])
+    return logits[0]
+
+
 @torch.no_grad()
 def continuation(
-    model: CausalModel, vocabulary: Vocabulary, prompt: Sequence[int], sampling: Sampling
+    model: DecoderLM, tokenizer: Tokenizer, prompt: Sequence[int], sampling: Sampling
 ) -> Iterator[int]:
     """Yields new ids, up to the end of the document.
 
     When the context is full, the cache is rebuilt from its last three quarters. Learned positions
     cannot slide, and rebuilding for every token would give up the cache.
     """
-    context, device = model.config.context, model.head.weight.device
+    context = model.config.context
     kept = max(1, context * 3 // 4)
-    ids, sampler = opening(prompt, vocabulary), Sampler(sampling, prompt, vocabulary.unsampled_ids)
-    cache, unread = model.new_cache(context), ids[-context:]
+    ids, sampler = opening(prompt, tokenizer), Sampler(sampling, prompt, tokenizer.unsampled_ids)
+    cache, unread = model.backbone.new_cache(context), ids[-context:]
     for _ in range(sampling.max_tokens):
         if cache[0].length == context:
-            cache, unread = model.new_cache(context), ids[-kept:]
-        logits = model(torch.tensor([unread], device=device), cache=cache)
-        token = sampler.pick(logits[0, -1, : len(vocabulary)])  # A model may have spare rows.
-        if token == vocabulary.boundary_id:
+            cache, unread = model.backbone.new_cache(context), ids[-kept:]
+        logits = next_logits(model, unread, cache)
+        token = sampler.pick(logits[: len(tokenizer)])  # A model may have spare rows.
+        if token == tokenizer.eos_id:
             return
         yield token
         ids.append(token)

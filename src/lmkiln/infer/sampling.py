@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
+from lmkiln.config.generation import Sampling
 from lmkiln.errors import UserError
-from lmkiln.infer.config import Sampling
 
 
 def check_finite(values: Tensor) -> None:

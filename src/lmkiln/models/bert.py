@@ -1,29 +1,31 @@
-"""BERT as UniASM uses it: under the UniLM mask, for a vector of a row and for its next tokens."""
+"""BERT (Devlin et al., 2019): learned positions, token types, and post-LayerNorm."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from lmkiln.config.values import BelowOne, Count, Positive
 from lmkiln.errors import UserError
-from lmkiln.models.family import Lengths, ModelConfig, TokenModel
+from lmkiln.models.family import Backbone, Lengths, ModelConfig
+from lmkiln.models.packed import Packed
 from lmkiln.ops.activation import activate
-from lmkiln.ops.compilation import Compilable
 from lmkiln.ops.dropout import dropout, residual
-from lmkiln.ops.hardware import matmul_dtype
 from lmkiln.ops.linear import Linear
-from lmkiln.ops.loss import IGNORED
+from lmkiln.ops.machine.compilation import Compilable
+from lmkiln.ops.machine.hardware import matmul_dtype
 from lmkiln.ops.norm import LayerNorm
 from lmkiln.ops.ragged import Ragged
-from lmkiln.settings import BelowOne, Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
 class BertConfig(ModelConfig):
     model_type: ClassVar[str] = "bert"
-    architecture: ClassVar[str] = "BertForPreTraining"
+    kind: ClassVar[str] = "encoder"
+    hf_prefix: ClassVar[str] = "Bert"
+    hf_suffix: ClassVar[str] = "ForPreTraining"
     hf_names: ClassVar[Mapping[str, str]] = {
         **ModelConfig.hf_names,
         "positions": "max_position_embeddings",
@@ -60,15 +62,17 @@ class BertConfig(ModelConfig):
             raise UserError(f"A width of {self.width} does not divide into {self.heads} heads.")
         if not self.tied:
             raise UserError("lmkiln's BERT has only a tied output layer.")
-        if self.context < 5:
-            raise UserError(f"A context of {self.context} has no room for two functions.")
+
+    @classmethod
+    def sized(cls, fields: dict[str, Any]) -> Self:
+        return super().sized({"feed_forward": fields["width"]} | fields)
 
     @property
     def hidden_weights(self) -> int:
         return self.layers * self.width * (4 * self.width + 2 * self.inner_width)
 
     def _whole_layers(self, row: Lengths) -> float:
-        """For a vector alone, the last layer has only keys and values to compute."""
+        """The last layer computes keys and values, but the rest only for the wanted tokens."""
         return self.layers - (0.25 if row.outputs else 0.85)
 
     def block_flops(self, row: Lengths) -> float:
@@ -103,19 +107,21 @@ class Block(nn.Module):
         self.query, self.key, self.value = (Linear(config.width, config.width) for _ in range(3))
         self.output = Output(config)
 
-    def forward(self, x: Tensor, ragged: Ragged, wanted: Tensor | None) -> Tensor:
-        """[N, W]; or only the `wanted` places, which begin with each row's first."""
-        config, low = self.config, x.to(matmul_dtype(x))
-        firsts_only = wanted is not None and len(wanted) == len(ragged.firsts)
+    def forward(
+        self, x: Tensor, ragged: Ragged, wanted: Tensor | None, dropouts: tuple[float, float]
+    ) -> Tensor:
+        """[N, W], or only the `wanted` tokens. `dropouts` are of attention, and of the rest."""
+        low = x.to(matmul_dtype(x))
+        firsts_only = wanted is not None and ragged.are_firsts(wanted)
         asking = low[ragged.firsts] if firsts_only else low
         q, k, v = (
-            part.unflatten(1, (config.heads, -1))
+            part.unflatten(1, (self.config.heads, -1))
             for part in (self.query(asking), self.key(low), self.value(low))
         )
-        attended = ragged.attend(q, k, v, config.attention_dropout * self.training).flatten(1)
+        attended = ragged.attend(q, k, v, dropouts[0]).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended if firsts_only else attended[wanted]
-        return self.output(x, attended, config.hidden_dropout * self.training)
+        return self.output(x, attended, dropouts[1])
 
 
 _HF_NAMES = {
@@ -123,10 +129,6 @@ _HF_NAMES = {
     "segments": "bert.embeddings.token_type_embeddings",
     "positions": "bert.embeddings.position_embeddings",
     "norm": "bert.embeddings.LayerNorm",
-    "pooler": "bert.pooler.dense",
-    "transform": "cls.predictions.transform.dense",
-    "transform_norm": "cls.predictions.transform.LayerNorm",
-    "head": "cls.predictions",
 }
 _HF_LAYERS = {
     "query": "attention.self.query",
@@ -140,85 +142,61 @@ _HF_LAYERS = {
 }
 
 
-class Bert(TokenModel):
+class Bert(Backbone):
     config: BertConfig
 
     def __init__(self, config: BertConfig) -> None:
-        super().__init__(config, head_bias=True)
+        super().__init__(config)
         self.segments = nn.Embedding(2, config.width)
         self.positions = nn.Embedding(config.positions, config.width)
         self.norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.pooler = Linear(config.width, config.width)
-        self.transform = Linear(config.width, config.width)
-        self.transform_norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
+        self.dropouts = config.attention_dropout, config.hidden_dropout
 
-    def forward(
-        self, ids: Tensor, segments: Tensor, lengths: Sequence[int], targets: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """For [B, L] rows of so many tokens: their vectors, [B, W], and the loss of any `targets`.
-
-        The first segment sees all of itself. The second sees the first, and its own past.
-        """
-        ragged = Ragged(segments.cumsum(1), lengths)
-        if targets is None:
-            hidden, loss = self.hidden_states(ids, segments, ragged, ragged.firsts), None
-        else:
-            targets = ragged.take(targets)
-            predicting = (targets != IGNORED).nonzero()[:, 0]
-            wanted = torch.cat([ragged.firsts, predicting])
-            hidden, rest = self.hidden_states(ids, segments, ragged, wanted).split(
-                [len(ids), len(predicting)]
-            )
-            loss = self.head.loss(self.for_head(rest), targets[predicting])
-        return self.pooler(hidden).float().tanh(), loss
-
-    def hidden_states(
-        self, ids: Tensor, segments: Tensor, ragged: Ragged, wanted: Tensor | None = None
-    ) -> Tensor:
-        x = self.embedding(ragged.take(ids))  # [N, W]
-        x = self.norm(x + self.segments(ragged.take(segments)) + self.positions(ragged.places))
-        x = dropout(x, self.config.hidden_dropout * self.training)
+    def forward(self, batch: Packed) -> Tensor:
+        ragged = Ragged(batch.positions, batch.ends, batch.visible)
+        dropouts = self.dropouts if self.training else (0.0, 0.0)
+        types = torch.zeros_like(batch.ids) if batch.token_types is None else batch.token_types
+        x = self.embedding(batch.ids) + self.segments(types) + self.positions(batch.positions)
+        x = dropout(self.norm(x), dropouts[1])  # [N, W]
         for number, block in enumerate(self.blocks, start=1):
-            x = block(x, ragged, wanted if number == len(self.blocks) else None)
+            x = block(x, ragged, batch.wanted if number == len(self.blocks) else None, dropouts)
         return x
 
-    def for_head(self, hidden: Tensor) -> Tensor:
-        return self.transform_norm(activate("gelu", self.transform(hidden)))
-
-    def token_tables(self) -> dict[str, Tensor]:
-        return super().token_tables() | {"head.bias": self.head.bias}
+    def set_dropout(self, probability: float) -> None:
+        self.dropouts = probability, probability
 
     def initialise(self) -> None:
         """With `init_std`, every matrix is drawn with that deviation, as in `transformers`.
 
         "truncated" is Keras's way: the same, by default with 0.02, and cut off at twice that.
         """
-        std = self.config.init_std or 0.02
         for name, weight in self.named_parameters():
-            if name.endswith("bias"):
-                nn.init.zeros_(weight)
-            elif weight.ndim == 2 and self.config.init == "truncated":
-                nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
-            elif weight.ndim == 2 and self.config.init_std:
-                nn.init.normal_(weight, std=std)
-            elif name.endswith(("down.weight", "segments.weight")):
-                nn.init.zeros_(weight)
-            elif weight.ndim == 2:
-                nn.init.normal_(weight, std=weight.size(1) ** -0.5)
-        if mixing := self.embedding.mixing:
-            parts = self.embedding.weight.std() * torch.randn(mixing.parts, self.config.width)
-            self.embedding.weight.data.copy_(mixing.mix(parts.detach()))
+            starts_at_zero = name.endswith(("down.weight", "segments.weight"))
+            self._draw(weight, name.endswith("bias"), starts_at_zero)
+
+    def initialise_in_head(self, weight: Tensor, is_bias: bool, is_lm_head: bool) -> None:
+        self._draw(weight, is_bias, starts_at_zero=False)
+
+    def _draw(self, weight: Tensor, is_bias: bool, starts_at_zero: bool) -> None:
+        std = self.config.init_std or 0.02
+        if is_bias:
+            nn.init.zeros_(weight)
+        elif weight.ndim == 2 and self.config.init == "truncated":
+            nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
+        elif weight.ndim == 2 and self.config.init_std:
+            nn.init.normal_(weight, std=std)
+        elif starts_at_zero:
+            nn.init.zeros_(weight)
+        elif weight.ndim == 2:
+            nn.init.normal_(weight, std=weight.size(1) ** -0.5)
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         views = {}
         for name, tensor in state.items():
             *path, layer, kind = name.split(".")
-            if path:
+            if path[:1] == ["blocks"]:
                 views[f"bert.encoder.layer.{path[1]}.{_HF_LAYERS[layer]}.{kind}"] = tensor
-            elif name != "head.weight":
+            elif not path and layer in _HF_NAMES:
                 views[f"{_HF_NAMES[layer]}.{kind}"] = tensor
-        # UniASM has no head for the next sentence. transformers would draw one at random.
-        views["cls.seq_relationship.weight"] = torch.zeros(2, self.config.width)
-        views["cls.seq_relationship.bias"] = torch.zeros(2)
         return views

@@ -6,24 +6,25 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
+from lmkiln.config.values import BelowOne, Count, Positive
 from lmkiln.errors import UserError
-from lmkiln.models.cache import LayerCache
-from lmkiln.models.causal import CausalConfig, CausalModel, Pass
+from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
+from lmkiln.models.kv_cache import KVCache
 from lmkiln.ops.activation import Curve, activate
 from lmkiln.ops.attention import causal_attention
-from lmkiln.ops.compilation import Compilable
 from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.linear import Linear
+from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.norm import LayerNorm
-from lmkiln.settings import BelowOne, Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPT2Config(CausalConfig):
+class GPT2Config(DecoderConfig):
     model_type: ClassVar[str] = "gpt2"
-    architecture: ClassVar[str] = "GPT2LMHeadModel"
+    hf_prefix: ClassVar[str] = "GPT2"
+    hf_suffix: ClassVar[str] = "LMHeadModel"
     hf_names: ClassVar[Mapping[str, str]] = {
-        **CausalConfig.hf_names,
+        **DecoderConfig.hf_names,
         "positions": "n_positions",
         "layers": "n_layer",
         "width": "n_embd",
@@ -50,6 +51,7 @@ class GPT2Config(CausalConfig):
         "num_hidden_layers": "n_layer",
     }
     learned_positions: ClassVar[bool] = True
+    saves_transposed: ClassVar[bool] = True
 
     feed_forward: Count | None = None
     tied: bool = True
@@ -88,13 +90,13 @@ class Block(Compilable):
         self.up = Linear(config.width, config.inner_width)
         self.down = Linear(config.inner_width, config.width)
 
-    def forward(self, x: Tensor, given: Pass, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, given: BlockInputs, cache: KVCache | None) -> Tensor:
         attended, share = self.attend(self.attention_norm(x), given, cache), given.dropouts.residual
         x = residual(x, self.attention_out(attended), share)
         curve: Curve = "gelu" if self.config.activation == "gelu" else "gelu_tanh"
         return residual(x, self.down(activate(curve, self.up(self.feed_forward_norm(x)))), share)
 
-    def attend(self, x: Tensor, given: Pass, cache: LayerCache | None) -> Tensor:
+    def attend(self, x: Tensor, given: BlockInputs, cache: KVCache | None) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2)  # [B, T, H, D]
         if cache:
             k, v = cache.extend(k, v)
@@ -111,7 +113,7 @@ _HF_LAYERS = {
 }
 
 
-class GPT2(CausalModel):
+class GPT2(Decoder):
     config: GPT2Config
 
     def __init__(self, config: GPT2Config) -> None:
@@ -121,10 +123,10 @@ class GPT2(CausalModel):
         self.norm = LayerNorm(config.width, config.norm_eps)
 
     def hidden_states(
-        self, ids: Tensor, places: Tensor, given: Pass, cache: Sequence[LayerCache | None]
+        self, ids: Tensor, positions: Tensor, given: BlockInputs, cache: Sequence[KVCache | None]
     ) -> Tensor:
         x = self.embedding(ids)  # [B, T, W]
-        x = dropout(x + self.positions(places), given.dropouts.embedding)
+        x = dropout(x + self.positions(positions), given.dropouts.embedding)
         for block, layer_cache in zip(self.blocks, cache, strict=True):
             x = block(x, given, layer_cache)
         return self.norm(x)
@@ -134,16 +136,23 @@ class GPT2(CausalModel):
 
         "truncated" is Keras's way instead: one spread for all, cut off at twice that.
         """
-        std = self.config.init_std
         for name, weight in self.named_parameters():
-            if name.endswith("bias"):
-                nn.init.zeros_(weight)
-            elif weight.ndim == 2 and self.config.init == "truncated":
-                nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
-            elif name.endswith(("attention_out.weight", "down.weight")):
-                nn.init.normal_(weight, std=std * (2 * self.config.layers) ** -0.5)
-            elif weight.ndim == 2:
-                nn.init.normal_(weight, std=std)
+            is_residual = name.endswith(("attention_out.weight", "down.weight"))
+            self._draw(weight, name.endswith("bias"), is_residual)
+
+    def initialise_in_head(self, weight: Tensor, is_bias: bool, is_lm_head: bool) -> None:
+        self._draw(weight, is_bias, is_residual=False)
+
+    def _draw(self, weight: Tensor, is_bias: bool, is_residual: bool) -> None:
+        std = self.config.init_std
+        if is_bias:
+            nn.init.zeros_(weight)
+        elif weight.ndim == 2 and self.config.init == "truncated":
+            nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
+        elif is_residual:
+            nn.init.normal_(weight, std=std * (2 * self.config.layers) ** -0.5)
+        elif weight.ndim == 2:
+            nn.init.normal_(weight, std=std)
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         views = {
@@ -152,8 +161,6 @@ class GPT2(CausalModel):
             "transformer.ln_f.weight": state["norm.weight"],
             "transformer.ln_f.bias": state["norm.bias"],
         }
-        if not self.config.tied:
-            views["lm_head.weight"] = state["head.weight"]
         for n in range(self.config.layers):
             for ours, theirs in _HF_LAYERS.items():
                 for kind in ("weight", "bias"):  # transformers keeps these matrices as [in, out].

@@ -9,31 +9,32 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError
-from lmkiln.models.config_keys import LLAMA3_ROPE
+from lmkiln.models.io.config_keys import LLAMA3_ROPE
 from lmkiln.models.qwen3 import Qwen3Config
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(Qwen3Config):
     model_type: ClassVar[str] = "llama"
-    architecture: ClassVar[str] = "LlamaForCausalLM"
-    hf_names: ClassVar[Mapping[str, str]] = {**Qwen3Config.hf_names, "stretch": "rope_scaling"}
+    hf_prefix: ClassVar[str] = "Llama"
+    hf_names: ClassVar[Mapping[str, str]] = {**Qwen3Config.hf_names, "rope_scaling": "rope_scaling"}
     hf_constants: ClassVar[Mapping[str, Any]] = {
         "hidden_act": "silu",
         "attention_bias": False,
         "mlp_bias": False,
     }
+    new_model_fields: ClassVar[Mapping[str, Any]] = {}
     qk_norm: ClassVar[bool] = False
 
-    stretch: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.stretch and not (
-            self.stretch.get("rope_type") == "llama3"
-            and all(isinstance(self.stretch.get(key), int | float) for key in LLAMA3_ROPE)
+        if self.rope_scaling and not (
+            self.rope_scaling.get("rope_type") == "llama3"
+            and all(isinstance(self.rope_scaling.get(key), int | float) for key in LLAMA3_ROPE)
         ):
-            raise UserError(f"lmkiln has only the llama3 rope_scaling, not {self.stretch}.")
+            raise UserError(f"lmkiln has only the llama3 rope_scaling, not {self.rope_scaling}.")
 
     @classmethod
     def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,11 +49,11 @@ class LlamaConfig(Qwen3Config):
             allowed |= {"rope_type": "llama3", "partial_rotary_factor": 1}
         return allowed
 
-    def rotary_rates(self, device: torch.device | None = None) -> Tensor:
+    def rope_frequencies(self, device: torch.device | None = None) -> Tensor:
         """Pairs that turn seldom in the original context are slowed by the whole factor."""
-        plain = super().rotary_rates(device)
-        if not self.stretch:
+        plain = super().rope_frequencies(device)
+        if not self.rope_scaling:
             return plain
-        factor, low, high, context = (self.stretch[key] for key in LLAMA3_ROPE)
+        factor, low, high, context = (self.rope_scaling[key] for key in LLAMA3_ROPE)
         kept = ((context * plain / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         return (1 - kept) * plain / factor + kept * plain

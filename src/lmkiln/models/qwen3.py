@@ -2,31 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from lmkiln.config.values import BelowOne, Count, Positive
 from lmkiln.errors import UserError
-from lmkiln.models.cache import LayerCache
-from lmkiln.models.causal import CausalConfig, CausalModel, Pass
-from lmkiln.models.copying import Head, wire_copying
+from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
+from lmkiln.models.family import even_head_size
+from lmkiln.models.induction import Head, wire_induction_heads
+from lmkiln.models.kv_cache import KVCache
 from lmkiln.ops.activation import activate
 from lmkiln.ops.attention import causal_attention
-from lmkiln.ops.compilation import Compilable
 from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.embeddings import fill_normal
 from lmkiln.ops.linear import Linear
+from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.norm import RMSNorm, Rotation
-from lmkiln.ops.tables import fill_normal
-from lmkiln.settings import BelowOne, Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3Config(CausalConfig):
+class Qwen3Config(DecoderConfig):
     model_type: ClassVar[str] = "qwen3"
-    architecture: ClassVar[str] = "Qwen3ForCausalLM"
+    hf_prefix: ClassVar[str] = "Qwen3"
     hf_names: ClassVar[Mapping[str, str]] = {
-        **CausalConfig.hf_names,
+        **DecoderConfig.hf_names,
         "positions": "max_position_embeddings",
         "layers": "num_hidden_layers",
         "width": "hidden_size",
@@ -50,6 +51,8 @@ class Qwen3Config(CausalConfig):
         "rope_type": "default",
         "rope_scaling": None,
     }
+    # Most of a head then turns so slowly that it can match by content.
+    new_model_fields: ClassVar[Mapping[str, Any]] = {"rope_theta": 1e6}
     qk_norm: ClassVar[bool] = True
 
     kv_heads: Count
@@ -70,6 +73,16 @@ class Qwen3Config(CausalConfig):
             raise UserError(f"Rotary positions need heads of an even size, not {self.head_size}.")
 
     @classmethod
+    def sized(cls, fields: dict[str, Any]) -> Self:
+        """The gated MLP has as many weights as an ungated one of four times the width."""
+        sizes = {
+            "kv_heads": fields["heads"],
+            "head_size": even_head_size(fields),
+            "feed_forward": 32 * max(1, round(fields["width"] * 8 / 3 / 32)),
+        }
+        return super().sized(sizes | fields)
+
+    @classmethod
     def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
         """Qwen3 reads these only with use_sliding_window, which is refused."""
         unread = ("max_window_layers", "sliding_window") if cls.model_type == "qwen3" else ()
@@ -82,13 +95,13 @@ class Qwen3Config(CausalConfig):
             return {}
         return {"sliding_window": super().hf_dependents(hf)["sliding_window"]}
 
-    def rotary_rates(self, device: torch.device | None = None) -> Tensor:
+    def rope_frequencies(self, device: torch.device | None = None) -> Tensor:
         """[D/2]: the angle by which each pair turns from one place to the next."""
         size = self.head_size
         return 1 / self.rope_theta ** (torch.arange(0, size, 2, device=device) / size)
 
     @property
-    def copies(self) -> bool:
+    def has_induction_heads(self) -> bool:
         return self.qk_norm and self.layers > 1 and not self.tied and not self.init_std
 
     @property
@@ -108,7 +121,9 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else None
 
-    def forward(self, x: Tensor, rotate: Rotation, given: Pass, cache: LayerCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotate: Rotation, given: BlockInputs, cache: KVCache | None
+    ) -> Tensor:
         q, k, v = (
             layer(x).unflatten(-1, (-1, self.size))  # [B, T, H, D]
             for layer in (self.q_proj, self.k_proj, self.v_proj)
@@ -145,13 +160,15 @@ class Block(Compilable):
         self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor, rotate: Rotation, given: Pass, cache: LayerCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotate: Rotation, given: BlockInputs, cache: KVCache | None
+    ) -> Tensor:
         share = given.dropouts.residual
         x = residual(x, self.self_attn(self.input_layernorm(x), rotate, given, cache), share)
         return residual(x, self.mlp(self.post_attention_layernorm(x)), share)
 
 
-class Qwen3(CausalModel):
+class Qwen3(Decoder):
     config: Qwen3Config
 
     def __init__(self, config: Qwen3Config) -> None:
@@ -160,9 +177,9 @@ class Qwen3(CausalModel):
         self.norm = RMSNorm(config.width, config.norm_eps)
 
     def hidden_states(
-        self, ids: Tensor, places: Tensor, given: Pass, cache: Sequence[LayerCache | None]
+        self, ids: Tensor, positions: Tensor, given: BlockInputs, cache: Sequence[KVCache | None]
     ) -> Tensor:
-        angles = places[..., None, None] * self.config.rotary_rates(ids.device)
+        angles = positions[..., None, None] * self.config.rope_frequencies(ids.device)
         rotate = Rotation(angles.cos(), angles.sin())
         x = dropout(self.embedding(ids), given.dropouts.embedding)  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
@@ -184,18 +201,21 @@ class Qwen3(CausalModel):
                 nn.init.zeros_(weight)
             elif weight.ndim == 2:
                 nn.init.normal_(weight, std=weight.size(1) ** -0.5)
-        nn.init.zeros_(self.head.weight)
         # Tied, a token's own logit starts at width · std, which must stay small.
         fill_normal(self.embedding.weight, 1 / config.width if config.tied else 1)
-        if config.copies:
+        if config.has_induction_heads:
             first, second, *_ = (x.first_head() for x in self.modules() if isinstance(x, Attention))
-            rates = config.rotary_rates()
-            wire_copying(self.embedding.weight, first, second, rates, config.context)
+            rates = config.rope_frequencies()
+            wire_induction_heads(self.embedding.weight, first, second, rates, config.context)
+
+    def initialise_in_head(self, weight: Tensor, is_bias: bool, is_lm_head: bool) -> None:
+        if self.config.init_std and weight.ndim == 2:
+            fill_normal(weight, self.config.init_std)
+        else:
+            super().initialise_in_head(weight, is_bias, is_lm_head)
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         names = {"embedding": "model.embed_tokens", "blocks": "model.layers", "norm": "model.norm"}
-        if not self.config.tied:
-            names["head"] = "lm_head"
         keys = (key.split(".", 1) for key in state)
         return {
             f"{names[top]}.{rest}": state[f"{top}.{rest}"] for top, rest in keys if top in names

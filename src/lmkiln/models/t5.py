@@ -3,29 +3,32 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from lmkiln.models.cache import LayerCache
-from lmkiln.models.family import Lengths, ModelConfig, TokenModel
+from lmkiln.config.values import BelowOne, Count, Positive
+from lmkiln.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig, Memory
+from lmkiln.models.family import Lengths, even_head_size
+from lmkiln.models.kv_cache import KVCache
+from lmkiln.models.packed import Packed
 from lmkiln.ops.activation import activate
-from lmkiln.ops.compilation import Compilable
 from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.embeddings import TokenEmbedding, fill_normal
 from lmkiln.ops.linear import Linear
+from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.norm import RMSNorm
 from lmkiln.ops.relative import View
-from lmkiln.ops.tables import TokenTable, fill_normal
-from lmkiln.settings import BelowOne, Count, Natural, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
-class T5Config(ModelConfig):
+class T5Config(EncoderDecoderConfig):
     model_type: ClassVar[str] = "t5"
-    architecture: ClassVar[str] = "T5ForConditionalGeneration"
+    hf_prefix: ClassVar[str] = "T5"
+    hf_suffix: ClassVar[str] = "ForConditionalGeneration"
     hf_names: ClassVar[Mapping[str, str]] = {
-        **ModelConfig.hf_names,
+        **EncoderDecoderConfig.hf_names,
         "layers": "num_layers",
         "decoder_layers": "num_decoder_layers",
         "width": "d_model",
@@ -38,10 +41,6 @@ class T5Config(ModelConfig):
         "scaled": "scale_decoder_outputs",
         "norm_eps": "layer_norm_epsilon",
         "dropout": "dropout_rate",
-        "start_id": "decoder_start_token_id",
-        "objective": "training_objective",
-        "truncation": "training_truncation",
-        "longest_output": "training_longest_output",
         "own_decoder_embedding": "own_decoder_embedding",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {"is_encoder_decoder": True}
@@ -53,7 +52,6 @@ class T5Config(ModelConfig):
     }
     dropouts: ClassVar[tuple[str, ...]] = ("dropout",)
 
-    context: Count = 512  # Of an input, and of an output.
     decoder_layers: Count
     head_size: Count
     activation: Literal["relu", "gated-gelu"] = "relu"
@@ -63,11 +61,17 @@ class T5Config(ModelConfig):
     scaled: bool  # Whether the last states are divided by √width, as they are in a tied T5.
     norm_eps: Positive = 1e-6
     dropout: BelowOne = 0.1
-    start_id: Natural = 0
-    objective: Literal["seq2seq", "span"] | None = None
-    truncation: Literal["keep_first", "keep_last"] | None = None
-    longest_output: Count | None = None
     own_decoder_embedding: bool | None = None  # Otherwise the decoder uses the encoder's.
+
+    @classmethod
+    def sized(cls, fields: dict[str, Any]) -> Self:
+        sizes = {"head_size": even_head_size(fields), "feed_forward": 4 * fields["width"]}
+        return cls(**sizes | cls.implied(fields) | fields)
+
+    @classmethod
+    def following(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        fields = cls.implied(given)
+        return fields if "tied" in given else {x: fields[x] for x in fields if x != "scaled"}
 
     @classmethod
     def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,9 +90,9 @@ class T5Config(ModelConfig):
         return {"initializer_factor": 1, "n_positions": cls.context}
 
     @property
-    def table_weights(self) -> int:
+    def embedding_weights(self) -> int:
         decoder = self.vocab_size * self.width if self.own_decoder_embedding else 0
-        return super().table_weights + decoder
+        return super().embedding_weights + decoder
 
     @property
     def depth(self) -> int:
@@ -121,13 +125,6 @@ class T5Config(ModelConfig):
         return max(self.layers, self.decoder_layers) * sum(row) * a_token + 3 * self._scores(row)
 
 
-class Memory(NamedTuple):
-    """What the decoder sees of the inputs."""
-
-    states: Tensor  # [B, S, W]
-    lengths: Tensor  # [B]. The rest of a row is padding.
-
-
 class Attention(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
@@ -136,7 +133,7 @@ class Attention(nn.Module):
         self.o = Linear(inner, config.width, bias=False)
 
     def forward(
-        self, x: Tensor, memory: Tensor | None, view: View, share: float, cache: LayerCache | None
+        self, x: Tensor, memory: Tensor | None, view: View, share: float, cache: KVCache | None
     ) -> Tensor:
         """Over `memory`, or else over `x` itself."""
         if cache and cache.length and memory is not None:
@@ -181,7 +178,7 @@ class Block(Compilable):
         own: View,
         memory: tuple[Tensor, View] | None,
         share: float,
-        cache: Sequence[LayerCache | None],
+        cache: Sequence[KVCache | None],
     ) -> Tensor:
         x = residual(x, self.attention(self.norms[0](x), None, own, share, cache[0]), share)
         if self.cross_attention and memory:
@@ -199,7 +196,7 @@ class Stack(nn.Module):
         self.norm = RMSNorm(config.width, config.norm_eps)
 
     def forward(
-        self, x: Tensor, lengths: Tensor, memory: Tensor | None, cache: Sequence[LayerCache] | None
+        self, x: Tensor, lengths: Tensor, memory: Tensor | None, cache: Sequence[KVCache] | None
     ) -> Tensor:
         """`lengths` are those of the inputs."""
         share, queries = self.share if self.training else 0.0, x.size(1)
@@ -226,53 +223,33 @@ class Stack(nn.Module):
         return self.positions(bucket if self.is_decoder else bucket + buckets * (behind < 0)).T
 
 
-class T5(TokenModel):
+class T5(EncoderDecoder):
     config: T5Config
 
     def __init__(self, config: T5Config) -> None:
         super().__init__(config)
         self.encoder, self.decoder = Stack(config, False), Stack(config, True)
+        self.scales_output = config.scaled
         self.decoder_embedding = None
         if config.own_decoder_embedding:
             dtype = self.embedding.weight.dtype
-            self.decoder_embedding = TokenTable(config.vocab_size, config.width, dtype)
+            self.decoder_embedding = TokenEmbedding(config.vocab_size, config.width, dtype)
 
-    def forward(
-        self, inputs: Tensor, real: Tensor, outputs: Tensor, targets: Tensor | None = None
-    ) -> Tensor:
-        """For [B, S] `inputs`, which are padding where not `real`, and [B, T] `outputs` that begin
-        with the start id: with `targets`, the summed loss; otherwise logits, [B, T, V].
-        """
-        hidden = self.decode(outputs, self.encode(inputs, real))
-        return self.head(hidden) if targets is None else self.head.loss(hidden, targets)
+    def encode(self, inputs: Packed) -> Memory:
+        ids, _ = inputs.padded()
+        lengths = inputs.lengths.to(ids.device, non_blocking=True)
+        return Memory(self.encoder(self.embedding(ids), lengths, None, None), lengths)
 
-    def encode(self, inputs: Tensor, real: Tensor) -> Memory:
-        lengths = real.sum(1)
-        return Memory(self.encoder(self.embedding(inputs), lengths, None, None), lengths)
-
-    def decode(
-        self, outputs: Tensor, memory: Memory, cache: Sequence[LayerCache] | None = None
-    ) -> Tensor:
-        """[B, T, W], for the head. With a `cache`, the outputs continue those in it."""
+    def decode(self, ids: Tensor, memory: Memory, cache: Sequence[KVCache] | None = None) -> Tensor:
         embedding = self.decoder_embedding or self.embedding
-        hidden = self.decoder(embedding(outputs), memory.lengths, memory.states, cache)
+        hidden = self.decoder(embedding(ids), memory.lengths, memory.states, cache)
         return hidden * self.config.width**-0.5 if self.config.scaled else hidden
 
-    def new_cache(self, inputs: int, outputs: int) -> list[LayerCache]:
-        return [LayerCache(n) for _ in self.decoder.blocks for n in (outputs, inputs)]
+    def new_cache(self, inputs: int, outputs: int) -> list[KVCache]:
+        return [KVCache(n) for _ in self.decoder.blocks for n in (outputs, inputs)]
 
-    def set_dropout(self, share: float) -> None:
-        self.encoder.share = self.decoder.share = share
-
-    def token_tables(self) -> dict[str, Tensor]:
-        tables = super().token_tables()
-        if self.decoder_embedding:
-            tables["decoder_embedding.weight"] = self.decoder_embedding.weight
-        return tables
-
-    def get_output_embeddings(self) -> nn.Module | None:
-        """Behind the division by √width, the head has the scale of an embedding."""
-        return None if self.config.tied and self.config.scaled else self.head
+    def set_dropout(self, probability: float) -> None:
+        self.encoder.share = self.decoder.share = probability
 
     def update_scales(self) -> dict[Tensor, float]:
         """T5 does not divide its scores by √head size: its queries' weights are that much smaller.
@@ -290,16 +267,12 @@ class T5(TokenModel):
                     nn.init.zeros_(weight)
                 elif weight.ndim == 2:
                     nn.init.normal_(weight, std=scales.get(weight, 1) * weight.size(1) ** -0.5)
-        if not config.tied:
-            nn.init.zeros_(self.head.weight)
         # Tied, a token's own logit starts at 1.
         for embedding in filter(None, (self.embedding, self.decoder_embedding)):
             fill_normal(embedding.weight, config.width**-0.5 if config.tied else 1)
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         views = {"shared.weight": state["embedding.weight"]}
-        if not self.config.tied:
-            views["lm_head.weight"] = state["head.weight"]
         if self.decoder_embedding:
             views["decoder.embed_tokens.weight"] = state["decoder_embedding.weight"]
         for name, tensor in state.items():

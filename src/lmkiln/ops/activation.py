@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lmkiln.ops import native
+from lmkiln.ops.machine import native
 
 Curve = Literal["silu", "gelu_tanh", "gelu", "relu"]
 

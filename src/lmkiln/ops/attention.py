@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lmkiln.ops import native
+from lmkiln.ops.machine import native
 
 _LONGEST_EXPLICIT = 1024  # The explicit form keeps every score, so its memory is quadratic.
 _BIAS_MARGIN = 32  # The kernel reads whole blocks of queries and keys.
 
 
-class Sight(NamedTuple):
+class KeyRanges(NamedTuple):
     """For rows that are laid end to end, the keys that each query sees. All are int32."""
 
     query_ends: Tensor  # [B + 1]: a 0, then where each row's queries end.
@@ -22,7 +22,7 @@ class Sight(NamedTuple):
     stops: Tensor  # and the one after its last.
 
     @classmethod
-    def of_batch(cls, keys: int, firsts: Tensor, stops: Tensor) -> "Sight":
+    def of_batch(cls, keys: int, firsts: Tensor, stops: Tensor) -> "KeyRanges":
         """For [B, T] queries. One of `firsts` and `stops` may broadcast."""
         firsts, stops = (x.int().contiguous() for x in torch.broadcast_tensors(firsts, stops))
         rows = torch.arange(len(stops) + 1, dtype=torch.int32)
@@ -38,10 +38,10 @@ def causal_attention(
     """
     rows, queries, keys = len(q), q.size(1), k.size(1)
     if queries == keys and native.takes(q):
-        sight = _causal(rows, keys)
-        sight = sight if firsts is None else sight._replace(firsts=firsts.int().flatten())
+        ranges = _causal(rows, keys)
+        ranges = ranges if firsts is None else ranges._replace(firsts=firsts.int().flatten())
         laid = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        return ranged_attention(*laid, sight, q.size(-1) ** -0.5, dropout).view(q.shape)
+        return ranged_attention(*laid, ranges, q.size(-1) ** -0.5, dropout).view(q.shape)
     mask = None
     if firsts is not None or 1 < queries < keys:
         places = torch.arange(keys, device=q.device)
@@ -84,7 +84,7 @@ def ranged_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    sight: Sight,
+    ranges: KeyRanges,
     scale: float,
     dropout: float,
     bias: Tensor | None = None,
@@ -96,19 +96,19 @@ def ranged_attention(
     if bias is not None:
         bias = F.pad(bias.float(), (_BIAS_MARGIN + 1, _BIAS_MARGIN)).contiguous()
     q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
-    return _Attention.apply(q, k, v, bias, sight, float(scale), dropout)
+    return _Attention.apply(q, k, v, bias, ranges, float(scale), dropout)
 
 
 @functools.lru_cache(maxsize=8)
-def _causal(rows: int, length: int) -> Sight:
-    return Sight.of_batch(length, torch.zeros(rows, 1), torch.arange(1, length + 1)[None])
+def _causal(rows: int, length: int) -> KeyRanges:
+    return KeyRanges.of_batch(length, torch.zeros(rows, 1), torch.arange(1, length + 1)[None])
 
 
 def _run(name: str, tensors: list[Any], totals: Tensor, biases: tuple[Any, Any], ctx: Any) -> None:
     heads = tuple((None, 0, 0) if x is None else (x, *x.stride()[:2]) for x in tensors)
     (q, k), reach = tensors[:2], 0 if biases[0] is None else biases[0].size(1) // 2
-    sizes = len(ctx.sight.query_ends) - 1, q.size(1), k.size(1), q.size(2), reach
-    places = tuple(x.data_ptr() for x in ctx.sight)
+    sizes = len(ctx.ranges.query_ends) - 1, q.size(1), k.size(1), q.size(2), reach
+    places = tuple(x.data_ptr() for x in ctx.ranges)
     native.call(name, heads, totals, places, biases, sizes, ctx.scale, ctx.draw)
 
 
@@ -120,11 +120,11 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         bias: Tensor | None,
-        sight: Sight,
+        ranges: KeyRanges,
         scale: float,
         dropout: float,
     ) -> Tensor:
-        ctx.sight, ctx.scale, ctx.draw = sight, scale, native.dropout_draw(dropout)
+        ctx.ranges, ctx.scale, ctx.draw = ranges, scale, native.dropout_draw(dropout)
         out, totals = q.new_empty(q.shape), q.new_empty(q.size(1), len(q), dtype=torch.float32)
         _run("attention_forward", [q, k, v, out, *[None] * 4], totals, (bias, None), ctx)
         ctx.save_for_backward(q, k, v, out, totals, bias)
@@ -135,7 +135,7 @@ class _Attention(torch.autograd.Function):
         *given, totals, bias = ctx.saved_tensors
         own = [x.new_empty(x.shape) for x in given[:3]]
         by_row = (
-            bias if bias is None else bias.new_zeros(len(ctx.sight.query_ends) - 1, *bias.shape)
+            bias if bias is None else bias.new_zeros(len(ctx.ranges.query_ends) - 1, *bias.shape)
         )
         tensors = [*given, gradients[0].contiguous(), *own]
         _run("attention_backward", tensors, totals, (bias, by_row), ctx)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lmkiln.ops import native
+from lmkiln.ops.machine import native
 
 
 def dropout(x: Tensor, share: float) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lmkiln.ops import native
-from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.machine import native
+from lmkiln.ops.machine.hardware import matmul_dtype
 
 _FEW_ROWS = 4
 

@@ -3,17 +3,18 @@
 The plain formula is `F.cross_entropy(hidden @ weight.T, targets, reduction="sum")`.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lmkiln.ops import native
-from lmkiln.ops.compilation import Compilable
-from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.embeddings import SparseRows, Tie
 from lmkiln.ops.linear import Linear, column_sums, product
+from lmkiln.ops.machine import native
+from lmkiln.ops.machine.compilation import Compilable
+from lmkiln.ops.machine.hardware import matmul_dtype
 from lmkiln.ops.softmax import Sample, Sampler, exact_losses, logit_blocks, sampled_losses
-from lmkiln.ops.tables import SparseRows, Tie
 
 IGNORED = -100  # A target that is left out of the loss.
 
@@ -22,8 +23,8 @@ _CACHED_LOGITS = 2**18  # So many stay in the cores' own caches from one pass to
 _FEWEST_ROWS = 512  # With fewer, adding each chunk's weight gradient rivals the matmuls.
 
 
-def chunk_rows(vocab_size: int, device: torch.device) -> int:
-    logits = 2**21 if device.type == "cpu" else 2**28  # A CPU's fit its cache.
+def chunk_rows(vocab_size: int, device_type: str) -> int:
+    logits = 2**21 if device_type == "cpu" else 2**28  # A CPU's fit its cache.
     return max(_FEWEST_ROWS, logits // vocab_size)
 
 
@@ -54,13 +55,66 @@ class OutputLayer(Linear):
             return (sampled_losses(hidden, wanted, self.sparse_rows, self.sample) * real).sum()
         if self.out_features > _WIDEST_CHUNK and self.bias is None and not torch.is_grad_enabled():
             return (exact_losses(hidden, wanted, self.weight) * real).sum()
-        rows = chunk_rows(self.out_features, hidden.device)
+        rows = chunk_rows(self.out_features, hidden.device.type)
         if matmul_dtype(hidden) == torch.float16:  # A chunk's summed gradient must stay in range.
             rows = min(rows, 2048)
         chunks = -(-len(targets) // rows)
         return _ChunkedLoss.apply(
             hidden, self.weight, self.bias, targets, chunks, self, torch.is_grad_enabled()
         )
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """[N]: the log-probability of each of [N] targets, or 0 for one that is ignored."""
+        rows = chunk_rows(self.out_features, hidden.device.type)
+        return _ChunkedLogProbs.apply(hidden, self.weight, self.bias, targets, rows)
+
+
+class _ChunkedLogProbs(torch.autograd.Function):
+    """Each token's gradient has its own weight, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.rows, ctx.dtype = rows, matmul_dtype(hidden)
+        found = [
+            log_p.gather(1, wanted.clamp(min=0)[:, None])[:, 0]
+            for (_, log_p), wanted in zip(
+                _log_softmax_chunks(hidden, weight, bias, rows, ctx.dtype),
+                targets.split(rows),
+                strict=True,
+            )
+        ]
+        return torch.cat(found) * (targets != IGNORED)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        rows, dtype = ctx.rows, ctx.dtype
+        scales = (gradients[0] * (targets != IGNORED))[:, None].split(rows)
+        wanted = targets.clamp(min=0)[:, None].split(rows)
+        hidden_grad, weight_grad = hidden.new_empty(hidden.shape), weight.new_empty(weight.shape)
+        bias_grad = None if bias is None else torch.zeros_like(bias)
+        matrix, chunk_grads = weight.to(dtype), hidden_grad.split(rows)
+        for n, (chunk, log_p) in enumerate(_log_softmax_chunks(hidden, matrix, bias, rows, dtype)):
+            logits_grad = log_p.exp_().mul_(-scales[n]).scatter_add_(1, wanted[n], scales[n])
+            logits_grad = logits_grad.to(dtype)
+            product(logits_grad, matrix, dtype, chunk_grads[n])
+            product(logits_grad.T, chunk, dtype, weight_grad, adds=n > 0)
+            if bias_grad is not None:
+                bias_grad += column_sums(logits_grad)
+        return hidden_grad, weight_grad, bias_grad, None, None
+
+
+def _log_softmax_chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: int, dtype: torch.dtype
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each chunk of rows: those rows, and their [rows, V] log-probabilities in fp32."""
+    matrix = weight.to(dtype)
+    for chunk in hidden.to(dtype).split(rows):
+        logits = product(chunk, matrix.T, dtype, chunk.new_empty(len(chunk), len(matrix)), bias)
+        yield chunk, logits.log_softmax(-1, dtype=torch.float32)
 
 
 class _SoftmaxLoss(Compilable):

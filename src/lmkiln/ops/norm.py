@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lmkiln.ops import native
-from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.machine import native
+from lmkiln.ops.machine.hardware import matmul_dtype
 
 # Each block of rows has its own sums, so their order is fixed.
 _BLOCK_VALUES, _MOST_BLOCKS = 2**14, 64

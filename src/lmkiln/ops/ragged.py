@@ -1,54 +1,51 @@
-"""Rows of unequal length, laid end to end so that no padding is computed outside attention."""
+"""Attention over sequences that lie end to end, so that no padding is computed outside it."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lmkiln.ops import native
-from lmkiln.ops.attention import Sight, plain_attention, ranged_attention
+from lmkiln.ops.attention import KeyRanges, plain_attention, ranged_attention
+from lmkiln.ops.machine import native
 
 
 class Ragged:
-    """The N real places of [B, L] rows, in order."""
-
-    def __init__(self, levels: Tensor, lengths: Sequence[int]) -> None:
-        """A query sees its row's keys up to its own level. The [B, L] `levels` never fall."""
-        sizes, device = torch.tensor(lengths), levels.device
-        self._ends = F.pad(sizes.cumsum(0), (1, 0))
-        rows = torch.arange(len(sizes)).repeat_interleave(sizes)
-        places = torch.arange(len(rows)) - self._ends[rows]
-        self.rows, self.places = rows.to(device), places.to(device)
+    def __init__(self, positions: Tensor, ends: Tensor, visible: Tensor | None = None) -> None:
+        """For [N] position ids and [B] `ends` on the host. Each token sees the first [N] `visible`
+        of its sequence, and by default all.
+        """
+        self._ends = F.pad(ends, (1, 0))
+        lengths, device = self._ends.diff(), positions.device
+        sequences = torch.arange(len(lengths)).repeat_interleave(lengths)
+        self._slots = sequences.to(device), positions  # In a padded batch.
+        self._shape = len(lengths), int(lengths.max())
+        self._visible = lengths[sequences].to(device) if visible is None else visible
         self.firsts = self._ends[:-1].to(device)
-        level_ends = torch.searchsorted(levels, levels, right=True)
-        self._stops = level_ends.minimum(sizes.to(device)[:, None])
 
-    def take(self, values: Tensor) -> Tensor:
-        """[B, L] as [N]."""
-        return values[self.rows, self.places]
+    def are_firsts(self, tokens: Tensor) -> bool:
+        return len(tokens) == len(self.firsts) and torch.equal(tokens, self.firsts)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         """For [N, H, D] keys and values. The queries are of all places, or of the `firsts`."""
         scale, are_all = q.size(-1) ** -0.5, len(q) == len(k)
         if native.takes(q):
-            return ranged_attention(q, k, v, self._sights[are_all], scale, dropout)
+            return ranged_attention(q, k, v, self._ranges[are_all], scale, dropout)
         q, mask = (self._padded(q), self._mask) if are_all else (q[:, None], self._mask[:, :, :1])
         attended = plain_attention(q, self._padded(k), self._padded(v), mask, scale, dropout)
-        return self.take(attended) if are_all else attended[:, 0]
+        return attended[self._slots] if are_all else attended[:, 0]
 
     @cached_property
-    def _sights(self) -> list[Sight]:
+    def _ranges(self) -> list[KeyRanges]:
         """Of the first places, and of all."""
         ends = self._ends.int()
-        queries = (torch.arange(len(ends)), self._stops[:, 0]), (ends, self.take(self._stops))
-        return [Sight(x.int(), ends, torch.zeros(len(y)).int(), y.int()) for x, y in queries]
+        queries = (torch.arange(len(ends)), self._visible[self.firsts]), (ends, self._visible)
+        return [KeyRanges(x.int(), ends, torch.zeros(len(y)).int(), y.int()) for x, y in queries]
 
     @cached_property
     def _mask(self) -> Tensor:
-        stops = self._stops
-        return torch.arange(stops.size(1), device=stops.device) < stops[:, None, :, None]
+        visible = self._padded(self._visible).clamp(min=1)  # Padding must see something too.
+        return torch.arange(self._shape[1], device=visible.device) < visible[:, None, :, None]
 
     def _padded(self, x: Tensor) -> Tensor:
-        return x.new_zeros(*self._stops.shape, *x.shape[1:]).index_put((self.rows, self.places), x)
+        return x.new_zeros(*self._shape, *x.shape[1:]).index_put(self._slots, x)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lmkiln.ops import native
-from lmkiln.ops.attention import Sight, plain_attention, ranged_attention
-from lmkiln.ops.hardware import matmul_dtype
+from lmkiln.ops.attention import KeyRanges, plain_attention, ranged_attention
+from lmkiln.ops.machine import native
+from lmkiln.ops.machine.hardware import matmul_dtype
 
 _HIDDEN = -3e4  # A bias that no query sees past. It is in the range of fp16.
 
@@ -16,7 +16,7 @@ class View(NamedTuple):
     """What [B, T] queries see of [B, S] keys. It is worked out once for all layers."""
 
     bias: Tensor | None  # With a `sight`, by distance. Otherwise a whole mask.
-    sight: Sight | None = None
+    ranges: KeyRanges | None = None
 
     @classmethod
     def of(cls, x: Tensor, keys: int, stops: Tensor, by_distance: Tensor | None = None) -> "View":
@@ -26,7 +26,7 @@ class View(NamedTuple):
         """
         queries, places = x.size(1), torch.arange(keys, device=x.device)
         if queries > 1 and (by_distance is None or queries == keys) and native.takes(x):
-            return cls(by_distance, Sight.of_batch(keys, torch.zeros(x.shape[:2]), stops))
+            return cls(by_distance, KeyRanges.of_batch(keys, torch.zeros(x.shape[:2]), stops))
         mask = torch.where(places < stops[:, None, :, None], 0.0, _HIDDEN)
         if by_distance is not None:
             mask = mask + by_distance[:, keys - queries :].unfold(1, keys, 1).flip(2)
@@ -34,7 +34,7 @@ class View(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         """For [B, T, H, D]."""
-        if self.sight is None:
+        if self.ranges is None:
             return plain_attention(q, k, v, self.bias, 1.0, dropout)
         laid = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        return ranged_attention(*laid, self.sight, 1.0, dropout, self.bias).view(q.shape)
+        return ranged_attention(*laid, self.ranges, 1.0, dropout, self.bias).view(q.shape)

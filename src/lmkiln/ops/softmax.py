@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.ops.embeddings import SparseRows
 from lmkiln.ops.linear import linear
-from lmkiln.ops.tables import SparseRows
 
 _EVEN_SHARE = 0.1  # Of the sample. Otherwise a word that is never a target would not be counted.
 _FLATTENING = 0.75

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lmkiln.ops.tables import row_blocks
+from lmkiln.ops.embeddings import row_blocks
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

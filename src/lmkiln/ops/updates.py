@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmkiln.ops import native
+from lmkiln.ops.machine import native
 
 # The quintic that Muon's authors tuned: five rounds take any singular value above 0.002 of the
 # Frobenius norm to between 0.68 and 1.2.

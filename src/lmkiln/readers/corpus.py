@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lmkiln.config.reading import Reading
 from lmkiln.errors import UserError
 from lmkiln.readers import fields
-from lmkiln.readers.config import Reading
-from lmkiln.readers.formats import DataFile, examine
+from lmkiln.readers.detection import DataFile, examine
+from lmkiln.readers.formats.text import read_text
 from lmkiln.readers.padding import Padding, find_flat_padding, find_padding
 from lmkiln.readers.passages import Ids, Passage, passages_of
-from lmkiln.readers.text import read_text
 
 _SAMPLE_RECORDS, _SAMPLE_SIZE = 200, 2**22
 _SENTENCE = re.compile(r".{60}|(\S+\s+){4}|.*[，。！？\n]|.*\S\s.*[.!?]$")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from lmkiln.readers import compression
-from lmkiln.readers.formats import named_format
+from lmkiln.readers.detection import named_format
 from lmkiln.terminal import say
 
 Name = Literal["train", "validation", "test"]

@@ -12,12 +12,12 @@ from lmkiln.errors import UserError
 from lmkiln.readers import fields
 from lmkiln.readers.compression import READ_ERRORS, unreadable
 from lmkiln.readers.corpus import Corpus, sample_fields
-from lmkiln.readers.formats import DataFile, examine
+from lmkiln.readers.detection import DataFile, examine
 from lmkiln.readers.records import TOO_LARGE, Faults, Records, bounded_lines
 
 Field = str | Sequence[str | int]
 
-_USUAL_NAMES = [*fields.PAIR_NAMES, ("0", "1")]
+USUAL_NAMES = (*fields.PAIR_NAMES, ("0", "1"))
 _INSTRUCTION = "the instruction"  # Alpaca has one before each input.
 _ITEM = r"""\d++|'[^'\\\n]+'|"[^"\\\n]+\""""
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM}),?\s*+)*+\]")  # As pandas writes one to CSV.
@@ -36,6 +36,7 @@ class Rows:
     corpus: Corpus
     with_output: bool = True
     key_field: str | None = None
+    usual_names: Sequence[tuple[str, str]] = USUAL_NAMES  # The likeliest first.
     faults: list[Faults] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Row]:
@@ -83,9 +84,9 @@ class Rows:
         sample = {} if file.format in (None, "text") else sample_fields(file)
         first: Mapping[str, Any] = next(iter(sample.values()), {"0": "", "1": ""})
         spelt = {name.lower(): name for name in first}
-        pairs = [tuple(spelt.get(name, name) for name in pair) for pair in _USUAL_NAMES]
+        pairs = [tuple(spelt.get(name, name) for name in pair) for pair in self.usual_names]
         ranked = sorted(pairs, key=lambda pair: (pair[0] not in first, pair[1] not in first))
-        usual = ranked[0] if ranked[0][0] in first else _USUAL_NAMES[0]
+        usual = ranked[0] if ranked[0][0] in first else self.usual_names[0]
         names = {
             "--input-field": reading.input_field or usual[0],
             "--output-field": (reading.output_field or usual[1]) if self.with_output else None,

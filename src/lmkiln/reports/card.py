@@ -12,10 +12,10 @@ from pathlib import Path
 import tomli_w
 
 from lmkiln.files import atomic, write_text
-from lmkiln.models.licence import CARD, Licence
+from lmkiln.models.io.licence import CARD, Licence
 from lmkiln.reports.history import History
 from lmkiln.terminal import printable
-from lmkiln.vocab.tokenized import TOKENIZER
+from lmkiln.tokenizer.fast import TOKENIZER
 
 OWN_TAGS = "tags: [lmkiln]"
 
@@ -65,16 +65,14 @@ def write_card(
     write_text(folder / CARD, "\n".join(lines).rstrip() + "\n")
 
 
-def copy_card(
-    card: Path, folder: Path, vocabulary: str, licence: Licence, history: History
-) -> None:
+def copy_card(card: Path, folder: Path, tokenizer: str, licence: Licence, history: History) -> None:
     """Another author's card is copied as it is. One of lmkiln's keeps what its owner has added.
 
     A model that had only ids may have been given a `vocabulary` since.
     """
     text = card.read_bytes().decode(errors="surrogateescape")
     if OWN_TAGS in text or "saved by lmkiln" in text:
-        row = _row("Vocabulary", vocabulary)
+        row = _row("Vocabulary", tokenizer)
         text = re.sub(r"\| Vocabulary \| [\d,]+ tokens \(numbers\) \|", lambda _: row, text)
         if re.search(r"(?m)^\| (Files|Budget) \|", text):
             text = _without_names_and_plans(text, history)

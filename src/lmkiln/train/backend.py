@@ -1,13 +1,19 @@
 """Where a model computes, in which precision, and beside which other ranks."""
 
+import itertools
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
+from lmkiln.config.plan import Hardware
 from lmkiln.errors import UserError
-from lmkiln.ops import hardware, native
-from lmkiln.train.ranks import Ranks
+from lmkiln.ops.machine import compilation, hardware, memory, native
+from lmkiln.train.distributed.ranks import Ranks
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,13 +48,32 @@ class Backend:
         """Whether it computes with lmkiln's own, which leave nothing for the compiler to gain."""
         return self.device.type == "cpu" and self.precision != "fp16" and not native.obstacle()
 
-    @property
-    def nominal_devices(self) -> float:
-        """How many of the devices that `hardware.nominal_flops` is for."""
-        return self.ranks.size * (torch.get_num_threads() / 2 if self.device.type == "cpu" else 1)
+    def hardware(self, measured: bool = False) -> Hardware:
+        """As a value, for planning. `measured` times a matmul."""
+        device, size = self.device, 768 if self.device.type == "cpu" else 4096
+        return Hardware(
+            device=device.type,
+            precision=self.precision,
+            ranks=self.ranks.size,
+            threads=torch.get_num_threads(),
+            has_kernels=self.has_kernels,
+            memory_bytes=memory.total_bytes(device),
+            nominal_flops=hardware.nominal_flops(device, self.precision),
+            measured_flops=hardware.measure_flops(device, self.precision, size) if measured else 0,
+            compiler_obstacle=compilation.obstacle(device),
+        )
 
     def autocast(self) -> AbstractContextManager[object]:
         return hardware.autocast(self.device, self.precision)
+
+    def computed(self, results: Iterator[T]) -> Iterator[T]:
+        """In this precision, which must not reach the caller's code between results."""
+        while True:
+            with self.autocast():
+                found = list(itertools.islice(results, 1))
+            if not found:
+                return
+            yield found[0]
 
     def __str__(self) -> str:
         count = f"{self.ranks.size} ranks of " if self.ranks.size > 1 else ""

@@ -6,8 +6,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.progress import Stateful
-from lmkiln.train.ranks import Ranks
 
 Batch_co = TypeVar("Batch_co", covariant=True)
 Batch = TypeVar("Batch")
@@ -76,7 +76,7 @@ class SeekableBatches(Batches[Batch_co]):
         return self._parts(range(len(self.examples)), micro_batch)
 
     def _parts(self, positions: range, micro_batch: int) -> Iterator[MicroBatch[Batch_co]]:
-        share = self.ranks.share(len(positions))
+        share = self.ranks.shard(len(positions))
         most = -(-len(positions) // self.ranks.size)
         own = positions[share.start : share.stop]
         return micro_batches(own, most, micro_batch, positions[:2], self.examples.batch)

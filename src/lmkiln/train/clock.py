@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.progress import Progress, Timing
-from lmkiln.train.ranks import Ranks
 
-LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however slow the start was.
 _MOST_VALIDATION = 1 / 6  # Of the run. No plan gives a validation more.
 
 
@@ -27,7 +26,7 @@ class Clock(Protocol):
     def scheduled(self, span: Span, step: int) -> Span:
         """The part of a step's span that decides its learning rate."""
 
-    def share_used(self, progress: Progress, timing: Timing) -> float:
+    def fraction_used(self, progress: Progress, timing: Timing) -> float:
         """Places a run that began under another budget in this one."""
 
 
@@ -41,7 +40,7 @@ class StepClock:
     def scheduled(self, span: Span, step: int) -> Span:
         return span
 
-    def share_used(self, progress: Progress, timing: Timing) -> float:
+    def fraction_used(self, progress: Progress, timing: Timing) -> float:
         return progress.step / self.steps
 
 
@@ -77,5 +76,5 @@ class DeadlineClock:
         """
         return Span(max(span.start, span.end * step / (step + 1)), span.end)
 
-    def share_used(self, progress: Progress, timing: Timing) -> float:
+    def fraction_used(self, progress: Progress, timing: Timing) -> float:
         return min(0.99, timing.elapsed / self.seconds)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich import progress as bars
 
-from lmkiln.terminal import console, say, warn
+from lmkiln.terminal import console, say, shows_progress_bar, warn
 from lmkiln.train.progress import Callback, Progress, Timing
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
@@ -30,7 +30,7 @@ class ProgressDisplay(Callback):
             expand=True,
         )
         self._task = self._bar.add_task("starting", total=1)
-        self._live = console.is_interactive
+        self._live = shows_progress_bar()
         self._losses: deque[float] = deque(maxlen=20)
         self._due = 0.0
         self._places: deque[tuple[int, float]] = deque(maxlen=16)  # Tokens and share done.

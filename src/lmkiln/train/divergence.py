@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from lmkiln.errors import UserError
+from lmkiln.train.distributed.replica import Replica, local
 from lmkiln.train.progress import Progress, Stateful
-from lmkiln.train.replica import Replica, local
 
 _FIRST_STEPS, _LAST_STEPS = 10, 20
 

@@ -12,20 +12,20 @@ from typing import Generic, TypeVar
 import torch
 
 from lmkiln import signals
-from lmkiln.errors import SmallerPassesError, UserError
-from lmkiln.ops import cores
+from lmkiln.config.training import ScheduleSettings
+from lmkiln.errors import SmallerMicroBatchError, UserError
+from lmkiln.ops.machine import cores
 from lmkiln.terminal import mute_lost_streams, warn
-from lmkiln.train import schedules
 from lmkiln.train.batches import Batch, Batches
+from lmkiln.train.checkpoint.saver import Saver
 from lmkiln.train.clock import Clock, Span
-from lmkiln.train.config import ScheduleSettings
+from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.divergence import DivergedError, DivergenceCheck
+from lmkiln.train.optim import schedules
+from lmkiln.train.optim.updater import Updater
 from lmkiln.train.progress import Callback, Progress, Timing
-from lmkiln.train.replica import Replica, Sums
-from lmkiln.train.saving import Saver
 from lmkiln.train.seeding import reseed, seed_of
-from lmkiln.train.task import Loss, Task, add_up
-from lmkiln.train.updater import Updater
+from lmkiln.train.task import Outputs, Tally, Task
 
 T = TypeVar("T")
 
@@ -89,13 +89,13 @@ class Loop(Generic[Batch]):
         began = time.perf_counter()
         task, batches = validation.task, validation.batches
         reseed(self.seed, "validation", device=self.replica.backend.device)
-        loss = self._within_memory(
+        totals = self._within_memory(
             lambda: task.evaluate(self.replica, batches.whole(self.micro_batch))
         )
-        self.progress.val_tokens = int(loss.counts.get("tokens", 0))
+        self.progress.val_tokens = int(totals.counts.get("tokens", 0))
         self.timing.last_validation = time.perf_counter() - began
         self.timing.validations += self.timing.last_validation
-        return task.metrics(loss)
+        return task.metrics(totals)
 
     def _validate_start(self) -> bool:
         """Whether the starting weights have just become the best."""
@@ -150,15 +150,15 @@ class Loop(Generic[Batch]):
         with self.timing.waiting():
             counts = ranks.sum(self.task.count(parts(self.micro_batch)))
         undo = self.replica.undo_point()
-        self.replica.tables.begin(seed_of(self.seed, step))
+        self.replica.sparse.begin(seed_of(self.seed, step))
 
-        def accumulate() -> Sequence[Sums]:
+        def accumulate() -> Sequence[Outputs]:
             undo()
             own = parts(self.micro_batch)
             reseed(self.seed, step, ranks.rank, device=self.replica.backend.device)
             return self.task.accumulate(self.replica, own, counts, self.updater.loss_scale)
 
-        sums = self._within_memory(accumulate)
+        outputs = self._within_memory(accumulate)
         spans = {
             "run": span,
             "steps": Span(step, step + 1),
@@ -169,16 +169,16 @@ class Loop(Generic[Batch]):
             self.saver.release_weights()
         scheduled = spans | {"run": self.clock.scheduled(span, step)}
         multiplier = schedules.multiplier(self.schedule, scheduled)
-        # Without targets there are no sums, and momentum and decay must not move the weights.
-        norm = self.updater.update(multiplier) if sums else torch.zeros(())
+        # Without targets there are no outputs, and momentum and decay must not move the weights.
+        norm = self.updater.update(multiplier) if outputs else torch.zeros(())
         if self.replica.backend.device.type == "cuda":  # It is still at work on this step.
             self.batches.prefetch(step + 1, self.micro_batch)
-        metrics = self.task.metrics(Loss(ranks.sum(add_up(sums)), counts))  # The first wait for it.
+        metrics = self.task.metrics(Tally(outputs).over(ranks, counts))  # The first wait for it.
         metrics["gradient_norm"] = norm.item()
-        progress.skipped_steps += not (sums and math.isfinite(metrics["gradient_norm"]))
+        progress.skipped_steps += not (outputs and math.isfinite(metrics["gradient_norm"]))
         if not self.updater.review(step + 1, metrics["loss"], metrics["gradient_norm"]):
             undo()
-        if sums:
+        if outputs:
             self.divergence.add_step(metrics["loss"], self.lr * multiplier)
         progress.step, progress.done, progress.epoch = step + 1, span.end, spans["epochs"].end
         progress.tokens, progress.lr = int(spans["tokens"].end), self.lr * multiplier
@@ -206,7 +206,7 @@ class Loop(Generic[Batch]):
                     ) from error
                 self.micro_batch = math.ceil(self.micro_batch / 2)
                 if self.replica.exchanging:
-                    raise SmallerPassesError(self.micro_batch) from error
+                    raise SmallerMicroBatchError(self.micro_batch) from error
             warn(f"Out of device memory. The batch stays, at {self.micro_batch} row(s) a pass.")
 
     def _started(self) -> ExitStack:

@@ -4,22 +4,57 @@ import functools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import ClassVar, Generic, NamedTuple
 
 import torch
 from torch import nn
 
 from lmkiln.train.batches import Batch, MicroBatch
-from lmkiln.train.replica import Replica, Sums
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.distributed.replica import Replica, Sums
 
 Counts = Mapping[str, float]
 
 
-class Loss(NamedTuple):
-    """Named terms. Sums and counts add up over any split of a batch; means do not."""
+class Outputs(NamedTuple):
+    """Named sums over a micro-batch. Sums add up over any split of a batch; means do not."""
 
-    sums: Mapping[str, float]
-    counts: Counts  # For each term, and "tokens".
+    losses: Sums  # Each is divided by its count over the whole step, and they are added.
+    metrics: Sums = MappingProxyType({})  # Each is divided alike, and only reported.
+
+    def counted(self, real: bool) -> "Outputs":
+        """Detached; and 0 for a micro-batch that only keeps its rank in step."""
+        return Outputs(*({name: real * x.detach() for name, x in sums.items()} for sums in self))
+
+
+class Totals(NamedTuple):
+    """Over all micro-batches and ranks."""
+
+    losses: Mapping[str, float]
+    metrics: Mapping[str, float]
+    counts: Counts  # For each loss and metric, and "tokens".
+
+    def means(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return {name: total / max(1, self.counts[name]) for name, total in sums.items()}
+
+
+class Tally:
+    """Adds up one rank's outputs, in double precision."""
+
+    def __init__(self, outputs: Sequence[Outputs] = ()) -> None:
+        self._losses, self._metrics = Counter[str](), Counter[str]()
+        self.add(outputs)
+
+    def add(self, outputs: Sequence[Outputs]) -> None:
+        """It reads each name from the device once."""
+        self._losses.update(_added([output.losses for output in outputs]))
+        self._metrics.update(_added([output.metrics for output in outputs]))
+
+    def over(self, ranks: Ranks, counts: Counts) -> Totals:
+        """`counts` are already those of all ranks."""
+        metrics = ranks.sum(self._metrics) if self._metrics else {}
+        return Totals(ranks.sum(self._losses), metrics, counts)
 
 
 class Task(ABC, Generic[Batch]):
@@ -27,14 +62,14 @@ class Task(ABC, Generic[Batch]):
 
     @abstractmethod
     def counts(self, batch: Batch) -> Counts:
-        """How many items each term of the loss sums over, and how many "tokens" there are."""
+        """How many items each loss and metric sums over, and how many "tokens" there are."""
 
     @abstractmethod
-    def sums(self, model: nn.Module, batch: Batch, device: torch.device) -> Sums:
-        """Each term of the loss, summed over the batch."""
+    def forward(self, model: nn.Module, batch: Batch, device: torch.device) -> Outputs: ...
 
-    def metrics(self, loss: Loss) -> dict[str, float]:
-        return {"loss": sum(total / max(1, loss.counts[name]) for name, total in loss.sums.items())}
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        """Those of `metric_names`. The lowest "loss" on validation marks the best model."""
+        return {"loss": sum(totals.means(totals.losses).values()), **totals.means(totals.metrics)}
 
     def count(self, parts: Iterable[MicroBatch[Batch]]) -> Counts:
         """This rank's counts."""
@@ -46,33 +81,36 @@ class Task(ABC, Generic[Batch]):
 
     def accumulate(
         self, replica: Replica, parts: Sequence[MicroBatch[Batch]], counts: Counts, scale: float
-    ) -> Sequence[Sums]:
-        """Leaves the gradient of `scale` times the step's loss, and returns this rank's sums, in
-        parts that are still on the device.
+    ) -> Sequence[Outputs]:
+        """Leaves the gradient of `scale` times the step's loss, and returns this rank's outputs,
+        still on the device.
 
-        `counts` are those of all ranks. A task whose terms span micro-batches overrides this.
+        `counts` are those of all ranks. A task whose losses span micro-batches overrides this.
         If no rank has a target, all may return nothing, and the step then makes no update.
         """
-        sums = []
-        for number, (batch, real) in enumerate(parts, start=1):
-            forward = functools.partial(self.sums, batch=batch, device=replica.backend.device)
-            scales = {name: real * scale / max(1, count) for name, count in counts.items()}
-            found = replica.backward(forward, scales, last=number == len(parts))
-            sums.append({name: real * value.detach() for name, value in found.items()})
-        return sums
+        outputs: list[Outputs] = []
 
-    def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[Batch]]) -> Loss:
-        """Over all ranks. No tensor outlives its pass: small ones would fragment the heap."""
-        sums, counts = Counter[str](), Counter[str]()
+        def losses(model: nn.Module, part: MicroBatch[Batch]) -> Sums:
+            found = self.forward(model, part.batch, replica.backend.device)
+            outputs.append(found.counted(part.real))
+            return found.losses
+
+        for number, part in enumerate(parts, start=1):
+            scales = {name: part.real * scale / max(1, count) for name, count in counts.items()}
+            replica.backward(functools.partial(losses, part=part), scales, number == len(parts))
+        return outputs
+
+    def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[Batch]]) -> Totals:
+        """Over all ranks. No tensor outlives its micro-batch: small ones fragment the heap."""
+        tally, counts = Tally(), Counter[str]()
         with replica.evaluating():
             for part in parts:
-                found = self.sums(replica.model, part.batch, replica.backend.device)
-                sums.update(add_up([{name: part.real * x for name, x in found.items()}]))
+                found = self.forward(replica.model, part.batch, replica.backend.device)
+                tally.add([found.counted(part.real)])
                 counts.update(self.count([part]))
-        return Loss(replica.ranks.sum(sums), replica.ranks.sum(counts))
+        return tally.over(replica.ranks, replica.ranks.sum(counts))
 
 
-def add_up(sums: Sequence[Sums]) -> dict[str, float]:
-    """Reads each term from the device once, and adds in double precision."""
+def _added(sums: Sequence[Sums]) -> dict[str, float]:
     names = dict.fromkeys(name for part in sums for name in part)
     return {name: sum(torch.stack([x[name] for x in sums if name in x]).tolist()) for name in names}

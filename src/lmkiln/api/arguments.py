@@ -1,0 +1,38 @@
+"""Turns the keywords of a function of the interface into a recipe, and its data into a dataset."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from lmkiln.config.recipe import FLAGS, Recipe
+from lmkiln.config.values import check_keywords
+from lmkiln.data.dataset import Dataset, PreparedDataset, open_dataset
+from lmkiln.objectives.recipes import read_recipe
+from lmkiln.objectives.table import schema_of
+from lmkiln.readers.paths import Data
+from lmkiln.terminal import warn
+
+
+def recipe_of(
+    name: str | os.PathLike[str], keywords: Mapping[str, Any], allowed: Collection[str]
+) -> Recipe:
+    """`keywords` may have those that are `allowed`, and `set`."""
+    check_keywords(keywords, [*allowed, "set"])
+    flags = {keyword: value for keyword, value in keywords.items() if keyword != "set"}
+    return read_recipe(name, flags, keywords.get("set") or {})
+
+
+def training_recipe(name: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Recipe:
+    return recipe_of(name, keywords, FLAGS)
+
+
+def open_data(data: Data, val: Data | None, recipe: Recipe) -> Dataset:
+    dataset = open_dataset(data, val, schema_of(recipe.task.name), recipe)
+    if isinstance(dataset, PreparedDataset):
+        usual = read_recipe(recipe.task.name, {}, {})
+        if (recipe.data, recipe.vocab) != (usual.data, usual.vocab):
+            warn(
+                f"{dataset.folder} is already prepared, "
+                "so the data and vocab settings have no effect."
+            )
+    return dataset

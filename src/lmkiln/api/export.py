@@ -1,0 +1,88 @@
+"""`lmkiln.export`: any model that lmkiln opens, as a Hugging Face folder or as a GGUF file."""
+
+import os
+from pathlib import Path
+
+from lmkiln.access import as_private_as
+from lmkiln.errors import UserError
+from lmkiln.files import check_vacant, read_json
+from lmkiln.models.io.folder import WEIGHT_FILES, save_model
+from lmkiln.models.io.gguf import check_gguf, save_gguf
+from lmkiln.models.io.licence import CARD, Licence
+from lmkiln.readers.paths import Data, names_of
+from lmkiln.reports.card import copy_card, write_card
+from lmkiln.reports.history import History, read_history
+from lmkiln.run.card import write_run_card
+from lmkiln.run.overview import model_facts
+from lmkiln.run.saved_model import Location, SavedModel, find_model
+from lmkiln.terminal import say
+from lmkiln.train.checkpoint.checkpoints import Checkpoint
+from lmkiln.train.optim.parameters import count_weights
+
+
+def export(
+    model: Location,
+    *,
+    out: Location,
+    format: str = "hf",
+    vocab: Data | None = None,
+    model_config: Location | None = None,
+) -> Path:
+    """The keywords are the flags of `lmkiln export`. Returns the folder or the file written."""
+    target = Path(out).expanduser()
+    if format not in ("hf", "gguf"):
+        raise UserError(f"--format {format}: expected hf or gguf.")
+    if format == "hf" and target.suffix == ".gguf":
+        raise UserError(f"--out {target}: that names a GGUF file. Pass --format gguf too.")
+    if format == "gguf" and target.is_dir():
+        target /= "model.gguf"
+    if format == "gguf" and os.path.lexists(target):
+        raise UserError(f"{target}: already exists. Choose another --out.")
+    check_vacant(target, "to be overwritten")
+    config = read_json(Path(model_config)) if model_config else None
+    saved = find_model(model, config, insist=True).with_tokenizer(vocab)
+    tokens = check_gguf(saved.config, saved.tokenizer) if format == "gguf" else None
+    licence = saved.licence()
+    built = saved.build()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with as_private_as([saved.path, *map(Path, names_of(vocab or ()))], target):
+        if tokens:
+            save_gguf(target, built, tokens, licence)
+        else:
+            save_model(target, built, saved.tokenizer)
+            _add_card(target, saved, licence, count_weights(built))
+    if saved.tokenizer.kind == "numbers":
+        say("The model has no vocabulary, so its tokens are the ids. --vocab gives it one.")
+    say(f"The model is in {target}.")
+    return target
+
+
+def _add_card(folder: Path, saved: SavedModel, licence: Licence, parameters: int) -> None:
+    """The model's own, if it has one; else what is known of it."""
+    weights, run = saved.weights, saved.run
+    history = read_history(run.history) if run and run.history.is_file() else History()
+    facts = model_facts(saved.config, parameters, saved.tokenizer)
+    in_folder = isinstance(weights, Path) and weights.name in WEIGHT_FILES
+    if in_folder and (own := saved.path.with_name(CARD)).is_file():
+        copy_card(own, folder, facts["Vocabulary"], licence, history)
+        return
+    if isinstance(weights, Checkpoint):
+        history = _up_to(weights, history)
+    history.facts = (history.facts or facts) | {"Vocabulary": facts["Vocabulary"]}
+    if run:
+        write_run_card(run, folder, history)
+    else:
+        write_card(folder, saved.config.model_type, history, licence)
+
+
+def _up_to(checkpoint: Checkpoint, history: History) -> History:
+    """The history of a run that had ended at the checkpoint."""
+    progress, step = checkpoint.state()["ranks"][0]["progress"], checkpoint.step
+    return History(
+        facts=history.facts,
+        settings=history.settings,
+        status="finished",
+        points=[{"step": step, "tokens": progress["tokens"]}],
+        validations=[point for point in history.validations if point["step"] <= step],
+        best=progress["validation"] | {"step": step} if progress["validation"] else {},
+    )

@@ -1,0 +1,174 @@
+"""`lmkiln.inspect`: what would be read, file by file."""
+
+import hashlib
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lmkiln.api.arguments import recipe_of
+from lmkiln.config.merging import check_overrides
+from lmkiln.config.recipe import READING_FLAGS, with_settings
+from lmkiln.data.counts import skip_notices
+from lmkiln.data.dataset import TokenizerRequest
+from lmkiln.data.encoding import encoded
+from lmkiln.data.schemas.functions import Functions
+from lmkiln.data.schemas.pairs import Pairs, row_batches
+from lmkiln.errors import UserError
+from lmkiln.objectives.recipes import DEFAULT
+from lmkiln.objectives.table import schema_of
+from lmkiln.planning.sizing import vocab_size_for_an_epoch
+from lmkiln.readers.corpus import Corpus, Documents
+from lmkiln.readers.detection import DataFile, examine
+from lmkiln.readers.passages import Passage
+from lmkiln.readers.paths import Data, find_files
+from lmkiln.readers.records import Faults
+from lmkiln.readers.rows import Field, Rows
+from lmkiln.terminal import warn
+from lmkiln.tokenizer.build import KINDS
+from lmkiln.tokenizer.fields import encode_fields
+from lmkiln.tokenizer.load import Listing, load_tokenizer
+from lmkiln.tokenizer.tokenizer import Tokenizer
+
+_PREVIEW = 120  # Characters.
+_MOST_ERRORS = 10
+
+
+def inspect(
+    data: Data,
+    *,
+    recipe: str | os.PathLike[str] = DEFAULT,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Reads all of `data`, and returns what `lmkiln inspect --json` prints."""
+    check_overrides(flags.get("set") or {}, ("data.", "vocab."), "inspect")
+    given = recipe_of(recipe, flags, [*READING_FLAGS, "vocab", "vocab_size", "separator"])
+    given, schema = with_settings(given, {"data.held_out": 0.0}), schema_of(given.task.name)
+    if isinstance(schema, Functions):
+        raise UserError("For binaries, lmkiln asm extract shows what would be read.")
+    vocab, tokenizer = flags.get("vocab"), None
+    if vocab and (isinstance(schema, Pairs) or given.vocab.kind in KINDS):
+        request = TokenizerRequest(given.vocab, vocab_size_for_an_epoch)
+        tokenizer = schema.open(data, None, given).tokenizer(request)
+    elif vocab:
+        tokenizer = load_tokenizer(given.vocab.kind, Listing(flags.get("separator")))
+    corpus = Corpus(tuple(find_files(data)), given.data.reading)
+    whole, reports, errors = _Tally(tokenizer), [], []
+    for path in corpus.files:
+        try:
+            if isinstance(schema, Pairs):
+                reports.append(whole.add_rows(schema.rows(Corpus((path,), corpus.reading))))
+            else:
+                reports.append(whole.add(corpus.open(path)))
+        except UserError as error:  # All are told at once, to be mended at once.
+            errors.append(str(error))
+            if len(errors) == _MOST_ERRORS:
+                break
+    if errors:
+        raise UserError("\n".join(dict.fromkeys(errors)))
+    for notice in skip_notices(whole.faults):
+        warn(notice)
+    return whole.report(whole.counts, whole.lengths) | {
+        "sha256": whole.digest.hexdigest(),
+        "files": reports,
+    }
+
+
+class _Tally:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer, self.digest = tokenizer, hashlib.sha256()
+        self.counts, self.lengths = Counter[str](), Counter[int]()
+        self.faults = list[Faults]()
+
+    def add(self, documents: Documents) -> dict[str, Any]:
+        counts, lengths, previews = Counter[str](), Counter[int](), list[str]()
+
+        def counted() -> Iterator[tuple[None, Passage]]:
+            for passage in documents:
+                is_text = isinstance(passage.content, str)
+                counts["characters" if is_text else "ids"] += len(passage.content)
+                counts["documents"] += passage.ends_document
+                self.digest.update(passage.to_bytes())
+                if not previews:
+                    previews.append(self._preview(passage))
+                yield None, passage
+
+        if tokenizer := self._tokenizer:
+            length = 0
+            for piece, ids in encoded(counted(), tokenizer):
+                length += len(ids)
+                is_unknown = (ids == tokenizer.unk_id) | (ids >= len(tokenizer))
+                counts["unknown"] += int(is_unknown.sum())
+                if piece.ends_document:
+                    lengths[length] += 1
+                    length = 0
+        else:
+            for _ in counted():
+                pass
+        shown = {"text_field": documents.text_field, "preview": "".join(previews)}
+        return self._end_file(documents.file, documents.faults, counts, lengths) | shown
+
+    def add_rows(self, rows: Rows) -> dict[str, Any]:
+        """Of one file. A row counts as a document: its input, a tab and its output."""
+        counts, lengths, preview = Counter[str](), Counter[int](), ""
+        for batch in row_batches(("", row) for row in rows):
+            texts = [f"{_spelt(row.input)}\t{_spelt(row.output)}" for _, row in batch]
+            counts.update(documents=len(texts), characters=sum(map(len, texts)))
+            self.digest.update("".join(texts).encode())
+            preview = preview or texts[0][-_PREVIEW:].replace("\t", " → ")
+            if tokenizer := self._tokenizer:
+                ids, ends = encode_fields(tokenizer, [x for _, row in batch for x in row[:2]])
+                counts["unknown"] += int((ids == tokenizer.unk_id).sum())
+                lengths.update((np.diff(ends[1::2], prepend=0) - 2).tolist())  # Less their ends.
+        file = examine(rows.corpus.files[0], rows.corpus.reading)
+        given, wanted, *_ = rows.names(file).values()
+        shown = {"input_field": given, "output_field": wanted, "preview": preview}
+        return self._end_file(file, rows.faults[0], counts, lengths) | shown
+
+    def _end_file(
+        self, file: DataFile, faults: Faults, counts: Counter[str], lengths: Counter[int]
+    ) -> dict[str, Any]:
+        counts["skipped"] = faults.skipped
+        self.counts += counts
+        self.lengths += lengths
+        self.faults.append(faults)
+        facts = {name: getattr(file, name) for name in ("format", "compression", "encoding")}
+        return {"path": str(file.path), **facts, **self.report(counts, lengths)}
+
+    def _preview(self, passage: Passage) -> str:
+        start, tokenizer = passage.content[:_PREVIEW], self._tokenizer
+        if isinstance(start, str):
+            return start
+        if tokenizer and start.max() < len(tokenizer):
+            return tokenizer.decode(start.tolist())[:_PREVIEW]
+        return " ".join(map(str, start[:20]))
+
+    def report(self, counts: Counter[str], lengths: Counter[int]) -> dict[str, Any]:
+        report: dict[str, Any] = {
+            name: counts[name] for name in ("documents", "characters", "ids", "skipped")
+        }
+        if self._tokenizer:
+            tokens = sum(length * count for length, count in lengths.items())
+            shares = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
+            report |= {
+                "tokens": tokens,
+                "unknown_rate": counts["unknown"] / max(1, tokens),
+                "lengths": {name: _quantile(lengths, share) for name, share in shares.items()},
+            }
+        return report
+
+
+def _spelt(field: Field) -> str:
+    return field if isinstance(field, str) else " ".join(map(str, field))
+
+
+def _quantile(lengths: Counter[int], share: float) -> int:
+    left = math.ceil(share * lengths.total())
+    for length in sorted(lengths):
+        left -= lengths[length]
+        if left <= 0:
+            return length
+    return 0

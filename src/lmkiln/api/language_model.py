@@ -1,0 +1,178 @@
+"""`lmkiln.load`: a trained model, to generate, predict and score with."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from lmkiln.api.arguments import recipe_of
+from lmkiln.asm.extraction import Extractor
+from lmkiln.config import values
+from lmkiln.config.generation import Sampling, Search
+from lmkiln.config.merging import check_overrides
+from lmkiln.config.recipe import READING_FLAGS, DataSettings
+from lmkiln.config.training import TrainSettings
+from lmkiln.data.split.seen import Seen, read_seen
+from lmkiln.errors import UserError
+from lmkiln.infer.generation import Generation
+from lmkiln.objectives.objective import EvalRequest, LoadedModel
+from lmkiln.objectives.similarity.embedder import Embedder
+from lmkiln.objectives.table import OBJECTIVES, objective_of, schema_of
+from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.paths import Data, find_files
+from lmkiln.readers.rows import Rows
+from lmkiln.run.saved_model import Location, SavedModel, find_model
+from lmkiln.train.backend import Backend
+
+_SCORING_SETTINGS = "data.", "task.", "vocab.kind", "train.batch_size"
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    context: values.Count | None
+
+
+class CodeFlags(TypedDict, total=False):
+    """The keywords of every method that reads binaries."""
+
+    min_instructions: int
+    skip_bad: bool
+
+
+class LanguageModel:
+    """Made by `lmkiln.load`."""
+
+    def __init__(self, saved: SavedModel, backend: Backend) -> None:
+        self._model, self._tokenizer = saved.build().to(backend.device), saved.tokenizer
+        self._backend, self._objective, self._objectives = (
+            backend,
+            saved.objective,
+            saved.objectives,
+        )
+        self._loaded = LoadedModel(self._model, self._tokenizer, backend)
+        self._run = saved.run  # Its folder knows what the model was trained on.
+
+    def __repr__(self) -> str:
+        config = self._model.config
+        size = f"{config.depth} layers, width {config.width}, {len(self._tokenizer):,} tokens"
+        return f"<lmkiln.LanguageModel: {config.model_type}, {size}>"
+
+    def generate(self, prompt: str = "", **sampling: Any) -> str:
+        """The prompt and its continuation. The keywords are the flags of `lmkiln generate`.
+
+        A T5 takes the prompt as its input, and gives its greedy output alone.
+        """
+        return "".join(self.stream(prompt, **sampling))
+
+    def stream(self, prompt: str = "", **sampling: Any) -> Generation:
+        """The same text, piece by piece. The other keys of `--json` are the result's attributes."""
+        values.check_keywords(sampling, values.flagged(Sampling))
+        return self._objective.generate(self._loaded, prompt, values.decode(Sampling, sampling))
+
+    def predict(
+        self,
+        data: Data,
+        *,
+        beams: int = 1,
+        max_tokens: int | None = None,
+        top_k: int | None = None,
+        exclude_input: bool = False,
+        key_field: str | None = None,
+        **reading: Any,
+    ) -> Iterator[dict[str, Any]]:
+        """For each row of `data` in turn, what `lmkiln predict --json` prints."""
+        search = values.decode(Search, vars(Search(beams, max_tokens, top_k, exclude_input)))
+        if exclude_input and not top_k:
+            raise UserError("--exclude-input leaves words out of a ranking. Pass --top-k too.")
+        if top_k and (beams != 1 or max_tokens):
+            raise UserError("--top-k ranks first words, so --beams and --max-tokens do not apply.")
+        values.check_keywords(reading, READING_FLAGS)
+        given = {name: value for name, value in reading.items() if value is not None}
+        corpus = Corpus(tuple(find_files(data)), values.decode(DataSettings, given).reading)
+        rows = Rows(corpus, with_output=False, key_field=key_field)
+        return self._backend.computed(self._objective.predict(self._loaded, rows, search))
+
+    def evaluate(
+        self,
+        data: Data,
+        *,
+        context: int | None = None,
+        beams: int = 1,
+        max_tokens: int | None = None,
+        exclude_input: bool = False,
+        pool_size: int | None = None,
+        **flags: Any,
+    ) -> dict[str, Any]:
+        """Scores all of `data`, and returns what `lmkiln eval --json` prints.
+
+        For a model of functions, `data` is two builds: the queries, then the pool.
+        """
+        check_overrides(flags.get("set") or {}, _SCORING_SETTINGS, "eval")
+        name = self._objectives[0]
+        if flags.get("input_field") or flags.get("output_field"):
+            name = next((x for x in self._objectives if schema_of(x).has_named_fields), name)
+        recipe = recipe_of(OBJECTIVES[name].eval_recipe or name, flags, READING_FLAGS)
+        if recipe.task.name not in self._objectives:
+            raise UserError(f"--set task.name: this model cannot be scored by {recipe.task.name}.")
+        request = EvalRequest(
+            data=data,
+            recipe=recipe,
+            context=values.decode(_Scoring, {"context": context}).context,
+            search=values.decode(Search, vars(Search(beams, max_tokens, None, exclude_input))),
+            pool_size=pool_size,
+            seen=(read_seen(self._run.path) if self._run else None) or Seen(),
+        )
+        with self._backend.autocast():
+            return objective_of(recipe.task).evaluate(self._loaded, request)
+
+    def embed(self, data: Data, **reading: Unpack[CodeFlags]) -> Iterator[dict[str, Any]]:
+        """For each function of `data` in turn, what `lmkiln asm embed --json` prints."""
+        return self._backend.computed(self._embedder(**reading).embed(data))
+
+    def compare(
+        self,
+        first: Data,
+        second: Data,
+        *,
+        name: str | None = None,
+        other_name: str | None = None,
+        **reading: Unpack[CodeFlags],
+    ) -> Iterator[dict[str, Any]]:
+        """For each function of `first` in turn, its nearest in `second` as "match", and "score"."""
+        return self._backend.computed(
+            self._embedder(**reading).compare(first, second, name, other_name)
+        )
+
+    def index(self, data: Data, index: Location, **reading: Unpack[CodeFlags]) -> dict[str, int]:
+        """Adds the functions of `data` to the folder `index`, and returns how many there are."""
+        with self._backend.autocast():
+            return self._embedder(**reading).index(data, Path(index).expanduser())
+
+    def search(
+        self,
+        data: Data,
+        index: Location,
+        *,
+        name: str | None = None,
+        top_k: int = 5,
+        **reading: Unpack[CodeFlags],
+    ) -> Iterator[dict[str, Any]]:
+        """For each function of `data` in turn, its nearest in `index` as "top"."""
+        values.decode(Search, {"top_k": top_k})
+        folder = Path(index).expanduser()
+        return self._backend.computed(self._embedder(**reading).search(data, folder, name, top_k))
+
+    def _embedder(self, **reading: Unpack[CodeFlags]) -> Embedder:
+        return self._objective.embedder(self._loaded, Extractor(**reading))
+
+
+def load(
+    model: Location, *, vocab: Data | None = None, device: str = "auto", precision: str = "fp32"
+) -> LanguageModel:
+    """Opens a run, a model folder, a checkpoint or a Hub name. `vocab` is for one that has none.
+
+    `device` is auto, cpu, cuda or mps; `precision` is fp32, bf16, fp16 or auto.
+    """
+    chosen = values.decode(TrainSettings, {"device": device, "precision": precision})
+    backend = Backend.choose(chosen.device, chosen.precision)
+    return LanguageModel(find_model(model).with_tokenizer(vocab), backend)

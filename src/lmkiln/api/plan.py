@@ -1,0 +1,118 @@
+"""`lmkiln.plan`: what a run would be, and the memory, disk and time that it would take."""
+
+import os
+import time
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lmkiln.api.arguments import open_data, training_recipe
+from lmkiln.errors import UserError
+from lmkiln.models.table import build_model
+from lmkiln.objectives.recipes import DEFAULT
+from lmkiln.ops.machine import building, memory
+from lmkiln.planning.resources import Resources
+from lmkiln.readers.paths import Data
+from lmkiln.run import overview
+from lmkiln.run.folder import RunFolder
+from lmkiln.run.job import training_memory
+from lmkiln.run.samples import sampled_tokens
+from lmkiln.run.setup import Setup, set_up
+from lmkiln.run.trial_steps import saving_seconds, time_steps
+from lmkiln.terminal import say, size_text, warn
+from lmkiln.train.backend import Backend
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.optim.parameters import count_weights
+from lmkiln.train.seeding import own_randomness
+
+_IMPORT_SECONDS, _YEAR = 2.0, 365 * 86_400
+_PAGED_IN_BYTES = 55 * 2**20  # Of PyTorch's libraries once it computes, and small objects.
+
+
+def plan(
+    data: Data,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    recipe: str | os.PathLike[str] = DEFAULT,
+    val: Data | None = None,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Returns what `lmkiln plan --json` prints. The keywords are those of `lmkiln.pretrain`.
+
+    It tokenizes the data into the cache, and writes nothing to `out`.
+    """
+    given, place = training_recipe(recipe, flags), Path(out or ".")
+    folder = RunFolder(place := place.expanduser())
+    if out is not None:
+        folder.check_usable()
+    if folder.is_run:
+        warn(f"{place} holds a run, which train would continue at its size. This plans a new one.")
+    building.begin()
+    dataset, program = open_data(data, val, given), memory.held_bytes() + _PAGED_IN_BYTES
+    alone = Backend.choose(given.train.device, given.train.precision)
+    backend = replace(alone, ranks=Ranks(size=given.train.devices or 1))
+    with own_randomness():
+        # train will find the tokens in the cache.
+        setup = set_up(given, dataset, backend, lambda: _IMPORT_SECONDS, checks=False)
+        with torch.device("meta"):
+            outline = build_model(setup.config, setup.objective.head)
+        overview.show_plan(setup, outline, dataset, setup.training(outline, Ranks()))
+        try:
+            setup.check_room(place)
+        except UserError as error:
+            warn(f"lmkiln train would refuse this run. {error}")
+            flops = alone.hardware(measured=True).measured_flops
+            step = setup.cost.step_seconds(setup.plan.train.batch_size, flops)
+            fits, seconds = False, setup.plan.seconds or setup.plan.steps * step
+        else:
+            fits, seconds = True, setup.plan.seconds or _seconds(setup, place)
+    parts = setup.resources.memory() | {"program": program * (backend.device.type == "cpu")}
+    result = {
+        "corpus_tokens": round(setup.size.train.tokens(setup.config.context)),
+        "vocab_size": len(setup.store.tokenizer),
+        "model": setup.plan.model.config,
+        "parameters": count_weights(outline),
+        "steps": setup.plan.steps,
+        "tokens": setup.tokens,
+        "epochs": setup.epochs,
+        "memory_bytes": parts,
+        "peak_memory_bytes": sum(parts.values()),
+        "disk_bytes": setup.resources.disk(setup.saves(seconds), setup.epochs),
+        "seconds": seconds,
+        "fits": fits,
+    }
+    _show(result, setup.resources)
+    return result
+
+
+def _seconds(setup: Setup, place: Path) -> float:
+    """One device makes all the passes here. GPUs would share them; CPU ranks share cores."""
+    plan, backend, began = setup.plan, setup.backend, time.perf_counter()
+    with training_memory(replace(plan.train, shard=False), backend, setup.resources.total):
+        model = setup.model()
+        model.initialise()
+        startup = time.perf_counter() - began
+        times = time_steps(setup, model)
+    devices = 1 if backend.device.type == "cpu" else backend.ranks.size
+    work = (plan.steps - 1) * times.step + setup.validations * times.validation
+    seconds = _IMPORT_SECONDS + startup + times.first_step + work / devices
+    seconds += sampled_tokens(plan.steps) * times.sample_token
+    save = saving_seconds(setup.resources.checkpoint_bytes + setup.resources.model_bytes, place)
+    # All but the last go on behind the steps, which lose most of that time to them.
+    saves = setup.saves(plan.steps * times.step / devices, save)
+    return max(seconds + save * (1 + 0.75 * (saves - 1)), save * saves)
+
+
+def _show(result: dict[str, Any], resources: Resources) -> None:
+    parts = (f"{name} {size_text(size)}" for name, size in result["memory_bytes"].items() if size)
+    checkpoint = size_text(resources.checkpoint_bytes)
+    ranks = resources.cost.hardware.ranks
+    peak = size_text(result["peak_memory_bytes"]) + f" for each of {ranks} ranks" * (ranks > 1)
+    seconds = round(result["seconds"])
+    duration = timedelta(seconds=seconds) if seconds < _YEAR else f"{seconds / _YEAR:,.1f} years"
+    say(f"Memory      about {peak}: {', '.join(parts)}")
+    say(f"Disk        {size_text(result['disk_bytes'])} at most, in checkpoints of {checkpoint}")
+    say(f"Time        about {duration}")

@@ -1,0 +1,63 @@
+"""`lmkiln.prepare`: a vocabulary and a token store, without training and without torch."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from lmkiln.access import as_private_as
+from lmkiln.api.arguments import recipe_of
+from lmkiln.config.recipe import PREPARING_FLAGS
+from lmkiln.data.dataset import TokenizerRequest, tokenizer_files
+from lmkiln.data.store.index import read_index
+from lmkiln.data.store.store import open_store
+from lmkiln.files import check_vacant
+from lmkiln.objectives.recipes import DEFAULT
+from lmkiln.objectives.table import OBJECTIVES, schema_of
+from lmkiln.planning import sizing
+from lmkiln.readers.paths import Data, is_store
+from lmkiln.terminal import say, warn
+
+
+def prepare(
+    data: Data,
+    *,
+    out: str | os.PathLike[str],
+    recipe: str | os.PathLike[str] = DEFAULT,
+    val: Data | None = None,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Writes a store that `pretrain` takes as its data. Returns what `--json` prints.
+
+    The keywords are the flags of `lmkiln prepare`. The same call again changes nothing.
+    """
+    given, folder = recipe_of(recipe, flags, PREPARING_FLAGS), Path(out).expanduser()
+    if not is_store(folder):
+        check_vacant(folder, "a token store")
+    dataset = schema_of(given.task.name).open(data, val, given)
+    request = TokenizerRequest(
+        settings=given.vocab,
+        size_for=sizing.vocab_size_for_an_epoch,
+        model_size=(given.model.config or {}).get("vocab_size"),
+        needs_sentinels=OBJECTIVES[given.task.name].needs_sentinels,
+    )
+    tokenizer = dataset.tokenizer(request)
+    if not (is_store(folder) and read_index(folder).key == dataset.store_key(tokenizer)):
+        check_vacant(folder, "a store of this data and these settings")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with as_private_as([*dataset.paths, *tokenizer_files(given.vocab)], folder):
+            dataset.write_store(folder, tokenizer)
+    store = open_store(folder, tokenizer)
+    columns = {name: [split, *split.columns.values()] for name, split in store.splits.items()}
+    tokens = {name: sum(map(len, own)) for name, own in columns.items()}
+    result = {
+        "tokens": sum(tokens.values()),
+        "train_tokens": tokens["train"],
+        "validation_tokens": tokens.get("validation", 0),
+        "vocab_size": len(tokenizer),
+        "unknown_tokens": sum(column.unknown for own in columns.values() for column in own),
+        **dataset.summary(store),
+    }
+    if result["unknown_tokens"]:
+        warn(f"{result['unknown_tokens']:,} of the tokens are the unknown token.")
+    say(f"{result['tokens']:,} tokens, of a vocabulary of {len(tokenizer):,}, are in {folder}.")
+    return result

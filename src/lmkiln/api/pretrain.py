@@ -1,0 +1,82 @@
+"""`lmkiln.pretrain`: checks all that can be checked without torch, then trains."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmkiln.access import as_private_as
+from lmkiln.api.arguments import open_data, training_recipe
+from lmkiln.config.recipe import Recipe, with_settings
+from lmkiln.data.dataset import Dataset, tokenizer_files
+from lmkiln.errors import SmallerMicroBatchError, UserError
+from lmkiln.objectives.recipes import DEFAULT
+from lmkiln.ops.machine import building
+from lmkiln.readers.paths import Data
+from lmkiln.run.folder import RunFolder
+from lmkiln.run.launcher import launch
+from lmkiln.terminal import warn
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can be passed wherever its path can."""
+
+    path: Path
+    summary: Mapping[str, Any]  # What summary.json holds.
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def pretrain(
+    data: Data,
+    *,
+    out: str | os.PathLike[str],
+    recipe: str | os.PathLike[str] = DEFAULT,
+    val: Data | None = None,
+    **flags: Any,
+) -> Run:
+    """Trains a language model on `data`: a file, a folder, a glob, a list of them, or a store.
+
+    The keywords are the flags of `lmkiln train`, such as `minutes`, `steps`, `vocab`, `context` and
+    `batch_size`. `from_` is `--from`, and `set` maps `"section.key"` to a value.
+    The same call again resumes the run, or returns it if it has finished.
+    Raises `lmkiln.UserError` for bad data or settings, before anything is written to `out`.
+    """
+    return run_recipe(training_recipe(recipe, flags), data, val, RunFolder(Path(out).expanduser()))
+
+
+def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) -> Run:
+    started = time.monotonic()
+    folder.check_usable()
+    building.begin()
+    dataset = open_data(data, val, recipe)
+    base = [Path(recipe.model.start).expanduser()] if recipe.model.start else []
+    with as_private_as([*dataset.paths, *tokenizer_files(recipe.vocab), *base], folder.path):
+        return _start_ranks(recipe, dataset, folder, started)
+
+
+def _start_ranks(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> Run:
+    count, launched = recipe.train.devices or 1, os.environ.get("WORLD_SIZE")
+    if launched and recipe.train.devices not in (None, int(launched)):
+        raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
+    if launched or count == 1:
+        return Run(folder.path, _train(recipe, dataset, folder, started))
+    while True:
+        try:
+            return Run(
+                folder.path, launch(partial(_train, recipe, dataset, folder, started), count)
+            )
+        except SmallerMicroBatchError as error:
+            warn(f"Out of device memory. Starting again at {error.micro_batch} row(s) a pass.")
+            recipe = with_settings(recipe, {"train.micro_batch": error.micro_batch})
+
+
+def _train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> dict[str, Any]:
+    from lmkiln.run.rank import train  # Imports torch, which a launcher does not need.
+
+    return train(recipe, dataset, folder, started)

@@ -1,0 +1,1 @@
+"""`lmkiln.Trainer`: the training loop, for any module and dataset."""

@@ -1,0 +1,229 @@
+"""`lmkiln.Trainer`: the engine, for any module and dataset."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from lmkiln.api.trainer import module_weights
+from lmkiln.api.trainer.config import TrainConfig, recipe_of
+from lmkiln.api.trainer.identity import RunIdentity, UserBatches
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import Recipe, with_settings
+from lmkiln.errors import UserError
+from lmkiln.models.io.folder import WEIGHTS
+from lmkiln.planning import learning_rates as rates
+from lmkiln.planning.defaults import PlanningDefaults
+from lmkiln.reports.history import History
+from lmkiln.run.folder import RunFolder
+from lmkiln.run.job import Job, backend_for, fit, in_planned_precision, training_memory
+from lmkiln.run.lock import RunLock
+from lmkiln.train.backend import Backend
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.divergence import DivergedError
+from lmkiln.train.loop import Validation
+from lmkiln.train.optim.parameters import count_weights
+from lmkiln.train.progress import Callback
+from lmkiln.train.seeding import own_randomness
+from lmkiln.train.supervised.datasets import Loading, MapBatches
+from lmkiln.train.supervised.streams import StreamBatches
+from lmkiln.train.supervised.task import SupervisedTask
+
+_ASSUMED_WIDTH = 400  # For the sizing rule's rates. It gives AdamW 1e-3.
+_VALIDATIONS = 10  # Where the budget is not in epochs.
+
+
+class Trainer:
+    """Trains any module, on one device or on all that `torchrun` starts it on.
+
+    An example is a tuple of arguments, a mapping of keywords or a tensor. The module returns a
+    loss, `(logits, loss)` or something with a `loss`. Or else pass `loss(output, target)`, and the
+    last item of each example, or its `"labels"`, is the target. `collate` turns a list of examples
+    into a batch.
+    """
+
+    _leaves_best_weights = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train_set: Any,
+        val_set: Any = None,
+        config: TrainConfig | None = None,
+        *,
+        loss: Callable[[Any, Any], Tensor] | None = None,
+        collate: Callable[[list[Any]], Any] = default_collate,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self._model, self._train_set, self._val_set = model, train_set, val_set
+        self._config, self._collate, self._callbacks = config or TrainConfig(), collate, callbacks
+        self._recipe, self._loss = recipe_of(self._config), loss
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise UserError("The model has no trainable parameters.")
+
+    def fit(self) -> dict[str, Any]:
+        """Trains, or resumes the run in `out`, and returns what summary.json holds.
+
+        The module is left with the weights that validated best; without validation, its last.
+        """
+        started, recipe, ranks = time.monotonic(), self._recipe, Ranks.join()
+        out, train, backend = self._config.out, recipe.train, backend_for(recipe, ranks)
+        folder = None if out is None else RunFolder(Path(out).expanduser())
+        best = module_weights.BestWeights(self._model)
+        keeps_copy = self._leaves_best_weights and folder is None
+        with ExitStack() as stack, own_randomness():
+            identity = RunIdentity(self._model, self._config, folder, ranks)
+            batches, held = self._batches(ranks)
+            task = SupervisedTask(self._loss, isinstance(held, StreamBatches))
+            identity.add_data(batches, held, self._collate)
+            plan = self._open(folder, identity, batches, backend, stack)
+            stack.callback(identity.remember_weights)
+            passes = train.validations or plan.budget.epochs or _VALIDATIONS
+            when = passes, recipe.checkpoint.every_epoch
+            size = 4 * sum(weight.nbytes for weight in self._model.parameters())
+            stack.enter_context(training_memory(train, backend, size))
+            job = Job(
+                plan=plan,
+                folder=folder,
+                backend=in_planned_precision(backend, plan),
+                model=self._model,
+                task=task,
+                batches=batches,
+                validation=Validation(task, held, *when) if held else None,
+                export=lambda weights: _export(folder, weights),
+                callbacks=_named([best, *self._callbacks] if keeps_copy else self._callbacks),
+                leaves_best_weights=self._leaves_best_weights,
+                validates_start=self._leaves_best_weights,
+                started=started,
+                history=History(self._facts(backend)),
+            )
+            try:
+                summary = fit(job)
+            except DivergedError:
+                self._leave_best(folder, best, ranks)
+                raise
+            if summary["best_step"] is not None:
+                self._leave_best(folder, best, ranks)
+            return summary
+
+    def _leave_best(
+        self, folder: RunFolder | None, best: module_weights.BestWeights, ranks: Ranks
+    ) -> None:
+        if not self._leaves_best_weights:
+            return
+        if folder is None:
+            best.restore()
+        elif ranks.first(lambda: folder.has_model):
+            module_weights.load(self._model, folder.model / WEIGHTS, ranks)
+
+    def _facts(self, backend: Backend) -> dict[str, str]:
+        sets = {"Data": self._train_set, "Validation": self._val_set}
+        facts = {name: f"{len(x):,} examples" for name, x in sets.items() if isinstance(x, Sized)}
+        parameters = count_weights(self._model)
+        model = {"Model": type(self._model).__name__, "Parameters": f"{parameters:,}"}
+        return facts | model | {"Hardware": str(backend)}
+
+    def _batches(self, ranks: Ranks) -> tuple[UserBatches, UserBatches | None]:
+        """For training, and for validation."""
+        config, train = self._config, self._recipe.train
+        assert train.batch_size
+        loading = Loading(
+            batch_size=train.batch_size,
+            collate=self._collate,
+            shuffle=config.shuffle,
+            seed=train.seed,
+            drop_last=config.drop_last,
+            workers=config.workers,
+            ranks=ranks,
+            streams=config.streams,
+        )
+        batches = _batches("The training set", self._train_set, loading)
+        if self._val_set is None:
+            return batches, None
+        in_order = replace(loading, shuffle=False, drop_last=False)
+        return batches, _batches("The validation set", self._val_set, in_order)
+
+    def _open(
+        self,
+        folder: RunFolder | None,
+        identity: RunIdentity,
+        batches: UserBatches,
+        backend: Backend,
+        stack: ExitStack,
+    ) -> Plan:
+        recipe, ranks = self._recipe, backend.ranks
+        if recipe.budget.epochs and isinstance(batches, StreamBatches):
+            counted = ranks.first(
+                lambda: folder and folder.config.exists() and folder.read().plan.epoch_steps
+            )
+            batches.epoch_steps = counted or batches.count_epoch_steps()
+
+        def plan_for(settings: Recipe) -> Plan:
+            return _plan(settings, batches.epoch_steps, backend)
+
+        def decide() -> Plan:
+            if folder is None:
+                return plan_for(recipe)
+            identity.add_weights_and_loss(self._loss)
+            lock = RunLock(folder, recipe, identity.claimed, stack)
+            identity.check_weights_and_loss()
+            if not (plan := lock.recorded_plan(lambda old: plan_for(old.as_recipe()))):
+                lock.begin(plan := plan_for(recipe))
+            identity.record()
+            return plan
+
+        return ranks.first(decide)
+
+
+def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """A checkpoint knows a user's callback by its class, and by its place among those of it."""
+    kinds = [type(callback).__name__ for callback in callbacks]
+    return {
+        f"callback {kind} {kinds[: n + 1].count(kind)}": callbacks[n]
+        for n, kind in enumerate(kinds)
+    }
+
+
+def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
+    budget, train = recipe.budget, recipe.train
+    seconds = 60 * (budget.minutes or 0.0)
+    steps = budget.steps or math.ceil((budget.epochs or 0) * epoch_steps or 10 * seconds)
+    if not steps:
+        raise UserError("The training set is empty, or drop_last leaves nothing of it.")
+    rows = train.micro_batch or math.ceil((train.batch_size or 1) / backend.ranks.size)
+    recipe = with_settings(
+        recipe, {"train.micro_batch": rows, "train.precision": backend.precision}
+    )
+    recipe = rates.with_rates(recipe, _ASSUMED_WIDTH, steps, 1, PlanningDefaults())
+    return Plan.of(recipe, steps=steps, seconds=seconds, epoch_steps=epoch_steps)
+
+
+def _batches(name: str, dataset: Any, loading: Loading) -> UserBatches:
+    if isinstance(dataset, DataLoader):
+        raise UserError(
+            f"{name} is a DataLoader. Pass its dataset; TrainConfig has the batch size."
+        )
+    if isinstance(dataset, Sized) and not len(dataset):
+        raise UserError(f"{name} is empty.")
+    if (
+        isinstance(dataset, Sized)
+        and hasattr(dataset, "__getitem__")
+        and not isinstance(dataset, IterableDataset)
+    ):
+        if loading.drop_last and len(dataset) < loading.batch_size:
+            raise UserError(f"{name} is smaller than a batch, so drop_last leaves nothing of it.")
+        return MapBatches(dataset, loading)
+    if isinstance(dataset, Iterable):
+        return StreamBatches(dataset, loading)
+    raise UserError(f"{name} needs __len__ and __getitem__, or __iter__.")
+
+
+def _export(folder: RunFolder | None, weights: Mapping[str, Tensor]) -> None:
+    assert folder
+    module_weights.save(weights, folder.model / WEIGHTS)

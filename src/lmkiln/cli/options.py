@@ -1,0 +1,73 @@
+"""Makes the flags of settings from their declarations."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from cyclopts import Parameter
+
+from lmkiln.config.values import flag, flagged
+
+Options = Any  # An instance of a class that `option_group` made.
+
+
+def option_group(
+    title: str, *kinds: type, without: type | None = None, choices: Mapping[str, Any] | None = None
+) -> Any:
+    """A dataclass for cyclopts, with a field for each flag of these settings classes.
+
+    A flag that is not given is None or False, so that a recipe's own value stands. `choices` has
+    the values of flags that a table decides.
+    """
+    declared = {keyword: field for kind in kinds for keyword, field in flagged(kind).items()}
+    fields = [
+        _field(keyword, field, (choices or {}).get(keyword))
+        for keyword, field in declared.items()
+        if not (without and keyword in flagged(without))
+    ]
+    made = dataclasses.make_dataclass(title, fields, frozen=True, kw_only=True)
+    made.__module__ = __name__  # Or cyclopts takes it for a built-in type, and for one value.
+    return Parameter(name="*", group=title)(made)
+
+
+def keywords(*groups: Options) -> dict[str, Any]:
+    """Those that were given, as the Python interface takes them."""
+    given: dict[str, Any] = {}
+    for group in groups:
+        for name, value in vars(group).items():
+            if value is True and name.startswith("no_"):
+                given[name.removeprefix("no_")] = False
+            elif value is not None and value is not False:
+                given[name] = value
+    return given
+
+
+def _field(keyword: str, declared: dataclasses.Field[Any], choices: Any) -> tuple[str, Any, Any]:
+    help, default = declared.metadata["help"], declared.default
+    if get_origin(declared.type) is Literal:
+        choices = get_args(declared.type)
+    if choices:
+        help += f" One of {', '.join(choices)}."
+    if isinstance(default, bool):
+        name, kind, unset = "no_" * default + keyword, bool, False
+        help = f"Sets this to false: {help}" if default else help
+    else:
+        name, kind, unset = keyword, _parsed_type(declared.type) | None, None
+        help += "" if default in (None, ()) else f" By default {default}."
+    parameter = Parameter(name=flag(name), help=help, **declared.metadata["parser_options"])
+    return name, Annotated[kind, parameter], dataclasses.field(default=unset)
+
+
+def _parsed_type(kind: Any) -> Any:
+    """What the command line is parsed as. The range is checked later, as for any other layer."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        kinds = [_parsed_type(part) for part in arguments if part is not type(None)]
+        return kinds[-1]  # Of one value or several, it is several.
+    if origin is Annotated:
+        return arguments[0]
+    if origin is tuple:
+        return list[_parsed_type(arguments[0])]  # type: ignore[misc]
+    return {Literal: str, dict: Path}.get(origin, kind)

@@ -1,0 +1,147 @@
+"""A plan: a run's settings with every automatic choice made, and the hardware that it is for."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from lmkiln.config.recipe import (
+    SECTIONS,
+    DataSettings,
+    EmbeddingSettings,
+    ModelSettings,
+    Recipe,
+    TaskSettings,
+    TokenizerSettings,
+    with_settings,
+)
+from lmkiln.config.training import (
+    Budget,
+    CheckpointSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    TrainSettings,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    device: str  # cpu, cuda or mps.
+    precision: str  # Of the matmuls.
+    ranks: int = 1
+    threads: int = 2  # Of each rank, on a CPU.
+    has_kernels: bool = False  # Whether lmkiln's own compute.
+    memory_bytes: int | None = None  # Of one device.
+    nominal_flops: float  # Of one GPU or of two cores, from their features.
+    measured_flops: float = 0.0  # Of one rank, where a timer may have a say.
+    compiler_obstacle: str | None = None  # Why torch.compile cannot run, if it cannot.
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def activation_size(self) -> int:
+        """In bytes."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def nominal_devices(self) -> float:
+        """How many of the devices that `nominal_flops` is for."""
+        return self.ranks * (self.threads / 2 if self.is_cpu else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainPlan(TrainSettings):
+    batch_size: int = field()
+    micro_batch: int = field()
+    validations: int = 0
+    compile: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerPlan(OptimizerSettings):
+    lr: float = field()
+    embedding_lr: float = field()
+    head_lr: float = field()
+    betas: tuple[float, float] = field()
+    weight_decay: float = field()
+    sparse_embedding_lr: float = 0.0
+    sparse_head_lr: float = 0.0
+    table_decay: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelPlan(ModelSettings):
+    config: dict[str, Any] = field(default_factory=dict)  # Empty for a user's own module.
+    adaptive_dropout: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingPlan(EmbeddingSettings):
+    sparse: bool = False
+    samples: int = 0
+
+
+# A plan's 0 or {} for these means that there is none, which a recipe says by leaving them unset.
+_UNSET_IF_EMPTY = (
+    "train.validations",
+    "optimizer.sparse_embedding_lr",
+    "optimizer.sparse_head_lr",
+    "model.config",
+    "tables.samples",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What is decided once, when a run begins."""
+
+    budget: Budget
+    task: TaskSettings
+    data: DataSettings
+    vocab: TokenizerSettings
+    model: ModelPlan
+    tables: EmbeddingPlan
+    train: TrainPlan
+    optimizer: OptimizerPlan
+    schedule: ScheduleSettings
+    checkpoint: CheckpointSettings
+    steps: int  # An estimate, where the budget is in minutes.
+    seconds: float = 0.0  # The whole time, where the budget is in minutes.
+    validation_rows: int = 0  # The most sequences that a validation scores; 0 is all.
+    epoch_steps: int = 0  # Where they had to be counted.
+    validation_steps: float = 0.0  # What ending the run should cost, in steps.
+
+    @classmethod
+    def of(cls, chosen: Recipe, **numbers: Any) -> "Plan":
+        """`chosen` must leave nothing to choose."""
+        kinds = {section.name: section.type for section in fields(cls)} | {
+            "task": type(chosen.task)
+        }
+        sections = {name: _converted(getattr(chosen, name), kinds[name]) for name in SECTIONS}
+        return cls(**sections, **numbers)
+
+    def as_recipe(self) -> Recipe:
+        """One that repeats these choices."""
+        kinds = SECTIONS | {"task": type(self.task)}
+        recipe = Recipe(**{name: _converted(getattr(self, name), kinds[name]) for name in SECTIONS})
+        unset = {}
+        for key in _UNSET_IF_EMPTY:
+            section, _, name = key.partition(".")
+            unset[key] = getattr(getattr(self, section), name) or None
+        return with_settings(recipe, unset)
+
+    @property
+    def numbers(self) -> dict[str, Any]:
+        """All that is not a setting."""
+        return {name: value for name, value in vars(self).items() if name not in SECTIONS}
+
+    def with_settings(self, changes: dict[str, Any]) -> "Plan":
+        return Plan.of(with_settings(self.as_recipe(), changes), **self.numbers)
+
+    @property
+    def horizon(self) -> str:
+        return f"{self.seconds} seconds" if self.seconds else f"{self.steps} steps"
+
+
+def _converted(section: object, kind: Any) -> Any:
+    return kind(**{name: value for name, value in vars(section).items() if value is not None})

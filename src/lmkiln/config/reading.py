@@ -1,0 +1,39 @@
+"""How files are read. Whatever is unset is detected from each file."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lmkiln.config.values import Natural, Word, setting
+
+
+@dataclass(frozen=True)
+class Reading:
+    format: Word | None = setting(None, "The files' format. By default it is detected.", "format")
+    encoding: tuple[str, ...] = setting(
+        (),
+        "`NAME`, or `PATTERN=NAME` for the files that match. By default it is detected.",
+        "encoding",
+    )
+    text_field: str | None = setting(
+        None, "The field of a record that holds its text. By default it is detected.", "text_field"
+    )
+    input_field: str | None = setting(
+        None, "For pairs: the input's field. By default `input` or a similar name.", "input_field"
+    )
+    output_field: str | None = setting(
+        None,
+        "For pairs: the output's field. By default `output` or a similar name.",
+        "output_field",
+    )
+    documents: Literal["file", "lines", "paragraphs"] = setting(
+        "file", "What one document is in a text file.", "documents"
+    )
+    header: bool = setting(
+        True,
+        "Whether a table's first row names its columns. Otherwise they are 0, 1, ...",
+        "header",
+    )
+    padding: Natural | Literal["auto", "none"] = setting(
+        "auto", "The id that pads sequences of token ids, and is dropped. `auto` detects it."
+    )
+    skip_bad: bool = setting(False, "Skip and count bad records, instead of stopping.", "skip_bad")

@@ -1,0 +1,118 @@
+"""Declares settings, and turns the tables of a TOML or JSON file into them and back."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import msgspec
+import numpy as np
+
+from lmkiln.errors import UserError, suggest
+
+T = TypeVar("T")
+
+_LARGEST = 2**63 - 1  # TOML's largest integer.
+Count = Annotated[int, msgspec.Meta(ge=1, le=_LARGEST)]
+Natural = Annotated[int, msgspec.Meta(ge=0, le=_LARGEST)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+NonNegative = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
+Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
+BelowOne = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+Word = Annotated[str, msgspec.Meta(min_length=1)]
+Betas = tuple[BelowOne, BelowOne]
+
+_MEANINGS: dict[object, str] = {
+    Count: "a whole number of 1 or more",
+    Natural: "a whole number of 0 or more",
+    Positive: "a number above 0",
+    NonNegative: "a number of 0 or more",
+    Fraction: "a number from 0 to 1",
+    BelowOne: "a number from 0 to below 1",
+    Betas: "two numbers from 0 to below 1, as in [0.9, 0.95]",
+    bool: "true or false",
+    str: "text",
+    Word: "text that is not empty",
+}
+
+
+def setting(default: Any, help: str, flag: str | None = None, **parser_options: Any) -> Any:
+    """A field of a settings class. Its name is its TOML key, and its type gives its range.
+
+    `flag` is its Python keyword, from which its command-line flag follows. `parser_options` are
+    those of `cyclopts.Parameter`.
+    """
+    metadata = {"help": help, "flag": flag, "parser_options": parser_options}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flagged(kind: type) -> dict[str, dataclasses.Field[Any]]:
+    """The settings of a class that have a flag, by keyword."""
+    fields = dataclasses.fields(kind)
+    return {field.metadata["flag"]: field for field in fields if field.metadata.get("flag")}
+
+
+def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := min(set(given) - set(known), default=None):
+        advice = suggest(unknown, known)
+        raise TypeError(f"got an unexpected keyword argument {unknown!r}. {advice}")
+
+
+def flag(key: str) -> str:
+    """The command line's spelling of a keyword argument."""
+    return "--" + key.rstrip("_").replace("_", "-")
+
+
+def decode(kind: type[T], table: Mapping[str, Any], where: Callable[[str], str] = flag) -> T:
+    """Checks every value. `where` says, for an error, where a key was set."""
+    return kind(**check(kind, table, where))
+
+
+def check(kind: type, table: Mapping[str, Any], where: Callable[[str], str]) -> dict[str, Any]:
+    """As `decode`, for a table that may lack required keys: returns the converted values."""
+    types, values = _types(kind), {}
+    for name, value in table.items():
+        try:
+            values[name] = msgspec.convert(_plain(value, types[name]), types[name])
+        except msgspec.ValidationError as error:
+            expected = meaning(types[name])
+            raise UserError(f"{where(name)}: expected {expected}, not {value!r}.") from error
+    return values
+
+
+def encode(settings: object) -> dict[str, Any]:
+    """The tables that decode to `settings`. TOML has no null, so unset values are left out."""
+    return {
+        name: encode(value) if dataclasses.is_dataclass(value) else value
+        for name in _types(settings)
+        if (value := getattr(settings, name)) is not None
+    }
+
+
+def _plain(value: Any, kind: object = None) -> Any:
+    """NumPy's numbers as Python's, paths as text, 1e6 as a whole number, one item as a list."""
+    if get_args(kind)[1:] == (...,):
+        return [_plain(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    takes_one_or_more = any(get_args(x)[1:] == (...,) for x in get_args(kind))
+    if isinstance(value, list | tuple) and takes_one_or_more:
+        return [_plain(item) for item in value] if value[1:] else _plain(value[0] if value else "")
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    value = value.item() if isinstance(value, np.generic) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _types(kind: Any) -> dict[str, Any]:
+    return {field.name: field.type for field in dataclasses.fields(kind)}
+
+
+def meaning(kind: object) -> str:
+    if get_origin(kind) in (Union, UnionType):
+        return ", or ".join(meaning(part) for part in get_args(kind) if part is not type(None))
+    if get_args(kind)[1:] == (...,):
+        return f"a list, each {meaning(get_args(kind)[0])}"
+    if get_origin(kind) is Literal:
+        return " or ".join(map(str, get_args(kind)))
+    return _MEANINGS.get(kind, "a table")

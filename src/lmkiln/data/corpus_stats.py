@@ -1,0 +1,106 @@
+"""What a corpus holds, and which of it is held out. It is worked out once and cached."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from lmkiln.cache import content_hashes, writing
+from lmkiln.data.counts import Counts
+from lmkiln.data.split.selection import Part, Split
+from lmkiln.errors import UserError
+from lmkiln.files import atomic
+from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.decoding import named_encoding
+from lmkiln.readers.detection import named_format
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: tuple[Corpus, ...]  # One, unless they have weights.
+    validation: Corpus | None = None
+    held_out: float | None = None  # The share of `train` to validate on, where there is no other.
+    deduplicate: bool = False
+    weights: tuple[float, ...] = ()
+    packed: bool = True
+    separator: str | None = None  # Between the words of a row, where the user has given one.
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """What identifies each file, its part and how it is read, but not its place."""
+        files: dict[str, str] = {}
+        for number, corpus in enumerate(self.train):
+            files |= {str(path): f"{name} source {number}" for path, name in _identities(corpus)}
+        held = _identities(self.validation) if self.validation else ()
+        return files | {f"--val {path}": f"{name} held out" for path, name in held}
+
+    @property
+    def held_out_fraction(self) -> float | None:
+        return 0.0 if self.validation else self.held_out
+
+    @property
+    def splits(self) -> list[Part]:
+        return ["train", "validation"] if self.validation or self.held_out != 0 else ["train"]
+
+
+def _identities(corpus: Corpus) -> Iterator[tuple[Path, str]]:
+    for path, digest in zip(corpus.files, content_hashes(corpus.files), strict=True):
+        encoding = named_encoding(path, corpus.reading.encoding)
+        yield path, f"{digest} {named_format(path)} {encoding[0]}"
+
+
+@dataclass(frozen=True)
+class CorpusStats:
+    key: str
+    counts: Counts  # Of the training data, with the faults and ids of the validation data too.
+    split: Split
+    copies: bytes = b""  # The numbers of the documents that --deduplicate drops, as sorted int64.
+    text_fields: list[str] = field(default_factory=list)
+    has_words: bool = False  # Whether rows are of ids or commands, and not of prose.
+
+    @property
+    def duplicates(self) -> int:
+        return len(self.copies) // 8
+
+    def copying(self) -> Iterator[bool]:
+        """For each document in turn, whether it is dropped as a copy."""
+        after = 0
+        for number in map(int, np.frombuffer(self.copies, "<i8")):
+            yield from itertools.repeat(False, number - after)
+            yield True
+            after = number + 1
+        yield from itertools.repeat(False)
+
+
+def cached_record(path: Path, kind: type[T], find: Callable[[], T]) -> T:
+    """The one kept at `path`; or else it is found, and kept there."""
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.msgpack.decode(path.read_bytes(), type=kind)
+    found = find()
+    with writing(path), atomic(path) as draft:
+        draft.write_bytes(msgspec.msgpack.encode(found))
+    return found
+
+
+def check_split(sources: Sources, split: Split) -> None:
+    if split.dropped == split.size:
+        raise UserError(
+            f"{sources.train[0]}: all of it is in the validation data too ({sources.validation}), "
+            "so nothing is left to train on. Give --val other data, or leave it out."
+        )
+
+
+def check_ids(counts: Counts, size: int) -> None:
+    if counts.largest_id >= size:
+        raise UserError(
+            f"{counts.largest_id_place}: holds the id {counts.largest_id}, but the vocabulary has "
+            f"{size:,} tokens. Pass --vocab with the one that the ids came from."
+        )

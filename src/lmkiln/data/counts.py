@@ -1,0 +1,108 @@
+"""One pass over a corpus, which finds its size, its faults and its exact copies."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from lmkiln.errors import UserError
+from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.passages import Passage
+from lmkiln.readers.records import Faults
+from lmkiln.readers.rows import Field, Row, Rows
+
+
+class Digests:
+    """A hash of each document: 8 bytes, and twice as much again at the end."""
+
+    def __init__(self) -> None:
+        self._digests, self._hasher = array("Q"), xxhash.xxh3_64()
+
+    def add(self, data: bytes, ends_document: bool) -> None:
+        self._hasher.update(data)
+        if ends_document:
+            self._digests.append(self._hasher.intdigest())
+            self._hasher.reset()
+
+    def copies(self) -> bytes:
+        """The numbers of those that came before, as sorted int64."""
+        digests = np.asarray(self._digests)
+        order = digests.argsort(kind="stable")
+        ordered = digests[order]
+        return np.sort(order[1:][ordered[1:] == ordered[:-1]]).astype("<i8").tobytes()
+
+
+@dataclass
+class Counts:
+    documents: int = 0
+    characters: int = 0
+    bytes: int = 0  # Of the text, as UTF-8.
+    ids: int = 0  # Ready ones.
+    largest_id: int = -1
+    largest_id_place: str = ""
+    skipped: int = 0
+    padding: dict[int, int] = field(default_factory=dict)  # How often each id was left out as that.
+    notices: list[str] = field(default_factory=list)
+
+    def count(self, corpus: Corpus, digests: Digests | None = None) -> Iterator[Passage]:
+        """Adds the passages of `corpus` as it yields them."""
+        before, faults = self.documents, []
+        for path in corpus.files:
+            documents = corpus.open(path)
+            for passage in documents:
+                content, data = passage.content, passage.to_bytes()
+                if isinstance(content, str):
+                    self.characters += len(content)
+                    self.bytes += len(data)
+                else:
+                    self.ids += len(content)
+                    if (largest := int(content.max(initial=0))) > self.largest_id:
+                        self.largest_id = largest
+                        self.largest_id_place = documents.faults.place(documents.number)
+                self.documents += passage.ends_document
+                if digests:
+                    digests.add(data, passage.ends_document)
+                yield passage
+            faults.append(documents.faults)
+            self.padding = dict(Counter(self.padding) + documents.padding_ids)
+        self._end_corpus(corpus, faults, before)
+
+    def count_rows(self, rows: Rows, digests: Digests | None = None) -> Iterator[Row]:
+        before = self.documents
+        for row in rows:
+            given, wanted = _bytes_of(row.input), _bytes_of(row.output)
+            self.documents += 1
+            self.bytes += len(given) + len(wanted)
+            self.characters += len(row.input) + len(row.output)
+            if digests:
+                digests.add(given + b"\0" + wanted, ends_document=True)
+            yield row
+        self._end_corpus(rows.corpus, rows.faults, before)
+
+    def forget_sizes(self) -> None:
+        """Of validation data, only the faults and the largest id count."""
+        self.documents = self.characters = self.bytes = self.ids = 0
+
+    def _end_corpus(self, corpus: Corpus, faults: list[Faults], before: int) -> None:
+        """There were `before` documents when it began."""
+        faults = [fault for fault in faults if fault.skipped]
+        self.skipped += sum(fault.skipped for fault in faults)
+        self.notices += skip_notices(faults)
+        if self.documents == before:
+            cause = self.notices[-1] if faults else "empty, apart from white space."
+            raise UserError(f"{corpus}: {'nothing is left to read. ' * bool(faults)}{cause}")
+
+
+def _bytes_of(field: Field) -> bytes:
+    return (field if isinstance(field, str) else repr(field)).encode()
+
+
+def skip_notices(faults: list[Faults]) -> list[str]:
+    notices = [f"Skipped from here on: {fault.abandoned}" for fault in faults if fault.abandoned]
+    if first := next((fault.first for fault in faults if fault.first), None):
+        count = sum(fault.skipped - bool(fault.abandoned) for fault in faults)
+        notices.append(f"Skipped {count:,} bad record(s). The first: {first}")
+    return notices

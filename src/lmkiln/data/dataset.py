@@ -1,0 +1,130 @@
+"""A run's data. A `Schema` opens the user's files as a `Dataset`, which ends as a token store."""
+
+import glob
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lmkiln.config.recipe import DataSettings, Recipe, TokenizerSettings
+from lmkiln.data.store.index import read_index
+from lmkiln.data.store.store import TokenStore, open_store
+from lmkiln.errors import UserError
+from lmkiln.readers.paths import Data, is_store, names_of
+from lmkiln.tokenizer.build import KINDS
+from lmkiln.tokenizer.load import saved_tokenizer
+from lmkiln.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TokenizerRequest:
+    """What has a say in the tokenizer, besides the data."""
+
+    settings: TokenizerSettings
+    size_for: Callable[[int], int]  # The vocabulary size that suits a corpus of so many bytes.
+    model_size: int | None = None  # The model's vocabulary size, where that is fixed.
+    inherited: Tokenizer | None = None  # That of the model being continued.
+    needs_sentinels: bool = False
+    has_reserved_ids: bool = False  # Whether that model may have ids before those of a word list.
+
+
+class Dataset(ABC):
+    @property
+    @abstractmethod
+    def identity(self) -> Mapping[str, str]:
+        """A fingerprint of each file, by its name."""
+
+    @property
+    @abstractmethod
+    def paths(self) -> list[Path]: ...
+
+    @abstractmethod
+    def tokenizer(self, request: TokenizerRequest) -> Tokenizer: ...
+
+    @abstractmethod
+    def store(self, tokenizer: Tokenizer) -> TokenStore: ...
+
+
+class RawDataset(Dataset):
+    """Files that are yet to be split and tokenized."""
+
+    @abstractmethod
+    def store_key(self, tokenizer: Tokenizer) -> str:
+        """A hash of all that its store depends on."""
+
+    @abstractmethod
+    def write_store(self, folder: Path, tokenizer: Tokenizer) -> None:
+        """Creates `folder` in one move."""
+
+    @abstractmethod
+    def summary(self, store: TokenStore) -> dict[str, Any]:
+        """Counts for `lmkiln prepare --json`."""
+
+
+class Schema(ABC):
+    """What a record holds, and under which usual field names."""
+
+    name: ClassVar[str]  # A token store records it.
+    has_named_fields: ClassVar[bool] = False  # Whether --input-field and --output-field apply.
+
+    def check(self, settings: DataSettings) -> None:
+        if (settings.input_field or settings.output_field) and not self.has_named_fields:
+            raise UserError(
+                "--input-field and --output-field are for rows. Pass --recipe seq2seq too."
+            )
+
+    @abstractmethod
+    def open(self, data: Data, val: Data | None, recipe: Recipe) -> RawDataset: ...
+
+
+@dataclass(frozen=True)
+class PreparedDataset(Dataset):
+    """A store that `lmkiln prepare` wrote."""
+
+    folder: Path
+    schema: Schema
+
+    @property
+    def identity(self) -> Mapping[str, str]:
+        return {str(self.folder): read_index(self.folder).key}
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / "train.bin"]
+
+    def store(self, tokenizer: Tokenizer) -> TokenStore:
+        return open_store(self.folder, tokenizer)
+
+    def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
+        own, inherited = saved_tokenizer(self.folder), request.inherited
+        lacks_sentinels = request.needs_sentinels and not own.sentinel_ids
+        if read_index(self.folder).schema != self.schema.name or lacks_sentinels:
+            raise UserError(
+                f"{self.folder}: made for another task. Give prepare and train one --recipe."
+            )
+        if inherited and inherited.kind != "numbers" and not own.begins_with(inherited):
+            raise UserError(
+                f"{self.folder}: its vocabulary is not that of --from. "
+                "Prepare it again, with that model as --vocab."
+            )
+        return own
+
+
+def open_dataset(data: Data, val: Data | None, schema: Schema, recipe: Recipe) -> Dataset:
+    names = names_of(data)
+    if not (len(names) == 1 and is_store(folder := Path(names[0]).expanduser())):
+        return schema.open(names, val, recipe)
+    if val is not None:
+        raise UserError(f"--val: {folder} has its own validation part. Pass it to lmkiln prepare.")
+    return PreparedDataset(folder, schema)
+
+
+def tokenizer_files(settings: TokenizerSettings) -> set[Path]:
+    """All that --vocab names, which may lie in the data's folder. This refuses nothing: they may
+    be on the Hub, or gone by the time a run resumes.
+    """
+    names = names_of(settings.kind) if settings.kind not in KINDS else []
+    found = {Path(name).expanduser() for name in names}
+    found |= {Path(match) for path in found for match in glob.glob(str(path), recursive=True)}
+    return {inner for path in found for inner in (path.rglob("*") if path.is_dir() else [path])}

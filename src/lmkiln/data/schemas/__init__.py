@@ -1,0 +1,1 @@
+"""What a record holds. One file a schema."""

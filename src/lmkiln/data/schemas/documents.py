@@ -1,0 +1,115 @@
+"""Documents, as text or as token ids: {"text": "It was a dark night."}"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from lmkiln.config.recipe import Recipe
+from lmkiln.data.corpus_stats import CorpusStats, check_split
+from lmkiln.data.counts import Counts, Digests
+from lmkiln.data.dataset import Schema
+from lmkiln.data.schemas.records import RecordDataset, sources_of
+from lmkiln.data.split.selection import TEXT, Route, Router, choose_split
+from lmkiln.data.split.units import BLOCK, Units, text_units
+from lmkiln.data.store.documents import write_documents
+from lmkiln.data.store.writer import StoreWriter
+from lmkiln.data.tokenizer_training import cut, joined
+from lmkiln.errors import UserError
+from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.passages import Cutter, Passage
+from lmkiln.readers.paths import Data
+from lmkiln.terminal import say
+from lmkiln.tokenizer.tokenizer import split_words, word_ends
+
+_BLOCKS = BLOCK, BLOCK // 8, BLOCK // 64  # Smaller ones are for a corpus of very few units.
+_FEWEST_UNITS = 4
+_SMALL_CORPUS = 2**21
+
+
+class Documents(Schema):
+    name = "documents"
+
+    def open(self, data: Data, val: Data | None, recipe: Recipe) -> "DocumentDataset":
+        return DocumentDataset(self, sources_of(data, val, recipe))
+
+
+class DocumentDataset(RecordDataset):
+    @property
+    def unit(self) -> str:
+        return "id" if self.stats.counts.ids else "character"
+
+    def scan(self, key: str) -> CorpusStats:
+        fraction = self.sources.held_out_fraction
+        for block in _BLOCKS:
+            stats = self._scan_in_blocks(key, block)
+            split = stats.split
+            holds_none = fraction != 0 and not split.held
+            may_share_a_header = holds_none and split.size < _SMALL_CORPUS
+            if split.units >= _FEWEST_UNITS and not may_share_a_header:
+                break
+        check_split(self.sources, split)
+        if not holds_none:
+            return stats
+        if split.size < 2:
+            raise UserError(f"{self.sources.train[0]}: too small to split. Give more text.")
+        stats.counts.notices.append(
+            "The corpus only repeats one text, so the validation loss cannot show overfitting."
+        )
+        return replace(stats, split=split.with_end_held(fraction or TEXT.fraction(split.size)))
+
+    def passages(self, held_out_too: bool = False) -> Iterator[Passage]:
+        routed = itertools.chain.from_iterable(self._routed())
+        return (passage for route, passage in routed if held_out_too or route.part == "train")
+
+    def words(self, separator: str | None) -> Iterator[list[str]]:
+        pieces = cut(self.passages(), Cutter(2**20, word_ends(separator)))
+        return (split_words(text, separator) for text in joined(pieces, "\n"))
+
+    def write_columns(self, store: StoreWriter) -> None:
+        counts, sources = self.stats.counts, self.sources
+        amounts = {
+            "Tokenizing {:,} characters.": counts.characters,
+            "Storing {:,} ids.": counts.ids,
+        }
+        say(" ".join(text.format(count) for text, count in amounts.items() if count))
+        routed: list[Iterable[tuple[Route, Passage]]] = list(self._routed())
+        if sources.validation:
+            given = ((Route("validation"), passage) for passage in sources.validation)
+            routed[-1] = itertools.chain(routed[-1], given)
+        write_documents(store, sources.splits, routed, sources.packed)
+
+    def _scan_in_blocks(self, key: str, block: int) -> CorpusStats:
+        sources, counts, digests = self.sources, Counts(), Digests()
+        starts: list[int] = []  # Of the sources that have been counted.
+        given = None
+        if sources.validation:
+            given = text_units(counts.count(sources.validation), block, exact=True, both_ways=True)
+
+        def counted() -> Iterator[Passage]:
+            counts.forget_sizes()
+            for corpus in sources.train:
+                starts.append(counts.characters + counts.ids)
+                yield from counts.count(corpus, digests if sources.deduplicate else None)
+
+        def units() -> Iterator[Units]:
+            passages = itertools.chain(*sources.train) if starts else counted()
+            return text_units(passages, block, exact=given is not None)
+
+        kept = starts if sources.weights else ()
+        split = choose_split(units, given, TEXT, sources.held_out_fraction, kept)
+        split = replace(split, seen=replace(split.seen, block=block))
+        fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
+        return CorpusStats(key, counts, split, digests.copies(), fields)
+
+    def _routed(self) -> Iterator[Iterator[tuple[Route, Passage]]]:
+        """For each source in turn, its passages with their splits."""
+        router, copying = Router(self.stats.split), self.stats.copying()
+
+        def routed(corpus: Corpus) -> Iterator[tuple[Route, Passage]]:
+            begins, is_copy = True, False
+            for passage in corpus:
+                is_copy = next(copying) if begins else is_copy
+                begins = passage.ends_document
+                yield from (piece for piece in router.route(passage) if not is_copy)
+
+        return map(routed, self.sources.train)

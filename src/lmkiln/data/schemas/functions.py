@@ -1,0 +1,227 @@
+"""Compiled functions, each in several forms: folders of builds, or UniASM's records.
+
+In a store, the main column has the ids of each form, and "groups" where each function's forms end.
+"""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmkiln.asm.extraction import holds_code
+from lmkiln.asm.tokens import CONSTANTS
+from lmkiln.cache import cache_folder, content_hashes, fingerprint
+from lmkiln.config.recipe import DataSettings, Recipe
+from lmkiln.config.values import encode
+from lmkiln.data.corpus_stats import cached_record
+from lmkiln.data.dataset import RawDataset, Schema, TokenizerRequest
+from lmkiln.data.schemas.builds import Project, find_projects, paired_functions
+from lmkiln.data.schemas.function_records import PairRecords
+from lmkiln.data.split.functions import Findings, FunctionFiles, Named
+from lmkiln.data.store.cache import cached_store, finish_store
+from lmkiln.data.store.index import FORMAT, StoreIndex
+from lmkiln.data.store.store import TokenStore
+from lmkiln.data.store.writer import store_writer
+from lmkiln.errors import UserError
+from lmkiln.files import atomic
+from lmkiln.readers.named_splits import named_splits, tell_splits
+from lmkiln.readers.paths import Data, find_files
+from lmkiln.terminal import say, warn
+from lmkiln.tokenizer.build import KINDS
+from lmkiln.tokenizer.extend import with_tokens
+from lmkiln.tokenizer.instructions import RESERVED, checked, instruction_list
+from lmkiln.tokenizer.load import Listing, load_tokenizer
+from lmkiln.tokenizer.tokenizer import Tokenizer
+
+_LISTING = Listing(words_only=True)
+_FEWEST_FUNCTIONS = 2  # A token of fewer is unknown, so that the unknown token is trained too.
+
+
+@dataclass(frozen=True)
+class FunctionDataset(RawDataset):
+    """What builds and records share."""
+
+    files: Mapping[Path, str]  # With the place that each has in the data.
+    settings: DataSettings
+
+    @cached_property
+    def identity(self) -> Mapping[str, str]:
+        hashes = content_hashes(list(self.files))
+        return {
+            str(path): f"{x} {self.files[path]}" for path, x in zip(self.files, hashes, strict=True)
+        }
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(self.files)
+
+    @property
+    def _key(self) -> str:
+        return fingerprint(["functions", *self.identity.values(), encode(self.settings)])
+
+    def store_key(self, tokenizer: Tokenizer) -> str:
+        return fingerprint([FORMAT, self._key, tokenizer.digest()])
+
+    def store(self, tokenizer: Tokenizer) -> TokenStore:
+        folder = cache_folder(self._key) / f"tokens-{self.store_key(tokenizer)[:16]}"
+        return cached_store(folder, tokenizer, lambda: self.write_store(folder, tokenizer))
+
+    def functions(self, tokenizer: Tokenizer) -> Iterator[Named]:
+        """All that were read, but for those of --val."""
+        self._findings(tokenizer)
+        return self._spool(tokenizer).read("train")
+
+    def write_store(self, folder: Path, tokenizer: Tokenizer) -> None:
+        found = self._findings(tokenizer)
+        if found.duplicates:
+            say(f"{found.duplicates:,} duplicate function(s) are left out.")
+        if found.split.dropped:
+            say(f"{found.split.dropped:,} function(s) like those of validation are not trained on.")
+        routed = self._spool(tokenizer).routed(found.split)
+        with atomic(folder) as draft:
+            draft.mkdir()
+            with store_writer(draft, tokenizer) as writer:
+                for split, forms in routed:
+                    ids = tokenizer.encode_batch(forms)
+                    column = writer.column(split)
+                    column.append(np.concatenate(ids), np.cumsum(list(map(len, ids))))
+                    groups = writer.column(split, "groups", "scalar", "<i8")
+                    groups.append(np.array([column.index.documents]))
+            splits = {
+                name: columns
+                for name, columns in writer.splits.items()
+                if columns["groups"].shards[0].values >= 2
+            }
+            if "train" not in splits:
+                raise UserError("The data has under two pairs of functions to train on.")
+            if "validation" not in splits and self.settings.held_out != 0:
+                warn("Under two functions are left to validate on, so there is no validation.")
+            index = StoreIndex(self.store_key(tokenizer), Functions.name, splits)
+            finish_store(draft, tokenizer, index, found.split.seen)
+
+    def summary(self, store: TokenStore) -> dict[str, Any]:
+        groups = (split.groups for split in store.splits.values())
+        return {"functions": sum(len(ends) for ends in groups if ends is not None)}
+
+    def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
+        settings, old = request.settings, request.inherited
+        if old is not None and old.kind != "numbers":
+            if settings.kind not in KINDS and isinstance(self, _Builds):
+                say("The model brings its own vocabulary, so --vocab has no effect.")
+            chosen: Tokenizer = checked(old)
+        elif settings.kind not in KINDS:
+            chosen = checked(load_tokenizer(settings.kind, _LISTING))
+        elif old is not None:
+            raise UserError("--from: the model has no vocabulary. Pass --vocab with its tokens.")
+        elif settings.kind not in ("words", "auto"):
+            raise UserError(f"--vocab {settings.kind}: a token is an instruction. Leave it out.")
+        else:
+            chosen = self._built(settings.size or request.model_size)
+        return with_tokens(chosen, settings.add) if settings.add else chosen
+
+    def _findings(self, tokenizer: Tokenizer | None) -> Findings:
+        spool = self._spool(tokenizer)
+        path = spool.folder / "findings.msgpack"
+        if not spool.exist():
+            path.unlink(missing_ok=True)
+        return cached_record(path, Findings, lambda: self._scan(spool, tokenizer))
+
+    def _spool(self, tokenizer: Tokenizer | None) -> FunctionFiles:
+        return FunctionFiles(cache_folder(self._key) / "functions")
+
+    @abstractmethod
+    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer | None) -> Findings: ...
+
+    def _built(self, size: int | None) -> Tokenizer:
+        raise UserError("These are records of ids. Pass --vocab with the file that they came from.")
+
+
+@dataclass(frozen=True)
+class _Records(FunctionDataset):
+    train: PairRecords
+    validation: PairRecords | None
+    listed: str | tuple[str, ...] | None  # The vocabulary that the ids are of, if it was named.
+
+    def _spool(self, tokenizer: Tokenizer | None) -> FunctionFiles:
+        assert tokenizer
+        return FunctionFiles(cache_folder(self._key) / f"functions-{tokenizer.digest()[:16]}")
+
+    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer | None) -> Findings:
+        assert tokenizer
+        own = checked(load_tokenizer(self.listed, _LISTING) if self.listed else tokenizer)
+        if not self.listed:
+            say("The records' ids are taken to be those of the model's own vocabulary.")
+
+        def functions(records: PairRecords) -> Iterator[Named]:
+            """Records have no names, so a pair goes by one of its forms."""
+            for group in records.groups(own):
+                forms = [own.decode(ids.tolist()) for ids in group]
+                yield min(forms), forms
+
+        given = functions(self.validation) if self.validation else None
+        return spool.scan(functions(self.train), given, self.settings.held_out, False)
+
+
+@dataclass(frozen=True)
+class _Builds(FunctionDataset):
+    train: Mapping[str, Project]
+    validation: Mapping[str, Project]
+
+    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer | None) -> Findings:
+        skip_bad = self.settings.skip_bad
+        given = paired_functions(self.validation, skip_bad) if self.validation else None
+        train = paired_functions(self.train, skip_bad)
+        return spool.scan(train, given, self.settings.held_out, deduplicates=True)
+
+    def _built(self, size: int | None) -> Tokenizer:
+        """It has every constant: one that training never saw still tells functions apart."""
+        if size is not None and size <= len(RESERVED):
+            raise UserError(f"--vocab-size {size}: the first {len(RESERVED)} tokens are reserved.")
+        counts = self._findings(None).tokens
+        seen = (token for token, n in counts.items() if n >= _FEWEST_FUNCTIONS)
+        tokens = dict.fromkeys([*seen, *map(str, range(CONSTANTS))])
+        return instruction_list(itertools.islice(tokens, size and size - len(RESERVED)))
+
+
+class Functions(Schema):
+    name = "functions"
+
+    def open(self, data: Data, val: Data | None, recipe: Recipe) -> FunctionDataset:
+        return _open(data, val, recipe)
+
+
+def _open(data: Data, val: Data | None, recipe: Recipe) -> FunctionDataset:
+    settings = recipe.data
+    if settings.weights:
+        raise UserError("--weights is not for functions: an epoch has each of them once.")
+    files, held = find_files(data, is_code=True), find_files(val, is_code=True) if val else []
+    if any(map(holds_code, files)):
+        validation = find_projects(val) if val else {}
+        taken = {Path(name).resolve() for name in validation}
+        train = {k: v for k, v in find_projects(data).items() if Path(k).resolve() not in taken}
+        if not train:
+            raise UserError("--val has every project, so none is left to train on.")
+        places = {
+            path: f"{name in validation} {number} {list(project).index(build)} {path.name}"
+            for number, (name, project) in enumerate({**train, **validation}.items())
+            for build, paths in project.items()
+            for path in paths
+        }
+        return _Builds(places, settings, train, validation)
+    if splits := named_splits(files) if settings.named_splits else {}:
+        held = held or [path for path in files if splits.get(path) == "validation"]
+        files = [path for path in files if path not in splits]
+        tell_splits(splits, validates=not val)
+    files = [path for path in files if path not in held] or files
+    places = dict.fromkeys(files, "train") | dict.fromkeys(held, "held out")
+    listed = None if recipe.vocab.kind in KINDS else recipe.vocab.kind
+    if isinstance(listed, str) and Path(listed).is_file():  # It says what the ids mean.
+        places = {path: x for path, x in places.items() if not path.samefile(listed)}
+        files, places = [x for x in files if x in places], places | {Path(listed): "vocabulary"}
+    records = PairRecords(held, settings.reading) if held else None
+    return _Records(places, settings, PairRecords(files, settings.reading), records, listed)

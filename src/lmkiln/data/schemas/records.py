@@ -1,0 +1,190 @@
+"""What the schemas of records in files share: sources, statistics, a tokenizer and a store."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lmkiln.cache import cache_folder, fingerprint
+from lmkiln.config.recipe import Recipe
+from lmkiln.config.values import encode
+from lmkiln.data.corpus_stats import CorpusStats, Sources, cached_record, check_ids
+from lmkiln.data.dataset import RawDataset, Schema, TokenizerRequest, tokenizer_files
+from lmkiln.data.store.cache import cached_store, finish_store
+from lmkiln.data.store.index import FORMAT, MAIN, StoreIndex
+from lmkiln.data.store.store import TokenStore
+from lmkiln.data.store.writer import StoreWriter, store_writer
+from lmkiln.data.tokenizer_choice import choose_tokenizer
+from lmkiln.errors import UserError
+from lmkiln.files import atomic
+from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.named_splits import named_splits, tell_splits
+from lmkiln.readers.passages import Passage
+from lmkiln.readers.paths import Data, find_files, find_sources, names_of
+from lmkiln.terminal import say, warn
+from lmkiln.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class RecordDataset(RawDataset):
+    lists_are_words: ClassVar[bool] = False
+
+    schema: Schema
+    sources: Sources
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return self.sources.files
+
+    @property
+    def paths(self) -> list[Path]:
+        corpora = filter(None, [*self.sources.train, self.sources.validation])
+        return [path for corpus in corpora for path in corpus.files]
+
+    @cached_property
+    def stats(self) -> CorpusStats:
+        """It reads every record, so that a bad one is found before any work is done."""
+        sources = self.sources
+        reading = encode(replace(sources.train[0].reading, encoding=()))
+        options = sources.held_out_fraction, sources.deduplicate, bool(sources.weights)
+        key = fingerprint(
+            [*sources.files.values(), reading, *options, sources.separator, self.schema.name]
+        )
+        return cached_record(
+            cache_folder(key) / "stats.msgpack", CorpusStats, lambda: self.scan(key)
+        )
+
+    def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
+        self._announce()
+        return choose_tokenizer(self, request, self.sources.packed)
+
+    def store_key(self, tokenizer: Tokenizer) -> str:
+        layout = self.sources.packed, self.sources.weights
+        return fingerprint([FORMAT, self.stats.key, tokenizer.digest(), *layout])
+
+    def store(self, tokenizer: Tokenizer) -> TokenStore:
+        folder = cache_folder(self.stats.key) / f"tokens-{self.store_key(tokenizer)[:16]}"
+        return cached_store(folder, tokenizer, lambda: self.write_store(folder, tokenizer))
+
+    def write_store(self, folder: Path, tokenizer: Tokenizer) -> None:
+        sources = self.sources
+        check_ids(self.stats.counts, len(tokenizer))
+        with atomic(folder) as draft:
+            draft.mkdir()
+            with store_writer(draft, tokenizer) as writer:
+                self.write_columns(writer)
+            ranges = itertools.pairwise([0, *writer.splits["train"][MAIN].sources])
+            for corpus, (start, end) in zip(sources.train, ranges, strict=True):
+                if start == end:
+                    raise UserError(
+                        f"{corpus}: all of it is a duplicate or in --val. Leave it out."
+                    )
+            index = StoreIndex(
+                key=self.store_key(tokenizer),
+                schema=self.schema.name,
+                splits=writer.splits,
+                weights=sources.weights,
+                given_validation=sources.validation is not None,
+            )
+            finish_store(draft, tokenizer, index, self.stats.split.seen)
+
+    def summary(self, store: TokenStore) -> dict[str, Any]:
+        counts = self.stats.counts
+        return {
+            "documents": counts.documents,
+            "skipped": counts.skipped,
+            "duplicates": self.stats.duplicates,
+        }
+
+    def separator(self, given: str | None) -> str | None:
+        return None if given == " " else given
+
+    @property
+    @abstractmethod
+    def unit(self) -> str:
+        """What the held-out split's sizes count."""
+
+    @abstractmethod
+    def scan(self, key: str) -> CorpusStats:
+        """Counts the records, and chooses what is held out."""
+
+    @abstractmethod
+    def passages(self, held_out_too: bool = False) -> Iterator[Passage]:
+        """The text that a tokenizer is trained on."""
+
+    @abstractmethod
+    def words(self, separator: str | None) -> Iterator[list[str]]:
+        """The same as words, in batches."""
+
+    @abstractmethod
+    def write_columns(self, store: StoreWriter) -> None: ...
+
+    def _announce(self) -> None:
+        stats = self.stats
+        if stats.text_fields not in ([], ["text"]):
+            say(f"The documents are in the field(s) {', '.join(stats.text_fields)}.")
+        for notice in stats.counts.notices:
+            warn(notice)
+        if self.sources.train[0].reading.padding == "auto":
+            for token, count in stats.counts.padding.items():
+                say(
+                    f"The id {token} pads the rows, and is left out {count:,} times. "
+                    "--set data.padding=none keeps it."
+                )
+        if stats.duplicates:
+            say(f"{stats.duplicates:,} duplicate document(s) are left out.")
+        if dropped := stats.split.dropped:
+            say(
+                f"{dropped:,} {self.unit}(s), {dropped / stats.split.size:.1%} of the data, "
+                "are left out of training, because they overlap the validation data."
+            )
+
+
+def sources_of(data: Data, val: Data | None, recipe: Recipe) -> Sources:
+    settings, reading, validation = recipe.data, recipe.data.reading, None
+    sources = _without(find_sources(data), tokenizer_files(recipe.vocab), "--vocab")
+    splits = named_splits([x for files in sources for x in files]) if settings.named_splits else {}
+    if val is not None:
+        validation = Corpus(tuple(find_files(val)), reading)
+        sources = _without(sources, validation.files, "--val")
+        splits = {path: splits[path] for files in sources for path in files if path in splits}
+    if splits:
+        held = tuple(path for path in splits if splits[path] == "validation")
+        validates = bool(held) and val is None and not settings.held_out
+        validation = Corpus(held, reading) if validates else validation
+        sources = [[path for path in files if path not in splits] for files in sources]
+        tell_splits(splits, validates)
+    if not any(sources):
+        raise UserError("--val has every training file, so none is left to train on.")
+    if not settings.weights:
+        sources = [[path for source in sources for path in source]]
+    elif len(settings.weights) != len(sources):
+        raise UserError(
+            f"--weights: {len(settings.weights)} weight(s) for {len(sources)} source(s). "
+            "Give one for each, and put a glob in quotes so that it counts as one."
+        )
+    elif empty := [name for name, files in zip(names_of(data), sources, strict=True) if not files]:
+        raise UserError(f"{empty[0]}: has a weight, but no training file of its own.")
+    train = tuple(Corpus(tuple(files), reading) for files in sources)
+    return Sources(
+        train=train,
+        validation=validation,
+        held_out=settings.held_out,
+        deduplicate=settings.deduplicate,
+        weights=settings.weights,
+        packed=settings.pack,
+        separator=None if recipe.vocab.separator == " " else recipe.vocab.separator,
+    )
+
+
+def _without(sources: list[list[Path]], others: Iterable[Path], flag: str) -> list[list[Path]]:
+    held = {path.resolve() for path in others}
+    rest = [[path for path in files if path.resolve() not in held] for files in sources]
+    if not any(rest):
+        return sources
+    if left_out := sum(map(len, sources)) - sum(map(len, rest)):
+        say(f"{left_out} file(s) of {flag} are left out of training.")
+    return rest

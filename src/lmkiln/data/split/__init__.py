@@ -1,0 +1,1 @@
+"""The held-out split, and the fingerprints by which it finds copies."""

@@ -1,0 +1,211 @@
+"""Finds the units of a corpus that copy any of a few candidates, in memory that suits the few."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmkiln.data.split.fingerprints import Hashes, Marks, Numbers
+from lmkiln.data.split.units import Prints, Units
+
+_MOST_MARKS = 2**21  # Beyond these, the candidates' windows are thinned out.
+_MOST_OWNERS = 8  # What more candidates have is a template or an idiom, and tells of no copy.
+_FEWEST_SHINGLES = 4
+_DRIFT = 64  # Bytes by which edits may move a near copy against its original.
+_MOST_NEAR_COPIES = 64
+
+
+def fraction_of(hashes: Hashes) -> NDArray[np.float64]:
+    """Uniform from 0 to 1."""
+    return hashes / 2.0**64
+
+
+class Candidates:
+    """The units whose keys are low, with their fingerprints.
+
+    `limit` gives the fraction of keys to keep for the size so far, and never rises with it.
+    """
+
+    def __init__(
+        self, batches: Iterable[Units], limit: Callable[[int], float], thins_probes: bool
+    ) -> None:
+        self.size = self.count = 0  # Of all the units, kept or not.
+        self.density = 1.0  # The fraction of windows that is kept.
+        self.keys: Hashes = np.empty(0, dtype=np.uint64)
+        self.spans: Numbers = np.empty((0, 2), dtype=np.int64)
+        self.shingles = self.probes = Marks.joined([])  # Their owners are keys.
+        self._limit, self._thins_probes = limit, thins_probes
+        self._waiting: list[tuple[Hashes, Numbers, Marks, Marks]] = []
+        self._waiting_marks = 0
+        for units in batches:
+            self._add(units)
+        if self.count:
+            self._settle()
+
+    def _add(self, units: Units) -> None:
+        self.size, self.count = int(units.spans[-1, 1]), self.count + len(units.keys)
+        units = units.take(fraction_of(units.keys) < self._limit(self.size))
+        if not len(units.keys):
+            return
+        prints, owners = units.prints(), units.keys.view(np.int64)
+        marks = prints.shingles, Marks.joined([prints.probes, prints.fragments])
+        shingles, probes = (x._replace(owners=owners[x.owners]) for x in marks)
+        self._waiting.append((units.keys, units.spans, shingles, probes))
+        self._waiting_marks += len(shingles.hashes) + len(probes.hashes)
+        if self._waiting_marks > max(_MOST_MARKS // 2, len(self.probes.hashes)):
+            self._settle()
+
+    def _settle(self) -> None:
+        """Takes in what has been added, and lets go of what the limit has since passed."""
+        limit, held = self._limit(self.size), (self.keys, self.spans, self.shingles, self.probes)
+        keys, spans, shingles, probes = zip(held, *self._waiting, strict=True)
+        self._waiting, self._waiting_marks = [], 0
+        wanted = fraction_of(np.concatenate(keys)) < limit
+        self.keys, self.spans = np.concatenate(keys)[wanted], np.concatenate(spans)[wanted]
+        self.shingles, self.probes = (_distinct(Marks.joined(x), limit) for x in (shingles, probes))
+        while (thinned := self.thinned(self.shingles)).hashes.size > _MOST_MARKS:
+            self.density /= 2
+        self.shingles = thinned
+        if self._thins_probes:
+            self.probes = self.thinned(self.probes)
+
+    def thinned(self, marks: Marks) -> Marks:
+        return marks if self.density == 1 else marks.take(fraction_of(marks.hashes) < self.density)
+
+
+def _distinct(marks: Marks, limit: float) -> Marks:
+    """Sorted by hash."""
+    marks = marks.take(fraction_of(marks.owners.view(np.uint64)) < limit)
+    marks = marks.take(np.lexsort((marks.owners, marks.hashes)))
+    is_first = np.ones(len(marks.hashes), dtype=bool)
+    is_first[1:] = (np.diff(marks.hashes) != 0) | (np.diff(marks.owners) != 0)
+    return marks.take(is_first)
+
+
+class Copies(NamedTuple):
+    """Each is a unit that overlaps a candidate of another key."""
+
+    originals: Numbers  # Places in `Overlap.keys`.
+    spans: Numbers  # [N, 2]
+
+
+class Overlap:
+    """Is shown every unit of a corpus.
+
+    A near copy has `nearness` of its shingles, or of the candidate's, in common with it. A probe
+    that over `most_places` units have is boilerplate: it recurs, but none of them counts as a copy.
+    """
+
+    def __init__(self, candidates: Candidates, nearness: float, most_places: float) -> None:
+        self.keys = np.unique(candidates.keys)
+        self._candidates, self._nearness, self._most_places = candidates, nearness, most_places
+        shingles, probes = (
+            marks._replace(owners=self.keys.searchsorted(marks.owners.view(np.uint64)))
+            for marks in (candidates.shingles, candidates.probes)
+        )
+        self._shingle_counts = np.bincount(shingles.owners, minlength=len(self.keys))
+        first, stop = (shingles.hashes.searchsorted(shingles.hashes, x) for x in ("left", "right"))
+        self._shingles = _Table(shingles.take(stop - first <= _MOST_OWNERS))
+        rank = np.arange(len(probes.hashes)) - probes.hashes.searchsorted(probes.hashes)
+        self._probes = _Table(probes.take(rank < _MOST_OWNERS))
+        self._common = probes.take(rank >= _MOST_OWNERS)
+        self._near = _Tally.of(len(self.keys), _MOST_NEAR_COPIES)
+        self._shared = _Tally.of(len(self._probes.marks.hashes), most_places)
+        self._units = 0
+
+    def scan(self, units: Units, prints: Prints) -> None:
+        self._units += len(units.keys)
+        found, entries = self._matches(self._probes, prints.passages, units)
+        pairs = np.unique(entries * len(units.keys) + found.owners)
+        entries, owners = np.divmod(pairs, len(units.keys))
+        self._shared.add(entries, units.spans[owners])
+        originals, owners = self._near_copies(self._candidates.thinned(prints.shingles), units)
+        self._near.add(originals, units.spans[owners])
+
+    def copies(self) -> Copies:
+        """Each pair once. Where a quarter of all units are alike, that is their template."""
+        near, near_spans = self._near.found(min(_MOST_NEAR_COPIES, max(2, self._units // 4)))
+        entries, shared_spans = self._shared.found(self._most_places)
+        originals = np.concatenate([near, self._probes.marks.owners[entries]])
+        spans = np.concatenate([near_spans, shared_spans])
+        pairs = np.unique(np.column_stack([originals, spans]), axis=0)
+        return Copies(pairs[:, 0], pairs[:, 1:])
+
+    def recurs(self) -> NDArray[np.bool_]:
+        """For each key, whether a unit of another has any of its text."""
+        recurs: NDArray[np.bool_] = self._near.counts > 0
+        recurs[self._probes.marks.owners[self._shared.counts > 0]] = True
+        recurs[self._common.owners] = True
+        return recurs
+
+    def _matches(self, table: "_Table", marks: Marks, units: Units) -> tuple[Marks, Numbers]:
+        places, entries = table.find(marks.hashes)
+        is_other = self.keys[table.marks.owners[entries]] != units.keys[marks.owners[places]]
+        return marks.take(places[is_other]), entries[is_other]
+
+    def _near_copies(self, shingles: Marks, units: Units) -> tuple[Numbers, Numbers]:
+        """Shingles count only where they lie at about one distance from the candidate's."""
+        found, entries = self._matches(self._shingles, shingles, units)
+        theirs, count = self._shingles.marks.take(entries), len(units.keys)
+        pairs, pair_of = np.unique(theirs.owners * count + found.owners, return_inverse=True)
+        originals, owners = np.divmod(pairs, count)
+        votes = np.zeros(len(pairs), dtype=np.int64)
+        for shift in (0, _DRIFT // 2):  # A distance may lie at the edge of one grid's cell.
+            cells = (found.offsets - theirs.offsets + shift) // _DRIFT % 2**16
+            ballots, counts = np.unique(pair_of * 2**16 + cells, return_counts=True)
+            np.maximum.at(votes, ballots >> 16, counts)
+        own_counts = np.bincount(shingles.owners, minlength=count)
+        fewer = np.minimum(own_counts[owners], self._shingle_counts[originals])
+        is_near = votes >= np.maximum(_FEWEST_SHINGLES, self._nearness * fewer)
+        return originals[is_near], owners[is_near]
+
+
+class _Table:
+    """Marks sorted by hash. A bit map turns most misses away, sooner than a search would."""
+
+    def __init__(self, marks: Marks) -> None:
+        self.marks = marks
+        bits = min(26, len(marks.hashes).bit_length() + 5)
+        self._shift, self._present = np.uint64(64 - bits), np.zeros(2**bits // 8, dtype=np.uint8)
+        np.bitwise_or.at(self._present, *self._bits(marks.hashes))
+
+    def find(self, hashes: Hashes) -> tuple[Numbers, Numbers]:
+        """For each match, its place in `hashes` and in the table."""
+        cells, bits = self._bits(hashes)
+        places = np.flatnonzero(self._present[cells] & bits)
+        first = self.marks.hashes.searchsorted(hashes[places], "left")
+        counts = self.marks.hashes.searchsorted(hashes[places], "right") - first
+        entries = np.arange(counts.sum()) + np.repeat(first + counts - np.cumsum(counts), counts)
+        return np.repeat(places, counts), entries
+
+    def _bits(self, hashes: Hashes) -> tuple[Numbers, NDArray[np.uint8]]:
+        slots = ((hashes << np.uint64(16)) >> self._shift).view(np.int64)  # Thinning takes the top.
+        return slots >> 3, np.uint8(1) << (slots & 7).astype(np.uint8)
+
+
+@dataclass
+class _Tally:
+    """The spans at which each of some things is found, until it has been found too often."""
+
+    counts: Numbers
+    most: float
+    _things: list[Numbers]
+    _spans: list[Numbers]
+
+    @classmethod
+    def of(cls, things: int, most: float) -> "_Tally":
+        none = np.empty((0, 2), dtype=np.int64)
+        return cls(np.zeros(things, dtype=np.int64), most, [none[:, 0]], [none])
+
+    def add(self, things: Numbers, spans: Numbers) -> None:
+        np.add.at(self.counts, things, 1)
+        if (is_rare := self.counts[things] <= self.most).any():
+            self._things.append(things[is_rare])
+            self._spans.append(spans[is_rare])
+
+    def found(self, most: float) -> tuple[Numbers, Numbers]:
+        things, spans = np.concatenate(self._things), np.concatenate(self._spans)
+        is_rare = self.counts[things] <= most
+        return things[is_rare], spans[is_rare]

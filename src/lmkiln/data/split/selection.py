@@ -1,0 +1,222 @@
+"""The held-out split, for documents, rows and functions alike.
+
+A unit is a candidate for validation if the hash of its key falls below the fraction to hold out.
+That fraction only shrinks as a corpus grows, so what was trained on stays in training. A candidate
+whose text recurs elsewhere is trained on. docs/data.md gives the rules in full.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmkiln.data.split.fingerprints import Numbers
+from lmkiln.data.split.overlap import Candidates, Overlap, fraction_of
+from lmkiln.data.split.seen import Sampler, Seen
+from lmkiln.data.split.units import Units
+from lmkiln.readers.passages import Passage
+
+Part = Literal["train", "validation"]
+
+_MOST_HELD_OUT = 0.1
+_ENOUGH_UNIQUE = 0.25  # Where fewer candidates are unique, the corpus repeats itself throughout.
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What differs between kinds of data. Sizes are in characters for text, else in records."""
+
+    coefficient: float  # Of a corpus of size N, this times √N is held out.
+    least: int  # The size to hold out, however few keys fall low.
+    reserve: int  # Candidates of at least this size are examined, to find that much.
+    nearness: float  # See Overlap.
+    most_places: int
+    is_text: bool = False
+    drops_copies: bool = True  # Whether training may lose copies of what is held out.
+
+    def fraction(self, size: int) -> float:
+        return min(_MOST_HELD_OUT, self.coefficient / math.sqrt(size))
+
+
+TEXT = Policy(50, least=256, reserve=2**17, nearness=1 / 3, most_places=4, is_text=True)
+ROWS = Policy(8, least=1, reserve=4096, nearness=0.6, most_places=0)
+# Only a history's last row is in no other, so more candidates are needed.
+HISTORIES = Policy(64, least=1, reserve=2**14, nearness=1, most_places=0, drops_copies=False)
+FUNCTIONS = Policy(16, least=2, reserve=2048, nearness=0.6, most_places=64)
+
+
+class Route(NamedTuple):
+    """Where a stretch of a document goes, and whether its ends are the document's own."""
+
+    part: str
+    begins: bool = True
+    ends: bool = True
+
+
+@dataclass(frozen=True)
+class Split:
+    spans: bytes = b""  # Sorted int64 triples: a start, an end, and 1 if held out or 0 if dropped.
+    size: int = 0  # Of the corpus.
+    units: int = 0
+    seen: Seen = field(default_factory=Seen)
+
+    @property
+    def _triples(self) -> Numbers:
+        return np.frombuffer(self.spans, dtype="<i8").reshape(-1, 3)
+
+    @property
+    def held(self) -> int:
+        starts, ends, is_held = self._triples.T
+        return int((ends - starts) @ is_held)
+
+    @property
+    def dropped(self) -> int:
+        starts, ends, is_held = self._triples.T
+        return int((ends - starts) @ (1 - is_held))
+
+    def with_end_held(self, fraction: float) -> "Split":
+        """For a corpus that has no two different units."""
+        start = self.size - math.ceil(fraction * self.size)
+        return replace(self, spans=np.array([start, self.size, 1], dtype="<i8").tobytes())
+
+    def runs(self) -> Iterator[tuple[int, Part | None]]:
+        """Where each stretch of one part ends. None is dropped."""
+        position = 0
+        for start, end, is_held in map(np.ndarray.tolist, self._triples):
+            if start > position:
+                yield start, "train"
+            yield end, "validation" if is_held else None
+            position = end
+        yield 2**62, "train"
+
+    def parts(self) -> Iterator[Part | None]:
+        """For each record in turn."""
+        position = 0
+        for end, part in self.runs():
+            yield from itertools.repeat(part, end - position)
+            position = end
+
+
+class Router:
+    """Is given all the passages of a corpus in turn, and cuts them where the split does."""
+
+    def __init__(self, split: Split) -> None:
+        self._runs = split.runs()
+        self._end, self._part = next(self._runs)
+        self._position, self._begins = 0, True
+
+    def route(self, passage: Passage) -> Iterator[tuple[Route, Passage]]:
+        """A piece that is cut off ends its passages, and its route says that this is no ending."""
+        content, first = passage.content, self._position
+        last = first + len(content)
+        while True:
+            start, part = self._position, self._part
+            self._position = end = min(last, self._end)
+            is_cut, ends = end == self._end, end == last and passage.ends_document
+            if part:
+                piece = Passage(content[start - first : end - first], is_cut or ends)
+                yield Route(part, self._begins, ends), piece
+            if is_cut or ends:
+                self._begins = ends
+            if is_cut:
+                self._end, self._part = next(self._runs)
+            if end == last:
+                return
+
+
+def choose_split(
+    read: Callable[[], Iterable[Units]],
+    given: Iterable[Units] | None,
+    policy: Policy,
+    fraction: float | None,
+    kept: Collection[int] = (),
+) -> Split:
+    """Of the training data, which it may `read` twice. `given` is validation data, and is read
+    first. Units that begin at `kept` places are never held out.
+    """
+    if given is not None or fraction == 0:
+        validation = Candidates(given or (), lambda size: math.inf, thins_probes=policy.is_text)
+        return _decontaminate(read(), validation, policy)
+
+    def limit(size: int) -> float:
+        return max(fraction or policy.fraction(size), policy.reserve / size)
+
+    candidates = Candidates(read(), limit, thins_probes=policy.is_text)
+    overlap, sampler = Overlap(candidates, policy.nearness, policy.most_places), Sampler()
+    for units in read():
+        overlap.scan(units, prints := units.prints())
+        sampler.add(units, prints)
+    held = dropped = candidates.spans[:0]
+    if len(candidates.keys):
+        wanted = fraction or policy.fraction(candidates.size)
+        held, dropped = _choose(candidates, overlap, policy, wanted, kept)
+    return _split(held, dropped, candidates.size, candidates.count, sampler)
+
+
+def _decontaminate(batches: Iterable[Units], given: Candidates, policy: Policy) -> Split:
+    """Drops the training units that overlap the validation data."""
+    most_places = policy.most_places if policy.is_text else math.inf
+    overlap, sampler = Overlap(given, policy.nearness, most_places), Sampler()
+    equal, size, count = [], 0, 0
+    for units in batches:
+        sampler.add(units, prints := units.prints())
+        if given.count:
+            overlap.scan(units, prints)
+            nearest = overlap.keys.take(overlap.keys.searchsorted(units.keys), mode="clip")
+            equal.append(units.spans[nearest == units.keys])
+        size, count = int(units.spans[-1, 1]), count + len(units.keys)
+    dropped = np.concatenate([*equal, overlap.copies().spans])
+    return _split(dropped[:0], dropped, size, count, sampler)
+
+
+def _choose(
+    candidates: Candidates, overlap: Overlap, policy: Policy, fraction: float, kept: Collection[int]
+) -> tuple[Numbers, Numbers]:
+    """The spans to hold out, and those to drop. The arrays below have an entry for each key."""
+    starts, ends = candidates.spans.T
+    key_of = overlap.keys.searchsorted(candidates.keys)
+    sizes, counts = np.bincount(key_of, ends - starts), np.bincount(key_of)
+    allowed = sizes <= candidates.size / 2
+    allowed[key_of[np.isin(starts, list(kept))]] = False
+    if policy.is_text:  # A licence has more copies than the text around it.
+        allowed &= counts <= np.median(counts)
+    ranks, is_unique = fraction_of(overlap.keys), ~overlap.recurs()
+    least = min(policy.least, candidates.size // 10) if policy.is_text else policy.least
+
+    def lowest(eligible: NDArray[np.bool_], ranks: NDArray[np.float64]) -> NDArray[np.bool_]:
+        order = np.flatnonzero(eligible)[ranks[eligible].argsort()]
+        after = np.cumsum(sizes[order])
+        is_wanted = (ranks[order] < fraction) | (after - sizes[order] < least)
+        return np.isin(np.arange(len(ranks)), order[is_wanted & (after < candidates.size)])
+
+    if is_unique.mean() >= _ENOUGH_UNIQUE or not policy.drops_copies:
+        is_held = lowest(allowed & is_unique, ranks)
+        if is_held.any():
+            return candidates.spans[is_held[key_of]], candidates.spans[:0]
+    # The first of each set of copies decides for it, and the others are dropped with it.
+    copies = overlap.copies()
+    firsts = starts[np.unique(key_of, return_index=True)[1]]
+    is_first = np.ones(len(ranks), dtype=bool)
+    is_first[copies.originals[copies.spans[:, 0] < firsts[copies.originals]]] = False
+    if is_first.mean() < _ENOUGH_UNIQUE**2:  # A chain of overlapping windows has only one first.
+        is_first[:] = True
+        ranks = ranks * (1 + np.bincount(copies.originals, minlength=len(ranks)))
+    is_held = lowest(allowed & is_first, ranks)
+    held = candidates.spans[is_held[key_of]]
+    dropped = np.unique(copies.spans[is_held[copies.originals]], axis=0)
+    dropped = dropped[~np.isin(dropped[:, 0], held[:, 0])]
+    leaves_none = np.diff(held).sum() + np.diff(dropped).sum() >= candidates.size
+    return (held[:0], dropped[:0]) if leaves_none else (held, dropped)
+
+
+def _split(held: Numbers, dropped: Numbers, size: int, count: int, sampler: Sampler) -> Split:
+    sides = [np.insert(spans, 2, side, axis=1) for side, spans in enumerate((dropped, held))]
+    triples = np.unique(np.concatenate(sides), axis=0)
+    hashes, places = sampler.settle()
+    trained = hashes[~np.isin(places, triples[:, 0])]
+    seen = Seen(trained.astype("<u8").tobytes(), sampler.density)
+    return Split(triples.astype("<i8").tobytes(), size, count, seen)

@@ -1,0 +1,1 @@
+"""The token store: its format, its writers and its place in the cache."""

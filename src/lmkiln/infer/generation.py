@@ -1,0 +1,61 @@
+"""A text as it is generated, and what became of its prompt."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from lmkiln.errors import UserError
+from lmkiln.terminal import warn
+from lmkiln.tokenizer.tokenizer import Tokenizer
+
+
+class Prompt(NamedTuple):
+    tokens: int
+    truncated_tokens: int  # Those that the model never reads.
+    text: str = ""  # What the new text goes on from. A T5's output stands alone.
+    ids: Sequence[int] = ()
+
+
+class Generation:
+    """Iterate for the prompt and then each new piece."""
+
+    def __init__(
+        self, prompt: Prompt, new: Iterable[int], tokenizer: Tokenizer, cut_at: int | None
+    ) -> None:
+        """If there are `cut_at` new ids, the limit ended the text, and not the model."""
+        self.prompt_tokens, self.truncated_tokens = prompt.tokens, prompt.truncated_tokens
+        self.tokens = 0  # New ones, so far.
+        self.finish_reason: Literal["stop", "length"] | None = None  # None until the end.
+        pieces = tokenizer.decode_stream(self._counted(new, cut_at), prompt.ids)
+        self._pieces = itertools.chain([prompt.text], pieces)
+
+    def __iter__(self) -> Iterator[str]:
+        return self._pieces
+
+    def _counted(self, ids: Iterable[int], cut_at: int | None) -> Iterator[int]:
+        for token in ids:
+            self.tokens += 1
+            yield token
+        self.finish_reason = "length" if self.tokens == cut_at else "stop"
+
+
+def check_prompt(prompt: str) -> None:
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise UserError("--prompt: not valid UTF-8. Check the terminal's encoding.") from error
+
+
+def encode_prompt(prompt: str, tokenizer: Tokenizer, context: int) -> Prompt:
+    """For a decoder. It says what the model will not see of the prompt."""
+    check_prompt(prompt)
+    if unknown := tokenizer.unknown_parts(prompt):
+        what = "words" if tokenizer.kind == "words" else "characters"
+        warn(f"The prompt has unknown {what}, not in the vocabulary: {' '.join(unknown)!r}.")
+    ids = tokenizer.encode(prompt)
+    if truncated := max(0, len(ids) - context):
+        warn(
+            f"The prompt has {len(ids):,} tokens, and the context holds {context:,}. "
+            f"The model does not read the first {truncated:,}."
+        )
+    return Prompt(len(ids), truncated, prompt, ids)

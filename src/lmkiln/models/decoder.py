@@ -1,0 +1,97 @@
+"""What decoders share: one way to be called."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lmkiln.config.values import BelowOne, Count
+from lmkiln.models.family import Backbone, Lengths, ModelConfig
+from lmkiln.models.kv_cache import KVCache
+from lmkiln.models.packed import Packed
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig(ModelConfig):
+    kind: ClassVar[str] = "decoder"
+    hf_suffix: ClassVar[str] = "ForCausalLM"
+    dropouts: ClassVar[tuple[str, ...]] = (
+        "attention_dropout",
+        "residual_dropout",
+        "embedding_dropout",
+    )
+
+    positions: Count  # The most that the architecture takes.
+    attention_dropout: BelowOne
+    residual_dropout: BelowOne
+    embedding_dropout: BelowOne
+    isolate_documents: bool | None = None  # Whether packed documents are hidden from each other.
+
+    @classmethod
+    def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        """Each layer sees all that came before. `transformers`' cache obeys these in any family."""
+        window, positions = hf.get("sliding_window"), hf.get(cls.hf_names["positions"])
+        covers = isinstance(window, int) and isinstance(positions, int) and window >= positions
+        layers = len(hf["layer_types"]) if isinstance(hf.get("layer_types"), list) else 1
+        return {
+            "is_causal": True,
+            "sliding_window": window if covers else None,
+            "layer_types": ["full_attention"] * layers,
+        }
+
+    def block_flops(self, row: Lengths) -> float:
+        return row.outputs * (6 * self.hidden_weights + 12 * self.layers * self.width * row.outputs)
+
+    def activations(self, row: Lengths, keeps_scores: bool) -> float:
+        values = 12.0 * self.width + 3 * self.inner_width  # For a token, in a layer.
+        if keeps_scores:
+            values += self.heads * row.outputs * (3 if self.attention_dropout else 1)
+        return row.outputs * self.layers * values
+
+
+class Dropouts(NamedTuple):
+    attention: float = 0.0
+    residual: float = 0.0
+    embedding: float = 0.0
+
+
+class BlockInputs(NamedTuple):
+    """What every block of a forward pass is told."""
+
+    firsts: Tensor | None  # [B, T]: where each id's document begins, if they are kept apart.
+    dropouts: Dropouts
+
+
+class Decoder(Backbone):
+    config: DecoderConfig
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__(config)
+        self.dropouts = Dropouts(*(getattr(config, name) for name in config.dropouts))
+
+    def set_dropout(self, probability: float) -> None:
+        self.dropouts = Dropouts(probability, probability, probability)
+
+    def forward(self, batch: Packed, cache: Sequence[KVCache] | None = None) -> Tensor:
+        """With a `cache`, each row of the batch is one sequence, and continues that in it."""
+        ids, positions = batch.ids.view(batch.rows, -1), batch.positions.view(batch.rows, -1)
+        firsts = None
+        if len(batch.ends) == batch.rows:
+            positions = positions[:1]  # All rows have the same.
+        else:
+            firsts = torch.arange(ids.size(1), device=ids.device) - positions  # [B, T]
+        given = BlockInputs(firsts, self.dropouts if self.training else Dropouts())
+        hidden = self.hidden_states(ids, positions, given, cache or [None] * self.config.layers)
+        return hidden.flatten(0, 1) if batch.wanted is None else hidden.flatten(0, 1)[batch.wanted]
+
+    def new_cache(self, capacity: int) -> list[KVCache]:
+        return [KVCache(capacity) for _ in range(self.config.layers)]
+
+    @abstractmethod
+    def hidden_states(
+        self, ids: Tensor, positions: Tensor, given: BlockInputs, cache: Sequence[KVCache | None]
+    ) -> Tensor:
+        """[B, T, W], for ids at [B or 1, T] `positions`."""

@@ -1,0 +1,59 @@
+"""What encoder-decoders share: one way to be called, and what they remember of their data."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from torch import Tensor
+
+from lmkiln.config.values import Count, Natural
+from lmkiln.models.family import Backbone, ModelConfig
+from lmkiln.models.kv_cache import KVCache
+from lmkiln.models.packed import Packed
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderDecoderConfig(ModelConfig):
+    kind: ClassVar[str] = "encoder-decoder"
+    hf_names: ClassVar[Mapping[str, str]] = {
+        **ModelConfig.hf_names,
+        "start_id": "decoder_start_token_id",
+        "truncation": "training_truncation",
+        "longest_output": "training_longest_output",
+    }
+    pads_batches: ClassVar[bool] = True
+
+    context: Count = 512  # Of an input, and of an output.
+    start_id: Natural = 0
+    truncation: Literal["keep_first", "keep_last"] | None = None
+    longest_output: Count | None = None
+
+
+class Memory(NamedTuple):
+    """What the decoder sees of the inputs."""
+
+    states: Tensor  # [B, S, W]
+    lengths: Tensor  # [B]. The rest of a row is padding.
+
+
+class EncoderDecoder(Backbone):
+    config: EncoderDecoderConfig
+
+    def forward(self, batch: Packed) -> Tensor:
+        """The batch's own sequences are the decoder's inputs, which begin with the start id."""
+        assert batch.source is not None
+        ids, slots = batch.padded()
+        hidden = self.decode(ids, self.encode(batch.source)).flatten(0, 1)
+        return hidden.index_select(0, slots if batch.wanted is None else slots[batch.wanted])
+
+    @abstractmethod
+    def encode(self, inputs: Packed) -> Memory: ...
+
+    @abstractmethod
+    def decode(self, ids: Tensor, memory: Memory, cache: Sequence[KVCache] | None = None) -> Tensor:
+        """[B, T, W] for [B, T] ids. With a `cache`, they continue those in it."""
+
+    @abstractmethod
+    def new_cache(self, inputs: int, outputs: int) -> list[KVCache]:
+        """For each layer, one for the outputs and then one for the inputs."""

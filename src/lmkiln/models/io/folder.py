@@ -1,0 +1,189 @@
+"""A model as a Hugging Face folder: config.json, model.safetensors and the tokenizer's files."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from lmkiln.errors import UserError
+from lmkiln.files import atomic, check_format, read_json, write_json
+from lmkiln.models.encoder_decoder import EncoderDecoderConfig
+from lmkiln.models.family import ModelConfig
+from lmkiln.models.io import keras
+from lmkiln.models.model import Model
+from lmkiln.models.t5 import T5Config
+from lmkiln.models.table import config_to_hf
+from lmkiln.ops.tensor_files import StoredTensor, are_equal, copy_rows, read_tensors, write_tensors
+from lmkiln.tokenizer.fast import TOKENIZER_CONFIG
+from lmkiln.tokenizer.tokenizer import Framing, Tokenizer
+
+FORMAT = 1
+CONFIG, WEIGHTS, SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = WEIGHTS, SHARDS, "pytorch_model.bin", "tf_model.h5"  # The first there is read.
+
+# Older files have constants, second names of tied weights, and a table that T5 never reads.
+_NOT_WEIGHTS = re.compile(
+    r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"
+    r"|.*\.EncDecAttention\.relative_attention_bias\.weight"
+    r"|cls\.predictions\.decoder\.bias|bert\.embeddings\.position_ids"
+)
+_HEADS = "lm_head.weight", "cls.predictions.decoder.weight"
+# A T5 may store any of these. The first that it has stands in for those that it lacks.
+_T5_TABLES = (
+    *("shared.weight", "encoder.embed_tokens.weight"),
+    *("decoder.embed_tokens.weight", "lm_head.weight"),
+)
+
+Stored = Mapping[str, StoredTensor | Tensor]
+
+
+def save_model(
+    folder: Path,
+    model: Model[Any, Any],
+    tokenizer: Tokenizer,
+    weights: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Creates the folder in one move; later calls replace its weights in one move.
+
+    `weights` stand in for the model's own, which may be sharded or changing.
+    """
+    views = model.hf_views(weights or model.stored_state())
+    token_ids = {
+        "bos_token_id": tokenizer.first_id,
+        "eos_token_id": tokenizer.eos_id,
+        "pad_token_id": tokenizer.pad_id,
+    }
+    config = (
+        config_to_hf(model.config, model.head.hf_suffix)
+        | token_ids
+        | {"dtype": "float32", "lmkiln_format": FORMAT}
+    )
+    unreal = [n for n in (tokenizer.pad_id, tokenizer.unk_id) if n is not None]
+    generation = token_ids | {"suppress_tokens": unreal or None}
+    framing: Framing = "pair" if model.config.kind == "encoder" else None
+    if isinstance(model.config, EncoderDecoderConfig):
+        framing = "end"
+        start = {"decoder_start_token_id": model.config.start_id, "bos_token_id": None}
+        config, generation = config | start | {"is_encoder_decoder": True}, generation | start
+    if isinstance(model.config, T5Config):
+        # transformers takes this key for whether to scale, and the tensors for whether to tie.
+        config["tie_word_embeddings"] = model.config.scaled
+
+    def write(place: Path) -> None:
+        with atomic(place / WEIGHTS) as draft:
+            write_tensors(draft, views)
+        if not (place / CONFIG).exists():  # It comes last: with it, the folder is a model.
+            tokenizer.save(place, framing)
+            if framing == "pair":  # So that `truncation=True` cuts a function as lmkiln does.
+                limit = {"model_max_length": model.config.context}
+                write_json(place / TOKENIZER_CONFIG, read_json(place / TOKENIZER_CONFIG) | limit)
+            else:
+                write_json(place / "generation_config.json", generation)
+            write_json(place / CONFIG, config)
+
+    if folder.exists():
+        write(folder)
+        return
+    with atomic(folder) as draft:
+        draft.mkdir()
+        write(draft)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    hf = read_json(path)
+    check_format(path, hf.get("lmkiln_format", FORMAT), FORMAT)
+    return hf
+
+
+def shard_names(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict):
+        raise UserError(f'{index}: "weight_map" is missing.')
+    return sorted({Path(str(name)).name for name in places.values()})
+
+
+def stored_tensors(path: Path) -> Stored:
+    """Those of one of `WEIGHT_FILES`."""
+    if path.name == SHARDS:
+        shards = (stored_tensors(path.with_name(name)) for name in shard_names(path))
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+    try:
+        if path.suffix == ".h5":
+            return keras.read_tensors(path)
+        if path.suffix == ".bin":  # With weights_only, the file can run no code.
+            mapped = zipfile.is_zipfile(path)
+            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=mapped))
+        return read_tensors(path)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path}: holds more than tensors, and lmkiln never runs pickled code. "
+            f"Save the model as {WEIGHTS}."
+        ) from error
+    except (OSError, SafetensorError, RuntimeError, EOFError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{path}: cannot read the weights ({cause}).") from error
+
+
+def as_stored(config: ModelConfig, weights: Path) -> ModelConfig:
+    """With what only the tensors tell: `transformers` saves every T5 as tied."""
+    if not isinstance(config, T5Config):
+        return config
+    names = _distinct_t5_tables(stored_tensors(weights))
+    if "shared.weight" not in names:
+        return config
+    own_decoder_embedding = "decoder.embed_tokens.weight" in names or None
+    tied = "lm_head.weight" not in names
+    return replace(config, tied=tied, own_decoder_embedding=own_decoder_embedding)
+
+
+def _distinct_t5_tables(tensors: Stored) -> Stored:
+    """With the matrices that `transformers` would use: the encoder's embedding as shared.weight,
+    and the decoder's and the LM head only where they differ from it.
+    """
+    stand_in = next((tensors[name] for name in _T5_TABLES if name in tensors), None)
+    if stand_in is None:
+        return tensors
+    _, encoder_name, *other_names = _T5_TABLES
+    encoder = tensors.get(encoder_name, stand_in)
+    found = {"shared.weight": encoder}
+    for name in other_names:
+        table = tensors.get(name, stand_in)
+        if table is not encoder and not are_equal(table, encoder):
+            found[name] = table
+    return found | {name: x for name, x in tensors.items() if name not in _T5_TABLES}
+
+
+def load_weights(model: Model[Any, Any], tensors: Stored, rows: int, source: Path) -> None:
+    """The stored token tables have `rows`. Any further rows of the model's are left as they are."""
+    if isinstance(model.config, T5Config):
+        tensors = _distinct_t5_tables(tensors)
+    views = model.hf_views(first_rows(model, rows))
+    prefix = next(iter(views)).partition(".")[0]  # A model saved without its head lacks this.
+    missing, heads = {name for name in views if "seq_relationship" not in name}, {}
+    for stored, tensor in tensors.items():
+        name = stored if stored in views else f"{prefix}.{stored}"
+        if name in views and views[name].shape == tensor.shape:
+            copy_rows(views[name], tensor)
+            missing.discard(name)
+        elif stored in _HEADS and model.config.tied:
+            heads[stored] = tensor
+        elif not _NOT_WEIGHTS.fullmatch(stored):
+            raise UserError(f"{source}: {stored} does not match config.json.")
+    if missing:
+        raise UserError(f"{source}: {min(missing)} is missing, so it does not match config.json.")
+    for name, head in heads.items():
+        if not are_equal(head, model.backbone.embedding.weight[:rows]):
+            raise UserError(f"{source}: {name} is not tied, so it does not match config.json.")
+
+
+def first_rows(model: Model[Any, Any], rows: int) -> dict[str, Tensor]:
+    """The state dict, with only so many rows of each token table."""
+    tables = model.token_matrices()
+    return {name: x[:rows] if name in tables else x for name, x in model.stored_state().items()}

@@ -1,0 +1,82 @@
+"""A model: a backbone and a head under one root module, which FSDP2 needs for tied weights."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lmkiln.models.family import Backbone, ModelConfig
+from lmkiln.models.heads import Head
+from lmkiln.models.packed import Packed
+from lmkiln.ops.embeddings import Tie, TokenEmbedding
+from lmkiln.ops.loss import OutputLayer
+
+B = TypeVar("B", bound=Backbone, covariant=True)
+H = TypeVar("H", bound=Head, covariant=True)
+
+
+class Model(nn.Module, Generic[B, H]):
+    forward_changes_weights = False  # So a checkpoint can be written from them during a step.
+
+    def __init__(self, backbone: B, head: H) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+        if self.config.tied and isinstance(head.output, OutputLayer):
+            head.output.weight = backbone.embedding.weight
+            head.output.tie = backbone.embedding.tie = Tie()
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.backbone.config
+
+    @property
+    def device(self) -> torch.device:
+        return self.backbone.embedding.weight.device
+
+    def forward(self, batch: Packed, *arguments: Any, **keywords: Any) -> Any:
+        """The other arguments are the head's."""
+        return self.head(self.backbone(batch), *arguments, **keywords)
+
+    def initialise(self) -> None:
+        """Draws the weights that training starts from."""
+        embedding = self.backbone.embedding
+        self.backbone.initialise()
+        for name, weight in self.head.named_parameters():
+            if weight is not embedding.weight:
+                self.backbone.initialise_in_head(weight, name.endswith("bias"), self._is_lm(weight))
+        if mixing := embedding.mixing:
+            parts = embedding.weight.std() * torch.randn(mixing.parts, self.config.width)
+            embedding.weight.data.copy_(mixing.mix(parts.detach()))
+
+    def stored_name(self, name: str) -> str:
+        """What a checkpoint calls a tensor. These names are a format, whatever the modules' are."""
+        owner, _, inner = name.partition(".")
+        return (self.head if owner == "head" else self.backbone).stored_name(inner)
+
+    def stored_state(self) -> dict[str, Tensor]:
+        return {self.stored_name(name): tensor for name, tensor in self.state_dict().items()}
+
+    def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Views of a stored state in `transformers`' names and shapes, to save or to load into."""
+        return self.backbone.hf_views(state) | self.head.hf_views(state)
+
+    def token_matrices(self) -> dict[str, Tensor]:
+        """The weights that have a row for each token, by their stored names."""
+        return {
+            self.stored_name(f"{owner}.{name}"): weight
+            for owner, module in self.named_modules()
+            if isinstance(module, TokenEmbedding | OutputLayer)
+            for name, weight in module.named_parameters(recurse=False)
+        }
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        """The name is `transformers`'. The optimizer asks it to tell the head from other layers."""
+        is_tied = self.backbone.embedding.tie is not None
+        return None if is_tied and self.backbone.scales_output else self.head.output
+
+    def update_scales(self) -> dict[Tensor, float]:
+        return self.backbone.update_scales()
+
+    def _is_lm(self, weight: Tensor) -> bool:
+        return isinstance(self.head.output, OutputLayer) and weight is self.head.output.weight

@@ -1,0 +1,82 @@
+"""The batch that every backbone takes: sequences laid end to end."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Packed(NamedTuple):
+    """B sequences of N tokens in all. None attends to another."""
+
+    ids: Tensor  # [N]
+    positions: Tensor  # [N]: position ids.
+    ends: Tensor  # [B]: where each sequence ends. It stays on the host, so reading it never waits.
+    rows: int = 1  # The tokens divide into this many equal rows, and no sequence crosses one.
+    wanted: Tensor | None = None  # The tokens whose hidden states are returned. By default all.
+    # For an encoder:
+    token_types: Tensor | None = None  # [N]. By default 0.
+    visible: Tensor | None = (
+        None  # [N]: how many of its sequence's tokens each sees. By default all.
+    )
+    # For an encoder-decoder: the inputs, one for each of these sequences.
+    source: "Packed | None" = None
+
+    @classmethod
+    def of_lengths(cls, ids: NDArray[Any], lengths: NDArray[np.int64]) -> "Packed":
+        ends = lengths.cumsum()
+        positions = np.arange(len(ids)) - np.repeat(ends - lengths, lengths)
+        tensors = [torch.from_numpy(x.astype(np.int64)) for x in (ids, positions, ends)]
+        return cls(ids=tensors[0], positions=tensors[1], ends=tensors[2])
+
+    @classmethod
+    def of_sequences(cls, sequences: Sequence[NDArray[Any]]) -> "Packed":
+        return cls.of_lengths(np.concatenate(sequences), np.array(list(map(len, sequences))))
+
+    @classmethod
+    def of_rows(cls, ids: Tensor, begins: Tensor | None = None, start: int = 0) -> "Packed":
+        """Each row of [B, T] `ids` is a sequence; or several, if [B, T] `begins` marks where
+        others begin. With a KV cache, the rows go on from position `start`.
+        """
+        rows, length = ids.shape
+        columns = torch.arange(start, start + length, device=ids.device)
+        if begins is None:
+            ends = torch.arange(length, rows * length + 1, length)
+            return cls(ids.flatten(), columns.expand(rows, -1).flatten(), ends, rows)
+        positions = (columns - (columns * begins).cummax(1).values).flatten()
+        starts = (positions == 0).nonzero().flatten().cpu()
+        return cls(
+            ids.flatten(), positions, torch.cat([starts[1:], torch.tensor([len(positions)])]), rows
+        )
+
+    @property
+    def lengths(self) -> Tensor:
+        """[B], on the host."""
+        return self.ends.diff(prepend=self.ends.new_zeros(1))
+
+    @property
+    def starts(self) -> Tensor:
+        """[B], on the host."""
+        return self.ends - self.lengths
+
+    def to(self, device: torch.device) -> "Packed":
+        if self.ids.device == device:
+            return self
+        moved: dict[str, Any] = {
+            name: value.to(device, non_blocking=True)
+            for name, value in self._asdict().items()
+            if isinstance(value, Tensor) and name != "ends"
+        }
+        return self._replace(**moved, source=self.source and self.source.to(device))
+
+    def padded(self) -> tuple[Tensor, Tensor]:
+        """[B, T] ids with a sequence a row, and [N] where each token is in them once flattened."""
+        lengths = self.lengths
+        longest = int(lengths.max())
+        row_starts = (torch.arange(len(lengths)) * longest).repeat_interleave(lengths)
+        slots = row_starts.to(self.ids.device, non_blocking=True) + self.positions
+        ids = self.ids.new_zeros(len(lengths) * longest).index_copy_(0, slots, self.ids)
+        return ids.view(-1, longest), slots

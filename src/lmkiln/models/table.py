@@ -1,0 +1,77 @@
+"""The model families, and their settings as the keys of a Hugging Face config.json."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from lmkiln.config.values import check, encode
+from lmkiln.errors import UserError, suggest
+from lmkiln.models.bert import Bert, BertConfig
+from lmkiln.models.family import Backbone, ModelConfig
+from lmkiln.models.gpt2 import GPT2, GPT2Config
+from lmkiln.models.heads import Head, LMHead, PreTrainingHead
+from lmkiln.models.io.config_keys import checked_keys
+from lmkiln.models.llama import LlamaConfig
+from lmkiln.models.model import Model
+from lmkiln.models.qwen3 import Qwen3, Qwen3Config
+from lmkiln.models.t5 import T5, T5Config
+
+
+class ModelFamily(NamedTuple):
+    config: type[ModelConfig]
+    backbone: Callable[[Any], Backbone]
+    head: type[Head] = LMHead  # That of its published checkpoints.
+
+
+FAMILIES = {  # By model_type.
+    "qwen3": ModelFamily(Qwen3Config, Qwen3),
+    "llama": ModelFamily(LlamaConfig, Qwen3),
+    "gpt2": ModelFamily(GPT2Config, GPT2),
+    "t5": ModelFamily(T5Config, T5),
+    "bert": ModelFamily(BertConfig, Bert, PreTrainingHead),
+}
+LONGEST_IMPLIED_CONTEXT = 2048  # A config.json that allows more says what may be, not what to do.
+
+
+def build_model(config: ModelConfig, head: type[Head] | None = None) -> Model[Any, Any]:
+    """A model whose weights are yet to be initialised or loaded."""
+    family = FAMILIES[config.model_type]
+    return Model(family.backbone(config), (head or family.head)(config))
+
+
+def fields_from_hf(
+    hf: Mapping[str, Any], source: str, strict: bool
+) -> tuple[type[ModelConfig], dict[str, Any]]:
+    """The family that a config.json names, and the fields that it sets, checked.
+
+    `strict` is for --model-config: it also refuses the keys that `transformers` would pass over.
+    """
+    is_bert = "hidden_act" in hf and "rms_norm_eps" not in hf
+    # The originals' files name none.
+    model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else "bert" if is_bert else None)
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        advice = suggest(str(model_type), FAMILIES)
+        raise UserError(f"{source}: lmkiln has no model_type {model_type!r}. {advice}")
+    family = FAMILIES[model_type].config
+    hf = checked_keys(family, hf, source, strict)
+    fields = {field: hf[key] for field, key in family.hf_names.items() if key in hf}
+    return family, check(family, fields, lambda field: f"{source}, {family.hf_names[field]}")
+
+
+def config_from_hf(hf: Mapping[str, Any], source: str, strict: bool = False) -> ModelConfig:
+    family, fields = fields_from_hf(hf, source, strict)
+    fields = family.implied(fields) | fields
+    if "positions" in fields:
+        fields["context"] = min(fields["positions"], fields.get("context", LONGEST_IMPLIED_CONTEXT))
+    for field in dataclasses.fields(family):
+        if field.name not in fields and field.default is dataclasses.MISSING:
+            raise UserError(f'{source}: "{family.hf_names[field.name]}" is missing.')
+    return family(**fields)
+
+
+def config_to_hf(config: ModelConfig, hf_suffix: str | None = None) -> dict[str, Any]:
+    return {
+        "model_type": config.model_type,
+        "architectures": [config.hf_prefix + (hf_suffix or config.hf_suffix)],
+        **{config.hf_names[field]: value for field, value in encode(config).items()},
+    }

@@ -1,0 +1,1 @@
+"""One file or folder an objective. table.py lists them."""

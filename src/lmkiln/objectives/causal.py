@@ -1,0 +1,115 @@
+"""Causal language modelling: the loss is the mean of -log p(x[t] | x[<t])."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lmkiln.config.generation import Sampling
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import TaskSettings
+from lmkiln.data.store.store import Tokens, TokenStore
+from lmkiln.errors import UserError
+from lmkiln.infer.decoding import DecoderLM, continuation
+from lmkiln.infer.generation import Generation, encode_prompt
+from lmkiln.models.family import Lengths
+from lmkiln.models.packed import Packed
+from lmkiln.objectives.cross_entropy import CrossEntropy, TokenBatch
+from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
+from lmkiln.objectives.text.documents import DocumentWindows
+from lmkiln.objectives.text.objective import TextObjective
+from lmkiln.objectives.text.windows import Windows, training_windows
+from lmkiln.tokenizer.tokenizer import Tokenizer
+from lmkiln.train.batches import Examples, SeekableBatches
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.task import Totals
+
+
+class CausalTask(CrossEntropy):
+    metric_names = ("loss", "bits_per_byte")
+
+    def __init__(self, tokens: Tokens, bytes_a_target: float | None = None) -> None:
+        """`bytes_a_target` is that of the windows to be scored; by default of all `tokens`."""
+        self._bytes_a_target = bytes_a_target or tokens.bytes / max(1, len(tokens))
+        self._spelling_bits = None  # For each byte of the text.
+        if tokens.bytes and tokens.lost is not None:
+            self._spelling_bits = 8 * tokens.lost / tokens.bytes
+
+    def metrics(self, totals: Totals) -> dict[str, float]:
+        """Bytes that the ids do not give back, as of unknown words, cost 8 bits each.
+
+        Data that came as token ids has no bytes, and so no bits per byte.
+        """
+        metrics = super().metrics(totals)
+        if self._spelling_bits is not None:
+            predicted_bits = metrics["loss"] / math.log(2) / self._bytes_a_target
+            metrics["bits_per_byte"] = predicted_bits + self._spelling_bits
+        return metrics
+
+
+@dataclass(frozen=True)
+class NextTokens:
+    windows: Examples[Windows]
+    isolating_id: int | None = None  # Each of these begins a sequence of its own.
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def batch(self, positions: Sequence[int]) -> TokenBatch:
+        ids, targets, begins = self.windows.batch(positions)
+        begins = begins if self.isolating_id is None else ids == self.isolating_id
+        return TokenBatch(Packed.of_rows(ids, begins), targets.flatten())
+
+
+class Causal(TextObjective[TaskSettings]):
+    use = "This model continues a text, and has no inputs. Use lmkiln generate."
+    hastens_short_runs = True
+
+    def lengths(self, window: int) -> Lengths:
+        return Lengths(0, window)
+
+    def training(self, plan: Plan, model: DecoderLM, store: TokenStore, ranks: Ranks) -> Training:
+        tokenizer, config, size = store.tokenizer, model.backbone.config, plan.train.batch_size
+        train, held = store.splits["train"], store.splits.get("validation")
+        opening = (held or train).ids[1:9].tolist()
+        prompt = list(itertools.takewhile(lambda token: token != tokenizer.eos_id, opening))
+
+        def write_sample(length: int) -> str:
+            new = continuation(model, tokenizer, prompt, Sampling(length, 0.8, seed=0))
+            return tokenizer.decode([*prompt, *new])
+
+        windows = training_windows(store, config.context, plan.train.seed)
+        examples = NextTokens(windows, tokenizer.first_id if config.isolate_documents else None)
+        batches, task = SeekableBatches(examples, size, ranks), CausalTask(train)
+        if not held:
+            return Training(task, batches, None, write_sample=write_sample)
+        scored = self.scored_windows(held, tokenizer, config.context, plan.validation_rows)
+        held_task, held_examples = self.scoring(scored, tokenizer, config)
+        validation = SeekableBatches(held_examples, size, ranks)
+        return Training(task, batches, validation, held_task, write_sample)
+
+    def scored_windows(
+        self, tokens: Tokens, tokenizer: Tokenizer, context: int, limit: int = 0
+    ) -> DocumentWindows:
+        return DocumentWindows(tokens, tokenizer, context, limit)
+
+    def scoring(
+        self, windows: DocumentWindows, tokenizer: Tokenizer, config: Any
+    ) -> tuple[CausalTask, NextTokens]:
+        return CausalTask(windows.tokens, windows.bytes_a_target()), NextTokens(windows)
+
+    def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
+        positions = loaded.model.backbone.config.positions
+        if request.context and request.context > positions:
+            raise UserError(
+                f"--context {request.context}: the model has {positions:,} positions. "
+                "Give that many or fewer."
+            )
+        return super().evaluate(loaded, request)
+
+    def generate(self, loaded: LoadedModel, prompt: str, sampling: Sampling) -> Generation:
+        model, tokenizer = loaded.model, loaded.tokenizer
+        encoded = encode_prompt(prompt, tokenizer, model.config.context)
+        new = loaded.backend.computed(continuation(model, tokenizer, encoded.ids, sampling))
+        return Generation(encoded, new, tokenizer, sampling.max_tokens)

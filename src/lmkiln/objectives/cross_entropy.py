@@ -1,0 +1,36 @@
+"""The loss of predicting tokens: the mean of -log p(target) over a step's targets."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lmkiln.data.store.store import TokenStore
+from lmkiln.errors import UserError
+from lmkiln.models.packed import Packed
+from lmkiln.ops.loss import IGNORED
+from lmkiln.train.task import Counts, Outputs, Task
+
+
+class TokenBatch(NamedTuple):
+    inputs: Packed
+    targets: Tensor  # [N]: for each token, the one to predict there, or IGNORED.
+
+
+class CrossEntropy(Task[TokenBatch]):
+    def counts(self, batch: TokenBatch) -> Counts:
+        targets, source = int((batch.targets != IGNORED).sum()), batch.inputs.source
+        return {"targets": targets, "tokens": targets + (len(source.ids) if source else 0)}
+
+    def forward(self, model: nn.Module, batch: TokenBatch, device: torch.device) -> Outputs:
+        targets = batch.targets.to(device, non_blocking=True)
+        return Outputs({"targets": model(batch.inputs.to(device), targets)})
+
+
+def check_targets_known(store: TokenStore) -> None:
+    targets, tokenizer = store.splits["train"], store.tokenizer
+    if targets.unknown > 0.9 * max(1, len(targets) - targets.documents * (targets.ends is None)):
+        raise UserError(
+            f"Nearly all that there is to predict is unknown to the vocabulary, whose tokens look "
+            f"like {tokenizer.decode([len(tokenizer) // 2])!r}. Check --vocab and --separator."
+        )

@@ -1,0 +1,143 @@
+"""What an objective is: its data's size, its loss, and what can be done with its models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
+
+from lmkiln.config.generation import Sampling, Search
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import ModelSettings, Recipe, TaskSettings
+from lmkiln.data.split.seen import Seen
+from lmkiln.data.store.store import TokenStore
+from lmkiln.errors import UserError
+from lmkiln.infer.generation import Generation
+from lmkiln.models.family import ModelConfig
+from lmkiln.models.heads import Head
+from lmkiln.models.model import Model
+from lmkiln.planning.dataset_size import DatasetSize
+from lmkiln.planning.defaults import PlanningDefaults
+from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.named_splits import files_to_score
+from lmkiln.readers.paths import Data, find_files
+from lmkiln.readers.rows import Rows
+from lmkiln.tokenizer.tokenizer import Tokenizer
+from lmkiln.train.backend import Backend
+from lmkiln.train.batches import SeekableBatches
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.task import Task
+
+if TYPE_CHECKING:
+    from lmkiln.asm.extraction import Extractor
+    from lmkiln.objectives.similarity.embedder import Embedder
+
+Settings = TypeVar("Settings", bound=TaskSettings)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What the loop gets."""
+
+    task: Task[Any]
+    batches: SeekableBatches[Any]
+    validation: SeekableBatches[Any] | None
+    validation_task: Task[Any] | None = None  # By default `task`.
+    write_sample: Callable[[int], str] | None = None  # For the report, of so many new tokens.
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model[Any, Any]
+    tokenizer: Tokenizer
+    backend: Backend
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    """The arguments of `lmkiln eval`."""
+
+    data: Data
+    recipe: Recipe
+    context: int | None
+    search: Search
+    pool_size: int | None
+    seen: Seen  # What the model was trained on, as far as is known.
+
+    def corpus(self) -> Corpus:
+        files = find_files(self.data)
+        files = files_to_score(files) if self.recipe.data.named_splits else files
+        return Corpus(tuple(files), self.recipe.data.reading)
+
+    def refuse_search(self) -> None:
+        if self.search != Search():
+            raise UserError("--beams, --max-tokens and --exclude-input are for rows, not for this.")
+
+    def refuse_pool_size(self) -> None:
+        if self.pool_size is not None:
+            raise UserError("--pool-size is for a model of functions, and is 2 or more.")
+
+
+class Objective(PlanningDefaults, ABC, Generic[Settings]):
+    """`size` and `training` are all that one needs. The rest has defaults."""
+
+    head: ClassVar[type[Head] | None] = None  # By default the family's usual one.
+    use: ClassVar[str] = "This model cannot do that."  # The error for a command that it lacks.
+    is_regularised = False  # Whether many epochs are safe without dropout.
+    trains_spare_ids = False  # Whether it uses a vocabulary that is larger than the tokenizer's.
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def size(self, store: TokenStore, split: str) -> DatasetSize: ...
+
+    @abstractmethod
+    def training(
+        self, plan: Plan, model: Model[Any, Any], store: TokenStore, ranks: Ranks
+    ) -> Training: ...
+
+    def model_fields(self, settings: ModelSettings, found: dict[str, Any]) -> dict[str, Any]:
+        return {"objective": self.settings.name}
+
+    def fields_from_data(
+        self, recipe: Recipe, fixed: dict[str, Any], store: TokenStore
+    ) -> dict[str, Any]:
+        """Those of the model's config that follow from the data, given those already `fixed`."""
+        return {}
+
+    def check_data(self, recipe: Recipe, store: TokenStore) -> None:
+        """Refuses data that it cannot train on."""
+
+    def check_model(self, config: ModelConfig, store: TokenStore) -> None:
+        """Refuses a model that it cannot train on this data."""
+
+    def transform(self, plan: Plan, model: Model[Any, Any], store: TokenStore) -> None:
+        """May change how a new model's modules are trained."""
+
+    def describe_data(
+        self, plan: Plan, config: ModelConfig, store: TokenStore, training: Training
+    ) -> dict[str, str]:
+        """Lines for the user before the run, by label. They go into the model card too."""
+        train = store.splits["train"]
+        density = f", {train.bytes / len(train):.2f} bytes a token" if train.bytes else ""
+        return {"Data": f"{len(train):,} tokens in {train.documents:,} document(s){density}"}
+
+    def source_epochs(self, plan: Plan, store: TokenStore, tokens: int) -> list[tuple[str, float]]:
+        """For each weighted source: its size, and its epochs if it had all the `tokens`."""
+        sizes = map(len, store.splits["train"].by_source())
+        return [(f"{size:,} tokens", tokens / size) for size in sizes]
+
+    def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
+        self._refuse()
+
+    def generate(self, loaded: LoadedModel, prompt: str, sampling: Sampling) -> Generation:
+        self._refuse()
+
+    def predict(self, loaded: LoadedModel, rows: Rows, search: Search) -> Iterator[dict[str, Any]]:
+        self._refuse()
+
+    def embedder(self, loaded: LoadedModel, extractor: "Extractor") -> "Embedder":
+        raise UserError("This is no model of functions. Train one with --recipe similarity.")
+
+    def _refuse(self) -> NoReturn:
+        raise UserError(self.use)

@@ -1,0 +1,106 @@
+"""Reads a recipe. Its layers are the default recipe, that of its objective, the one that the user
+names, the flags, and `--set`.
+"""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import fields
+from importlib import resources
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config.merging import Layer, flag_layer, merge, table_layer
+from lmkiln.config.recipe import Recipe, dotted
+from lmkiln.errors import UserError, suggest
+from lmkiln.objectives.table import OBJECTIVES, schema_of, settings_class
+from lmkiln.terminal import warn
+
+DEFAULT = "causal"
+RECORD = "run"  # The table of a run's config.toml that holds facts instead of settings.
+
+
+def read_recipe(
+    name: str | os.PathLike[str], flags: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Recipe:
+    """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys."""
+    named, given = _read_file(os.fspath(name)), flag_layer(flags, overrides)
+    objective = _objective_in(named | given)
+    layers = [_read_file(DEFAULT), _read_file(objective), named, given]
+    own_layers = [_without_others_settings(layer, objective, warns=True) for layer in layers]
+    recipe = merge(own_layers, settings_class(objective))
+    values = dotted(recipe)
+    for other, entry in OBJECTIVES.items():
+        for key in set(entry.own_keys) - set(OBJECTIVES[objective].own_keys):
+            if values[key]:
+                raise UserError(f"{key} is for --recipe {other}.")
+    schema_of(objective).check(recipe.data)
+    return recipe
+
+
+def stored_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
+    """A whole one, from a run's config.toml."""
+    layer = table_layer(tables, source)
+    objective = _objective_in(layer)
+    own = _without_others_settings(layer, objective, warns=False)
+    return merge([own], settings_class(objective))
+
+
+def given_keys(recipe: Recipe) -> list[str]:
+    """The settings that differ from the defaults of the recipe's objective."""
+    defaults = dotted(read_recipe(recipe.task.name, {}, {}))
+    return [key for key, value in dotted(recipe).items() if value != defaults[key]]
+
+
+def recipe_summaries() -> dict[str, str]:
+    """Each objective is a recipe. Any other is a file that opens with its summary."""
+    summaries = {name: entry.summary for name, entry in OBJECTIVES.items()}
+    for name, file in sorted(_built_in_files().items()):
+        first_line = file.read_text(encoding="utf-8").partition("\n")[0]
+        summaries.setdefault(name, first_line.removeprefix("# "))
+    return summaries
+
+
+def _objective_in(layer: Layer) -> str:
+    name, where = layer.get("task.name", (DEFAULT, ""))
+    if not isinstance(name, str) or name not in OBJECTIVES:
+        raise UserError(f"{where}: expected {' or '.join(OBJECTIVES)}, not {name!r}.")
+    return name
+
+
+def _without_others_settings(layer: Layer, objective: str, warns: bool) -> Layer:
+    """A config.toml of format 1 has the settings of every objective."""
+    own = _task_defaults(objective)
+    unknown = [key for key in layer if key.startswith("task.") and key not in own]
+    kept = dict(layer)
+    for other in OBJECTIVES if unknown else ():
+        for key, default in _task_defaults(other).items():
+            if key in unknown and key in kept and kept.pop(key)[0] != default and warns:
+                warn(f"{key} has no effect on the task {objective}.")
+    return kept
+
+
+def _task_defaults(objective: str) -> dict[str, Any]:
+    return {f"task.{field.name}": field.default for field in fields(settings_class(objective))}
+
+
+def _built_in_files() -> dict[str, Traversable]:
+    folder = resources.files(__package__) / "built_in"
+    return {file.name.removesuffix(".toml"): file for file in folder.iterdir()}
+
+
+def _read_file(name: str) -> Layer:
+    files = _built_in_files()
+    if name in OBJECTIVES and name not in files:
+        return {"task.name": (name, "--recipe")}
+    if name not in files and not os.path.isfile(name):
+        advice = suggest(name, {*files, *OBJECTIVES})
+        raise UserError(f"--recipe {name}: no such recipe or file. {advice}")
+    try:
+        tables = tomllib.loads(files.get(name, Path(name)).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name}: cannot be read as TOML ({error}).") from error
+    if isinstance(record := tables.get(RECORD), dict) and "format" in record:
+        del tables[RECORD]
+    return table_layer(tables, name)

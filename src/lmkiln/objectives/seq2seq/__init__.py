@@ -1,0 +1,1 @@
+"""Writing an output for an input."""

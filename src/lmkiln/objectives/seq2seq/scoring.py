@@ -1,0 +1,98 @@
+"""Scores an encoder-decoder on rows. Rows that repeat an input are references of one output."""
+
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import xxhash
+
+from lmkiln.data.store.store import Tokens
+from lmkiln.errors import UserError
+from lmkiln.evaluation.scores import RANKS, Answer, RankScores, bleu, bleu_tokenizer, exact_match
+from lmkiln.objectives.cross_entropy import CrossEntropy
+from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, TokenPairs
+from lmkiln.objectives.seq2seq.predictor import BATCH_ROWS, BATCH_TOKENS, Predictor
+from lmkiln.readers.rows import Field, Row, Rows
+from lmkiln.tokenizer.fields import text_of, words_of
+from lmkiln.tokenizer.tokenizer import Tokenizer
+from lmkiln.tokenizer.words import WordList
+from lmkiln.train.distributed.replica import Replica
+from lmkiln.train.task import Totals
+
+
+def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
+    has_words = isinstance(predictor.tokenizer, WordList)
+    if predictor.search.exclude_input and not has_words:
+        raise UserError("--exclude-input: only a model of whole words has a ranking. Leave it out.")
+    by_input: dict[int, Answer] = {}
+    ranked, nats, targets = RankScores(), 0.0, 0.0
+    for chunk in predictor.chunks(rows):
+        inputs = predictor.tokens([row.input for row in chunk], "input")
+        wanted = predictor.tokens([row.output for row in chunk], "output")
+        loss = _loss(predictor, TokenPairs(inputs, wanted))
+        nats += loss.losses["targets"]
+        targets += loss.counts["targets"]
+        _add_answers(by_input, predictor, chunk, inputs)
+        if has_words:
+            firsts = wanted.ids[wanted.spans(np.arange(len(chunk)))[0]].tolist()
+            for first, top in zip(firsts, predictor.rankings(inputs, RANKS), strict=True):
+                ranked.add([number for number, _ in top], first)
+
+    answers, counts = list(by_input.values()), predictor.counts
+    references = (text for answer in answers for text in answer.references)
+    return {
+        "loss": nats / targets,
+        "exact_match": exact_match(answers),
+        "bleu": bleu(
+            answers, "none" if _has_items(predictor.tokenizer) else bleu_tokenizer(references)
+        ),
+        **(ranked.result() if has_words else {}),
+        "rows": counts["rows"],
+        "inputs": len(answers),
+        "tokens": int(targets),
+        "context": predictor.config.context,
+        "unknown_tokens": counts["output unknown"],
+        "truncated_inputs": counts["input cut"],
+        "truncated_outputs": counts["output cut"],
+        "unfinished_outputs": counts["unfinished"],
+    }
+
+
+def _loss(predictor: Predictor, pairs: TokenPairs) -> Totals:
+    ordered = OrderedRows(pairs, predictor.config, BATCH_ROWS)
+    batches = PairBatches(ordered, BATCH_ROWS, usual=BATCH_TOKENS / BATCH_ROWS)
+    replica = Replica(predictor.model, predictor.backend)
+    return CrossEntropy().evaluate(replica, batches.whole(BATCH_ROWS))
+
+
+def _add_answers(
+    by_input: dict[int, Answer], predictor: Predictor, chunk: list[Row], inputs: Tokens
+) -> None:
+    """Inputs are told apart by their text: those with unknown words may share their ids."""
+    tokenizer = predictor.tokenizer
+    keys = [xxhash.xxh3_128_intdigest(text_of(row.input, tokenizer).encode()) for row in chunk]
+    new = {key: number for number, key in enumerate(keys) if key not in by_input}
+    outputs = predictor.outputs(inputs, np.array(list(new.values()), dtype=np.int64))
+    for key, output in zip(new, outputs, strict=True):
+        text = _scored_text(_written(output.ids, tokenizer), tokenizer)
+        by_input[key] = Answer(text, output.is_finished, set())
+    for key, row in zip(keys, chunk, strict=True):
+        by_input[key].references.add(_scored_text(row.output, tokenizer))
+
+
+def _written(ids: list[int], tokenizer: Tokenizer) -> Field:
+    if isinstance(tokenizer, WordList):
+        return [tokenizer.lines.word(number) for number in ids]
+    return tokenizer.decode(ids)
+
+
+def _has_items(tokenizer: Tokenizer) -> bool:
+    """Words between white space are scored as text, so that BLEU is the same for any tokenizer."""
+    return isinstance(tokenizer, WordList) and tokenizer.separator is not None
+
+
+def _scored_text(field: Field, tokenizer: Tokenizer) -> str:
+    """An item is one word, whatever it holds. An unknown word stays itself, and is a miss."""
+    if _has_items(tokenizer):
+        return " ".join(map(quote, words_of(field, tokenizer.separator)))
+    return text_of(field, tokenizer)

@@ -1,0 +1,1 @@
+"""Binary-code similarity, after UniASM (Gu, Shu and Hu, 2022)."""

@@ -1,0 +1,221 @@
+"""Uses a BERT on functions: their vectors, and the nearest functions in a file or an index."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+from torch.nn import functional as F
+
+from lmkiln.access import as_private_as
+from lmkiln.asm.extraction import Extractor, code_files
+from lmkiln.asm.function import Function
+from lmkiln.asm.matching import source_name
+from lmkiln.cache import content_hashes
+from lmkiln.errors import UserError, suggest
+from lmkiln.infer.index import Index, Source
+from lmkiln.models.model import Model
+from lmkiln.objectives.similarity.batches import function_batch, longest_function
+from lmkiln.readers.paths import Data, names_of
+from lmkiln.terminal import say, warn
+from lmkiln.tokenizer.tokenizer import Tokenizer
+
+_CHUNK, _BATCH_TOKENS = 1024, 4096
+_PART_FUNCTIONS = 2**15  # An index is written this often, so that a stop loses little.
+_MANY_UNKNOWN = 0.1
+
+
+@dataclass
+class Embedder:
+    model: Model[Any, Any]
+    tokenizer: Tokenizer
+    extractor: Extractor
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    def embed(self, data: Data) -> Iterator[dict[str, Any]]:
+        for chunk in _chunks(self.extractor.functions(data)):
+            for function, vector in zip(chunk, self.vectors(chunk).tolist(), strict=True):
+                yield function.place() | {"tokens": function.tokens, "embedding": vector}
+        self.tell_losses()
+
+    def compare(
+        self, first: Data, second: Data, name: str | None, other_name: str | None
+    ) -> Iterator[dict[str, Any]]:
+        queries, pool = self._named(first, name), self._named(second, other_name or name)
+        targets = self.directions(pool)
+        for chunk in _chunks(queries):
+            scores, nearest = (x.tolist() for x in (self.directions(chunk) @ targets.T).max(1))
+            for query, score, number in zip(chunk, scores, nearest, strict=True):
+                yield query.place() | {"match": pool[number].place(), "score": min(1.0, score)}
+        self.tell_losses()
+
+    def index(self, data: Data, folder: Path) -> dict[str, int]:
+        index = Index(folder, self._digest())
+        index.check_writable()
+        files = code_files(data)
+        with as_private_as(files, folder):
+            return self._add_files(index, files, data)
+
+    def _add_files(self, index: Index, files: Sequence[Path], data: Data) -> dict[str, int]:
+        if renewed := self._renew(index, index.add):
+            say(f"{renewed:,} file(s) were embedded again, so that long functions count whole.")
+        known = index.sources()
+        counts, sources, functions = Counter[str](), list[Source](), list[Function]()
+
+        def write() -> None:
+            if functions or any(source.path in known for source in sources):
+                index.add(sources, [x.place() for x in functions], self.directions(functions))
+            sources.clear()
+            functions.clear()
+
+        for path, content in zip(files, content_hashes(files), strict=True):
+            path, digest = path.resolve(), f"{content} {self.extractor.min_instructions}"
+            if (old := known.get(str(path))) and old.digest == digest:
+                counts["unchanged"] += old.rows
+                continue
+            if (found := self.extractor.read(path)) is None:
+                continue
+            functions += found
+            sources.append(Source(str(path), digest, len(found)))
+            counts.update(added=len(found), replaced=old.rows if old else 0)
+            if len(functions) >= _PART_FUNCTIONS:
+                write()
+                say(f"{counts['added']:,} functions so far.")
+        write()
+        if not counts.total():
+            raise self.extractor.nothing_in(data)
+        self.extractor.tell_losses()
+        self.tell_losses()
+        changes = {key: counts[key] for key in ("added", "replaced", "unchanged")}
+        told = ", ".join(f"{count:,} {key}" for key, count in changes.items() if count)
+        say(f"{index.folder} has {len(index):,} functions: {told}.")
+        return {"functions": len(index), **changes}
+
+    def search(
+        self, data: Data, folder: Path, name: str | None, count: int
+    ) -> Iterator[dict[str, Any]]:
+        if not (index := Index(folder, self._digest())).exists:
+            raise UserError(f"{folder}: not an index. Make one with lmkiln asm index.")
+        queries = self._named(data, name)
+        if renewed := self._renew(index, index.add_in_memory):
+            say(
+                f"{renewed:,} file(s) of the index were embedded again, so that long functions "
+                "count whole. lmkiln asm index, on any file, saves that for later searches."
+            )
+        if lost := sum(source.truncated for source in index.sources().values()):
+            warn(
+                f"{lost:,} file(s) have gone or changed since an older lmkiln indexed them, so "
+                "their long functions are compared by their beginnings."
+            )
+        for chunk in _chunks(queries):
+            beginnings = F.normalize(self.vectors(chunk, truncated=True)) if lost else None
+            tops = index.nearest(self.directions(chunk), count, beginnings)
+            for query, top in zip(chunk, tops, strict=True):
+                yield query.place() | {"top": top}
+        self.tell_losses()
+
+    def directions(self, functions: Sequence[Function]) -> Tensor:
+        return F.normalize(self.vectors(functions))
+
+    def vectors(self, functions: Sequence[Function], truncated: bool = False) -> Tensor:
+        """[N, W], on the CPU. Functions that the model cannot tell apart get the same bits.
+
+        A function is cut into windows that fit the context. Its vector is the mean of theirs,
+        weighted by their lengths.
+        """
+        most = longest_function(self.model.config.context, generates=False)
+        numbers: dict[bytes, int] = {}  # Of the distinct windows.
+        owners, windows, weights = list[int](), list[int](), list[float]()
+        texts = ([function.text for function in chunk] for chunk in _chunks(functions))
+        encoded = itertools.chain.from_iterable(map(self.tokenizer.encode_batch, texts))
+        for owner, ids in enumerate(encoded):
+            ids = ids[:most] if truncated else ids
+            unknown = int((ids == self.tokenizer.unk_id).sum())
+            self._counts.update(tokens=len(ids), unknown=unknown)
+            for window in np.split(ids, range(most, len(ids), most)):
+                owners.append(owner)
+                windows.append(numbers.setdefault(window.tobytes(), len(numbers)))
+                weights.append(len(window) / len(ids) if len(ids) else 1.0)
+        weighted = self._window_vectors(numbers)[windows] * torch.tensor(weights)[:, None]
+        vectors = torch.zeros(len(functions), self.model.config.width)
+        return vectors.index_add_(0, torch.tensor(owners, dtype=torch.long), weighted)
+
+    @torch.no_grad()
+    def _window_vectors(self, numbers: dict[bytes, int]) -> Tensor:
+        """Row n is of the ids that have the number n."""
+        vectors = torch.empty(len(numbers), self.model.config.width)
+        left = sorted(numbers, key=len)
+        while left:
+            size = max(1, _BATCH_TOKENS * 4 // len(left[-1]))
+            taken, left[-size:] = left[-size:], []
+            batch = function_batch(self.tokenizer, [np.frombuffer(x, np.uint32) for x in taken])
+            found, _ = self.model(batch.inputs.to(self.model.device))
+            vectors[[numbers[x] for x in taken]] = found.cpu()
+        return vectors
+
+    def _renew(self, index: Index, add: Callable[[Any, Any, Tensor], None]) -> int:
+        """Embeds each truncated file again, if it is still as it was indexed. Returns how many."""
+        sources, functions, count = list[Source](), list[Function](), 0
+
+        def write() -> None:
+            add(sources, [x.place() for x in functions], self.directions(functions))
+            sources.clear()
+            functions.clear()
+
+        for old in index.sources().values():
+            path = Path(old.path)
+            if not (old.truncated and os.path.isfile(path) and os.access(path, os.R_OK)):
+                continue
+            content, min_instructions = old.digest.split()
+            if content_hashes([path]) != [content]:
+                continue
+            found = Extractor(min_instructions=int(min_instructions)).read(path) or []
+            functions += found
+            sources.append(Source(old.path, old.digest, len(found)))
+            count += 1
+            if len(functions) >= _PART_FUNCTIONS:
+                write()
+        if sources:
+            write()
+        return count
+
+    def tell_losses(self) -> None:
+        if (share := self._counts["unknown"] / max(1, self._counts["tokens"])) > _MANY_UNKNOWN:
+            warn(f"{share:.0%} of the tokens are unknown to the model, so its vectors say little.")
+
+    def _named(self, data: Data, name: str | None) -> list[Function]:
+        """`name` may be a symbol, the function that a clone is of, or an address."""
+        functions = list(self.extractor.functions(data))
+        if name is None:
+            return functions
+        address = name.lower().removeprefix("0x").lstrip("0") if name[:2].lower() == "0x" else None
+        found = [x for x in functions if x.name == name or f"{x.address:x}".lstrip("0") == address]
+        if found := found or [x for x in functions if source_name(x.name) == name]:
+            return found
+        advice = suggest(name, {x.name for x in functions})
+        advice = advice if len(advice) < 200 else "lmkiln asm extract lists them."
+        what = f"{name} of {self.extractor.min_instructions} instructions or more"
+        raise UserError(f"{', '.join(names_of(data))}: has no function {what}. {advice}")
+
+    def _digest(self) -> str:
+        """Of all that a vector depends on. An index keeps it, so it must never change."""
+        config, digest = self.model.config, xxhash.xxh3_128()
+        tokens = self.tokenizer.decode(range(len(self.tokenizer)))
+        digest.update(f"{config.context} {config.heads} {config.norm_eps} {tokens}".encode())
+        for name, weight in sorted(self.model.hf_views(self.model.stored_state()).items()):
+            if name.startswith("bert."):
+                digest.update(weight.cpu().contiguous().numpy())
+        return digest.hexdigest()
+
+
+def _chunks(functions: Iterable[Function]) -> Iterator[list[Function]]:
+    reading = iter(functions)
+    while chunk := list(itertools.islice(reading, _CHUNK)):
+        yield chunk

@@ -1,0 +1,80 @@
+"""Scores a BERT: by finding one build's functions in another, or by its losses on records."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from lmkiln.asm.extraction import holds_code
+from lmkiln.asm.function import Function
+from lmkiln.asm.matching import match
+from lmkiln.config.recipe import with_settings
+from lmkiln.data.schemas.functions import Functions
+from lmkiln.data.split.units import function_units
+from lmkiln.errors import UserError
+from lmkiln.evaluation.retrieval import scores_of, tf_idf
+from lmkiln.objectives.objective import EvalRequest
+from lmkiln.objectives.similarity.batches import FunctionBatches, FunctionRows
+from lmkiln.objectives.similarity.embedder import Embedder
+from lmkiln.objectives.similarity.loss import SCALE, SimilarityTask
+from lmkiln.objectives.similarity.settings import SimilaritySettings
+from lmkiln.ops.order import shuffled
+from lmkiln.readers.paths import find_files, names_of
+from lmkiln.terminal import say
+from lmkiln.train.backend import Backend
+from lmkiln.train.distributed.replica import Replica
+
+
+def score_functions(
+    embedder: Embedder, backend: Backend, request: EvalRequest, settings: SimilaritySettings
+) -> dict[str, Any]:
+    names, pool_size, seen = names_of(request.data), request.pool_size, request.seen
+    if not any(map(holds_code, find_files(names, is_code=True))):
+        if pool_size:
+            raise UserError("--pool-size is for two builds, and these are not binaries.")
+        return _score_records(embedder, backend, request, settings)
+    if len(names) != 2:
+        raise UserError("Name two builds, the queries and then the pool: each a file or a folder.")
+    builds = [list(embedder.extractor.functions(name)) for name in names]
+    pairs = [(queries[0], pool[0]) for queries, pool in match(builds)]
+    if len(pairs) < max(2, pool_size or 0):
+        advice = "Are they built from one source, with symbols?"
+        if pairs[1:]:
+            advice = "Give a smaller --pool-size."
+        raise UserError(
+            f"{' and '.join(names)} have {len(pairs):,} function(s) of the same name. {advice}"
+        )
+    size, pools = pool_size or len(pairs), []
+    order = shuffled(range(len(pairs)), len(pairs), 0)[1].tolist()
+    for start in range(0, len(pairs) - size + 1, size):
+        queries, pool = zip(*(pairs[n] for n in order[start : start + size]), strict=True)
+        pools.append(_score_pool(embedder, queries, pool))
+    embedder.tell_losses()
+    means = {name: statistics.fmean(pool[name] for pool in pools) for name in pools[0]}
+    trained = seen.fraction(function_units((x.name, [x.text, y.text]) for x, y in pairs))
+    return means | {"pool": size, "queries": size * len(pools), "trained_fraction": trained}
+
+
+def _score_pool(
+    embedder: Embedder, queries: Sequence[Function], pool: Sequence[Function]
+) -> dict[str, float]:
+    ours = scores_of(embedder.directions(queries), embedder.directions(pool), SCALE)
+    baseline = scores_of(*tf_idf([x.tokens for x in queries], [x.tokens for x in pool]))
+    return ours | {f"tfidf_{name}": value for name, value in baseline.items()}
+
+
+def _score_records(
+    embedder: Embedder, backend: Backend, request: EvalRequest, settings: SimilaritySettings
+) -> dict[str, Any]:
+    """As a run of the recipe validates on them."""
+    recipe, seen = request.recipe, request.seen
+    records = Functions().open(request.data, None, with_settings(recipe, {"data.held_out": 0.0}))
+    tokens, train = records.store(embedder.tokenizer).splits["train"], recipe.train
+    size = min(max(4, (train.batch_size or train.device_batch or 0) // 2 * 2), tokens.documents)
+    layout = embedder.model.config.context, settings.generation
+    rows = FunctionRows(tokens, embedder.tokenizer, *layout, size, None)
+    task = SimilarityTask(settings.spare_twins)
+    loss = task.evaluate(Replica(embedder.model, backend), FunctionBatches(rows, size).whole(size))
+    if left := tokens.documents - len(rows):
+        say(f"The last {left} rows do not fill a batch of {size}, and are left out.")
+    trained = seen.fraction(function_units(records.functions(embedder.tokenizer)))
+    return task.metrics(loss) | {"rows": len(rows), "trained_fraction": trained}

@@ -1,0 +1,1 @@
+"""T5's span corruption (Raffel et al., 2020)."""

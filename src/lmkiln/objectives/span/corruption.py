@@ -1,0 +1,81 @@
+"""T5's pre-training on plain text: spans are cut out of a window, and the output restores them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from lmkiln.models.family import Lengths
+from lmkiln.models.packed import Packed
+from lmkiln.objectives.cross_entropy import TokenBatch
+from lmkiln.objectives.seq2seq.batches import teacher_forced
+from lmkiln.objectives.text.windows import Windows
+from lmkiln.ops.loss import IGNORED
+from lmkiln.ops.order import noise
+from lmkiln.tokenizer.tokenizer import SENTINELS, Tokenizer
+from lmkiln.train.batches import Examples
+
+
+@dataclass(frozen=True)
+class Corruption:
+    share: float  # Of the tokens, that are cut out.
+    mean_span: float
+
+    def counts(self, length: int) -> tuple[int, int]:
+        """The tokens and the spans that are cut out of a window. Some token stays before each."""
+        cut = min(max(1, round(length * self.share)), max(1, length - 1))
+        return cut, max(1, min(round(cut / self.mean_span), length - cut, cut, len(SENTINELS)))
+
+    def lengths(self, window: int) -> Lengths:
+        cut, spans = self.counts(window)
+        return Lengths(window - cut + spans + 1, cut + spans + 1)
+
+    def apply(
+        self, ids: NDArray[np.int64], seed: int, sentinels: Sequence[int], end: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The input has a sentinel for each span. The output has each sentinel, then its span."""
+        cut, spans = self.counts(len(ids))
+        bits = noise(np.arange(len(ids)), seed)
+        kept_ends = _part_ends(bits[: len(ids) - cut], spans)
+        cut_ends = _part_ends(bits[len(ids) - cut :], spans)
+        lengths = np.diff(np.stack([kept_ends, cut_ends]), prepend=0).T.flatten()  # In turn.
+        is_cut = np.repeat(np.arange(2 * spans) % 2 == 1, lengths.astype(np.int64))
+        inputs = np.insert(ids[~is_cut], kept_ends, sentinels[:spans])
+        outputs = np.insert(ids[is_cut], [0, *cut_ends[:-1]], sentinels[:spans])
+        return np.append(inputs, end), np.append(outputs, end)
+
+
+def _part_ends(bits: NDArray[np.uint64], parts: int) -> NDArray[np.int64]:
+    """Cuts as many places as there are `bits` into `parts`. Every way to do so is as likely."""
+    return np.append(np.sort(bits[1:].argsort()[: parts - 1]) + 1, len(bits))
+
+
+@dataclass(frozen=True)
+class CorruptedWindows:
+    """Without a `seed`, a window's spans follow from its own ids, wherever it is."""
+
+    windows: Examples[Windows]  # One a row.
+    corruption: Corruption
+    tokenizer: Tokenizer
+    start_id: int
+    seed: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def batch(self, positions: Sequence[int]) -> TokenBatch:
+        windows = [ids[ids != IGNORED] for ids in self.windows.batch(positions).targets.numpy()]
+        if self.seed is None:
+            seeds = [xxhash.xxh3_64_intdigest(ids.astype("<i8").tobytes()) for ids in windows]
+        else:
+            seeds = noise(np.array(positions), self.seed).tolist()
+        sentinels, end = self.tokenizer.sentinel_ids, self.tokenizer.eos_id
+        assert end is not None
+        rows = [
+            self.corruption.apply(ids, seed, sentinels, end)
+            for ids, seed in zip(windows, seeds, strict=True)
+        ]
+        inputs, outputs = map(Packed.of_sequences, zip(*rows, strict=True))
+        return teacher_forced(inputs, outputs, self.start_id)

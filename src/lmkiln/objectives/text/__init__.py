@@ -1,0 +1,1 @@
+"""What the objectives on plain text share."""

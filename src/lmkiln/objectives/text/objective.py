@@ -1,0 +1,170 @@
+"""What the objectives on documents share: their sizes, their checks, and how `eval` reads them."""
+
+import tempfile
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config.recipe import Recipe
+from lmkiln.data.corpus_stats import check_ids
+from lmkiln.data.counts import Counts
+from lmkiln.data.split.selection import Route
+from lmkiln.data.split.units import text_units
+from lmkiln.data.store.documents import write_documents
+from lmkiln.data.store.store import Tokens, TokenStore, open_split
+from lmkiln.data.store.writer import store_writer
+from lmkiln.errors import UserError
+from lmkiln.models.family import Lengths, ModelConfig
+from lmkiln.objectives.cross_entropy import TokenBatch, check_targets_known
+from lmkiln.objectives.objective import EvalRequest, LoadedModel, Objective, Settings
+from lmkiln.objectives.text.documents import DocumentWindows
+from lmkiln.planning.costs import SequenceCost
+from lmkiln.planning.dataset_size import DatasetSize, EstimatedSize
+from lmkiln.readers.corpus import Corpus
+from lmkiln.terminal import warn
+from lmkiln.tokenizer.tokenizer import Tokenizer
+from lmkiln.train.batches import Examples, SeekableBatches
+from lmkiln.train.distributed.replica import Replica
+from lmkiln.train.task import Task
+
+_FEWEST_HELD_OUT = 16  # Tokens.
+
+
+class TextObjective(Objective[Settings]):
+    fills_context = True
+    takes_sparse_embeddings = True
+
+    @abstractmethod
+    def lengths(self, window: int) -> Lengths:
+        """What the model sees of a window of so many tokens."""
+
+    @abstractmethod
+    def scored_windows(
+        self, tokens: Tokens, tokenizer: Tokenizer, context: int, limit: int = 0
+    ) -> DocumentWindows: ...
+
+    @abstractmethod
+    def scoring(
+        self, windows: DocumentWindows, tokenizer: Tokenizer, config: Any
+    ) -> tuple[Task[TokenBatch], Examples[TokenBatch]]: ...
+
+    def size(self, store: TokenStore, split: str) -> DatasetSize:
+        tokens = store.splits[split]
+        if split == "validation":
+            return _ScoredSize(len(tokens), self, tokens, store.tokenizer)
+        return _TrainedSize(len(tokens), self, tokens)
+
+    def estimated_size(self, tokens: float) -> DatasetSize:
+        return _TextSize(tokens, self)
+
+    def check_data(self, recipe: Recipe, store: TokenStore) -> None:
+        train, held = store.splits["train"], store.splits.get("validation")
+        if held is not None and store.given_validation and not len(held):
+            raise UserError("--val: has no token to predict.")
+        if held is not None and not store.given_validation and len(held) < _FEWEST_HELD_OUT:
+            raise UserError(
+                f"The corpus is too small to split: {len(held)} tokens would be held out, "
+                f"of {len(train) + len(held):,}. Give more text, pass --val, or train "
+                "without validation with --set data.held_out=0."
+            )
+        if not all(train.by_source() if store.weights else [train]):
+            raise UserError("The data, or one of its sources, leaves no token to train on.")
+        check_targets_known(store)
+
+    def check_model(self, config: ModelConfig, store: TokenStore) -> None:
+        train = store.splits["train"]
+        if train.ends is None and len(train) < config.context:
+            raise UserError(
+                f"The corpus is too small: its {len(train):,} training tokens do not fill one row "
+                f"of {config.context:,}. Give more text, or a smaller --context."
+            )
+
+    def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
+        """Each document alone, in windows of the context."""
+        request.refuse_search()
+        request.refuse_pool_size()
+        model, tokenizer, corpus = loaded.model, loaded.tokenizer, request.corpus()
+        context = request.context or model.config.context
+        with _tokenized(corpus, tokenizer, request.recipe.data.pack) as tokens:
+            windows = self.scored_windows(tokens, tokenizer, context)
+            task, examples = self.scoring(windows, tokenizer, model.config)
+            lengths, hardware = self.lengths(windows.widest), loaded.backend.hardware()
+            size = SequenceCost(model.config, lengths, hardware).most_that_fit()
+            batches = SeekableBatches(examples, size).whole(size)
+            totals = task.evaluate(Replica(model, loaded.backend), batches)
+        return task.metrics(totals) | {
+            "tokens": totals.counts["targets"],
+            "bytes": tokens.bytes,
+            "documents": tokens.documents,
+            "unknown_tokens": tokens.unknown,
+            "context": context,
+            "trained_fraction": request.seen.fraction(text_units(corpus, request.seen.block)),
+        }
+
+
+@dataclass(frozen=True)
+class _TextSize(EstimatedSize):
+    objective: TextObjective[Any]
+
+    def lengths(self, context: int) -> Lengths:
+        return self.objective.lengths(context)
+
+
+@dataclass(frozen=True)
+class _TrainedSize(_TextSize):
+    text: Tokens
+    _sequences: dict[int, int] = field(default_factory=dict)  # By context.
+
+    def sequences(self, context: int) -> int:
+        if context not in self._sequences:
+            self._sequences[context] = self.text.rows(context)
+        return self._sequences[context]
+
+
+@dataclass(frozen=True)
+class _ScoredSize(_TextSize):
+    """Each document alone."""
+
+    text: Tokens
+    tokenizer: Tokenizer
+    _windows: dict[int, DocumentWindows] = field(default_factory=dict)  # By context.
+
+    def tokens(self, context: int | None = None) -> float:
+        return self._all(context).targets if context else self.count
+
+    def sequences(self, context: int) -> int:
+        return len(self._all(context))
+
+    def sequence_tokens(self, context: int) -> float:
+        return self.tokens(context) / max(1, self.sequences(context))
+
+    def _all(self, context: int) -> DocumentWindows:
+        if context not in self._windows:
+            windows = self.objective.scored_windows(self.text, self.tokenizer, context)
+            self._windows[context] = windows
+        return self._windows[context]
+
+
+@contextmanager
+def _tokenized(corpus: Corpus, tokenizer: Tokenizer, packs: bool) -> Iterator[Tokens]:
+    counts = Counts()
+    for _ in counts.count(corpus):
+        pass
+    for notice in counts.notices:
+        warn(notice)
+    check_ids(counts, len(tokenizer))
+    packed = packs and tokenizer.eos_id is not None  # Or documents would run into each other.
+    with tempfile.TemporaryDirectory(prefix="lmkiln-", ignore_cleanup_errors=True) as name:
+        with store_writer(Path(name), tokenizer) as store:
+            write_documents(store, ["all"], [((Route("all"), x) for x in corpus)], packed)
+        if not (tokens := open_split(Path(name), store.splits["all"], damaged=None)):
+            raise UserError(f"{corpus}: has no token to predict.")
+        if tokens.unknown:
+            warn(
+                f"{tokens.unknown:,} character(s) or word(s) are not in the vocabulary. The loss "
+                "takes each as one unknown token, and bits per byte charges its spelling."
+            )
+        yield tokens

@@ -1,0 +1,97 @@
+"""Windows over documents, in the order that training takes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lmkiln.data.store.store import Tokens, TokenStore
+from lmkiln.ops.loss import IGNORED
+from lmkiln.ops.order import epoch_cuts, mixed, shuffled
+
+Places = NDArray[np.int64]
+
+
+class Windows(NamedTuple):
+    ids: Tensor  # [B, T]
+    targets: Tensor  # [B, T]: the ids one further on.
+    begins: Tensor | None = None  # [B, T]: where a row has several windows, true at their starts.
+
+
+@dataclass(frozen=True)
+class ShuffledWindows:
+    """For training. Packed tokens form a ring, in which the first input follows the last target.
+
+    Each epoch cuts the ring at a new place, so every token is a target in every epoch, in a new
+    window, and no row is padded. The last window wraps round and repeats a few tokens.
+    """
+
+    tokens: Tokens
+    context: int
+    seed: int
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def batch(self, positions: Sequence[int]) -> Windows:
+        epochs, windows = shuffled(positions, len(self), self.seed)
+        if self.tokens.ends is not None:
+            return self._padded(windows, self.tokens.ends)
+        ring = len(self.tokens)
+        cuts = epoch_cuts(epochs, ring, self.seed)
+        places = ((cuts + windows * self.context)[:, None] + np.arange(self.context)) % ring
+        return Windows(self._ids_at(places), self._ids_at(places + 1))
+
+    def _padded(self, windows: Places, ends: Places) -> Windows:
+        """Documents that are not packed each begin a new window."""
+        documents = self._first_rows.searchsorted(windows, side="right") - 1
+        starts = np.where(documents > 0, ends[documents - 1], 0)
+        starts += (windows - self._first_rows[documents]) * self.context
+        places = starts[:, None] + np.arange(self.context)
+        past_end = torch.from_numpy(places + 1 >= ends[documents, None])
+        return Windows(
+            self._ids_at(places), self._ids_at(places + 1).masked_fill(past_end, IGNORED)
+        )
+
+    def _ids_at(self, places: Places) -> Tensor:
+        return torch.from_numpy(self.tokens.ids.take(places, mode="clip").astype(np.int64))
+
+    @cached_property
+    def _rows(self) -> int:
+        return self.tokens.rows(self.context)
+
+    @cached_property
+    def _first_rows(self) -> Places:
+        return np.concatenate([[0], self.tokens.rows_by_document(self.context).cumsum()])
+
+
+@dataclass(frozen=True)
+class MixedWindows:
+    """Each source has its weight's share of the rows, and goes through epochs of its own."""
+
+    sources: Sequence[ShuffledWindows]
+    weights: Sequence[float]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
+
+    def batch(self, positions: Sequence[int]) -> Windows:
+        sources, places = mixed(positions, self.weights)
+        parts = [self.sources[n].batch(places[sources == n].tolist()) for n in np.unique(sources)]
+        order = torch.from_numpy(sources.argsort(kind="stable").argsort())
+        ids, targets = torch.cat([x.ids for x in parts]), torch.cat([x.targets for x in parts])
+        return Windows(ids[order], targets[order])
+
+
+def training_windows(store: TokenStore, context: int, seed: int) -> ShuffledWindows | MixedWindows:
+    tokens = store.splits["train"]
+    context = tokens.row_length(context)
+    if not store.weights:
+        return ShuffledWindows(tokens, context, seed)
+    sources = [ShuffledWindows(source, context, seed) for source in tokens.by_source()]
+    return MixedWindows(sources, store.weights)

@@ -1,0 +1,117 @@
+"""Tables with a row for each token, and the gradients of those too large to have a dense one."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lmkiln.ops.mixing import Mixing
+
+_BLOCK_VALUES = 2**22
+
+
+class SparseRows:
+    """Stands in for a table's gradient: the rows that a step has read, each a leaf of its own."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self._read: list[tuple[Tensor, Tensor]] = []
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """[..., W], in fp32."""
+        rows = F.embedding(ids, self.weight).float()
+        if torch.is_grad_enabled():
+            self._read.append((ids, rows.requires_grad_()))
+        return rows
+
+    def take_gradient(self) -> tuple[Tensor, Tensor]:
+        """Distinct ids, and the gradient of their rows. It is then forgotten."""
+        read = [
+            (ids.flatten(), x.grad.flatten(0, -2)) for ids, x in self._read if x.grad is not None
+        ]
+        self.clear()
+        return added_up(torch.cat([ids for ids, _ in read]), torch.cat([x for _, x in read]))
+
+    def clear(self) -> None:
+        self._read.clear()
+
+
+def added_up(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id once, with the sum of its rows. The order of the sums never varies."""
+    distinct, places = ids.unique(return_inverse=True)
+    sums = rows.new_zeros(len(distinct), rows.size(1))
+    if rows.device.type == "cpu":
+        return distinct, sums.index_add_(0, places, rows)
+    return distinct, sums.index_put_((places,), rows, accumulate=True)
+
+
+class Tie:
+    """Between a table and the output layer that shares its weight. That layer's backward pass comes
+    first, and makes a dense gradient. Autograd would make another for the lookup, and add the two.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.gradient: Callable[[], Tensor | None] = lambda: None
+
+    def offer(self, gradient: Tensor) -> None:
+        """Weakly: if autograd lets go of it, nothing must be added to it."""
+        self.gradient = weakref.ref(gradient)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, tie: Tie) -> Tensor:
+        tie.forget()
+        ctx.ids, ctx.shape, ctx.tie = ids.flatten(), weight.shape, tie
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        rows, waiting = gradients[0].flatten(0, -2), ctx.tie.gradient()
+        if waiting is None:
+            return None, rows.new_zeros(ctx.shape).index_add_(0, ctx.ids, rows), None
+        waiting.index_add_(0, ctx.ids, rows)
+        return None, None, None
+
+
+class TokenEmbedding(nn.Embedding):
+    def __init__(self, vocab_size: int, width: int, dtype: torch.dtype) -> None:
+        super().__init__(vocab_size, width, dtype=dtype)
+        self.tie: Tie | None = None
+        self.sparse_rows: SparseRows | None = None
+        self.mixing: Mixing | None = None  # Where its rows are trained through shared parts.
+
+    def reset_parameters(self) -> None:
+        """The model initialises or loads it. Until then it takes no memory."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.sparse_rows:
+            return self.sparse_rows.rows(ids)
+        if self.tie and self.weight.is_cpu:  # A GPU's index_add_ has no fixed order.
+            return _Lookup.apply(ids, self.weight, self.tie).float()
+        return F.embedding(ids, self.weight).float()
+
+
+def row_blocks(rows: int, width: int) -> Iterator[slice]:
+    """Parts of a table that are small enough to copy."""
+    step = max(1, _BLOCK_VALUES // max(1, width))
+    return (slice(start, min(rows, start + step)) for start in range(0, rows, step))
+
+
+def fill_normal(table: Tensor, std: float) -> None:
+    for block in row_blocks(*table.shape):  # A CPU draws fp32 several times as fast as bf16.
+        rows = table.detach()[block]
+        rows.copy_(torch.empty_like(rows, dtype=torch.float32).normal_(std=std))
+
+
+def rounded_at_random(values: Tensor, generator: torch.Generator) -> Tensor:
+    """fp32 as bf16, up or down with the odds that keep the mean. Small updates then add up."""
+    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32)
+    bits = values.view(torch.int32) + noise.to(values.device)
+    return (bits & -(2**16)).view(torch.float32).bfloat16()

@@ -1,0 +1,1 @@
+"""What the machine has: devices, memory, cores, compilers, and the C++ kernels."""

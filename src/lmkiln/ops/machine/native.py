@@ -1,0 +1,67 @@
+"""Calls the CPU's kernels. Each has a plain formula beside it, for wherever it cannot serve."""
+
+import ctypes
+import functools
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkiln.ops.machine import building, cores
+
+_TYPES = torch.float32, torch.bfloat16
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | str:
+    return building.load()
+
+
+def obstacle() -> str | None:
+    """Why there are no kernels here, if that is so."""
+    return library if isinstance(library := _library(), str) else None
+
+
+def takes(*tensors: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") not in _TYPES:
+        return False
+    return all(x.is_cpu and x.dtype in _TYPES and x.numel() for x in tensors) and not obstacle()
+
+
+@functools.cache
+def multiplies(dtype: torch.dtype) -> bool:
+    """Whether our matmul is the one to use. PyTorch's is better with AMX, and as good on Intel and
+    without AVX-512. On AMD it leaves AVX-512 unused in fp32, and converts every operand in bf16.
+    """
+    library: Any = _library()
+    return bool(library.multiplies(int(dtype == torch.bfloat16)))
+
+
+def call(name: str, *fields: Any) -> None:
+    """The fields of the kernel's struct. A tensor or None is an Array, and a tuple is a struct."""
+    library: Any = _library()
+    cores.watch.check()
+    values = _flattened(fields, [])
+    layout = "".join(["d" if type(value) is float else "q" for value in values])
+    getattr(library, name)(struct.pack(layout, *values), torch.get_num_threads())
+
+
+def _flattened(fields: tuple[Any, ...], values: list[Any]) -> list[Any]:
+    for field in fields:
+        if isinstance(field, Tensor):
+            values += field.data_ptr(), field.dtype is torch.bfloat16
+        elif field is None:
+            values += 0, 0
+        elif type(field) is tuple:
+            _flattened(field, values)
+        else:
+            values.append(field)
+    return values
+
+
+def dropout_draw(share: float) -> tuple[float, int]:
+    """A Dropout struct. Its seed comes from torch's generator, so that it repeats as that does."""
+    return float(share), int(torch.randint(2**62, ())) if share else 0

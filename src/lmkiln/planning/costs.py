@@ -1,0 +1,113 @@
+"""Estimates of the time and memory that a step takes."""
+
+import math
+from dataclasses import dataclass
+
+from lmkiln.config.plan import Hardware
+from lmkiln.models.family import Lengths, ModelConfig
+
+PADDED_LENGTH = 2  # Where sequences are padded, a micro-batch has room for this times the mean.
+
+_DISK_BYTES_A_SECOND = 2e8
+
+
+@dataclass(frozen=True)
+class SequenceCost:
+    config: ModelConfig
+    lengths: Lengths
+    hardware: Hardware
+    samples: int | None = None  # The tokens in the softmax, where the embeddings are sparse.
+    repeats_micro_batches: bool = False
+
+    @property
+    def flops(self) -> float:
+        """Of training on a row."""
+        words = self.samples or self.config.vocab_size
+        return (
+            self.config.block_flops(self.lengths)
+            + 6 * self.lengths.outputs * words * self.config.width
+        )
+
+    def step_seconds(self, sequences: int, matmul_flops: float) -> float:
+        dispatch = 0.001 * (self.config.depth + 1)
+        return dispatch + sequences * self.flops / self._rate(matmul_flops)
+
+    def muon_seconds(self, matmul_flops: float) -> float:
+        """Of an update, whatever the batch. Each of five Newton-Schulz iterations has three
+        matmuls, which together take about 5 x width operations a weight.
+        """
+        return 25 * self.config.width * self.config.hidden_weights / self._rate(matmul_flops)
+
+    def nominal_seconds(self, sequences: int) -> float:
+        """Of a step, without a timer."""
+        hardware = self.hardware
+        return self.step_seconds(sequences, hardware.nominal_flops) / hardware.nominal_devices
+
+    def scoring_seconds(self, sequences: int, matmul_flops: float) -> float:
+        """Without a backward pass, and with the exact softmax."""
+        exact = SequenceCost(self.config, self.lengths, self.hardware)
+        return exact.step_seconds(sequences, matmul_flops) / 3
+
+    @property
+    def saving_seconds(self) -> float:
+        """Sparse tables are far larger than a step's work. Other saves go on behind the steps."""
+        return 2 * self.sparse_bytes / _DISK_BYTES_A_SECOND
+
+    @property
+    def sparse_bytes(self) -> int:
+        """Of sparse tables."""
+        size = 2 if self.config.embedding_type == "bf16" else 4
+        return size * self.config.embedding_weights if self.samples else 0
+
+    @property
+    def dense_weights(self) -> int:
+        return self.config.hidden_weights + (0 if self.samples else self.config.embedding_weights)
+
+    @property
+    def padding_factor(self) -> int:
+        return PADDED_LENGTH if self.config.pads_batches else 1
+
+    @property
+    def activation_bytes(self) -> float:
+        """For a sequence."""
+        hardware = self.hardware
+        lengths = Lengths(*(self.padding_factor * length for length in self.lengths))
+        drops = getattr(self.config, "attention_dropout", 0)
+        is_plain = hardware.is_cpu and not hardware.has_kernels
+        keeps_scores = is_plain and bool(drops or hardware.precision != "fp32")
+        return self.config.activations(lengths, keeps_scores) * hardware.activation_size
+
+    def most_that_fit(self) -> int:
+        """The sequences of a micro-batch that the device has room for."""
+        hardware, memory = self.hardware, self.hardware.memory_bytes or 0
+        sampled_logits = 12 * PADDED_LENGTH * self.lengths.outputs * (self.samples or 0)
+        if not hardware.is_cpu:
+            budget = (memory - 16 * self.dense_weights - self.sparse_bytes) // 2
+        else:
+            budget = 2**27 * max(2, hardware.threads)  # Beyond this, a CPU gains nothing,
+            if self.repeats_micro_batches:  # unless each further micro-batch costs double.
+                budget = max(budget, memory // 8 // hardware.ranks)
+        return max(1, int(budget // (self.activation_bytes + sampled_logits)))
+
+    def micro_batch(self, sequences: int) -> int:
+        """An equal part of the step's, since each further shape would be compiled anew."""
+        fewest_passes = math.ceil(sequences / self.most_that_fit())
+        even = (n for n in range(fewest_passes, 2 * fewest_passes + 1) if sequences % n == 0)
+        return math.ceil(sequences / next(even, fewest_passes))
+
+    def _rate(self, matmul_flops: float) -> float:
+        """Narrow models fall further short of the matmul rate, and so do faster matmuls, because
+        the passes over memory between them take the same time.
+        """
+        half_rate_width = 150 if _has_slow_matmuls(self.hardware) else 250
+        half_rate_width //= 3 if self.hardware.has_kernels else 1
+        return matmul_flops * 0.85 * self.config.width / (self.config.width + half_rate_width)
+
+
+def repays_compiling(seconds: float, hardware: Hardware) -> bool:
+    """Compiling takes about 20 s. It saves a smaller share of a step where matmuls are slow."""
+    return seconds >= (150 if _has_slow_matmuls(hardware) else 75)
+
+
+def _has_slow_matmuls(hardware: Hardware) -> bool:
+    return hardware.is_cpu and hardware.precision == "fp32"

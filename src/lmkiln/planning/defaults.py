@@ -1,0 +1,52 @@
+"""An objective's say in planning. These are the defaults for one that overrides nothing."""
+
+from typing import Any
+
+from lmkiln.config.recipe import ModelSettings
+from lmkiln.models.family import ModelConfig
+from lmkiln.planning import sizing
+from lmkiln.planning.dataset_size import DatasetSize, EstimatedSize
+
+
+class PlanningDefaults:
+    fills_context = False  # Whether all sequences have one length, which compiles quickly.
+    takes_sparse_embeddings = False
+    repeats_micro_batches = False  # Whether all but the first of a step are computed twice.
+    adapts_dropout = False  # Whether the dropout that `dropout` gives is only a ceiling.
+    muon_lr = 0.02
+    head_lr_ratio = 0.4  # To Muon's, at a width of 96.
+    hastens_short_runs = False  # Whether a new model's learning rate rises as its steps get fewer.
+
+    def shape(self, tokens: float, corpus_tokens: float) -> tuple[int, int]:
+        """Layers and width, for a run over `tokens`."""
+        return sizing.shape(tokens, corpus_tokens)
+
+    def context(self, tokens: float, corpus_tokens: float, has_induction_heads: bool) -> int:
+        return sizing.context(tokens, corpus_tokens, has_induction_heads)
+
+    def dropout(self, epochs: float) -> float:
+        return 0.0
+
+    def batch_size(
+        self,
+        given: int | None,
+        tokens: float,
+        corpus_tokens: float,
+        train: DatasetSize,
+        config: ModelConfig,
+    ) -> int:
+        doubled = config.has_induction_heads and config.vocab_size >= sizing.MANY_TOKENS
+        sequence_tokens = train.sequence_tokens(config.context)
+        return given or sizing.batch_size(tokens, corpus_tokens, sequence_tokens, doubled)
+
+    def estimated_size(self, tokens: float) -> DatasetSize:
+        """Before there is a tokenizer."""
+        return EstimatedSize(tokens)
+
+    def model_fields(self, settings: ModelSettings, found: dict[str, Any]) -> dict[str, Any]:
+        """Those of the model's config that it decides, given those `found` in a config.json."""
+        return {}
+
+    def completed(self, config: ModelConfig, train: DatasetSize) -> ModelConfig:
+        """With what the model must remember of its data."""
+        return config

@@ -1,0 +1,254 @@
+"""Resolves every automatic setting of a recipe, once, before anything is trained.
+
+`Planner.vocab_size` comes before tokenizing, and `Planner.plan` after. Both are pure.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from lmkiln.config.plan import Hardware, Plan
+from lmkiln.config.recipe import Recipe, with_settings
+from lmkiln.config.training import LEAST_TRAINING
+from lmkiln.errors import UserError
+from lmkiln.models.family import Lengths, ModelConfig
+from lmkiln.models.table import config_to_hf
+from lmkiln.planning import learning_rates, sizing
+from lmkiln.planning.architecture import Architecture
+from lmkiln.planning.costs import SequenceCost, repays_compiling
+from lmkiln.planning.dataset_size import DatasetSize, TokenizedSize
+
+_USUAL_VALIDATIONS = 20
+_MOST_VALIDATIONS = 200  # Up to these, one an epoch: a small corpus overfits early.
+
+
+@dataclass(frozen=True)
+class _Size:
+    cost: SequenceCost
+    batch_size: int
+    steps: int
+    tokens: float
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.cost.config
+
+
+@dataclass(frozen=True)
+class _Validations:
+    count: int
+    sequences: int  # The most in one.
+    steps: float  # What one costs, with a save.
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Only a budget in minutes lets the speed or the number of devices decide what is trained."""
+
+    recipe: Recipe
+    architecture: Architecture
+    hardware: Hardware
+    spent: float = 0.0  # The seconds that the command has taken so far.
+
+    def vocab_size(self, corpus_bytes: int) -> int:
+        # A first pass finds the width, and a second allows for the LM head that it implies.
+        text = self.architecture.defaults.estimated_size(corpus_bytes / sizing.BYTES_A_TOKEN + 1)
+        count = 512
+        for _ in range(2):
+            size = self._size(text, count, sparse=False)
+            halved = size.config.has_induction_heads and size.tokens < sizing.SHORT_RUN
+            count = sizing.vocab_size(size.config.width, corpus_bytes, halved)
+        return count
+
+    def least_cost(self, vocab_size: int, is_word_list: bool) -> SequenceCost:
+        """That of the smallest model that the settings allow, whatever the corpus."""
+        defaults, sparse = self.architecture.defaults, self._is_sparse(vocab_size, is_word_list)
+        cost = self._size_for(1, 1, defaults.estimated_size(1), vocab_size, sparse).cost
+        return cost if defaults.fills_context else replace(cost, lengths=Lengths(0, 1))
+
+    def plan(self, data: TokenizedSize) -> tuple[Plan, list[str]]:
+        """With warnings for the user."""
+        size, defaults, ranks = self._size_on(data), self.architecture.defaults, self.hardware.ranks
+        config, samples = size.config, size.cost.samples
+        epochs = size.steps / data.train.epoch_steps(config.context, size.batch_size)
+        validations = self._validations(size, data.validation, epochs)
+        micro_batch = size.cost.micro_batch(math.ceil(size.batch_size / ranks))
+        compiles, obstacle = self._wants_compiling(size), self.hardware.compiler_obstacle
+        chosen = {
+            "model.config": config_to_hf(defaults.completed(config, data.train)),
+            "model.adaptive_dropout": self._adapts_dropout(validations.count),
+            "tables.sparse": bool(samples),
+            "tables.samples": samples,
+            "train.batch_size": size.batch_size,
+            "train.micro_batch": self.recipe.train.micro_batch or micro_batch,
+            "train.validations": validations.count or None,
+            "train.precision": self.hardware.precision,
+            "train.compile": compiles and not obstacle,
+        }
+        recipe = with_settings(learning_rates.for_ranks(self.recipe, ranks), chosen)
+        recipe = learning_rates.with_rates(recipe, config.width, size.steps, epochs, defaults)
+        if samples:
+            recipe = learning_rates.with_sparse_rates(
+                recipe, config.vocab_size, config.width, size.steps, epochs
+            )
+        plan = Plan.of(
+            recipe,
+            steps=size.steps,
+            seconds=self._whole_seconds,
+            validation_rows=validations.sequences,
+            validation_steps=validations.steps,
+        )
+        warnings = []
+        if self._whole_seconds > self._budget_seconds:
+            warnings.append("Starting up took most of --minutes, so this run will be late.")
+        if compiles and obstacle:
+            warnings.append(f"Running uncompiled, which is slower: {obstacle}.")
+        return plan, warnings
+
+    def lengthened(self, plan: Plan, data: TokenizedSize) -> Plan:
+        """The same plan under this planner's budget."""
+        return replace(plan, steps=self._size_on(data).steps, seconds=self._whole_seconds)
+
+    def with_new_split(self, plan: Plan, data: TokenizedSize) -> Plan:
+        """The same plan, with validations of a size that suits the data's present split."""
+        size = replace(self._size_on(data), steps=plan.steps)
+        epochs = size.steps / data.train.epoch_steps(size.config.context, size.batch_size)
+        validations = self._validations(size, data.validation, epochs)
+        return replace(
+            plan,
+            train=replace(plan.train, validations=validations.count),
+            validation_rows=validations.sequences,
+            validation_steps=validations.steps,
+        )
+
+    @property
+    def _budget_seconds(self) -> float:
+        return 60 * (self.recipe.budget.minutes or 0.0)
+
+    @property
+    def _whole_seconds(self) -> float:
+        """For the whole command; 0 if the budget is not a time."""
+        budget = self._budget_seconds
+        return budget and max(budget, self.spent + LEAST_TRAINING * budget)
+
+    @property
+    def _seconds(self) -> float:
+        """Left for training."""
+        return self._budget_seconds and self._whole_seconds - self.spent
+
+    @property
+    def _matmul_flops(self) -> float:
+        hardware = self.hardware
+        return hardware.measured_flops * hardware.ranks if self._seconds else hardware.nominal_flops
+
+    def _size_on(self, data: TokenizedSize) -> _Size:
+        sparse = self._is_sparse(data.vocab_size, data.is_word_list)
+        return self._size(data.train, data.vocab_size, sparse)
+
+    def _is_sparse(self, vocab_size: int, is_word_list: bool) -> bool:
+        given, is_allowed = (
+            self.recipe.tables.sparse,
+            self.architecture.defaults.takes_sparse_embeddings,
+        )
+        if given and not is_allowed:
+            raise UserError(
+                f"tables.sparse: {self.recipe.task.name} has no sparse tables. Leave it unset."
+            )
+        is_large = is_word_list and vocab_size >= sizing.SPARSE_WORDS
+        return is_large and is_allowed if given is None else given
+
+    def _size(self, train: DatasetSize, vocab_size: int, sparse: bool) -> _Size:
+        """The rule gives a size for a number of tokens, but how many tokens the budget buys depends
+        on the size. This finds the largest number whose size the budget can train on that many.
+        """
+        tokens, corpus = 1000.0, train.tokens(self.architecture.fixed.get("context"))
+        size = self._size_for(tokens, corpus, train, vocab_size, sparse)
+        while tokens < 1e13:
+            tokens *= 1.05
+            larger = self._size_for(tokens, corpus, train, vocab_size, sparse)
+            if larger.tokens < tokens:
+                break
+            size = larger
+        return size
+
+    def _size_for(
+        self, tokens: float, corpus: float, train: DatasetSize, vocab_size: int, sparse: bool
+    ) -> _Size:
+        defaults, tables, budget = (
+            self.architecture.defaults,
+            self.recipe.tables,
+            self.recipe.budget,
+        )
+        config = self.architecture.config(tokens, corpus, vocab_size)
+        embedding_type = tables.type or sizing.embedding_type(config.vocab_size, config.width)
+        config = replace(config, embedding_type=embedding_type if sparse else None)
+        samples = min(tables.samples or sizing.samples(vocab_size), config.vocab_size)
+        cost = SequenceCost(
+            config,
+            train.lengths(config.context),
+            self.hardware,
+            samples if sparse else None,
+            defaults.repeats_micro_batches,
+        )
+        given = learning_rates.given_batch_size(self.recipe, self.hardware.ranks)
+        batch_size = defaults.batch_size(given, tokens, corpus, train, config)
+        step_tokens = batch_size * train.sequence_tokens(config.context)
+        steps: float
+        if budget.steps:
+            steps = budget.steps
+        elif budget.tokens:
+            steps = budget.tokens / step_tokens
+        elif budget.epochs:
+            steps = round(budget.epochs * train.epoch_steps(config.context, batch_size), 6)
+        else:
+            steps = self._seconds / self._step_seconds(cost, batch_size)
+        steps = max(1, math.ceil(min(steps, 2**53)))
+        return _Size(cost, batch_size, steps, steps * step_tokens)
+
+    def _validations(self, size: _Size, held: DatasetSize | None, epochs: float) -> _Validations:
+        """Together they take about a tenth of the run. All sequences are scored unless that would
+        take over a sixth of it (with sparse embeddings, a twentieth), and, where there is no
+        deadline to keep, over ten seconds.
+        """
+        cost, batch_size = size.cost, size.batch_size
+        step_seconds = self._step_seconds(cost, batch_size)
+        if held is None:
+            return _Validations(0, 0, cost.saving_seconds / step_seconds)
+        run_seconds = size.steps * step_seconds
+        sequence_seconds = cost.scoring_seconds(batch_size, self._matmul_flops) / batch_size
+        longest = max(run_seconds / (20 if cost.samples else 6), 0 if self._seconds else 10)
+        if self._seconds and self.recipe.model.start:  # Its starting weights are scored too.
+            longest /= 2
+        sequences = min(held.sequences(size.config.context), math.ceil(longest / sequence_seconds))
+        seconds = sequences * sequence_seconds + cost.saving_seconds  # The best so far is saved.
+        affordable = int(max(run_seconds / 10, 0 if self._seconds else 0.5) / seconds)
+        usual = min(_USUAL_VALIDATIONS, size.steps // 10)
+        wanted = min(max(int(epochs), usual), _MOST_VALIDATIONS)
+        wanted = 1 if self.recipe.checkpoint.every_epoch else wanted
+        count = self.recipe.train.validations or max(1, min(affordable, wanted))
+        return _Validations(count, sequences, seconds / step_seconds)
+
+    def _adapts_dropout(self, validations: int) -> bool:
+        """Where the rule chose it, and there are validations enough to go by."""
+        if (given := self.recipe.model.adaptive_dropout) is not None:
+            return given
+        architecture = self.architecture
+        is_ceiling = architecture.defaults.adapts_dropout and architecture.chooses_dropout
+        return is_ceiling and validations >= 10
+
+    def _step_seconds(self, cost: SequenceCost, batch_size: int) -> float:
+        """A model that is continued may be far larger than its budget would choose. Its batch is
+        then so small that Muon's update takes most of the step.
+        """
+        seconds = cost.step_seconds(batch_size, self._matmul_flops)
+        if self._seconds and self.recipe.model.start and self.recipe.optimizer.name == "muon":
+            seconds += cost.muon_seconds(self._matmul_flops)
+        return seconds
+
+    def _wants_compiling(self, size: _Size) -> bool:
+        """Sequences of any length take minutes to compile for, and gain about a tenth."""
+        if (given := self.recipe.train.compile) is not None:
+            return given
+        hardware = self.hardware
+        suits = self.architecture.defaults.fills_context and hardware.device != "mps"
+        seconds = self._seconds or size.steps * size.cost.nominal_seconds(size.batch_size)
+        return suits and not hardware.has_kernels and repays_compiling(seconds, hardware)

@@ -1,0 +1,158 @@
+"""The memory and the disk that a run needs, by arithmetic; and what would fit where it does not."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lmkiln.config.recipe import Recipe, with_settings
+from lmkiln.errors import UserError
+from lmkiln.ops.loss import chunk_rows
+from lmkiln.planning import sizing
+from lmkiln.planning.architecture import Architecture
+from lmkiln.planning.costs import SequenceCost
+from lmkiln.terminal import size_text
+
+_WORD_BYTES = 46  # The list with its index, the sampler's odds, and Adagrad's sums.
+_PROGRAM_BYTES = 300 * 2**20  # Python and PyTorch's CPU build.
+_SLACK = 1.4  # For the backward pass's own tensors, and for gaps between freed ones.
+_SAFE_SHARE = 0.8  # Of the memory, for what is advised.
+
+
+@dataclass(frozen=True)
+class Resources:
+    cost: SequenceCost
+    recipe: Recipe  # What it leaves unset is taken at its smallest.
+    architecture: Architecture  # As the user gave it.
+
+    def memory(self) -> dict[str, int]:
+        """Bytes on one rank's device, by part."""
+        cost, train, config = self.cost, self.recipe.train, self.cost.config
+        ranks, rows = cost.hardware.ranks, train.micro_batch or 1
+        rows = min(rows, math.ceil((train.batch_size or rows * ranks) / ranks))
+        share, is_cpu = (ranks if train.shard else 1), cost.hardware.is_cpu
+        activations = rows * cost.activation_bytes * _SLACK
+        if train.activation_checkpointing:  # One block's, and each block's input.
+            inputs = 4 * rows * sum(cost.lengths) * config.depth * config.width
+            activations = activations / config.depth + inputs
+        scratch = 0.0
+        if self.recipe.optimizer.name == "muon":  # It makes four copies of up to half the matrices.
+            scratch = 8 * config.hidden_weights
+        if config.saves_transposed and is_cpu:
+            scratch = max(scratch, 4 * config.hidden_weights)
+        parts = {
+            "weights": cost.sparse_bytes + 4 * cost.dense_weights / share,
+            "gradients": 4 * cost.dense_weights / share,
+            "optimizer": self._moment_bytes / share + scratch,
+            "activations": activations,
+            "loss": self._loss_bytes(rows * cost.lengths.outputs),
+            "words": _WORD_BYTES * config.vocab_size * bool(cost.samples and is_cpu),
+            "program": _PROGRAM_BYTES * is_cpu,
+        }
+        return {name: round(size) for name, size in parts.items()}
+
+    @property
+    def total(self) -> int:
+        return sum(self.memory().values())
+
+    @property
+    def model_bytes(self) -> int:
+        return self.cost.sparse_bytes + 4 * self.cost.dense_weights
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.model_bytes + self._moment_bytes
+
+    def disk(self, saves: float, epochs: float) -> int:
+        """The most that the run folder holds. A new checkpoint is whole before an old one goes."""
+        settings = self.recipe.checkpoint
+        kept = settings.keep + (self.recipe.schedule.name == "wsd") + 1
+        validations = self.recipe.train.validations or 0
+        saves_start = bool(validations and self.architecture.settings.start)
+        kept += validations + saves_start > 1  # The best may be an older one.
+        kept += int(epochs) * settings.every_epoch
+        checkpoints = math.ceil(min(saves + saves_start, kept))
+        return checkpoints * self.checkpoint_bytes + 2 * self.model_bytes
+
+    def check_memory(self) -> None:
+        config = self.cost.config
+        if not (total := self.cost.hardware.memory_bytes) or self._needed <= total:
+            return
+        fitting = (
+            next((flags for flags, other in kind if other._needed <= _SAFE_SHARE * total), None)
+            for kind in self._remedies()
+        )
+        largest = max(parts := self.memory(), key=parts.__getitem__)
+        advice = "; or ".join(filter(None, fitting)) or "a smaller model or vocabulary"
+        raise UserError(
+            f"A model of {config.layers} layers, width {config.width} and {config.vocab_size:,} "
+            f"tokens needs about {size_text(self._needed)}, most of all for its {largest}, and the "
+            f"device has {size_text(total)}. What would fit: {advice}."
+        )
+
+    def check_disk(self, folder: Path, held: int, free: int, saves: float, epochs: float) -> None:
+        """`folder` has `held` bytes of checkpoints already, on a disk with so many `free`."""
+        if (needed := self.disk(saves, epochs) - held) <= free:
+            return
+        few = {"checkpoint.keep": 1, "checkpoint.every_epoch": False}
+        least = replace(self, recipe=with_settings(self.recipe, few)).disk(saves, epochs) - held
+        flags = "--set checkpoint.keep=1"
+        flags += " --set checkpoint.every_epoch=false" * self.recipe.checkpoint.every_epoch
+        advice = flags if least <= free else "a smaller model"
+        raise UserError(
+            f"{folder.absolute()}: the run needs about {size_text(needed)}{' more' * bool(held)} "
+            f"of disk, in checkpoints of {size_text(self.checkpoint_bytes)}, and "
+            f"{size_text(free)} is free. "
+            f"What would fit: another --out, or {advice}."
+        )
+
+    @property
+    def _needed(self) -> int:
+        """CPU ranks share one memory, if they are on one machine."""
+        is_shared = self.cost.hardware.is_cpu
+        return self.total * ((is_shared and self.recipe.train.devices) or 1)
+
+    @property
+    def _moment_bytes(self) -> int:
+        single = self.cost.config.hidden_weights * (self.recipe.optimizer.name == "muon")
+        return 8 * self.cost.dense_weights - 4 * single
+
+    def _loss_bytes(self, targets: float) -> float:
+        """A chunk of logits, and a second gradient of the output layer."""
+        cost, config = self.cost, self.cost.config
+        if cost.samples or not targets:
+            return _SLACK * 20 * cost.padding_factor * targets * (cost.samples or 0)
+        rows = min(targets, chunk_rows(config.vocab_size, cost.hardware.device))
+        return config.vocab_size * (rows * cost.hardware.activation_size + 4 * config.width)
+
+    def _remedies(self) -> Iterator[Iterable[tuple[str, "Resources"]]]:
+        """For each kind, from its mildest on: flags, and the run with them."""
+        cost, config = self.cost, self.cost.config
+
+        def changed(key: str, value: object) -> Resources:
+            return replace(self, recipe=with_settings(self.recipe, {key: value}))
+
+        def sharded(count: int) -> Resources:
+            hardware = replace(cost.hardware, ranks=count)
+            return replace(changed("train.shard", True), cost=replace(cost, hardware=hardware))
+
+        def smaller() -> Iterator[tuple[str, Resources]]:
+            for layers, width in reversed([(2, 32), (2, 64), *sizing.SHAPES]):
+                model = replace(
+                    self.architecture.settings, layers=layers, width=width, context=config.context
+                )
+                with suppress(UserError):  # Its heads may not divide that width.
+                    other = replace(self.architecture, settings=model)
+                    made = other.config(1, 1, config.vocab_size)
+                    made = replace(made, embedding_type=config.embedding_type)
+                    flags = f"--set model.layers={layers} --set model.width={width}"
+                    yield flags, replace(self, cost=replace(cost, config=made))
+
+        recomputing = "train.activation_checkpointing"
+        yield [("--set train.micro_batch=1", changed("train.micro_batch", 1))]
+        yield [(f"--set {recomputing}=true", changed(recomputing, True))]
+        if cost.hardware.device == "cuda":
+            yield ((f"--devices {n} --set train.shard=true", sharded(n)) for n in (2, 4, 8))
+        if not self.architecture.settings.start:
+            yield smaller()

@@ -1,0 +1,206 @@
+"""The folder that a run writes, and its format."""
+
+import itertools
+import shlex
+import shutil
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from lmkiln.cache import content_hashes, fingerprint
+from lmkiln.errors import UserError
+from lmkiln.files import atomic, check_format, check_vacant, read_json, write_json, write_text
+from lmkiln.objectives.recipes import RECORD, stored_recipe
+from lmkiln.objectives.table import OBJECTIVES
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import Recipe
+from lmkiln.readers.paths import OUTPUT_MARKER, is_store
+from lmkiln.config.values import encode
+
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Record:
+    plan: Plan
+    given: Recipe  # As the user gave it.
+    data: Mapping[str, str]  # A fingerprint for each thing trained on, in order.
+    format: int = FORMAT  # Version 1 has none of what follows.
+    revision: int = 0  # `cache.REVISION`, where the run reads and splits files itself.
+    run_id: str = ""  # A fingerprint of all that the run began with.
+    tokenizer: str = ""  # A fingerprint of vocabulary/.
+    # Fingerprints of the files that only its beginning needs, by the setting that names them.
+    starting_files: Mapping[str, str] = field(default_factory=dict)
+    given_keys: Sequence[str] = ()  # The settings of `given` that were not at their defaults.
+    first_format: int = FORMAT  # That in which it began.
+
+    @property
+    def owner(self) -> dict[str, Any]:
+        """What each of the run's checkpoints says of itself."""
+        return {
+            "run": self.run_id,
+            "data": fingerprint(self.data.values()),
+            "revision": self.revision,
+            "tokenizer": self.tokenizer,
+        }
+
+
+_PLAN_NUMBERS = "steps", "seconds", "validation_rows", "epoch_steps", "validation_steps"
+_SINCE_FORMAT_2 = "revision", "run_id", "tokenizer", "starting_files", "given_keys", "first_format"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "vocabulary"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def has_model(self) -> bool:
+        return any(self.model.glob("*.safetensors"))
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def previous(self) -> Path:
+        return self.path / "previous"
+
+    @property
+    def is_run(self) -> bool:
+        """By its marker, or by its config where a copy has left hidden files behind."""
+        names = {path.name for path in self.path.glob("*")}
+        marked = OUTPUT_MARKER in names and not is_store(self.path)
+        return marked or {"config.toml", "data.json", "checkpoints"} <= names
+
+    def check_usable(self) -> None:
+        """Refuses a path that holds anything but a run, or cannot be made. Changes nothing."""
+        if not self.is_run:
+            check_vacant(self.path, "a run")
+        elif not self.config.exists() and (self.has_model or any(self.checkpoints.glob("[!.]*"))):
+            raise UserError(
+                f"{self.path}: has trained weights but no {self.config.name}, which says what they "
+                "were trained on. Restore that file to resume, or choose another --out."
+            )
+
+    def try_command(self, task: str) -> str:
+        """What follows `lmkiln` in a command that uses the model."""
+        return OBJECTIVES[task].example.format(run=shlex.quote(str(self.path)))
+
+    def tokenizer_fingerprint(self) -> str:
+        """Of the files, since what a library makes of them may change with its version."""
+        files = sorted(filter(Path.is_file, self.tokenizer.glob("[!.]*")))
+        return fingerprint(content_hashes(files)) if files else ""
+
+    def keep_previous(self, name: str) -> Path | None:
+        """Copies the model and its metrics to previous/NAME, unless that is there already."""
+        target = self.previous / name
+        if not self.has_model or target.exists():
+            return None
+        self.previous.mkdir(exist_ok=True)
+        with atomic(target) as draft:
+            (draft / "model").mkdir(parents=True)
+            for path in filter(Path.is_file, self.model.glob("[!.]*")):
+                shutil.copy(path, draft / "model")
+            for path in (self.config, self.metrics, self.summary, self.report):
+                if path.exists():
+                    shutil.copy(path, draft)
+        return target
+
+    def next_restart(self) -> str:
+        """A name for `keep_previous`, where the run begins again for want of a checkpoint."""
+        names = (f"restart-{number}" for number in itertools.count(1))
+        return next(name for name in names if not (self.previous / name).exists())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder if need be. The system frees the lock however the process ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / OUTPUT_MARKER).open("a") as marker:
+            try:
+                _lock(marker.fileno())
+            except (BlockingIOError, PermissionError) as error:
+                raise UserError(
+                    f"{self.path}: another process is training this run. "
+                    "Wait for it, stop it, or choose another --out."
+                ) from error
+            yield
+
+    def write(self, record: Record) -> None:
+        """config.toml comes last: with it, the run exists."""
+        write_json(self.path / "data.json", record.data)
+        facts = {"format": record.format, "lmkiln": version("lmkiln"), **record.plan.numbers}
+        settings = encode(record.plan.as_recipe())
+        facts |= {
+            "data_fingerprint": fingerprint(record.data.values()),
+            "given": encode(record.given),
+        }
+        if record.format > 1:
+            facts |= {name: getattr(record, name) for name in _SINCE_FORMAT_2}
+        write_text(self.config, tomli_w.dumps(settings | {RECORD: facts}))
+
+    def read(self) -> Record:
+        try:
+            tables = tomllib.loads(self.config.read_text(encoding="utf-8"))
+            facts = tables.pop(RECORD)
+            if facts["format"] == 1:
+                rest: dict[str, Any] = {"first_format": 1}
+            else:
+                check_format(self.path, facts["format"], FORMAT)
+                rest = {name: facts[name] for name in _SINCE_FORMAT_2}
+            numbers = {name: facts[name] for name in _PLAN_NUMBERS}
+            plan = Plan.of(stored_recipe(tables, str(self.config)), **numbers)
+            given = stored_recipe(facts["given"], str(self.config))
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.config}: damaged, or not a run's ({error}).") from error
+        return Record(plan, given, read_json(self.path / "data.json"), facts["format"], **rest)
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Unlike flock, this is not inherited by DataLoader workers, which may outlive a killed run.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,290 @@
+"""Runs a plan, for any model and task: builds the loop, resumes it, and writes the summary."""
+
+import errno
+import os
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic
+
+import tomli_w
+import torch
+from torch import nn
+
+from lmkiln import signals
+from lmkiln.errors import SmallerMicroBatchError, UserError
+from lmkiln.files import read_json, remove, write_json
+from lmkiln.ops.machine import hardware
+from lmkiln.ops.machine import memory
+from lmkiln.ops.machine.compilation import TrainingCompiler
+from lmkiln.config.recipe import Recipe, with_settings
+from lmkiln.run.reporter import Reporter
+from lmkiln.run.restorer import Restorer
+from lmkiln.run.folder import RunFolder
+from lmkiln.config.plan import Plan
+from lmkiln.config.training import LEAST_TRAINING, TrainSettings
+from lmkiln.reports.history import History
+from lmkiln.config.values import encode
+from lmkiln.terminal import say, warn
+from lmkiln.train import loggers
+from lmkiln.train.backend import Backend
+from lmkiln.train.batches import Batch, Batches
+from lmkiln.train.checkpoint.checkpoints import Checkpoints
+from lmkiln.train.clock import Clock, DeadlineClock, StepClock
+from lmkiln.train.display import OverfitWarning, ProgressDisplay
+from lmkiln.train.divergence import DivergedError, DivergenceCheck
+from lmkiln.train.loop import Loop, Validation
+from lmkiln.train.optim.optimizers import build_optimizers
+from lmkiln.train.optim.parameters import count_weights
+from lmkiln.train.progress import Callback, EarlierBest, EarlyStopping, Progress, Stateful, Timing
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.distributed.replica import Replica
+from lmkiln.train.checkpoint.saver import Export, Saver
+from lmkiln.train.checkpoint.state import TrainingState
+from lmkiln.train.task import Task
+from lmkiln.train.optim.updater import Updater
+
+_FULL_DISK = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+# Parts that a checkpoint may lack: a launch can turn the first two on, and format 1 lacks the last.
+_OPTIONAL_PARTS = "early stopping", "wandb", "divergence"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Generic[Batch]):
+    plan: Plan
+    folder: RunFolder | None  # None writes nothing.
+    backend: Backend
+    model: nn.Module
+    task: Task[Batch]
+    batches: Batches[Batch]
+    validation: Validation[Batch] | None
+    export: Export
+    callbacks: Mapping[str, Callback]  # By the names that their state has in a checkpoint.
+    shapes_vary: bool = False  # From step to step, which matters to the compiler.
+    leaves_best_weights: bool = True  # Or else its user is left with the last.
+    started: float  # When the command began, by `time.monotonic`.
+    flops_a_token: float = 0.0  # Where they are known.
+    history: History = field(default_factory=History)  # With its facts. Training fills in the rest.
+    validates_start: bool = False  # Whether the starting weights may be the best.
+    chance_loss: float | None = None  # That of a uniform guess, if the loss is a cross-entropy.
+
+
+def backend_for(given: Recipe, ranks: Ranks) -> Backend:
+    if given.train.wandb:  # Before any work is done.
+        loggers.import_wandb()
+    return Backend.choose(given.train.device, given.train.precision, ranks)
+
+
+def in_planned_precision(backend: Backend, plan: Plan) -> Backend:
+    """A run keeps the precision that it began in, unless it was chosen for other hardware."""
+    if plan.train.precision == backend.precision:
+        return backend
+    if plan.train.precision == "fp32":
+        return replace(backend, precision="fp32")
+    if backend.ranks.is_first:
+        began = plan.train.precision
+        warn(f"The run began in {began}. On this device it goes on in {backend.precision}.")
+    return backend
+
+
+def training_memory(train: TrainSettings, backend: Backend, size: int) -> AbstractContextManager[None]:
+    """For all from building a model to the end of its run, which should take about `size` bytes."""
+    expected = 2**28 + size if backend.device.type == "cpu" else 0
+    return memory.keeping_freed(expected, frugal=train.shards_over(backend.ranks.size))
+
+
+def fit(job: Job[Batch]) -> dict[str, Any]:
+    """Returns the summary on every rank. A signal saves the run, and then ends the program."""
+    folder, ranks = job.folder, job.backend.ranks
+    earlier_best, resumed_from = EarlierBest(), None
+    loop, state = _build(job, earlier_best)
+    if folder and loop.saver:
+        resumed_from = Restorer(folder, loop, loop.saver, job.history).restore()
+    if folder and ranks.first(folder.summary.exists):
+        return ranks.first(lambda: finished_summary(folder))
+    if resumed_from is None:
+        loop.timing.startup = time.monotonic() - job.started
+    elif ranks.is_first:
+        say(f"Resuming from step {resumed_from:,}.")
+    try:
+        if stopped_by := loop.fit():
+            if ranks.is_first and folder:
+                say(f"Stopped and saved at step {loop.progress.step:,}. Run it again to resume.")
+            signals.leave(stopped_by)
+        summary = ranks.first(lambda: _summary(job, state, earlier_best, resumed_from))
+        if folder:
+            ranks.first(lambda: _finish(folder, summary, earlier_best))
+    except DivergedError as error:
+        scores, step = earlier_best.or_better(loop.progress)
+        if not (folder and scores):
+            raise
+        weights = f"the weights of step {step:,}" if step else "the starting weights"
+        raise DivergedError(
+            f"{error} {folder.model} holds {weights}, with validation loss {scores['loss']:.4f}."
+        ) from None
+    except SmallerMicroBatchError as error:
+        if folder:
+            plan = job.plan.with_settings({"train.micro_batch": error.micro_batch})
+            folder.write(replace(folder.read(), plan=plan))
+        raise
+    except OSError as error:
+        if folder and (cause := next((text for text in _FULL_DISK if text in str(error)), None)):
+            raise UserError(
+                f"{folder.path}: the disk is full ({cause}). The checkpoints already saved are "
+                "whole. Free some space, then run it again to resume."
+            ) from error
+        raise
+    return summary
+
+
+def _finish(folder: RunFolder, summary: dict[str, Any], earlier_best: EarlierBest) -> None:
+    write_json(folder.summary, summary)
+    for checkpoint in Checkpoints(folder.checkpoints).earlier():
+        if not (summary["best_of_shorter_budget"] and checkpoint.step == earlier_best.step):
+            remove(checkpoint.path)
+
+
+def finished_summary(folder: RunFolder) -> dict[str, Any]:
+    say(f"{folder.path} has already finished. Give a larger budget to continue it.")
+    return read_json(folder.summary)
+
+
+def updater_for(model: nn.Module, plan: Plan, backend: Backend, shapes_vary: bool) -> Updater:
+    train = plan.train
+    if train.compile:
+        TrainingCompiler(model, shapes_vary)
+    replica = Replica(model, backend, train.shard, train.activation_checkpointing)
+    return Updater(replica, build_optimizers(replica, plan.optimizer), train.clip)
+
+
+def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], TrainingState]:
+    plan, backend = job.plan, job.backend
+    train, progress, timing = plan.train, Progress(rank=backend.ranks.rank), Timing()
+    gpus = torch.cuda.device_count()
+    if train.device != "cpu" and backend.ranks.size == 1 < gpus:
+        say(
+            f"{gpus - 1} of {gpus} GPUs are idle. To use them all, pass --devices {gpus} to lmkiln "
+            f"train, or start your script with torchrun --nproc-per-node {gpus}."
+        )
+    updater = updater_for(job.model, plan, backend, job.shapes_vary)
+    replica, callbacks = updater.replica, _callbacks(job, timing, earlier_best)
+    divergence = DivergenceCheck(replica, job.chance_loss)
+    parts: dict[str, Stateful] = {"batches": job.batches, "updater": updater, **callbacks}
+    parts["divergence"] = divergence
+    state = TrainingState(replica, updater.optimizers, parts, progress, timing, _OPTIONAL_PARTS)
+    saver = None
+    if folder := job.folder:
+        saver = Saver(
+            checkpoints=Checkpoints(folder.checkpoints),
+            state=state,
+            settings=plan.checkpoint,
+            schedule=plan.schedule,
+            export=job.export,
+            budget=job.plan.horizon,
+            owner=backend.ranks.first(lambda: folder.read().owner),
+            earlier_best=earlier_best,
+        )
+    loop = Loop(
+        replica=replica,
+        task=job.task,
+        batches=job.batches,
+        micro_batch=train.micro_batch,
+        validation=job.validation,
+        updater=updater,
+        lr=plan.optimizer.lr,
+        schedule=plan.schedule,
+        clock=_clock(job),
+        seed=train.seed,
+        divergence=divergence,
+        validates_start=job.validates_start,
+        saver=saver,
+        callbacks=list(callbacks.values()),
+        progress=progress,
+        timing=timing,
+    )
+    return loop, state
+
+
+def _clock(job: Job[Batch]) -> Clock:
+    plan = job.plan
+    if not plan.seconds:
+        return StepClock(plan.steps)
+    # Scoring and saving the starting weights come after the plan, and may take longer than it says.
+    least = LEAST_TRAINING * 60 * (plan.budget.minutes or 0) if job.validates_start else 0
+    return DeadlineClock(plan.seconds, plan.steps, plan.validation_steps, job.backend.ranks, least)
+
+
+def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> dict[str, Callback]:
+    """By the names that their state has in a checkpoint."""
+    train, folder, named = job.plan.train, job.folder, dict[str, Callback]()
+    if train.patience:
+        named["early stopping"] = EarlyStopping(train.patience)
+    if job.backend.ranks.is_first:
+        if folder:
+            named["metrics"] = loggers.CsvLog(folder.metrics, job.task.metric_names)
+            named["tensorboard"] = loggers.TensorBoardLog(folder.tensorboard)
+            job.history.settings = _settings_text(job.plan.as_recipe())
+            named["report"] = Reporter(folder, job.history, timing, earlier_best)
+        if train.wandb:
+            named["wandb"] = loggers.WandbLog(
+                train.wandb, folder.path if folder else None, _shareable_settings(job.plan.as_recipe())
+            )
+        named |= {
+            "display": ProgressDisplay(timing, _peak_tokens(job), job.plan.seconds),
+            "overfitting": OverfitWarning(job.leaves_best_weights),
+        }
+    return named | dict(job.callbacks)
+
+
+def _settings_text(recipe: Recipe) -> str:
+    """Those of training. The others may name private paths, and the facts tell of them."""
+    sections = "budget", "train", "optimizer", "schedule"
+    return tomli_w.dumps({name: encode(getattr(recipe, name)) for name in sections})
+
+
+def _shareable_settings(recipe: Recipe) -> dict[str, Any]:
+    """Without the text settings of the data, tokenizer and model, which may hold paths or words."""
+
+    def numbers(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if isinstance(value, int | float)}
+
+    tables, config = encode(recipe), recipe.model.config or {}
+    tables |= {name: numbers(tables[name]) for name in ("data", "vocab", "model")}
+    if config:
+        tables["model"]["config"] = numbers(config) | {"model_type": config["model_type"]}
+    return tables
+
+
+def _peak_tokens(job: Job[Batch]) -> float | None:
+    """Tokens a second, if the devices did nothing but the model's matmuls at their peak rate."""
+    peak = hardware.peak_flops(job.backend.device, job.backend.precision)
+    return peak * job.backend.ranks.size / job.flops_a_token if peak and job.flops_a_token else None
+
+
+def _summary(
+    job: Job[Batch], state: TrainingState, earlier_best: EarlierBest, resumed_from: int | None
+) -> dict[str, Any]:
+    progress, timing = state.progress, state.timing
+    scores, best_step = earlier_best.or_better(progress)
+    return {
+        "steps": progress.step,
+        "skipped_steps": progress.skipped_steps,
+        "tokens": progress.tokens,
+        "epochs": progress.epoch,
+        "parameters": count_weights(job.model),
+        **{f"val_{name}": scores.get(name) for name in job.task.metric_names},
+        "val_loss_before": progress.val_loss_before,
+        "val_sampled": bool(job.validation and job.validation.sampled),
+        "val_tokens": progress.val_tokens if job.validation else None,
+        "best_step": best_step,
+        "best_of_shorter_budget": earlier_best.beats(progress),
+        "stopped_early": progress.done < 1,
+        "train_seconds": timing.steps + timing.validations,
+        "step_seconds": state.median_step_seconds(),
+        "tokens_per_second": progress.tokens / timing.steps,
+        "data_seconds": timing.data,
+        "flops_per_second": job.flops_a_token * progress.tokens / timing.steps or None,
+        "peak_memory_bytes": memory.peak_bytes(job.backend.device),
+        "resumed_from": resumed_from,
+    }

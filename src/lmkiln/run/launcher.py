@@ -1,0 +1,132 @@
+"""`--devices N`: starts N ranks on this machine, and sees that they end together.
+
+Run as a module, it is one of those ranks. Its work comes on standard input, which then stays open:
+when that closes, the launcher has died, and so does the rank.
+"""
+
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from lmkiln import signals
+from lmkiln.errors import UserError
+from lmkiln.terminal import logger
+
+T = TypeVar("T")
+
+_GRACE_SECONDS = 2  # For the other ranks to end by themselves, once one has failed.
+
+
+def launch(work: Callable[[], T], count: int) -> T:
+    """Calls `work` in `count` processes, and returns the first one's result."""
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as name, ExitStack() as stack:
+        folder = Path(name)
+        ranks = [stack.enter_context(_start(rank, count, folder)) for rank in range(count)]
+        stack.callback(_send, ranks, None)
+
+        def forward(number: int) -> None:
+            request(number)
+            _send(ranks, number)
+
+        request = signals.StopRequest()
+        with signals.handling(forward):
+            for process in ranks:
+                assert process.stdin
+                with suppress(BrokenPipeError):
+                    pickle.dump((work, logger.getEffectiveLevel()), process.stdin)
+                    process.stdin.flush()
+            failed = _wait(ranks)
+        outcomes = {
+            int(path.name): pickle.loads(path.read_bytes())
+            for path in sorted(folder.glob("[0-9]*"))
+        }
+    if failed is None and not isinstance(outcomes[0], BaseException):
+        result: T = outcomes[0]
+        return result
+    if error := next((o for o in outcomes.values() if isinstance(o, BaseException)), None):
+        raise error
+    if request.signal:  # It came before training began.
+        signals.leave(request.signal)
+    assert failed is not None
+    status = ranks[failed].returncode
+    cause = f"was ended by {signal.Signals(-status).name}" if status < 0 else "failed"
+    raise UserError(f"Rank {failed} {cause}, so all were stopped. Run it again to resume.")
+
+
+def _start(rank: int, count: int, folder: Path) -> subprocess.Popen[bytes]:
+    cores = os.cpu_count() or 1
+    if sys.platform == "linux":
+        cores = len(os.sched_getaffinity(0))
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        defaults["GLOO_SOCKET_IFNAME"] = loopback
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "lmkiln.run.launcher", str(folder / str(rank))],
+        stdin=subprocess.PIPE,
+        env={**defaults, **os.environ, **place, "LMKILN_RENDEZVOUS": (folder / "store").as_uri()},
+        process_group=0 if os.name == "posix" else None,  # So that Ctrl-C comes once, through us.
+    )
+
+
+def _send(ranks: list[subprocess.Popen[bytes]], number: int | None) -> None:
+    for process in ranks:
+        if number is None:
+            process.kill()
+        else:
+            process.send_signal(number)
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int | None:
+    """The rank that failed first, if any did."""
+    while True:
+        statuses = [process.poll() for process in ranks]
+        if failures := [(status, rank) for rank, status in enumerate(statuses) if status]:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while time.monotonic() < deadline and any(process.poll() is None for process in ranks):
+                time.sleep(0.02)
+            return min(failures)[1]  # One that was killed, rather than those that lost it.
+        if None not in statuses:
+            return None
+        time.sleep(0.02)
+
+
+def _be_rank(outcome_path: Path) -> None:
+    def die_with_launcher() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    if hasattr(signal, "SIGTTOU"):  # A rank writes to the terminal from outside its foreground.
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    gc.set_threshold(50_000)  # As the command does, to import torch sooner.
+    status = 1
+    try:
+        work, log_level = pickle.load(sys.stdin.buffer)
+        logger.setLevel(log_level)
+        threading.Thread(target=die_with_launcher, daemon=True).start()
+        outcome, status = work(), 0
+    except (UserError, OSError, KeyboardInterrupt, SystemExit) as error:
+        outcome = error
+    except RuntimeError as error:
+        if "gloo/transport" not in str(error):
+            raise
+        sys.exit(1)  # Another rank has died, which the launcher reports.
+    outcome_path.with_name(f"_{outcome_path.name}").write_bytes(pickle.dumps(outcome))
+    outcome_path.with_name(f"_{outcome_path.name}").rename(outcome_path)
+    with suppress(OSError):  # The terminal may have gone.
+        sys.stdout.flush()
+    os._exit(status)  # All is written, and Gloo's threads can abort a Python that is shutting down.
+
+
+if __name__ == "__main__":
+    _be_rank(Path(sys.argv[1]))

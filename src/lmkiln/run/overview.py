@@ -1,0 +1,139 @@
+"""What the user is told before a run and after it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lmkiln.data.dataset import Dataset
+from lmkiln.hub import is_hub_name
+from lmkiln.models.family import ModelConfig
+from lmkiln.models.model import Model
+from lmkiln.objectives.objective import Training
+from lmkiln.run.folder import RunFolder
+from lmkiln.run.setup import Setup
+from lmkiln.run.warnings import warnings_about
+from lmkiln.terminal import printable, say, warn
+from lmkiln.tokenizer.tokenizer import Tokenizer
+from lmkiln.train.optim.parameters import count_weights
+
+
+def show_plan(
+    setup: Setup, model: Model[Any, Any], dataset: Dataset, training: Training
+) -> dict[str, str]:
+    """Returns what it has said, by label."""
+    plan, store, config = setup.plan, setup.store, setup.config
+    about = f"{plan.budget.minutes:g} min: about " if plan.budget.minutes else ""
+    amount = f"{plan.steps:,} steps, {setup.tokens:,} tokens, {setup.epochs:.2f} epochs"
+    dropout = config.most_dropout
+    lines = {
+        "Files": _files(list(dataset.identity)),
+        **setup.objective.describe_data(plan, config, store, training),
+        **_sources(setup),
+        "Validation": _validation(setup),
+        **model_facts(config, count_weights(model), store.tokenizer),
+        "Dropout": dropout and f"{'up to ' * plan.model.adaptive_dropout}{dropout:g}",
+        "Begun from": plan.model.start and _public_name(plan.model.start),
+        "Tables": _tables(setup),
+        "Budget": about + amount,
+        "Step": _step(setup),
+        "Hardware": _hardware(setup),
+    }
+    facts = {label: printable(str(line)) for label, line in lines.items() if line}
+    for label, line in facts.items():
+        say(f"{label:<11} {line}")
+    for warning in warnings_about(setup):
+        warn(warning)
+    return facts
+
+
+def model_facts(config: ModelConfig, parameters: int, tokenizer: Tokenizer) -> dict[str, str]:
+    separator = f", separated by {tokenizer.separator!r}" if tokenizer.separator else ""
+    return {
+        "Vocabulary": f"{len(tokenizer):,} tokens ({tokenizer.kind}){separator}",
+        "Model": f"{config.model_type}, {config.depth} layers, width {config.width}, "
+        f"{config.heads} heads, feed-forward {config.inner_width}, context {config.context}",
+        "Parameters": f"{parameters:,}, of which {config.hidden_weights:,} are in the blocks' "
+        "matrices",
+    }
+
+
+def _tables(setup: Setup) -> str:
+    if not (samples := setup.plan.tables.samples):
+        return ""
+    return f"sparse, in {setup.config.embedding_type}, with a softmax over {samples:,} sampled tokens"
+
+
+def _step(setup: Setup) -> str:
+    plan, size, lr = setup.plan, setup.plan.train.batch_size, setup.plan.optimizer.lr
+    passes = math.ceil(size / setup.backend.ranks.size / plan.train.micro_batch)
+    rows = f"{size} rows" + f" in {passes} passes" * (passes > 1)
+    floor = f" down to {plan.schedule.lowest * lr:g}" if plan.schedule.lowest else ""
+    return f"{rows}, {plan.optimizer.name} at {lr:g}, {plan.schedule.name} schedule{floor}"
+
+
+def _hardware(setup: Setup) -> str:
+    if setup.plan.train.compile:
+        return f"{setup.backend}, compiled (the first step takes longer)"
+    way = "with lmkiln's kernels" if setup.backend.has_kernels else "not compiled"
+    return f"{setup.backend}, {way}"
+
+
+def _files(paths: Sequence[str]) -> str:
+    names = [Path(path).name for path in paths if not path.startswith("--val ")]
+    shown = list(dict.fromkeys(names))[:5]
+    return ", ".join(shown) + f", and {len(names) - len(shown):,} more" * (shown != names)
+
+
+def _public_name(model: str) -> str:
+    """A model card may be published, so it names no folder of this machine."""
+    return model if is_hub_name(model) else Path(model).resolve().name
+
+
+def _sources(setup: Setup) -> dict[str, str]:
+    if not (weights := setup.store.weights):
+        return {}
+    lines, sources = {}, setup.objective.source_epochs(setup.plan, setup.store, setup.tokens)
+    for number, (weight, (size, epochs)) in enumerate(zip(weights, sources, strict=True), start=1):
+        fraction = weight / sum(weights)
+        lines[f"Source {number}"] = (
+            f"{size}, {fraction:.0%} of the rows, {fraction * epochs:.2f} epochs"
+        )
+    return lines
+
+
+def _validation(setup: Setup) -> str:
+    if (held := setup.size.validation) is None:
+        return "none"
+    when = "after each epoch" if setup.plan.checkpoint.every_epoch else f"{setup.validations} time(s)"
+    when = f"at the start and {when}" if setup.plan.model.start else when
+    line = f"{held.tokens(setup.config.context):,.0f} tokens, scored {when}"
+    if setup.samples_validation:
+        line += f" on a fixed sample of {setup.validation_tokens:,.0f}, to save time"
+    return line
+
+
+def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> None:
+    """A summary of format 1 lacks some of the keys."""
+    say(
+        f"Trained {summary['steps']:,} steps in {summary['train_seconds']:.1f} s, "
+        f"at {summary['tokens_per_second']:,.0f} tokens/s."
+    )
+    if skipped := summary.get("skipped_steps"):
+        say(f"{skipped:,} of those steps were skipped, because their gradients were not finite.")
+    if summary["val_loss"] is not None:
+        line = f"Lowest validation loss {summary['val_loss']:.4f}"
+        if bits := summary.get("val_bits_per_byte"):
+            line += f" ({bits:.3f} bits per byte)"
+        if summary.get("val_sampled"):
+            line += f" on a sample of {summary['val_tokens']:,} tokens"
+        say(f"{line}, at step {summary['best_step']:,}.")
+    if summary["best_step"] == 0:
+        say(
+            "Training did not improve on the starting weights, so the model is those, unchanged. "
+            "A lower --lr or more data may help."
+        )
+    elif summary.get("best_of_shorter_budget"):
+        say("The longer run did not improve on the shorter one, whose model stays.")
+    say(f"The model is in {folder.model}, and the report is {folder.report}.")
+    say(f"Try: lmkiln {folder.try_command(task)}")

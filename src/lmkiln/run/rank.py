@@ -1,0 +1,183 @@
+"""One rank's part in pre-training a language model: from files to a job for the loop."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import Recipe
+from lmkiln.data.dataset import Dataset, RawDataset
+from lmkiln.data.split.seen import read_seen
+from lmkiln.models.io.folder import save_model
+from lmkiln.models.io.licence import Licence
+from lmkiln.models.model import Model
+from lmkiln.reports.history import History
+from lmkiln.run import overview
+from lmkiln.run.card import finish_card, keep_licence, write_run_card
+from lmkiln.run.folder import RunFolder
+from lmkiln.run.job import Job, backend_for, finished_summary, fit, in_planned_precision, training_memory
+from lmkiln.run.lock import RunLock
+from lmkiln.run.samples import Samples
+from lmkiln.run.saved_model import SavedModel, find_model
+from lmkiln.run.setup import Setup, planner_for, set_up
+from lmkiln.run.starting_files import starting_fingerprints
+from lmkiln.tokenizer.load import saved_tokenizer
+from lmkiln.tokenizer.tokenizer import Tokenizer
+from lmkiln.train.adaptive_dropout import AdaptiveDropout
+from lmkiln.train.backend import Backend
+from lmkiln.train.checkpoint.checkpoints import Checkpoints
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.loop import Validation
+from lmkiln.train.progress import Callback
+from lmkiln.train.seeding import own_randomness
+
+
+@dataclass
+class _Start:
+    """What the first rank alone knows. The others get their weights from it."""
+
+    tokenizer: Tokenizer | None = None
+    base: SavedModel | None = None
+    is_new: bool = False  # Otherwise a checkpoint has the weights.
+
+
+def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> dict[str, Any]:
+    """Returns the run's summary. `started` is when --minutes began, by `time.monotonic`."""
+    ranks, start = Ranks.join(), _Start()
+    backend = backend_for(recipe, ranks)
+    with ExitStack() as stack, own_randomness():
+        plan = ranks.first(lambda: _prepare(folder, recipe, dataset, backend, started, start, stack))
+        if not isinstance(plan, Plan):
+            return plan
+        backend = in_planned_precision(backend, plan)
+        tokenizer = start.tokenizer or saved_tokenizer(folder.tokenizer)
+        # One rank on each machine fills its cache, and the others then find the tokens there.
+        ranks.gather(lambda: ranks.local_rank == 0 and bool(dataset.store(tokenizer)))
+        store = dataset.store(tokenizer)
+        torch.manual_seed(recipe.train.seed)
+        setup = Setup(plan, store, backend, recipe)
+        stack.enter_context(training_memory(recipe.train, backend, setup.resources.total))
+        model = setup.model()
+        ranks.first(lambda: _fill(model, start, len(tokenizer)))
+        if ranks.is_first:
+            stack.callback(finish_card, folder)
+        summary = fit(_job(setup, folder, dataset, model, started))
+    if ranks.is_first:
+        overview.show_summary(summary, folder, recipe.task.name)
+    return summary
+
+
+def _prepare(
+    folder: RunFolder,
+    recipe: Recipe,
+    dataset: Dataset,
+    backend: Backend,
+    started: float,
+    start: _Start,
+    stack: ExitStack,
+) -> Plan | dict[str, Any]:
+    """Fills in `start`, and returns the plan; or the summary, if the run has finished."""
+
+    def resumed(plan: Plan) -> Setup:
+        start.tokenizer = start.tokenizer or saved_tokenizer(folder.tokenizer)
+        return Setup(plan, dataset.store(start.tokenizer), backend, recipe)
+
+    def reread(plan: Plan) -> Plan:
+        return planner_for(plan.as_recipe(), backend).with_new_split(plan, resumed(plan).size)
+
+    def replan(plan: Plan) -> Plan:
+        longer = planner_for(plan.as_recipe(), backend).lengthened(plan, resumed(plan).size)
+        resumed(longer).check_disk(folder.path)
+        return longer
+
+    lock = RunLock(
+        folder,
+        recipe,
+        dataset.identity,
+        stack,
+        reread=reread if isinstance(dataset, RawDataset) else None,
+        starting_files=lambda: starting_fingerprints(recipe, start.base),
+    )
+    if not (plan := lock.recorded_plan(replan)):
+        setup = set_up(recipe, dataset, backend, lambda: time.monotonic() - started)
+        setup.check_room(folder.path)
+        start.tokenizer, start.base, start.is_new = setup.store.tokenizer, setup.base, True
+        licence = setup.base.licence() if setup.base else None
+        lock.begin(setup.plan, lambda: _write_beginning(folder, setup, licence))
+        return setup.plan
+    if folder.summary.exists() and folder.has_model:
+        return finished_summary(folder)
+    # Once there is a checkpoint, the model that the run began from may go.
+    start.is_new = not Checkpoints(folder.checkpoints).all()
+    if start.is_new and recipe.model.start:
+        start.base = find_model(recipe.model.start, recipe.model.config)
+    return plan
+
+
+def _write_beginning(folder: RunFolder, setup: Setup, licence: Licence | None) -> None:
+    """All that the run needs of its store and its base model, which may be gone later."""
+    setup.store.tokenizer.save(folder.tokenizer)
+    keep_licence(folder, licence)
+    if seen := read_seen(setup.store.folder):
+        base_run = setup.base.run if setup.base else None
+        earlier = read_seen(base_run.path) if base_run else None
+        (seen.union(earlier) if earlier else seen).save(folder.path)
+
+
+def _fill(model: Model[Any, Any], start: _Start, tokens: int) -> None:
+    if start.base:
+        start.base.load_into(model, tokens)
+    elif start.is_new:
+        model.initialise()
+    start.base = None  # Its vocabulary may be large.
+
+
+def _job(
+    setup: Setup, folder: RunFolder, dataset: Dataset, model: Model[Any, Any], started: float
+) -> Job[Any]:
+    plan, ranks, history = setup.plan, setup.backend.ranks, History()
+    training, validation = setup.training(model, ranks), None
+    if training.validation:
+        validation = Validation(
+            task=training.validation_task or training.task,
+            batches=training.validation,
+            passes=plan.train.validations or 1,
+            every_epoch=plan.checkpoint.every_epoch,
+            sampled=setup.samples_validation,
+        )
+    if ranks.is_first:
+        history.facts = overview.show_plan(setup, model, dataset, training)
+    callbacks: dict[str, Callback] = {}  # Checkpoints hold these names.
+    if training.write_sample:
+        callbacks["callback Samples 1"] = Samples(model, training.write_sample, history)
+    if plan.model.adaptive_dropout:
+        adaptive = AdaptiveDropout(model.backbone.set_dropout, model.config.most_dropout)
+        callbacks["callback AdaptiveDropout 1"] = adaptive
+
+    def export(weights: Mapping[str, Tensor]) -> None:
+        save_model(folder.model, model, setup.store.tokenizer, weights)
+        write_run_card(folder, folder.model, history)
+
+    return Job(
+        plan=plan,
+        folder=folder,
+        backend=setup.backend,
+        model=model,
+        task=training.task,
+        batches=training.batches,
+        validation=validation,
+        export=export,
+        callbacks=callbacks,
+        shapes_vary=not setup.objective.fills_context,
+        started=started,
+        flops_a_token=setup.cost.flops / sum(setup.cost.lengths),
+        history=history,
+        validates_start=plan.model.start is not None,
+        chance_loss=math.log(max(model.config.vocab_size, plan.train.batch_size)),
+    )

@@ -1,0 +1,196 @@
+"""Finds a saved model: a run, a checkpoint, a model folder, a file of weights or a Hub name."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lmkiln import hub
+from lmkiln.errors import UserError
+from lmkiln.models.io import folder as layout
+from lmkiln.models.encoder_decoder import EncoderDecoderConfig
+from lmkiln.models.model import Model
+from lmkiln.objectives.objective import Objective
+from lmkiln.objectives.table import objective_of, objectives_for, settings_class
+from lmkiln.models.table import build_model, config_from_hf
+from lmkiln.models.family import ModelConfig
+from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
+from lmkiln.ops.machine import memory
+from lmkiln.run.card import inherited_licence
+from lmkiln.run.folder import RunFolder
+from lmkiln.readers.paths import Data, names_of
+from lmkiln.terminal import say, warn
+from lmkiln.train.checkpoint.checkpoints import Checkpoint
+from lmkiln.train.checkpoint.state import MODEL
+from lmkiln.tokenizer.lists import number_list
+from lmkiln.tokenizer.load import (
+    Listing,
+    fetch_tokenizer,
+    find_tokenizer,
+    load_tokenizer,
+    saved_tokenizer,
+)
+from lmkiln.tokenizer.tokenizer import Tokenizer
+from lmkiln.tokenizer.words import WordList
+
+Location = str | os.PathLike[str]
+
+# A model may be continued with other values of these.
+_NOT_STRUCTURE = (
+    *("vocab_size", "context", "positions", "init", "isolate_documents", "dropout", "embedding_type"),
+    *("objective", "truncation", "longest_output", "init_std"),
+)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    config: ModelConfig
+    tokenizer: Tokenizer
+    weights: Path | Checkpoint
+    hub_name: str | None = None
+
+    def with_tokenizer(self, names: Data | None) -> "SavedModel":
+        saved, config = self, self.config
+        if names and isinstance(self.tokenizer, WordList):
+            warn("The model has its own list of words, so --vocab has no effect.")
+        elif names:
+            own, is_seq2seq = self.tokenizer, isinstance(config, EncoderDecoderConfig)
+            rows = config.vocab_size if is_seq2seq and own.kind == "numbers" else None
+            listing = Listing(words_only=config.kind != "decoder", t5_rows=rows)
+            names = Path(names).expanduser().absolute() if isinstance(names, os.PathLike) else names
+            saved = replace(self, tokenizer=load_tokenizer(names_of(names), listing))
+            if own.kind != "numbers" and not saved.tokenizer.begins_with(own):
+                warn("--vocab takes the place of the model's own vocabulary, and has other ids.")
+            if isinstance(config, EncoderDecoderConfig) and rows and "sep" in saved.tokenizer.special:
+                truncation = config.truncation or "keep_last"  # It is the original's.
+                saved = replace(saved, config=replace(config, truncation=truncation))
+        if len(saved.tokenizer) > config.vocab_size:
+            raise UserError(
+                f"{self.path}: the vocabulary has {len(saved.tokenizer):,} tokens, and "
+                f"the model has only {config.vocab_size:,} rows."
+            )
+        return saved
+
+    @property
+    def objectives(self) -> list[str]:
+        """Those that it could be used for, its own first."""
+        return objectives_for(self.config.kind, self.config.objective)
+
+    @property
+    def objective(self) -> Objective[Any]:
+        """Its own, at the default settings."""
+        name = self.objectives[0]
+        return objective_of(settings_class(name)(name))
+
+    def build(self) -> Model[Any, Any]:
+        with torch.random.fork_rng(devices=[]):
+            model = build_model(self.config, self.objective.head)
+        memory.move_to_huge_pages(model.parameters())
+        self.load_into(model)
+        return model.eval()
+
+    def check_fits(self, config: ModelConfig) -> None:
+        if config.learned_positions and config.context > (most := vars(self.config)["positions"]):
+            raise UserError(
+                f"--from: the model has {most:,} positions, "
+                f"so --context {config.context:,} is too long."
+            )
+        old, new = ({"family": type(c).model_type, **vars(c)} for c in (self.config, config))
+        for key, value in old.items():
+            if new[key] != value and not key.endswith(_NOT_STRUCTURE):
+                raise UserError(f"--from: the model has {key} = {value}, not {new[key]}.")
+
+    @torch.no_grad()
+    def load_into(self, model: Model[Any, Any], tokens: int = 0) -> None:
+        """If there are now more `tokens`, each new one begins as the mean of the old."""
+        rows = self.config.vocab_size
+        if isinstance(self.weights, Path):
+            layout.load_weights(model, layout.stored_tensors(self.weights), rows, self.weights)
+        elif damage := self.weights.damage():
+            raise UserError(f"{self.weights.path} is damaged: {damage}.")
+        else:
+            weights = layout.first_rows(model, rows)
+            self.weights.load_into({MODEL + name: x for name, x in weights.items()}, {})
+        known = rows if self.tokenizer.kind == "numbers" else min(rows, len(self.tokenizer))
+        for table in model.token_matrices().values():
+            table[known:tokens] = table[rows:] = table[: known : 1 + known // 2**18].float().mean(0)
+
+    @property
+    def path(self) -> Path:
+        return self.weights if isinstance(self.weights, Path) else self.weights.path
+
+    @property
+    def run(self) -> RunFolder | None:
+        """The run whose checkpoint or model this is."""
+        folder = self.path.resolve().parent
+        run = RunFolder(folder.parent)
+        is_its = isinstance(self.weights, Checkpoint) or folder == run.model
+        return run if is_its and run.is_run and run.config.is_file() else None
+
+    def licence(self) -> Licence:
+        """What a model that is made from this one must carry."""
+        folder, licence = self.path.parent, Licence()
+        if isinstance(self.weights, Path) and (folder / layout.CONFIG).is_file():
+            licence = read_licence(folder)
+        if self.hub_name:
+            return licence.with_base(self.hub_name)
+        if run := self.run:
+            inherited = inherited_licence(run)
+            metadata = {**inherited.metadata, **licence.metadata}
+            return Licence(metadata, {**inherited.files, **licence.files})
+        return licence
+
+
+def find_model(
+    name: Location, config: dict[str, Any] | None = None, insist: bool = False
+) -> SavedModel:
+    """`config` serves where the model has no config.json; with `insist`, in its place too."""
+    if isinstance(name, str) and hub.is_hub_name(name):
+        model = hub.Repository(name, say, "Name a run folder or a model folder.")
+        return replace(find_model(_fetch(model), config, insist), hub_name=model.name)
+    path = Path(name).expanduser()
+    if not path.exists():
+        advice = hub.prefix_advice(name) if isinstance(name, str) else ""
+        raise UserError(f"{path}: no such file or folder. {advice}".strip())
+    if (path / "checksums.json").exists() and (run := RunFolder(path.resolve().parents[1])).is_run:
+        found = config_from_hf(run.read().plan.model.config, str(run.config))
+        return SavedModel(found, saved_tokenizer(run.tokenizer), Checkpoint(path))
+    if (run := RunFolder(path)).model.is_dir() and not (path / layout.CONFIG).is_file():
+        path = run.model
+    folder = path.parent if path.is_file() else path
+    files = [path] if path.is_file() else [folder / file for file in layout.WEIGHT_FILES]
+    weights = next((file for file in files if file.is_file()), None)
+    if weights is None and run.config.is_file():
+        raise UserError(f"{path}: this run has no model yet. One is saved at its first validation.")
+    if weights is None:
+        raise UserError(f"{path}: not a run folder or a model folder: it has no {layout.WEIGHTS}.")
+    source = "--model-config"
+    if (folder / layout.CONFIG).is_file() and not (insist and config):
+        config, source = layout.read_config(folder / layout.CONFIG), str(folder / layout.CONFIG)
+    elif config is None:
+        raise UserError(
+            f"{folder}: has no config.json. Pass --model-config, to lmkiln export or train."
+        )
+    found = config_from_hf(config, source, strict=source == "--model-config")
+    found = layout.as_stored(found, weights)
+    tokenizer = find_tokenizer(folder) or number_list(found.vocab_size, boundary=False)
+    return SavedModel(found, tokenizer, weights)
+
+
+def _fetch(model: hub.Repository) -> Path:
+    folder = model.fetch([layout.CONFIG])
+    hf = layout.read_config(folder / layout.CONFIG)
+    config_from_hf(hf, model.name)  # Before the large files.
+    fetch_tokenizer(model)
+    model.fetch([layout.CONFIG, CARD, *USUAL_FILES])
+    links = (link.rpartition("/")[2] for link in read_licence(folder).values("license_link"))
+    if linked := [name for name in links if is_licence_file(name) and name not in USUAL_FILES]:
+        model.fetch([layout.CONFIG, *linked])
+    for file in layout.WEIGHT_FILES:
+        if (model.fetch([layout.CONFIG, file]) / file).exists():
+            if file == layout.SHARDS:
+                model.fetch(layout.shard_names(folder / file))
+            break
+    return folder

@@ -1,0 +1,215 @@
+"""All that is decided before a new run's first step: its tokenizer, its tokens and its plan."""
+
+import math
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import Recipe, with_settings
+from lmkiln.data.dataset import Dataset, TokenizerRequest
+from lmkiln.data.store.store import TokenStore
+from lmkiln.errors import UserError
+from lmkiln.files import nearest_existing
+from lmkiln.models.encoder_decoder import EncoderDecoderConfig
+from lmkiln.models.family import ModelConfig
+from lmkiln.models.model import Model
+from lmkiln.models.table import build_model, config_from_hf, config_to_hf
+from lmkiln.objectives.objective import Objective, Training
+from lmkiln.objectives.table import OBJECTIVES, objective_of, objectives_for
+from lmkiln.ops.softmax import Sampler
+from lmkiln.planning.architecture import Architecture
+from lmkiln.planning.costs import SequenceCost
+from lmkiln.planning.dataset_size import DatasetSize, TokenizedSize
+from lmkiln.planning.planner import Planner
+from lmkiln.planning.resources import Resources
+from lmkiln.run.folder import RunFolder
+from lmkiln.run.saved_model import SavedModel, find_model
+from lmkiln.terminal import warn
+from lmkiln.train.backend import Backend
+from lmkiln.train.checkpoint.saver import saves_by_clock
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.optim.sparse import make_sparse
+
+_WIDEST_SAMPLE = 10**6  # Each token of a sample takes a pass over the whole LM head.
+
+
+@dataclass(frozen=True)
+class Setup:
+    plan: Plan
+    store: TokenStore
+    backend: Backend
+    given: Recipe
+    base: SavedModel | None = None  # The model of --from, where it has been opened.
+
+    @cached_property
+    def objective(self) -> Objective[Any]:
+        return objective_of(self.plan.task)
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return config_from_hf(self.plan.model.config, "config.toml")
+
+    @cached_property
+    def size(self) -> TokenizedSize:
+        return _tokenized_size(self.objective, self.store)
+
+    @cached_property
+    def cost(self) -> SequenceCost:
+        lengths = self.size.train.lengths(self.config.context)
+        samples, repeats = self.plan.tables.samples or None, self.objective.repeats_micro_batches
+        return SequenceCost(self.config, lengths, self.backend.hardware(), samples, repeats)
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.cost, self.plan.as_recipe(), _architecture(self.given))
+
+    @property
+    def epochs(self) -> float:
+        epoch_steps = self.size.train.epoch_steps(self.config.context, self.plan.train.batch_size)
+        return self.plan.steps / epoch_steps
+
+    @property
+    def tokens(self) -> int:
+        train, context = self.size.train, self.config.context
+        sequences = self.plan.steps * self.plan.train.batch_size
+        if self.store.splits["train"].ends is None:  # Every sequence is full.
+            return sequences * context
+        return round(sequences / train.sequences(context) * train.tokens(context))
+
+    @property
+    def validations(self) -> int:
+        count = self.plan.train.validations
+        by_epoch = count and self.plan.checkpoint.every_epoch
+        return min(self.plan.steps, math.ceil(self.epochs) if by_epoch else count)
+
+    @property
+    def samples_validation(self) -> bool:
+        held, limit = self.size.validation, self.plan.validation_rows
+        return held is not None and 0 < limit < held.sequences(self.config.context)
+
+    @property
+    def validation_tokens(self) -> float:
+        """That one validation scores."""
+        if (held := self.size.validation) is None:
+            return 0
+        if self.samples_validation:
+            return self.plan.validation_rows * held.sequence_tokens(self.config.context)
+        return held.tokens(self.config.context)
+
+    def model(self) -> Model[Any, Any]:
+        """Its weights are yet to be drawn or loaded. Its transforms are applied in this order:
+        sparse embeddings, the objective's, and later compiling, recomputing and sharding.
+        """
+        model = build_model(self.config, self.objective.head)
+        if samples := self.plan.tables.samples:
+            make_sparse(model, _sampler(self.store, self.config.vocab_size, samples))
+        self.objective.transform(self.plan, model, self.store)
+        return model
+
+    def training(self, model: Model[Any, Any], ranks: Ranks) -> Training:
+        training = self.objective.training(self.plan, model, self.store, ranks)
+        tokenizer = self.store.tokenizer
+        is_readable = tokenizer.kind != "numbers" and len(tokenizer) < _WIDEST_SAMPLE
+        if ranks.is_first and is_readable and not self.plan.train.shards_over(ranks.size):
+            return training
+        return replace(training, write_sample=None)
+
+    def saves(self, seconds: float, write_seconds: float = 0.0) -> int:
+        """In so many seconds of steps, if each validation is the best so far."""
+        steps, checkpoint = self.plan.steps, self.plan.checkpoint
+        by_epoch = checkpoint.every_epoch * int(self.epochs)
+        every = checkpoint.every
+        regular = steps // every if every else saves_by_clock(seconds, write_seconds)
+        count = max(1, self.validations, regular, by_epoch) + (self.plan.schedule.name == "wsd")
+        return min(steps, count)
+
+    def check_room(self, folder: Path) -> None:
+        self.resources.check_memory()
+        self.check_disk(folder)
+
+    def check_disk(self, folder: Path) -> None:
+        plan = self.plan
+        seconds = plan.seconds or plan.steps * self.cost.nominal_seconds(plan.train.batch_size)
+        held = sum(path.stat().st_size for path in RunFolder(folder).checkpoints.glob("*/*"))
+        free = shutil.disk_usage(nearest_existing(folder)).free
+        self.resources.check_disk(folder, held, free, self.saves(seconds), self.epochs)
+
+
+def set_up(
+    recipe: Recipe,
+    dataset: Dataset,
+    backend: Backend,
+    spent: Callable[[], float],
+    checks: bool = True,
+) -> Setup:
+    """With `checks`, a model that is plainly too large is refused before any tokenizing.
+
+    `spent` tells how many seconds of --minutes have gone.
+    """
+    base = find_model(recipe.model.start, recipe.model.config) if recipe.model.start else None
+    if base and recipe.model.config is None:
+        recipe = with_settings(recipe, {"model.config": config_to_hf(base.config)})
+    objective, planner = objective_of(recipe.task), planner_for(recipe, backend)
+    architecture = planner.architecture
+    request = TokenizerRequest(
+        settings=recipe.vocab,
+        size_for=planner.vocab_size,
+        model_size=architecture.fixed.get("vocab_size"),
+        inherited=base.tokenizer if base else None,
+        needs_sentinels=OBJECTIVES[recipe.task.name].needs_sentinels,
+        has_reserved_ids=issubclass(architecture.family, EncoderDecoderConfig),
+    )
+    tokenizer = dataset.tokenizer(request)
+    if checks:
+        least = planner.least_cost(len(tokenizer), tokenizer.kind == "words")
+        Resources(least, recipe, architecture).check_memory()
+    store = dataset.store(tokenizer)
+    objective.check_data(recipe, store)
+    decided = objective.fields_from_data(recipe, architecture.fixed, store)
+    planner = replace(planner, architecture=replace(architecture, decided=decided), spent=spent())
+    plan, warnings = planner.plan(_tokenized_size(objective, store))
+    setup = Setup(plan, store, backend, recipe, base)
+    objective.check_model(setup.config, store)
+    if base:
+        base.check_fits(setup.config)
+    for warning in warnings:
+        warn(warning)
+    return setup
+
+
+def planner_for(recipe: Recipe, backend: Backend) -> Planner:
+    hardware = backend.hardware(measured=bool(recipe.budget.minutes))
+    return Planner(recipe, _architecture(recipe), hardware)
+
+
+def _architecture(recipe: Recipe) -> Architecture:
+    entry = OBJECTIVES[recipe.task.name]
+    architecture = Architecture(recipe.model, entry.family, objective_of(recipe.task))
+    if (family := architecture.family).kind not in entry.backbones:
+        recipes = " or ".join(objectives_for(family.kind))
+        raise UserError(f"The model is a {family.model_type}, so it needs --recipe {recipes}.")
+    return architecture
+
+
+def _tokenized_size(objective: Objective[Any], store: TokenStore) -> TokenizedSize:
+    return TokenizedSize(
+        train=objective.size(store, "train"),
+        validation=objective.size(store, "validation") if "validation" in store.splits else None,
+        vocab_size=len(store.tokenizer),
+        is_word_list=store.tokenizer.kind == "words",
+    )
+
+
+def _sampler(store: TokenStore, vocab_size: int, samples: int) -> Sampler:
+    """By how often each of the model's ids is a target."""
+    counts, ids = np.zeros(vocab_size, dtype=np.int64), store.splits["train"].ids
+    for start in range(0, len(ids), 2**22):
+        np.add.at(counts, ids[start : start + 2**22], 1)
+    counts[store.tokenizer.sentinel_ids] = counts.max()  # The store has none of them.
+    return Sampler(counts, samples)

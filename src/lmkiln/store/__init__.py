@@ -1,1 +1,0 @@
-"""The token store, the held-out part and the order of examples."""

@@ -1,1 +1,0 @@
-"""One file an objective: tokens to examples to a loss, and its metrics."""

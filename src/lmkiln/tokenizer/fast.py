@@ -1,0 +1,159 @@
+"""A vocabulary that the `tokenizers` library applies, stored as `transformers` reads it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer as HfTokenizer
+from tokenizers import processors
+
+from lmkiln.errors import UserError
+from lmkiln.files import write_json, write_text
+from lmkiln.readers.passages import Ids
+from lmkiln.tokenizer.tokenizer import SENTINELS, Framing, Kind, Roles, Tokenizer
+
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+
+_CODE_POINTS = 0x110000
+
+
+class FastTokenizer(Tokenizer):
+    def __init__(
+        self, hf_tokenizer: HfTokenizer, kind: Kind, roles: Roles, chat_template: Any = None
+    ) -> None:
+        hf_tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text.
+        hf_tokenizer.no_truncation()  # transformers saves these with the tokenizer.
+        hf_tokenizer.no_padding()
+        self._hf_tokenizer, self.kind, self.roles = hf_tokenizer, kind, roles
+        self._chat_template = chat_template
+        self.special = special_ids(hf_tokenizer)
+        around = hf_tokenizer.encode("").ids
+        self.bos_id = around[0] if around and around[0] != self.eos_id else None
+        self._size = max(self.ids().values()) + 1
+
+    def __len__(self) -> int:
+        return self._size
+
+    def ids(self) -> dict[str, int]:
+        return dict(self._hf_tokenizer.get_vocab())
+
+    def hf_tokenizer(self) -> HfTokenizer:
+        """A copy, to change and pass to `with_tokenizer`."""
+        return HfTokenizer.from_str(self._hf_tokenizer.to_str())
+
+    def with_hf_tokenizer(self, hf_tokenizer: HfTokenizer) -> "FastTokenizer":
+        return FastTokenizer(hf_tokenizer, self.kind, self.roles, self._chat_template)
+
+    def with_special(self, tokens: Sequence[str]) -> "FastTokenizer":
+        hf_tokenizer = self.hf_tokenizer()
+        hf_tokenizer.add_special_tokens([token for token in tokens if token not in self.special])
+        return self.with_hf_tokenizer(hf_tokenizer)
+
+    def begins_with(self, other: Tokenizer) -> bool:
+        return isinstance(other, FastTokenizer) and other.ids().items() <= self.ids().items()
+
+    def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
+        if self.kind == "char":
+            return [self._character_ids[code_points(text)] for text in texts]
+        if self.kind == "numbers" and not all(self._are_numbers(text) for text in texts):
+            raise UserError(
+                "The model has no vocabulary, so it takes token ids alone. "
+                "Pass --vocab with the file that its ids came from."
+            )
+        encodings = self._hf_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+
+    def _are_numbers(self, text: str) -> bool:
+        return all(self._hf_tokenizer.token_to_id(word) is not None for word in text.split())
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._hf_tokenizer.decode(ids, skip_special_tokens=False))
+
+    def unknown_parts(self, text: str) -> list[str]:
+        if (unknown := self.unk_id) is None:
+            return []
+        encoding = self._hf_tokenizer.encode(text, add_special_tokens=False)
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        return list(dict.fromkeys(text[a:b] for n, (a, b) in spans if n == unknown))
+
+    @cached_property
+    def _character_ids(self) -> Ids:
+        """Ids by code point: far quicker than the tokenizer."""
+        ids = {token: n for token, n in self.ids().items() if len(token) == 1}
+        table = np.full(_CODE_POINTS, self.unk_id, dtype=np.uint32)
+        table[[ord(token) for token in ids]] = list(ids.values())
+        return table
+
+    def digest(self) -> str:
+        described = self._hf_tokenizer.to_str() + repr(sorted(self.roles.items()))
+        described += repr(self._chat_template) if self._chat_template else ""
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def save(self, folder: Path, framing: Framing = None) -> None:
+        folder.mkdir(exist_ok=True)
+        config = write_hf_tokenizer(folder, self.hf_tokenizer(), self.roles, framing)
+        if self._chat_template:  # It writes special tokens as text.
+            config |= {"chat_template": self._chat_template, "split_special_tokens": False}
+        write_json(folder / TOKENIZER_CONFIG, config | {"lmkiln": {"kind": self.kind}})
+
+    @classmethod
+    def load(cls, folder: Path, config: Mapping[str, Any]) -> "FastTokenizer":
+        hf_tokenizer, kind = read_hf_tokenizer(folder / TOKENIZER), config["lmkiln"]["kind"]
+        return cls(hf_tokenizer, kind, roles_in(config), config.get("chat_template"))
+
+
+def write_hf_tokenizer(
+    folder: Path, hf_tokenizer: HfTokenizer, roles: Roles, framing: Framing
+) -> dict[str, Any]:
+    """Returns the config that `transformers` needs beside it."""
+    if framing == "end" and (end := roles.get("eos_token")):
+        hf_tokenizer.post_processor = processors.TemplateProcessing(
+            single=["$A", end],
+            pair=["$A", end, "$B", end],
+            special_tokens=[(end, hf_tokenizer.token_to_id(end))],
+        )
+    inputs = ["input_ids", "attention_mask"]
+    if framing == "pair" and {"[CLS]", "[SEP]"} <= set(roles.values()):
+        marks = [(mark, hf_tokenizer.get_vocab()[mark]) for mark in ("[SEP]", "[CLS]")]
+        hf_tokenizer.post_processor = processors.BertProcessing(*marks)
+        roles = {**roles, "cls_token": "[CLS]", "sep_token": "[SEP]"}
+        inputs.insert(1, "token_type_ids")
+    # A text must be able to spell sentinels. Special tokens such as "sep" would then split words.
+    is_marked = all(token.startswith(("<", "[")) for token in roles.values())
+    takes_sentinels = (
+        framing == "end" and is_marked and hf_tokenizer.token_to_id(SENTINELS[0]) is not None
+    )
+    write_text(folder / TOKENIZER, hf_tokenizer.to_str())
+    return {
+        # Without this, transformers picks a class by model type, which gives other ids.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "split_special_tokens": not takes_sentinels,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": inputs,
+        **roles,
+    }
+
+
+def special_ids(hf_tokenizer: HfTokenizer) -> dict[str, int]:
+    added = hf_tokenizer.get_added_tokens_decoder()
+    return {token.content: number for number, token in added.items() if token.special}
+
+
+def roles_in(config: Mapping[str, Any]) -> dict[str, str]:
+    names = "bos_token", "eos_token", "pad_token", "unk_token"
+    return {role: config[role] for role in names if config.get(role)}
+
+
+def read_hf_tokenizer(path: Path) -> HfTokenizer:
+    try:
+        return HfTokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise UserError(f"{path}: cannot read the vocabulary ({error}).") from error
+
+
+def code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")

@@ -1,0 +1,34 @@
+"""Vocabularies of instructions, laid out as UniASM's."""
+
+from collections.abc import Iterable
+
+from lmkiln.errors import UserError
+from lmkiln.tokenizer.tokenizer import Tokenizer
+from lmkiln.tokenizer.word_files import as_listed
+from lmkiln.tokenizer.word_index import joined
+from lmkiln.tokenizer.words import WordList
+
+RESERVED = "[UNK] [CLS] [SEP] [MASK] [PAD] <pad> <unk> <eos> <sos> <mask>".split()  # noqa: SIM905
+
+_ROLES = {"unk_token": "[UNK]", "bos_token": "[CLS]", "eos_token": "[SEP]", "pad_token": "[PAD]"}
+
+
+def instruction_list(tokens: Iterable[str]) -> WordList:
+    special = {token: number for number, token in enumerate(RESERVED[:5])}
+    return as_listed(joined(dict.fromkeys([*RESERVED, *tokens])), special, _ROLES, None)
+
+
+def checked(tokenizer: Tokenizer) -> WordList:
+    if tokenizer.kind == "numbers":
+        raise UserError("The model has no vocabulary. Pass --vocab with its list of tokens.")
+    if not (isinstance(tokenizer, WordList) and {"[CLS]", "[SEP]"} <= tokenizer.special.keys()):
+        raise UserError(
+            "The vocabulary is not one of instructions. Expected a token a line, with [UNK], "
+            "[CLS] and [SEP] among them."
+        )
+    return tokenizer
+
+
+def marks_of(tokenizer: Tokenizer) -> tuple[int, int]:
+    """The ids that open and close a function."""
+    return tokenizer.special["[CLS]"], tokenizer.special["[SEP]"]

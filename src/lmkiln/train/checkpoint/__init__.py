@@ -1,0 +1,1 @@
+"""What a checkpoint holds, its format, and when it is written."""

@@ -1,0 +1,1 @@
+"""Ranks and their collectives; DDP and FSDP2."""

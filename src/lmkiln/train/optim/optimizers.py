@@ -1,0 +1,223 @@
+"""AdamW, RectifiedAdam, and Muon for hidden matrices. Each keeps state for local rows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lmkiln.config.plan import OptimizerPlan
+from lmkiln.ops import updates
+from lmkiln.ops.embeddings import TokenEmbedding
+from lmkiln.ops.mixing import Mixing
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.distributed.replica import Replica, is_sharded, local
+from lmkiln.train.optim.parameters import Weights, output_weights, parameter_kinds, stored_name
+from lmkiln.train.optim.sparse import RowAdagrad
+
+
+class Optimizer(Protocol):
+    def step(self, multiplier: float, divisor: Tensor) -> None:
+        """Updates at `multiplier` times the peak rate, with gradients over `divisor`.
+
+        If that is not finite, nothing changes.
+        """
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, as "weight:what". All but scalars have their weight's local shape."""
+
+
+def build_optimizers(replica: Replica, settings: OptimizerPlan) -> list[Optimizer]:
+    kinds = parameter_kinds(replica.model)
+    betas, eps, decay = settings.betas, settings.eps, settings.weight_decay
+    fading = settings.table_decay
+    dtype = torch.bfloat16 if replica.backend.precision == "bf16" else torch.float32
+    adam = RectifiedAdam if settings.name == "radam" else AdamW
+    scales: Mapping[Tensor, float] = getattr(replica.model, "update_scales", dict)()
+    heads, mixed = output_weights(replica.model), list[Optimizer]()
+    for name, table in replica.model.named_modules():
+        if isinstance(table, TokenEmbedding) and table.mixing:
+            mixed.append(MixedAdam(table.weight, table.mixing, replica.ranks, settings))
+            for weights in kinds.values():
+                weights.pop(stored_name(replica.model, f"{name}.weight"), None)
+    row_rates = {
+        name: settings.sparse_head_lr if x.weight in heads else settings.sparse_embedding_lr
+        for name, x in replica.sparse.records.items()
+    }
+    return [
+        Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, replica.ranks, scales)
+        if settings.name == "muon"
+        else adam(kinds["matrix"], settings.lr, betas, eps, decay),
+        adam(kinds["embedding"], settings.embedding_lr, betas, eps, fading / settings.embedding_lr),
+        adam(kinds["head"], settings.head_lr, betas, eps, fading / settings.head_lr),
+        adam(kinds["vector"], settings.head_lr, betas, eps),
+        RowAdagrad(replica.sparse, row_rates, eps, fading),
+        *mixed,
+    ]
+
+
+class AdamW:
+    def __init__(
+        self,
+        weights: Weights,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.weights, self.lr, self.betas, self.eps = weights, lr, betas, eps
+        self.weight_decay = weight_decay
+        self.means = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
+        self.squares = {name: torch.zeros_like(mean) for name, mean in self.means.items()}
+        self.steps = {
+            name: torch.zeros((), device=mean.device) for name, mean in self.means.items()
+        }
+
+    def step(self, multiplier: float, divisor: Tensor) -> None:
+        gradients = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
+        if not gradients:
+            return
+        steps = [self.steps[name] for name in gradients]
+        torch._foreach_add_(steps, [divisor.isfinite().float()] * len(steps))
+        if held := {name: local(x) for name, x in gradients.items() if self.means[name].numel()}:
+            self._update(held, self.lr * multiplier, self.weight_decay, divisor)
+
+    def _update(self, gradients: Weights, lr: float, decay: float, divisor: Tensor) -> None:
+        updates.adamw(
+            [local(self.weights[name]) for name in gradients],
+            list(gradients.values()),
+            *(
+                [part[name] for name in gradients]
+                for part in (self.means, self.squares, self.steps)
+            ),
+            lr=lr,
+            betas=self.betas,
+            eps=self.eps,
+            weight_decay=decay,
+            divisor=divisor,
+        )
+
+    def state(self) -> dict[str, Tensor]:
+        parts = {"mean": self.means, "square": self.squares, "step": self.steps}
+        return {f"{name}:{what}": part[name] for what, part in parts.items() for name in part}
+
+
+class RectifiedAdam(AdamW):
+    """As in TensorFlow Addons: Adam at a rate that is cut while its variance is uncertain, and
+    plain momentum until that variance is bounded.
+    """
+
+    def _update(self, gradients: Weights, lr: float, decay: float, divisor: Tensor) -> None:
+        if not divisor.isfinite():
+            return
+        by_step: dict[float, Weights] = defaultdict(dict)
+        steps = torch.stack([self.steps[name] for name in gradients]).tolist()
+        for step, name in zip(steps, gradients, strict=True):
+            by_step[step][name] = gradients[name]
+        (first, second), limit = self.betas, 2 / (1 - self.betas[1]) - 1
+        for step, group in by_step.items():
+            length = limit - 2 * step * second**step / (1 - second**step)  # Of the moving average.
+            if length >= 5:
+                cut = math.sqrt(
+                    (length - 4) * (length - 2) * limit / (limit - 4) / (limit - 2) / length
+                )
+                super()._update(group, lr * cut, decay / cut, divisor)
+                continue
+            super()._update(group, 0.0, 0.0, divisor)  # The moments alone.
+            weights = [local(self.weights[name]) for name in group]
+            torch._foreach_mul_(weights, 1 - lr * decay)
+            means = [self.means[name] for name in group]
+            torch._foreach_add_(weights, means, alpha=-lr / (1 - first**step))
+
+
+class MixedAdam:
+    """Adam for a table whose rows are mixed from shared parts.
+
+    The mixing is linear, so the parts need not exist: their update is mixed and added to the table.
+    The model keeps a plain table, which is all that is saved and used.
+    """
+
+    def __init__(
+        self, table: Tensor, mixing: Mixing, ranks: Ranks, settings: OptimizerPlan
+    ) -> None:
+        self._table, self._mixing, self._ranks = table, mixing, ranks
+        self._change = local(table).new_zeros(mixing.parts, table.size(1))
+        rates = settings.embedding_lr, settings.betas, settings.eps
+        self._adam = AdamW({"parts": self._change}, *rates)
+
+    def step(self, multiplier: float, divisor: Tensor) -> None:
+        assert self._table.grad is not None
+        gradient, rows = local(self._table.grad), range(len(self._table))
+        if is_sharded(self._table):
+            gradient = self._ranks.gather_shards(gradient, len(rows))
+            rows = self._ranks.shard(len(rows))
+        self._change.zero_().grad = self._mixing.collect(gradient)
+        self._adam.step(multiplier, divisor)
+        local(self._table).add_(self._mixing.mix(self._change)[rows.start : rows.stop])
+
+    def state(self) -> dict[str, Tensor]:
+        return self._adam.state()
+
+
+class Muon:
+    """Nesterov momentum, orthogonalised. Matrices of one shape go through it as one stack.
+
+    A sharded stack is made whole first. The ranks then divide its matrices among them.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        dtype: torch.dtype,
+        ranks: Ranks,
+        scales: Mapping[Tensor, float] | None = None,
+    ) -> None:
+        """`scales` are for matrices whose updates must be smaller than the others'."""
+        self.scales = {name: (scales or {}).get(weight, 1.0) for name, weight in weights.items()}
+        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
+        self.dtype, self.ranks = dtype, ranks
+        self.means = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
+        self.stacks: dict[torch.Size, Weights] = defaultdict(dict)
+        for name, weight in weights.items():
+            self.stacks[weight.shape][name] = weight
+
+    def step(self, multiplier: float, divisor: Tensor) -> None:
+        lr, taken = self.lr * multiplier, divisor.isfinite()
+        kept = 1 - lr * self.weight_decay * taken
+        for shape, stack in self.stacks.items():
+            gradients = {name: local(w.grad) for name, w in stack.items() if w.grad is not None}
+            if not gradients:
+                continue
+            weights = [local(stack[name]) for name in gradients]
+            means = [self.means[name] for name in gradients]
+            update = torch.stack(list(gradients.values())).div_(divisor)  # [N, rows, ...]
+            update = update.where(taken, torch.stack(means))
+            torch._foreach_lerp_(means, update.unbind(), 1 - self.momentum)
+            torch._foreach_lerp_(update.unbind(), means, self.momentum)
+            sharded = any(map(is_sharded, stack.values()))
+            update = self._orthogonalise(update, shape[0], sharded).to(kept.dtype) * taken
+            # A tall matrix spreads each input over more outputs, so it takes a longer step.
+            stretch = max(1, shape[0] / shape[1:].numel()) ** 0.5
+            if min(scales := [self.scales[name] for name in gradients]) != 1:
+                torch._foreach_mul_(update.unbind(), scales)
+            if self.weight_decay:
+                torch._foreach_mul_(weights, kept)
+            torch._foreach_add_(weights, update.unbind(), alpha=-lr * stretch)
+
+    def _orthogonalise(self, stack: Tensor, rows: int, sharded: bool) -> Tensor:
+        ranks = self.ranks
+        if sharded:
+            stack = ranks.gather_shards(stack, rows, dim=1)
+        mine = ranks.shard(len(stack))
+        done = updates.orthogonalise(stack[mine.start : mine.stop].flatten(2), self.dtype)
+        whole = ranks.gather_shards(done, len(stack)).view(stack.shape)
+        kept = ranks.shard(rows) if sharded else range(rows)
+        return whole[:, kept.start : kept.stop]
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"{name}:mean": mean for name, mean in self.means.items()}

@@ -1,0 +1,53 @@
+"""Learning-rate schedules, as functions of the run's share, steps, epochs or tokens."""
+
+import math
+from collections.abc import Mapping
+
+from lmkiln.config.training import ScheduleSettings
+from lmkiln.train.clock import Span
+
+
+def multiplier(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
+    """The factor on the peak rate, for a step with these spans by unit.
+
+    Warm-up goes by a step's end and decay by its start, so that neither the first step nor the
+    last is wasted at a rate of zero.
+    """
+    span, warmup, floor = spans[schedule.units], schedule.warmup or 0.0, schedule.lowest
+    if schedule.name == "ramp":  # UniASM's. It changes only at whole units.
+        whole = int(span.start + 1e-9)
+        falls = max(0.0, whole - warmup - schedule.sustain)
+        return floor + (1 - floor) * (whole / warmup if whole < warmup else schedule.factor**falls)
+    if schedule.name == "radam":  # Linear, by the step's end, and with a decay of a step or more.
+        fall = max(_length(schedule, spans) - warmup, span.end - span.start)
+        fallen = min(1.0, (span.end - warmup) / fall)
+        return span.end / warmup if span.end <= warmup else 1 + (floor - 1) * fallen
+    place = span.end if schedule.name == "token_cosine" else span.start
+    if place < warmup:
+        return min(1.0, span.end / warmup)
+    length = _length(schedule, spans)
+    fallen = min(1.0, (place - warmup) / (length - warmup)) if length > warmup else 1.0
+    cosine = (1 + math.cos(math.pi * fallen)) / 2
+    if schedule.name == "token_cosine":  # minGPT's. It is cut off at the floor, not scaled to it.
+        return max(floor, cosine)
+    decay = min(schedule.decay * length, length - warmup)
+    heights = {
+        "constant": 1.0,
+        "linear": 1 - fallen,
+        "cosine": cosine,
+        "wsd": min(1.0, max(0.0, length - place) / decay) if decay > 0 else 1.0,
+    }
+    return floor + (1 - floor) * heights[schedule.name]
+
+
+def stable_span(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> Span | None:
+    """The step's span of the part before a wsd schedule decays. Others have no such part."""
+    stable = (1 - schedule.decay) * _length(schedule, spans)
+    if schedule.name != "wsd" or stable <= 0:
+        return None
+    return Span(*(place / stable for place in spans[schedule.units]))
+
+
+def _length(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
+    """Unless it is given, that of the run, going by the part so far."""
+    return schedule.length or spans[schedule.units].end / spans["run"].end

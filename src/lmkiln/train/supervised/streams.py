@@ -1,0 +1,257 @@
+"""A user's iterable dataset as batches.
+
+If it has `state_dict` and `load_state_dict`, resuming is a seek. Otherwise it is replayed.
+"""
+
+import copy
+import io
+import itertools
+import math
+import pickle
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from lmkiln.errors import UserError
+from lmkiln.terminal import say
+from lmkiln.train.batches import Batches, MicroBatch, micro_batches
+from lmkiln.train.seeding import reseed, seed_of
+from lmkiln.train.supervised.datasets import Loading, in_workers
+from lmkiln.train.supervised.fingerprints import Fields, example_fields
+from lmkiln.train.supervised.task import Rows
+
+_MOST_EXAMPLES = 2**13  # That are read ahead, to tell a stream from another.
+_MOST_HELD = 2**10  # Of an iterator, whose examples must then be kept until their step.
+
+
+class _Place(NamedTuple):
+    epoch: int = 0
+    chunks: int = 0  # Read in this epoch.
+    state: Any = None  # The dataset's own, after them.
+    exhausted: bool = False  # A short chunk has run into the end, where a dataset may reset itself.
+
+
+@dataclass
+class _Chunks:
+    """Yields `size` examples at a time from `start`, for ever. An empty chunk ends an epoch."""
+
+    dataset: Any
+    size: int
+    loading: Loading
+    first_state: Any
+    start: _Place
+
+    def __iter__(self) -> Iterator[tuple[list[Any], _Place]]:
+        stateful = self.first_state is not None
+        epoch, number = self.start[:2] if stateful else (0, 0)
+        if stateful:
+            self.dataset.load_state_dict(copy.deepcopy(self.start.state or self.first_state))
+        if stateful and self.start.exhausted:
+            yield [], self.start
+            epoch, number = epoch + 1, 0
+        while True:
+            for rows in self._epoch(epoch, number):
+                number += 1
+                if (epoch, number) > self.start[:2]:
+                    yield rows, _Place(epoch, number, _state(self.dataset), len(rows) < self.size)
+            epoch, number = epoch + 1, 0
+
+    def _epoch(self, epoch: int, first: int) -> Iterator[list[Any]]:
+        _set_epoch(self.dataset, epoch)
+        reseed(self.loading.seed, "stream", epoch)
+        examples = iter(self.dataset)
+        for number in itertools.count(first):
+            reseed(self.loading.seed, "stream", epoch, number)
+            rows = list(itertools.islice(examples, self.size))
+            if not rows and number == 0 and self.first_state is not None:  # It stays at its end.
+                self.dataset.load_state_dict(copy.deepcopy(self.first_state))
+                rows = list(itertools.islice(examples := iter(self.dataset), self.size))
+            if len(rows) < self.size:
+                yield from [rows, []] if rows and not self.loading.drop_last else [[]]
+                return
+            yield rows
+
+
+@dataclass
+class _AsBytes(IterableDataset[bytes]):
+    """Sent as they are, every example's tensors would each hold a file descriptor."""
+
+    chunks: _Chunks
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self.chunks:
+            _TensorPickler(stream := io.BytesIO()).dump(chunk)
+            yield stream.getvalue()
+
+
+class _TensorPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row of a large tensor would otherwise bring all of it along."""
+        if isinstance(value, Tensor):
+            return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+class StreamBatches(Batches[Rows]):
+    """Where all ranks read the same stream, each keeps its share of every batch. Where they read
+    different ones, each uses all of its own, and an epoch ends when the longest does.
+    """
+
+    def __init__(self, dataset: Any, loading: Loading) -> None:
+        ranks, self._loading, self._first_state = loading.ranks, loading, _state(dataset)
+        self._dataset, self._once = dataset, isinstance(dataset, Iterator) and not self._first_state
+        self._opening: list[Any] = []
+        if self._once:
+            reseed("fingerprint")
+            self._opening = self._peek(4)
+        starts = ranks.gather(lambda: loading.fingerprint(self.sample))
+        self._repeats = None not in starts
+        self._own = ranks.size > 1 and loading.streams == "per_rank"
+        self._compares = False
+        if ranks.size > 1 and loading.streams == "auto":
+            self._own = not self._repeats or len(set(starts)) > 1 or self._differs_further_on()
+            self._compares = not self._own
+            if self._own and ranks.is_first:
+                say(
+                    "The ranks' streams differ, so each is used whole, as that rank's part of the "
+                    "data. If they are meant to be one stream, seed its shuffling."
+                )
+        self.identity = f"a stream that begins with {list(dict.fromkeys(starts))}"
+        size = math.ceil(loading.batch_size / ranks.size) if self._own else loading.batch_size
+        self._chunks = _Chunks(self._dataset, size, loading, self._first_state, _Place())
+        self._reader: Iterator[tuple[list[Any], _Place]] | None = None
+        self._place, self._step, self._ended, self.epoch_steps = _Place(), -1, False, 0
+        self._rows: list[Any] = []
+        self._filler: list[Any] = []
+        self._most = 0
+
+    @property
+    def is_per_rank(self) -> bool:
+        return self._own
+
+    def sample(self) -> list[Any]:
+        return self._opening if self._once else list(itertools.islice(self._spare(), 4))
+
+    def fields(self) -> Fields:
+        if not self._repeats:  # It may be using up a source that does not start again.
+            return {}
+        examples = self._opening if self._once else itertools.islice(self._spare(), _MOST_EXAMPLES)
+        return example_fields(examples, self._loading.collate)
+
+    def count_epoch_steps(self) -> int:
+        if self._once:
+            raise UserError("An iterator can be read only once. Give the budget in steps.")
+        known = isinstance(self._dataset, Sized) and not self._own
+        if not known and self._loading.ranks.is_first:
+            say("Counting an epoch's examples. If they have no end, give steps or minutes instead.")
+        rows = len(self._dataset) if known else sum(1 for _ in self._spare())
+        most = max(self._loading.ranks.gather(lambda: rows))
+        return self._loading.epoch_steps(most, self._chunks.size)
+
+    def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Rows]]:
+        if step != self._step and not (self._advance() or self._advance()):
+            raise UserError(f"The dataset ran out at step {step + 1:,}, and does not start again.")
+        self._step = step
+        return list(self._parts(micro_batch))
+
+    def epochs_after(self, steps: int) -> float:
+        return steps / self.epoch_steps if self.epoch_steps else self._place.epoch
+
+    def whole(self, micro_batch: int) -> Iterator[MicroBatch[Rows]]:
+        if self._once:
+            raise UserError("An iterator can be read only once. For validation, pass a list of it.")
+        self.close()
+        self._place = _Place()
+        while self._advance():
+            yield from self._parts(micro_batch)
+        self.close()
+
+    def close(self) -> None:
+        self._reader = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._place._asdict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._place = _Place(**state)
+
+    def _advance(self) -> bool:
+        """Reads the next step's rows. False, on all ranks together, at the end of an epoch."""
+        if self._reader is None:
+            chunks = replace(self._chunks, start=self._place)
+            self._reader = iter(chunks)
+            if self._loading.workers:  # More than one would each read the whole stream.
+                self._reader = map(pickle.loads, in_workers(_AsBytes(chunks), 1))
+        self._rows, place = ([], None) if self._ended else next(self._reader)
+        if self._rows and place:
+            self._place, self._filler = place, self._rows[:2]
+        if self._compares:
+            self._check_same_rows()
+        (most,) = self._loading.ranks.max(len(self._rows))
+        self._most, self._ended = int(most), bool(most and not self._rows)
+        return bool(most)
+
+    def _differs_further_on(self) -> bool:
+        def read() -> Fields:
+            if not self._once:
+                return self.fields()
+            return example_fields(self._peek(_MOST_HELD), self._loading.collate)
+
+        first, *others = self._loading.ranks.gather(read)
+        return any(other != first for other in others)
+
+    def _check_same_rows(self) -> None:
+        """A rank drops the rows outside its shard, so the others must have read the same."""
+        fields = example_fields(self._rows, self._loading.collate, most_bytes=math.inf)
+        number = seed_of(repr(sorted(fields.items()))) % 2**52  # Exact as a float.
+        highest, negated_lowest = self._loading.ranks.max(number, -number)
+        if highest != -negated_lowest:
+            raise UserError(
+                "The ranks' streams began alike, so they were shared out as one, but now they "
+                'differ. If each rank has its own, pass TrainConfig(streams="per_rank") and a new '
+                'out. If it is one stream, augmented at random, pass streams="shared".'
+            )
+
+    def _peek(self, count: int) -> list[Any]:
+        """An iterator's next examples, which it will still yield."""
+        examples = list(itertools.islice(self._dataset, count))
+        self._dataset = itertools.chain(examples, self._dataset)
+        return examples
+
+    def _parts(self, micro_batch: int) -> Iterator[MicroBatch[Rows]]:
+        rows, most, ranks = self._rows, self._most, self._loading.ranks
+        if not self._own:
+            share = ranks.shard(len(rows))
+            rows, most = rows[share.start : share.stop], math.ceil(most / ranks.size)
+        if not self._filler:  # It has resumed after its own stream's end, or that is empty.
+            self._filler = list(itertools.islice(self._spare(), 2))
+        if not self._filler:
+            raise UserError(f"The dataset has no examples at all on rank {ranks.rank}.")
+        return micro_batches(rows, most, micro_batch, self._filler, self._loading.rows)
+
+    def _spare(self) -> Iterator[Any]:
+        """A pass from the start that leaves the dataset's place as it is."""
+        state = _state(self._dataset)
+        spare = copy.copy(self._dataset)
+        if state is not None:
+            spare.load_state_dict(copy.deepcopy(self._first_state))
+        _set_epoch(spare, 0)
+        try:
+            yield from spare
+        finally:
+            if state is not None:  # The copy is shallow.
+                self._dataset.load_state_dict(state)
+
+
+def _set_epoch(dataset: Any, epoch: int) -> None:
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+
+
+def _state(dataset: Any) -> Any:
+    if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
+        return copy.deepcopy(dataset.state_dict())
+    return None

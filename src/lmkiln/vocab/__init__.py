@@ -1,1 +1,0 @@
-"""Vocabularies: building, loading, saving and applying them."""

@@ -1,0 +1,106 @@
+import itertools
+import json
+import re
+import shutil
+from functools import partial
+
+import pytest
+
+import lmkiln
+from lmkiln.objectives.recipes import parse_override
+from lmkiln.ops.machine import memory
+
+LARGE = {"model.layers": 40, "model.width": 8192}
+
+
+@pytest.fixture(autouse=True)
+def a_short_rehearsal(monkeypatch):
+    monkeypatch.setattr("lmkiln.run.trial_steps._SECONDS", 0)
+
+
+@pytest.mark.parametrize("recipe", ["causal", "span", "seq2seq", "similarity"])
+def test_a_plan_is_of_the_run_that_follows(corpus, builds, tmp_path, recipe):
+    (rows := tmp_path / "rows.txt").write_text("".join(f"{n} {n + 1}\t{n}\n" for n in range(200)))
+    data = {"seq2seq": rows, "similarity": builds}.get(recipe, corpus)
+    options = {"out": tmp_path / "run", "recipe": recipe, "steps": 3}
+    options["set"] = {"tables.sparse": recipe == "seq2seq"}
+    plan = lmkiln.plan(data, **options)
+    assert list(tmp_path.iterdir()) == [rows]
+    summary = lmkiln.pretrain(data, **options).summary
+    assert (plan["parameters"], plan["steps"]) == (summary["parameters"], summary["steps"])
+    assert plan["epochs"] == pytest.approx(summary["epochs"])
+    assert plan["tokens"] == pytest.approx(summary["tokens"], rel=0.25)
+    assert plan["memory_bytes"]["weights"] == pytest.approx(4 * summary["parameters"], rel=0.3)
+    on_disk = sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
+    assert 0.9 * on_disk < plan["disk_bytes"] < 3 * on_disk
+
+
+def test_the_command_prints_the_parts_and_json_alone(command, corpus, tmp_path):
+    result = command("plan", corpus, "--minutes", 3, "--json", cwd=tmp_path)
+    plan = json.loads(result.stdout)
+    assert plan["seconds"] == 180
+    assert plan["peak_memory_bytes"] == sum(plan["memory_bytes"].values())
+    assert re.search("weights .* gradients .* optimizer .* activations .* loss", result.stderr)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_plan_does_not_charge_its_tokenizing_to_the_minutes(corpus, monkeypatch):
+    monkeypatch.setattr("lmkiln.ops.machine.hardware.measure_flops", lambda *_: 1e10)
+    steps = lmkiln.plan(corpus, minutes=1)["steps"]
+    monkeypatch.setattr("time.monotonic", partial(next, itertools.count(step=20)))
+    assert lmkiln.plan(corpus, minutes=1)["steps"] == steps
+
+
+def test_a_model_that_cannot_fit_is_refused_untokenized_with_one_that_would(
+    corpus, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(memory, "total_bytes", lambda device: 2**29)
+    assert not lmkiln.plan(corpus, steps=1, set=LARGE)["fits"]
+    assert "would refuse" in capsys.readouterr().err
+    with monkeypatch.context() as patch:
+        patch.delattr("lmkiln.data.dataset.tokenize")
+        with pytest.raises(lmkiln.UserError, match="the device has 512 MiB") as refusal:
+            lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1, context=4096, set=LARGE)
+    assert not (tmp_path / "run").exists()
+    advice = dict(map(parse_override, re.findall(r"--set ([\w.]+=\w+)", str(refusal.value))))
+    assert advice.keys() == LARGE.keys()
+    assert lmkiln.plan(corpus, minutes=1, context=4096, set=advice)["fits"]
+
+
+def test_activations_that_cannot_fit_get_their_own_remedy(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "total_bytes", lambda device: 2**29)
+    options = {"batch_size": 4096, "context": 64, "set": {"train.micro_batch": 4096}}
+    with pytest.raises(lmkiln.UserError, match=r"its activations.*fit: --set train.micro_batch=1"):
+        lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1, **options)
+
+
+def test_a_pass_counts_for_no_more_rows_than_a_step_has(corpus, capsys, trained):
+    options = {"minutes": 1e13, "batch_size": 8, "context": 16, "out": trained}
+    plans = [lmkiln.plan(corpus, set={"train.micro_batch": n}, **options) for n in (8, 10**6)]
+    assert plans[0]["memory_bytes"]["activations"] == plans[1]["memory_bytes"]["activations"]
+    assert re.search(r"(?s)holds a run.*years", capsys.readouterr().err)
+
+
+def test_a_run_is_refused_a_disk_that_is_too_small(corpus, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(lmkiln.UserError, match=r"of disk.*1 MiB is free"):
+        lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_longer_budget_needs_room_only_for_what_it_adds(corpus, tmp_path, monkeypatch, outcome):
+    train = partial(lmkiln.pretrain, corpus, out=tmp_path / "run", context=16)
+    before, usage = outcome(train(steps=10).path), shutil.disk_usage(tmp_path)
+    needed = lmkiln.plan(corpus, steps=20, context=16)["disk_bytes"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=2**20))
+    with pytest.raises(lmkiln.UserError, match=r"more of disk.* 1 MiB is free"):
+        train(steps=20)
+    assert outcome(tmp_path / "run") == before
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=needed - 2**20))
+    assert train(steps=20).summary["steps"] == 20
+
+
+def test_a_misspelt_keyword_is_named(corpus):
+    with pytest.raises(TypeError, match=r"'minuts'.*minutes"):
+        lmkiln.plan(corpus, minuts=1)

@@ -1,0 +1,112 @@
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import sacrebleu
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmkiln.data.schemas.pairs import Pairs
+from lmkiln.data.store.store import Tokens
+from lmkiln.evaluation.scores import Answer, RankScores, bleu, bleu_tokenizer, exact_match
+from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, ShuffledRows
+from lmkiln.objectives.span.corruption import Corruption
+from lmkiln.ops.loss import IGNORED
+
+
+def side(lengths):
+    """Each row holds its own number."""
+    ids = np.repeat(np.arange(len(lengths)), lengths)
+    return Tokens(ids, len(lengths), 0, 0, np.cumsum(lengths))
+
+
+@pytest.mark.parametrize(
+    ("truncation", "kept"), [("keep_first", [0, 1, 2, 5]), ("keep_last", [2, 3, 4, 5])]
+)
+def test_a_cut_input_keeps_its_eos_and_a_cut_output_gets_none(random_model, truncation, kept):
+    config = replace(random_model(family="t5", context=4).config, truncation=truncation)
+    fields = Tokens(np.arange(12), 3, 0, 0, np.array([6, 8, 12]))  # 5, 7 and 11 stand for the EOS.
+    rows = OrderedRows(Pairs(fields, fields), config, 3)
+    inputs, real, targets = rows.batch(range(3))
+    whole = [[6, 7], [8, 9, 10, 11]]
+    assert sorted(x[mask].tolist() for x, mask in zip(inputs, real, strict=True)) == [kept, *whole]
+    assert sorted(x[x != IGNORED].tolist() for x in targets) == [[0, 1, 2, 3], *whole]
+
+
+@pytest.mark.parametrize("size", [8, 64])
+def test_an_epoch_has_each_row_once_with_little_padding(random_model, size):
+    count, config = 12_800, random_model(family="t5", context=512).config
+    lengths = np.random.default_rng(0).lognormal([[3.5], [2]], 0.7, (2, count)).astype(int) + 1
+    pairs = Pairs(*map(side, lengths))
+    batches, seen = PairBatches(ShuffledRows(pairs, config, size, 0), size, usual=110), []
+    real = places = 0
+    for step in range(count // size):
+        for batch, _ in batches.at(step, size):
+            assert batch.inputs[:, 0].equal(batch.targets[:, 0])
+            seen += batch.inputs[:, 0].tolist()
+            real += batch.real.sum() + (batch.targets != IGNORED).sum()
+            places += batch.inputs.numel() + batch.targets.numel()
+    assert sorted(seen) == list(range(count))
+    assert batches.padding_fraction(size) == pytest.approx(1 - real.item() / places)
+    assert 1 - real / places < 0.1
+    fresh = ShuffledRows(pairs, config, size, 0)
+    assert fresh.rows_at(range(77 * size, 78 * size)).tolist() == seen[77 * size : 78 * size]
+    assert fresh.rows_at(range(count, count + size)).tolist() != seen[:size]
+
+
+@given(st.integers(1, 3000), st.floats(0, 0.9), st.floats(0.5, 9), st.integers(0, 2**64 - 1))
+def test_input_and_target_rebuild_the_original(length, share, mean, seed):
+    corruption, sentinels = Corruption(share, mean), list(range(-1, -101, -1))
+    inputs, target = corruption.apply(np.arange(length), seed, sentinels, 9999)
+    assert (len(inputs), len(target)) == corruption.lengths(length)
+    assert inputs[-1] == target[-1] == 9999
+    spans = {part[0]: part[1:] for part in np.split(target[:-1], np.flatnonzero(target < 0))[1:]}
+    assert list(spans) == sentinels[: len(spans)]
+    assert all(map(len, spans.values()))
+    assert [n for x in inputs[:-1] for n in spans.get(x, [x])] == list(range(length))
+
+
+def test_spans_are_those_of_the_paper():
+    assert Corruption(0.15, 3).lengths(568) == (512, 114)
+
+
+def test_bleu_is_that_of_the_whole_corpus_with_any_number_of_references():
+    draw = random.Random(0)
+
+    def sentence():
+        return " ".join(draw.choices("abc", k=draw.randint(0, 9)))
+
+    outputs = [sentence() for _ in range(2100)]
+    wanted = [[sentence() for _ in range(draw.randint(1, 3))] for _ in outputs]
+    streams = [[texts[n % len(texts)] for texts in wanted] for n in range(3)]  # Repeats are idle.
+    answers = [Answer(x, True, set(texts)) for x, texts in zip(outputs, wanted, strict=True)]
+    assert bleu(answers, "13a") == pytest.approx(sacrebleu.corpus_bleu(outputs, streams).score)
+
+
+def test_an_exact_match_is_a_finished_output_that_is_any_reference():
+    references = {"a b", "b  a"}
+    written = [("a b", True), (" b a", True), ("a", True), ("a b", False)]
+    assert exact_match([Answer(*output, references) for output in written]) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("reference", "name"),
+    [
+        ("The 青花 vase was fired.", "13a"),
+        ("他用 iPhone 拍了青花瓷。", "zh"),
+        ("", "13a"),
+        ("川の近くに茶館がある。", "char"),
+        ("ร้านน้ำชาริมแม่น้ำ", "char"),
+    ],
+)
+def test_references_are_split_as_their_script_needs(reference, name):
+    assert bleu_tokenizer([reference]) == name
+
+
+def test_a_hit_counts_by_its_rank():
+    scores = RankScores()
+    for wanted in (0, 2, 10, 99):
+        scores.add(list(range(11)), wanted)
+    assert scores.result() == {"hit@10": 0.5, "ndcg@10": (1 + 1 / math.log2(4)) / 4}
