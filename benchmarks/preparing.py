@@ -20,8 +20,9 @@ from unittest.mock import patch
 
 import harness
 
-from lmkiln.data.corpus_stats import Sources, corpus_stats
+from lmkiln.data.corpus_stats import Sources
 from lmkiln.data.counts import Counts
+from lmkiln.data.schemas.documents import DocumentDataset, Documents
 from lmkiln.readers.corpus import Corpus
 
 _BPE = "--vocab-size", 16_384
@@ -82,7 +83,7 @@ def scaling(folder: Path, texts: list[str], megabytes: int) -> None:
 
 
 def split_cost(data: Path, rounds: int) -> None:
-    """The survey does the split. Without one, it would only count the corpus."""
+    """The corpus statistics include the split. Without one, they would only count the corpus."""
 
     def timed(work: Callable[[], object]) -> harness.Result:
         with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, LMKILN_CACHE=cache):
@@ -92,12 +93,14 @@ def split_cost(data: Path, rounds: int) -> None:
 
     runners = {
         "prepare": partial(prepare, data),
-        "survey": partial(timed, lambda: corpus_stats(Sources((Corpus((data,)),)))),
+        "statistics": partial(
+            timed, lambda: DocumentDataset(Documents(), Sources((Corpus((data,)),))).stats
+        ),
         "count": partial(timed, lambda: deque(Counts().count(Corpus((data,))), maxlen=0)),
     }
     results = harness.alternate(runners, rounds).values()
-    whole, surveying, counting = (harness.median(runs, "process_seconds") for runs in results)
-    split = surveying - counting
+    whole, scanning, counting = (harness.median(runs, "process_seconds") for runs in results)
+    split = scanning - counting
     print(f"The split takes {split:.2f} s of {whole:.1f} s: it adds {split / (whole - split):.0%}.")
 
 

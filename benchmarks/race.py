@@ -75,7 +75,7 @@ def peer(train: Path, held: Path, folder: Path) -> tuple[list[str], Curve]:
     parts = open_store(store, saved_tokenizer(store)).splits
     files = {name: folder / f"{name}.npy" for name in parts}
     for name, part in parts.items():
-        np.save(files[name], part.ids.astype(np.int32))
+        np.save(files[name], part.ids[:].astype(np.int32))
     run = partial(harness.run_peer, rows=SHAPE.rows, train=files["train"])
     found = kept(folder.with_name("pace.json"), partial(pace, run))
 

@@ -21,6 +21,7 @@ import torch
 from step_speed import SHAPES
 
 import lmkiln
+from lmkiln.models.packed import Packed
 from lmkiln.models.table import build_model, config_from_hf
 from lmkiln.train.checkpoint.saver import Saver
 
@@ -47,10 +48,23 @@ class Stopwatch(lmkiln.Callback):
         self.in_saver.append(0.0)
 
 
+class OnRows(torch.nn.Module):
+    """A decoder, as `Trainer` calls one."""
+
+    forward_changes_weights = False
+
+    def __init__(self, inner: torch.nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return self.inner(Packed.of_rows(ids), targets.flatten())
+
+
 def measure(background: bool) -> harness.Result:
     shape, stopwatch = SHAPES["large"], Stopwatch()
-    model = build_model(config_from_hf(shape.config, "the shape"))
-    model.initialise()
+    model = OnRows(build_model(config_from_hf(shape.config, "the shape")))
+    model.inner.initialise()
     steps = EVERY * SAVES + DISTURBED
     rows = [(row[:-1], row[1:]) for row in torch.randint(50_000, (steps, shape.context + 1))]
     with tempfile.TemporaryDirectory(dir=".") as folder:  # The system's may be in memory.

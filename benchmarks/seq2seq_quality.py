@@ -20,6 +20,7 @@ import torch
 import lmkiln
 from lmkiln.config.generation import Search
 from lmkiln.evaluation.scores import RankScores
+from lmkiln.objectives.seq2seq.predictor import Predictor
 
 # As in SASRec, the model sees a user's last 50 items.
 _HISTORY = "--context", 51, "--set", "task.truncation=keep_last"
@@ -92,12 +93,13 @@ def among_negatives(
 
     A tie counts against us.
     """
-    predictor, t5, find = model._predictor(Search()), model._model, model._tokenizer.find
+    predictor, t5, find = Predictor.of(model._loaded, Search()), model._model, model._tokenizer.find
     draw, catalogue, ranks = np.random.default_rng(0), find(items), []
-    for numbers, memory in predictor._encoded(predictor.tokens([x for x, _ in rows], "input"), 1):
+    inputs = predictor.tokens([x for x, _ in rows], "input")
+    for numbers, memory in predictor._encoded(inputs, np.arange(len(rows)), 1):
         starts = torch.full((len(numbers), 1), t5.config.start_id)
         for number, logits in zip(
-            numbers, t5.head(t5.decode(starts, memory))[:, 0].numpy(), strict=True
+            numbers, t5.head(t5.backbone.decode(starts, memory))[:, 0].numpy(), strict=True
         ):
             own = find([*rows[number][0], rows[number][1]])
             others = draw.choice(catalogue, 200)

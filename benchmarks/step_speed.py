@@ -18,11 +18,9 @@ import numpy as np
 import torch
 from time_to_loss import NO_DROPOUT
 
-from lmkiln.data.corpus_stats import Sources, corpus_stats
-from lmkiln.data.store.cache import tokenize
-from lmkiln.data.tokenizer_training import build_tokenizer
+import lmkiln
+from lmkiln.data.store.store import open_store
 from lmkiln.ops.machine import hardware
-from lmkiln.readers.corpus import Corpus
 
 
 @dataclass(frozen=True)
@@ -66,10 +64,10 @@ def runners(
     shape: Shape, data: Path, folder: Path, device: str = "cpu"
 ) -> tuple[Callable[..., harness.Result], Callable[..., harness.Result]]:
     """The peer and lmkiln, on the same ids."""
-    sources = Sources((Corpus((data,)),), held_out=0.0)
-    found = corpus_stats(sources)
-    store = tokenize(sources, found, build_tokenizer(sources, found, "bpe", 8192))
-    np.save(folder / "ids.npy", store.splits["train"].ids.astype(np.int32))
+    lmkiln.prepare(data, out=folder / "store", vocab_size=8192, set={"data.held_out": 0})
+    np.save(
+        folder / "ids.npy", open_store(folder / "store").splits["train"].ids[:].astype(np.int32)
+    )
     (folder / "config.json").write_text(json.dumps(shape.config))
     sizes = {"config": shape.config, "rows": shape.rows, "steps": shape.steps}
     flags = ["--model-config", folder / "config.json", "--context", shape.context, "--lr", 1e-3]

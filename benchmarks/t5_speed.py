@@ -15,13 +15,11 @@ import harness
 import torch
 
 import lmkiln
-from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.store.store import open_store
 from lmkiln.models.table import config_from_hf
-from lmkiln.objectives.seq2seq.batches import ShuffledRows
+from lmkiln.objectives.seq2seq.batches import ShuffledRows, TokenPairs
 from lmkiln.ops.machine.hardware import has_bf16
 from lmkiln.ops.machine.memory import peak_bytes
-from lmkiln.tokenizer.load import saved_tokenizer
 
 ROWS, STEPS = 128, 21
 CONFIG = {"model_type": "t5", "vocab_size": 8192, "num_layers": 3, "dropout_rate": 0.1}
@@ -33,14 +31,18 @@ def peer(
 ) -> harness.Result:
     from transformers import T5Config, T5ForConditionalGeneration
 
-    pairs = Pairs.of(open_store(Path(store), saved_tokenizer(Path(store))).splits, "train")
+    pairs = TokenPairs.of(open_store(Path(store)).splits["train"])
     rows, seconds = ShuffledRows(pairs, config_from_hf(CONFIG, ""), ROWS, 0), []
     model = T5ForConditionalGeneration(T5Config(**CONFIG, attn_implementation=attention)).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     for block in (*model.encoder.block, *model.decoder.block) if compile else ():
         block.compile(dynamic=True)
     for step in range(STEPS):
-        inputs, real, targets = rows.batch(range(step * ROWS, (step + 1) * ROWS))
+        batch = rows.batch(range(step * ROWS, (step + 1) * ROWS))
+        inputs, _ = batch.inputs.source.padded()
+        real = torch.arange(inputs.size(1)) < batch.inputs.source.lengths[:, None]
+        outputs = batch.targets.split(batch.inputs.lengths.tolist())
+        targets = torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True, padding_value=-100)
         start = time.perf_counter()
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             loss = model(inputs, real, labels=targets, use_cache=False).loss

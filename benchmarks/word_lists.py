@@ -20,9 +20,9 @@ import numpy as np
 INPUTS, OUTPUTS, RESERVED = 64, 16, 6
 _LOADING = """
 import json, sys, time
-from lmkiln.tokenizer.load import Listing, load_vocabulary
+from lmkiln.tokenizer.load import Listing, load_tokenizer
 start = time.perf_counter()
-load_vocabulary(sys.argv[1], Listing("#", ["cls", "sep", "unk", "mask", "0", "1"]))
+load_tokenizer(sys.argv[1], Listing("#", ["cls", "sep", "unk", "mask", "0", "1"]))
 print(json.dumps({"seconds": time.perf_counter() - start}))
 """
 

@@ -1,10 +1,12 @@
 """Runs what the README and the guides show, on small data and for a few steps."""
 
 import json
+import math
 import os
 import re
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +14,12 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+import transformers
 
 from lmkiln.cli.app import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
 
 
@@ -48,7 +51,7 @@ def users_files(tmp_path, monkeypatch, prose, builds):
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
-def test_a_guide_runs_from_top_to_bottom(users_files, page):
+def test_a_guide_runs_from_top_to_bottom_and_leaves_trained_models(users_files, page, column):
     names = {}
     for language, block in blocks(page):
         block = re.sub(r"minutes(?=[ =]\d)", "steps", block)
@@ -57,7 +60,19 @@ def test_a_guide_runs_from_top_to_bottom(users_files, page):
         for words in commands(block) if language == "sh" else ():
             if words != ["demo"]:  # It takes a minute, and has a test of its own.
                 app(words, exit_on_error=False)
-    assert list(Path().glob("*/model/model.safetensors"))
+    runs = [path.parent for path in Path().glob("*/summary.json")]
+    assert runs
+    for run in runs:
+        summary, losses = json.loads((run / "summary.json").read_text()), column(run)
+        assert len(losses) == summary["steps"] >= 10
+        assert summary["val_loss"] <= min(column(run, "val_loss")) < math.inf
+        if (run / "model/config.json").exists():  # Otherwise it is of a user's own module.
+            _, info = transformers.AutoModel.from_pretrained(
+                run / "model", output_loading_info=True
+            )
+            assert not info["missing_keys"]
+    first = column(min(runs, key=lambda run: (run / "data.json").stat().st_mtime_ns))
+    assert statistics.fmean(first[-3:]) < statistics.fmean(first[:3])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

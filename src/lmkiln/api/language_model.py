@@ -1,7 +1,7 @@
 """`lmkiln.load`: a trained model, to generate, predict and score with."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -12,6 +12,7 @@ from lmkiln.config.generation import Sampling, Search
 from lmkiln.config.merging import check_overrides
 from lmkiln.config.recipe import READING_FLAGS, DataSettings
 from lmkiln.config.training import TrainSettings
+from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.split.seen import Seen, read_seen
 from lmkiln.errors import UserError
 from lmkiln.infer.generation import Generation
@@ -89,7 +90,9 @@ class LanguageModel:
         values.check_keywords(reading, READING_FLAGS)
         given = {name: value for name, value in reading.items() if value is not None}
         corpus = Corpus(tuple(find_files(data)), values.decode(DataSettings, given).reading)
-        rows = Rows(corpus, with_output=False, key_field=key_field)
+        schema = schema_of(self._objectives[0])
+        rows = schema.rows(corpus) if isinstance(schema, Pairs) else Rows(corpus)
+        rows = replace(rows, with_output=False, key_field=key_field)
         return self._backend.computed(self._objective.predict(self._loaded, rows, search))
 
     def evaluate(

@@ -52,7 +52,7 @@ def _field(keyword: str, declared: dataclasses.Field[Any], choices: Any) -> tupl
         help += f" One of {', '.join(choices)}."
     if isinstance(default, bool):
         name, kind, unset = "no_" * default + keyword, bool, False
-        help = f"Sets this to false: {help}" if default else help
+        help = f"Turns this off. {help}" if default else help
     else:
         name, kind, unset = keyword, _parsed_type(declared.type) | None, None
         help += "" if default in (None, ()) else f" By default {default}."

@@ -30,7 +30,7 @@ class Reading:
     )
     header: bool = setting(
         True,
-        "Whether a table's first row names its columns. Otherwise they are 0, 1, ...",
+        "Whether a table's first row names its columns. Otherwise they are 0, 1 and so on.",
         "header",
     )
     padding: Natural | Literal["auto", "none"] = setting(

@@ -13,14 +13,18 @@ import tomli_w
 
 from lmkiln.files import atomic, write_text
 from lmkiln.models.io.licence import CARD, Licence
+from lmkiln.models.table import FAMILIES
 from lmkiln.reports.history import History
 from lmkiln.terminal import printable
 from lmkiln.tokenizer.fast import TOKENIZER
 
 OWN_TAGS = "tags: [lmkiln]"
 
-_DECODER = "AutoModelForCausalLM", "text-generation"
-_USES = {"t5": ("AutoModelForSeq2SeqLM", None), "bert": ("AutoModel", "feature-extraction")}
+_USES = {  # For each kind of backbone, the class that loads it and its pipeline.
+    "decoder": ("AutoModelForCausalLM", "text-generation"),
+    "encoder-decoder": ("AutoModelForSeq2SeqLM", None),
+    "encoder": ("AutoModel", "feature-extraction"),
+}
 # The facts that may be shared. A new one stays private until it is listed here.
 _PUBLIC_FACTS = re.compile(
     r"Data|Inputs|Outputs|Source \d+|Validation|Vocabulary|Model|Parameters|Dropout|Tables|Step"
@@ -40,7 +44,7 @@ def write_card(
     data_hash: str = "",
 ) -> None:
     """The licence's files go beside it."""
-    loader, pipeline = _USES.get(model_type, _DECODER)
+    loader, pipeline = _USES[FAMILIES[model_type].config.kind]
     has_tokenizer = (folder / TOKENIZER).exists()
     facts = _public_facts(history) | ({"Data hash": data_hash[:16]} if data_hash else {})
     scores_title = "Validation, on a sample" if is_sampled(history) else "Validation"
