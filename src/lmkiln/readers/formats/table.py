@@ -1,11 +1,10 @@
-"""The file formats."""
+"""The file formats. This imports none of them, so that the command line starts quickly."""
 
 import pkgutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from lmkiln.readers.formats.tfrecord import is_tfrecord
 from lmkiln.readers.records import Faults, Records
 
 # Given the decompressed stream, where to report faults, and the fields that are wanted, if known.
@@ -20,7 +19,6 @@ class Format:
     recognises: Callable[[bytes], bool] = lambda head: False  # From the first 8 KiB.
 
     def load_reader(self) -> Reader:
-        """Only now, since some import large libraries."""
         assert self.reader
         reader: Reader = pkgutil.resolve_name(self.reader)
         return reader
@@ -35,7 +33,7 @@ FORMATS = {
     "tfrecord": Format(
         (".tfrecord", ".tfrecords", ".tfrec"),
         "lmkiln.readers.formats.tfrecord:read_tfrecord",
-        is_tfrecord,
+        lambda head: pkgutil.resolve_name("lmkiln.readers.formats.tfrecord:is_tfrecord")(head),
     ),
     "parquet": Format(
         (".parquet",),
