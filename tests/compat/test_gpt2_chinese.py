@@ -51,11 +51,12 @@ def records(path):
 
 
 def test_preparing_the_news_writes_each_id_once_in_the_records_that_tensorflow_wrote(
-    command, shared_data, reference, expected, tmp_path
+    command, shared_data, reference, expected, tmp_path, monkeypatch
 ):
     spm, news = (shared_data / "gpt2_chinese" / name for name in ("ch.model", "news.txt"))
     flags = ["--spm_model_path", spm, "--raw_data_path", news, "--epochs=2"]
-    command("compat", "gpt2-prepare", *flags, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    command("compat", "gpt2-prepare", *flags)
     path = tmp_path / "data/tokenized/tokenized.tfrecord"
     rows = records(path)
     first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
@@ -93,7 +94,7 @@ def test_trailing_zeros_of_the_original_records_are_no_targets(reference, expect
 
 
 @pytest.mark.parametrize("prefix", ["tfgpt2lm_head_model", "tfgp_t2lm_head_model"])
-def test_keras_weights_give_the_original_logits(reference, expected, tmp_path, prefix):
+def test_keras_weights_give_the_original_logits(reference, expected, logits, tmp_path, prefix):
     folder = tmp_path / "keras"
     shutil.copytree(reference / "gpt2", folder, copy_function=shutil.copyfile)
     with h5py.File(folder / "tf_model.h5", "r+") as file:
@@ -103,10 +104,10 @@ def test_keras_weights_give_the_original_logits(reference, expected, tmp_path, p
             name.replace("tfgpt2lm_head_model", prefix) for name in group.attrs["weight_names"]
         ]
         group.attrs["weight_names"] = names
-    ids, logits = torch.tensor(expected["input_ids"]), torch.tensor(expected["logits"])
+    ids, original = torch.tensor(expected["input_ids"]), torch.tensor(expected["logits"])
     stock = AutoModelForCausalLM.from_pretrained(lmkiln.export(folder, out=tmp_path / "hf"))
-    torch.testing.assert_close(stock(ids).logits, logits, atol=3e-5, rtol=0)
-    torch.testing.assert_close(lmkiln.load(folder)._model(ids), logits, atol=3e-5, rtol=0)
+    torch.testing.assert_close(stock(ids).logits, original, atol=3e-5, rtol=0)
+    torch.testing.assert_close(logits(lmkiln.load(folder)._model, ids), original, atol=3e-5, rtol=0)
     (tmp_path / "ids.json").write_text(json.dumps(expected["input_ids"]))
     scores = lmkiln.load(folder).evaluate(tmp_path / "ids.json", set={"data.padding": "none"})
     assert scores["loss"] == pytest.approx(expected["cross_entropy"], abs=3e-5)
@@ -141,10 +142,13 @@ def test_a_step_has_the_cross_entropy_of_the_rows_without_their_padding(
     assert column(run.path) == [pytest.approx(loss, abs=1e-5)]
 
 
-def test_the_scripts_train_then_generate(command, reference, small, tmp_path, column, capsys):
+def test_the_scripts_train_then_generate(
+    command, reference, small, tmp_path, column, capsys, monkeypatch
+):
     flags = {"n_ctx": 32, "batch_size": 8, "lr": 0.03, "epochs": 2, "steps_per_epoch": 30}
     flags |= {"model_config": reference / "gpt2/config.json", "tfrecord_path": small / "*.tfrecord"}
-    command("compat", "gpt2-train", *(f"--{k}={v}" for k, v in flags.items()), cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    command("compat", "gpt2-train", *(f"--{k}={v}" for k, v in flags.items()))
     model = tmp_path / "model"
     losses, rates = column(model), column(model, "lr")
     assert (len(losses), rates[0], rates[5], rates[-1]) == pytest.approx((60, 0.005, 0.03, 1e-6))
@@ -192,9 +196,9 @@ def test_a_device_is_named_as_in_the_original_or_as_in_pytorch(monkeypatch, name
 def test_generation_runs_on_the_device_that_is_named(reference, small, device, monkeypatch):
     used, forward = set(), Decoder.forward
 
-    def watched(model, ids, **options):
-        used.add(ids.device.type)
-        return forward(model, ids, **options)
+    def watched(model, batch, cache):
+        used.add(batch.ids.device.type)
+        return forward(model, batch, cache)
 
     monkeypatch.setattr(Decoder, "forward", watched)
     paths = {"model_path": reference / "gpt2", "spm_model_path": small / "ch.model"}

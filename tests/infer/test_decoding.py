@@ -9,7 +9,7 @@ from lmkiln.infer.decoding import continuation
 from lmkiln.infer.sampling import probabilities
 from lmkiln.tokenizer.build import build_characters
 
-VOCABULARY = build_characters(["abcdefghijklmnopq"], None)
+TOKENIZER = build_characters(["abcdefghijklmnopq"], None)
 
 
 @given(
@@ -50,28 +50,28 @@ def with_bias(model, bias):
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 def test_each_token_is_read_once_until_the_context_is_full_and_then_it_goes_on(
-    random_model, family
+    random_model, logits, family
 ):
     bias = torch.tensor([-1e9] * 3 + [0] * 17)
     model, read = with_bias(random_model(20, family=family), bias), []
-    hook = model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].size(1)))
+    hook = model.backbone.register_forward_pre_hook(lambda _, given: read.append(len(given[0].ids)))
     ids = [5, 6, 7]
-    ids += continuation(model, VOCABULARY, [5, 6, 7], Sampling(24, temperature=0))
+    ids += continuation(model, TOKENIZER, [5, 6, 7], Sampling(24, temperature=0))
     hook.remove()
     assert read == [3] + [1] * 13 + ([12] + [1] * 4) * 2
     for end in range(3, 27):
         start = 0 if end <= 16 else 5 if end <= 21 else 10
-        assert model(torch.tensor([ids[start:end]]))[0, -1].argmax() == ids[end]
+        assert logits(model, torch.tensor([ids[start:end]]))[0, -1].argmax() == ids[end]
 
 
 def test_padding_unknown_and_spare_rows_are_never_sampled(random_model, device):
     bias = torch.tensor([-1e9, 50, 50] + [0] * 17 + [50] * 10)
     model = with_bias(random_model(30).to(device), bias.to(device))
-    new = list(continuation(model, VOCABULARY, [4] * 100, Sampling(50, seed=0)))
+    new = list(continuation(model, TOKENIZER, [4] * 100, Sampling(50, seed=0)))
     assert len(new) == 50
     assert set(new) <= set(range(3, 20))
 
 
 def test_the_end_of_a_document_ends_the_text(random_model):
     model = with_bias(random_model(20), torch.tensor([50] + [0] * 19))
-    assert list(continuation(model, VOCABULARY, [], Sampling(seed=0))) == []
+    assert list(continuation(model, TOKENIZER, [], Sampling(seed=0))) == []

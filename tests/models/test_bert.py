@@ -5,8 +5,8 @@ from torch.nn import functional as F
 
 import lmkiln
 from lmkiln.models.io.folder import save_model
+from lmkiln.models.packed import Packed
 from lmkiln.ops.loss import IGNORED
-from lmkiln.ops.ragged import Ragged
 from lmkiln.run.saved_model import find_model
 from lmkiln.tokenizer.instructions import instruction_list
 
@@ -16,10 +16,22 @@ def unilm_mask(segments):
     return torch.where(levels[:, None, None, :] <= levels[:, None, :, None], 0.0, -1e12)
 
 
+def packed(ids, segments, lengths=None):
+    """The first `lengths` tokens of each row, which see what `unilm_mask` lets them."""
+    lengths = torch.tensor(lengths or [ids.size(1)] * len(ids))
+    real = torch.arange(ids.size(1)) < lengths[:, None]
+    visible = (unilm_mask(segments)[:, 0] == 0).sum(-1)
+    batch = Packed.of_lengths(ids[real].numpy(), lengths.numpy())
+    return batch._replace(token_types=segments[real], visible=visible[real])
+
+
 def logits_of(model, ids, segments):
-    ragged = Ragged(segments.cumsum(1), [ids.size(1)] * len(ids))
-    hidden = model.for_head(model.hidden_states(ids, segments, ragged))
-    return model.head(hidden).unflatten(0, ids.shape)
+    hidden = model.head.before_output(model.backbone(packed(ids, segments)))
+    return model.head.output(hidden).unflatten(0, ids.shape)
+
+
+def vectors_of(model, batch):
+    return model(batch._replace(wanted=batch.starts.to(model.device)))[0]
 
 
 def test_the_converted_weights_give_the_originals_outputs(uniasm):
@@ -31,7 +43,7 @@ def test_the_converted_weights_give_the_originals_outputs(uniasm):
     assert not any(loading.values())
     ids, segments = torch.tensor(batch["token_ids"]), torch.tensor(batch["segment_ids"])
     inputs = {"input_ids": ids, "token_type_ids": segments, "attention_mask": unilm_mask(segments)}
-    for vectors in (model(ids, segments, [256] * 8)[0], stock.bert(**inputs).pooler_output):
+    for vectors in (vectors_of(model, packed(ids, segments)), stock.bert(**inputs).pooler_output):
         torch.testing.assert_close(vectors, torch.tensor(batch["embeddings"]), atol=3e-5, rtol=0)
     for logits in (logits_of(model, ids, segments), stock(**inputs).prediction_logits):
         for sample in batch["logits"]:
@@ -67,37 +79,40 @@ def test_unknown_tokens_are_attended_to(uniasm, shared_data, reference, tmp_path
 def test_a_target_token_changes_no_earlier_output_and_not_the_vector(random_model):
     model, segments = random_model(family="bert"), (torch.arange(16) >= 6).long()[None]
     ids = torch.randint(50, (1, 16))
-    for place in range(6, 16):
+    for position in range(6, 16):
         other = ids.clone()
-        other[0, place] = (ids[0, place] + 1) % 50
+        other[0, position] = (ids[0, position] + 1) % 50
         before, after = (logits_of(model, x, segments)[0] for x in (ids, other))
-        assert torch.equal(before[:place], after[:place])
-        assert not torch.equal(before[place], after[place])
-        assert torch.equal(model(ids, segments, [16])[0], model(other, segments, [16])[0])
+        assert torch.equal(before[:position], after[:position])
+        assert not torch.equal(before[position], after[position])
+        assert torch.equal(*(vectors_of(model, packed(x, segments)) for x in (ids, other)))
 
 
-def test_rows_of_any_lengths_have_the_loss_and_gradients_of_transformers(
+def test_sequences_of_any_lengths_have_the_loss_and_gradients_of_transformers(
     random_model, tmp_path, device
 ):
     model, lengths = random_model(family="bert", context=70), [70, 5, 33, 17, 16, 40]
     save_model(tmp_path / "model", model, instruction_list(map(str, range(40))))
     stock = transformers.BertForPreTraining.from_pretrained(tmp_path / "model")
-    places, ends = torch.arange(70), torch.tensor(lengths)[:, None]
-    ids, segments = torch.randint(5, 50, (6, 70)), (places >= ends // 2).long()
-    targets = torch.randint(50, (6, 70)).masked_fill((places >= ends) | (segments == 0), IGNORED)
+    positions, ends = torch.arange(70), torch.tensor(lengths)[:, None]
+    ids, segments = torch.randint(5, 50, (6, 70)), (positions >= ends // 2).long()
+    targets = torch.randint(50, (6, 70)).masked_fill((positions >= ends) | (segments == 0), IGNORED)
     direction, inputs = torch.randn(6, 32), (ids, unilm_mask(segments), segments)
 
     wanted = stock.bert(*inputs).pooler_output
     logits = stock(*inputs).prediction_logits
     wanted_loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
     (wanted_loss + (wanted * direction).sum()).backward()
-    rows = ids.to(device), segments.to(device), lengths
-    vectors, loss = model.to(device)(*rows, targets.to(device))
+    batch, targets = packed(ids, segments, lengths), targets[positions < ends]
+    predicting = (targets != IGNORED).nonzero().flatten()
+    batch = batch._replace(wanted=torch.cat([batch.starts, predicting])).to(device)
+    vectors, loss = model.to(device)(batch, targets[predicting].to(device))
     (loss + (vectors.cpu() * direction).sum()).backward()
 
     torch.testing.assert_close((vectors.cpu(), loss.cpu()), (wanted, wanted_loss))
-    torch.testing.assert_close(model(*rows)[0].cpu(), wanted)
-    gradients = model.hf_views({name: x.grad.cpu() for name, x in model.named_parameters()})
+    torch.testing.assert_close(vectors_of(model, batch).cpu(), wanted)
+    stored = {model.stored_name(name): x.grad.cpu() for name, x in model.named_parameters()}
+    gradients = model.hf_views(stored)
     for name, weight in stock.named_parameters():
         if weight.grad is not None:
             torch.testing.assert_close(gradients[name], weight.grad, atol=1e-4, rtol=1e-4)

@@ -9,20 +9,19 @@ from safetensors.torch import load_file, save_file
 
 import lmkiln
 from lmkiln import UserError
-from lmkiln.config.recipe import ModelSettings, TaskSettings
+from lmkiln.config.recipe import ModelSettings
 from lmkiln.models.io.folder import save_model
 from lmkiln.models.table import build_model, config_from_hf
 from lmkiln.planning.architecture import Architecture
 from lmkiln.tokenizer.build import build_characters
 
-VOCABULARY = build_characters(["abc"], None)
+TOKENIZER = build_characters(["abc"], None)
 
 
 def described(config, **settings):
     """The model that --model-config describes."""
-    task = {"t5": "seq2seq", "bert": "similarity"}.get(config.get("model_type"), "causal")
     model = ModelSettings(config=config, **settings)
-    return Architecture.from_settings(model, TaskSettings(task)).config(1e5, 1e5, 50)
+    return Architecture(model, "qwen3").config(1e5, 1e5, 50)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "t5", "bert"])
@@ -109,7 +108,7 @@ def test_initializer_range_is_the_deviation_of_every_matrix(family):
 @pytest.fixture
 def checkpoint(random_model, tmp_path):
     def save(family, keys):
-        save_model(folder := tmp_path / "model", random_model(family=family), VOCABULARY)
+        save_model(folder := tmp_path / "model", random_model(family=family), TOKENIZER)
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | keys))
         return folder
@@ -127,10 +126,10 @@ def checkpoint(random_model, tmp_path):
         ("gpt2", {"n_ctx": 2}),
     ],
 )
-def test_a_checkpoint_opens_with_keys_that_transformers_ignores(checkpoint, family, keys):
+def test_a_checkpoint_opens_with_keys_that_transformers_ignores(checkpoint, logits, family, keys):
     folder, ids = checkpoint(family, keys), torch.randint(50, (2, 16))
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits
-    torch.testing.assert_close(lmkiln.load(folder)._model(ids), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits(lmkiln.load(folder)._model, ids), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("keys", [{"sliding_window": 2}, {"is_causal": False}], ids=str)

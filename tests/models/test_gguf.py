@@ -14,7 +14,12 @@ from lmkiln.tokenizer.lists import number_list
 from lmkiln.tokenizer.load import load_tokenizer
 
 TEXT = "  It's 1984, and we'LL see:\n\n\tcafé ½ 😀!  却说宝玉，见了青花瓷。\n x  y <|pad|>"
-STRETCH = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ROPE_SCALING = {
+    "rope_type": "llama3",
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
 
 
 @pytest.fixture
@@ -60,7 +65,7 @@ def test_a_trained_model_writes_the_same_text(trained, llama, command, tmp_path)
         {
             "config": {
                 "model_type": "llama",
-                "rope_scaling": STRETCH | {"original_max_position_embeddings": 16},
+                "rope_scaling": ROPE_SCALING | {"original_max_position_embeddings": 16},
             }
         },
     ],
@@ -69,11 +74,12 @@ def test_a_trained_model_writes_the_same_text(trained, llama, command, tmp_path)
 def test_every_weight_reaches_its_place(random_model, llama, tmp_path, settings):
     tokenizer = build_characters([TEXT, "abcdefghijklmnopqrstuvwxyz"], None)
     model = random_model(len(tokenizer) + 5, context=64, **settings)
+    scaled = "backbone.blocks", "backbone.positions"
     with torch.no_grad():
         for name, weight in model.named_parameters():  # So that the context decides each token.
-            weight *= 3 if name.startswith(("blocks", "positions")) and weight.ndim == 2 else 1
+            weight *= 3 if name.startswith(scaled) and weight.ndim == 2 else 1
             weight *= 0.1 if name.endswith("bias") else 1
-        model.head.weight[:3] = 0  # The special tokens'.
+        model.head.output.weight[:3] = 0  # The special tokens'.
     save_model(tmp_path / "hf", model, tokenizer)
     path = lmkiln.export(tmp_path / "hf", out=tmp_path / "m.gguf", format="gguf")
     wanted = lmkiln.load(tmp_path / "hf").generate("see 宝玉", max_tokens=20, temperature=0)

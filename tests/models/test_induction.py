@@ -5,13 +5,14 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 import lmkiln
-from lmkiln.config.recipe import ModelSettings, TaskSettings
+from lmkiln.config.recipe import ModelSettings
+from lmkiln.models.packed import Packed
 from lmkiln.models.table import build_model, config_to_hf
 from lmkiln.planning.architecture import Architecture
 
 
 def fresh(**sizes):
-    architecture = Architecture.from_settings(ModelSettings(**sizes), TaskSettings())
+    architecture = Architecture(ModelSettings(**sizes), "qwen3")
     model = build_model(architecture.config(1e6, 1e6, vocab_size=500))
     model.initialise()
     return model
@@ -22,18 +23,19 @@ def test_a_new_decoder_looks_at_what_followed_the_token_before(width, context):
     model = fresh(layers=2, width=width, context=context)
     config = Qwen3Config(**config_to_hf(model.config), attn_implementation="eager")
     theirs = Qwen3ForCausalLM(config)
-    theirs.load_state_dict(model.hf_views(model.state_dict()))
-    ids, places = torch.randperm(500)[:32].repeat(1, 2), torch.arange(33, 64)
-    first, second = (x[0, 0, places].argmax(1) for x in theirs(ids, output_attentions=True)[-1])
-    assert first.tolist() == (places - 1).tolist()
-    assert (second == places - 31).float().mean() > 0.8
+    theirs.load_state_dict(model.hf_views(model.stored_state()))
+    ids, positions = torch.randperm(500)[:32].repeat(1, 2), torch.arange(33, 64)
+    first, second = (x[0, 0, positions].argmax(1) for x in theirs(ids, output_attentions=True)[-1])
+    assert first.tolist() == (positions - 1).tolist()
+    assert (second == positions - 31).float().mean() > 0.8
 
 
 @pytest.mark.parametrize(("width", "heads"), [(2, 1), (8, 4), (8, 1), (16, 8), (33, 3)])
 @pytest.mark.parametrize("context", [2, 100_000])
 def test_any_size_starts_from_a_uniform_prediction(width, heads, context):
     model, ids = fresh(layers=2, width=width, heads=heads, context=context), torch.arange(3)[None]
-    assert model(ids[:, :-1], ids[:, 1:]).item() / 2 == pytest.approx(math.log(500))
+    loss = model(Packed.of_rows(ids[:, :-1]), ids[0, 1:])
+    assert loss.item() / 2 == pytest.approx(math.log(500))
 
 
 def test_a_hundred_steps_learn_to_repeat_words_in_an_order_never_seen(tmp_path):

@@ -11,6 +11,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import lmkiln
 from lmkiln.infer.beams import beam_search
 from lmkiln.models.io.folder import save_model
+from lmkiln.models.packed import Packed
+from lmkiln.models.table import build_model
 from lmkiln.tokenizer.build import build_words
 
 NOTHING = torch.tensor([], dtype=torch.long)
@@ -22,11 +24,23 @@ def batch(size=50, length=150):
     return inputs, torch.arange(length) < torch.tensor([[length], [5], [1]]), outputs
 
 
+def unpadded(inputs, real):
+    return Packed.of_lengths(inputs[real].numpy(), real.sum(1).numpy())
+
+
+def packed(inputs, real, outputs):
+    return Packed.of_rows(outputs)._replace(source=unpadded(inputs, real))
+
+
+def logits_of(model, inputs, real, outputs):
+    return model(packed(inputs, real, outputs)).unflatten(0, outputs.shape)
+
+
 def assert_same_logits(ours, stock, *parts):
     inputs, real, outputs = parts
     with torch.no_grad():
         expected = stock.eval()(inputs, real.long(), decoder_input_ids=outputs).logits
-        torch.testing.assert_close(ours.eval()(*parts), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(logits_of(ours.eval(), *parts), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -53,7 +67,7 @@ def test_a_fresh_stock_model_that_is_tied_but_not_scaled_keeps_its_logits(tmp_pa
     assert_same_logits(ours, AutoModelForSeq2SeqLM.from_pretrained(out), *batch())
 
 
-TABLES = {
+EMBEDDINGS = {
     "s": "shared.weight",
     "e": "encoder.embed_tokens.weight",
     "d": "decoder.embed_tokens.weight",
@@ -61,21 +75,21 @@ TABLES = {
 }
 
 
-def with_tables(random_model, folder, stored):
-    """A checkpoint that has those of `TABLES`, each with values of its own."""
+def with_embeddings(random_model, folder, stored):
+    """A checkpoint that has those of `EMBEDDINGS`, each with values of its own."""
     save_model(folder, random_model(10, family="t5"), build_words([list("abcdefg")], None, None))
     tensors = load_file(folder / "model.safetensors")
     shape = tensors.pop("shared.weight").shape
-    tensors |= {TABLES[letter]: torch.randn(shape) for letter in stored}
+    tensors |= {EMBEDDINGS[letter]: torch.randn(shape) for letter in stored}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return AutoModelForSeq2SeqLM.from_pretrained(folder)
 
 
 @pytest.mark.parametrize(
-    "stored", ["".join(x) for n in range(1, 5) for x in itertools.combinations(TABLES, n)]
+    "stored", ["".join(x) for n in range(1, 5) for x in itertools.combinations(EMBEDDINGS, n)]
 )
 def test_any_stored_embeddings_are_used_as_transformers_uses_them(random_model, tmp_path, stored):
-    stock, parts = with_tables(random_model, tmp_path / "stock", stored), batch(10, 9)
+    stock, parts = with_embeddings(random_model, tmp_path / "stock", stored), batch(10, 9)
     ours = lmkiln.load(tmp_path / "stock")._model
     assert_same_logits(ours, stock, *parts)
     out = lmkiln.export(tmp_path / "stock", out=tmp_path / "out")
@@ -85,7 +99,7 @@ def test_any_stored_embeddings_are_used_as_transformers_uses_them(random_model, 
 
 @pytest.mark.parametrize(("stored", "sparse"), [("sd", False), ("edh", True)])
 def test_a_decoders_own_embedding_is_continued_and_grows(random_model, tmp_path, stored, sparse):
-    stock = with_tables(random_model, tmp_path / "stock", stored)
+    stock = with_embeddings(random_model, tmp_path / "stock", stored)
     rows = [{"input": f"a {x}", "output": f"{y} new"} for x in "bcdefg" for y in "abcdefg"]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {"tables.sparse": sparse, "data.held_out": 0}
@@ -118,9 +132,9 @@ def test_flan_t5_gives_the_logits_and_the_outputs_of_transformers(hub, tmp_path)
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_first_loss_is_that_of_a_uniform_guess(random_model, tied):
     model = random_model(1000, family="t5", tied=tied, width=64)
-    fresh, (inputs, real, outputs) = type(model)(model.config), batch(1000)
+    fresh, (inputs, real, outputs) = build_model(model.config), batch(1000)
     fresh.initialise()
-    loss = fresh(inputs, real, outputs, outputs.roll(-1, 1)) / outputs.numel()
+    loss = fresh(packed(inputs, real, outputs), outputs.roll(-1, 1).flatten()) / outputs.numel()
     assert loss.item() == pytest.approx(math.log(1000), abs=0.05)
 
 
@@ -133,24 +147,25 @@ def test_one_beam_is_the_greedy_search_of_transformers(random_model, tmp_path):
     rows = stock.generate(inputs, attention_mask=real.long(), max_new_tokens=9, eos_token_id=0)
     expected = [list(itertools.takewhile(lambda n: n != 0, row[1:])) for row in rows.tolist()]
     assert len(set(map(len, expected))) > 1
-    assert beam_search(model, model.encode(inputs, real), 1, 9, 0, torch.tensor([1, 2])) == expected
+    memory = model.backbone.encode(unpadded(inputs, real))
+    assert beam_search(model, memory, 1, 9, 0, torch.tensor([1, 2])) == expected
 
 
 @torch.no_grad()
 def test_enough_beams_find_the_best_output_of_all(random_model):
     model = random_model(4, family="t5", tied=False).eval()
-    model.embedding.weight.mul_(10)  # So that the last word matters, and greed misleads.
+    model.backbone.embedding.weight.mul_(10)  # So that the last word matters, and greed misleads.
     inputs, real = torch.randint(4, (12, 5)), torch.ones(12, 5, dtype=torch.bool)
     paths = [*itertools.product([0, 2, 3], repeat=2)]
     paths = [(1,), (0, 1), (2, 1), (3, 1), *((*path, last) for path in paths for last in range(4))]
 
     def means(path):
         targets = torch.tensor([path] * 12)
-        logits = model(inputs, real, torch.tensor([(0, *path[:-1])] * 12))
+        logits = logits_of(model, inputs, real, torch.tensor([(0, *path[:-1])] * 12))
         return logits.log_softmax(-1).gather(2, targets[..., None]).mean((1, 2))
 
     best = [paths[n] for n in torch.stack(list(map(means, paths))).argmax(0)]
-    memory = model.encode(inputs, real)
+    memory = model.backbone.encode(unpadded(inputs, real))
     found = beam_search(model, memory, 40, 3, 1, NOTHING)
     assert found == [[n for n in path if n != 1] for path in best]
     assert found != beam_search(model, memory, 1, 3, 1, NOTHING)

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 
+from lmkiln.models.packed import Packed
 from lmkiln.ops.loss import IGNORED
 from lmkiln.ops.machine import compilation, hardware
 
@@ -13,7 +14,7 @@ from lmkiln.ops.machine import compilation, hardware
     ("family", "precision", "tolerance"), [("qwen3", "fp32", 1e-4), ("gpt2", "bf16", 5e-2)]
 )
 def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
-    random_model, device, family, precision, tolerance
+    random_model, logits, device, family, precision, tolerance
 ):
     if obstacle := compilation.obstacle(device):
         pytest.skip(obstacle)
@@ -29,13 +30,13 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
     ids, targets = torch.randint(50, (2, 3, 16), device=device)
     targets[0, :5] = IGNORED
 
-    expected = torch.nn.functional.cross_entropy(plain(ids).mT, targets, reduction="sum")
+    expected = torch.nn.functional.cross_entropy(logits(plain, ids).mT, targets, reduction="sum")
     expected.backward()
     with hardware.autocast(device, precision):
-        got = compiled(ids, targets)
+        got = compiled(Packed.of_rows(ids), targets.flatten())
     got.backward()
     with torch.no_grad():
-        compiled.eval()(ids[:1, :7], targets[:1, :7])
+        compiled.eval()(Packed.of_rows(ids[:1, :7]), targets[0, :7])
 
     assert compiler.active
     assert counters["stats"]["unique_graphs"] == 2  # The block and the loss.
@@ -46,10 +47,10 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["absent", "broken"])
-def test_without_a_compiler_a_run_says_so_once_and_goes_on(command, corpus, tmp_path, compiler):
+def test_without_a_compiler_a_run_says_so_once_and_goes_on(process, corpus, tmp_path, compiler):
     flags = ["--steps", 3, "--set", "train.compile=true", "--set", "train.device=cpu"]
     flags += ["--vocab", "char", "--set", "model.family=gpt2", "--set", "model.width=16"]
     env = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    result = command("train", corpus, "--out", tmp_path / "run", *flags, env=env)
+    result = process("train", corpus, "--out", tmp_path / "run", *flags, env=env)
     assert result.stderr.count("Running uncompiled") == 1
     assert (tmp_path / "run/model/model.safetensors").exists()

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from lmkiln import UserError
+from lmkiln.config.plan import OptimizerPlan
 from lmkiln.data.store.store import Tokens
-from lmkiln.objectives.recipes import read_recipe
-from lmkiln.objectives.text.windows import CausalTask, ShuffledWindows
+from lmkiln.objectives.causal import CausalTask
+from lmkiln.objectives.text.windows import ShuffledWindows
 from lmkiln.ops.machine import hardware
-from lmkiln.planning.learning_rates import with_rates
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.distributed.replica import Replica
@@ -67,8 +67,9 @@ def test_a_step_on_a_gpu_never_waits_for_it(random_model, family, optimizer):
     if not torch.cuda.is_available():
         pytest.skip("There is no cuda device.")
     replica = Replica(random_model(family=family), Backend.choose("cuda"))
-    settings = with_rates(read_recipe("causal", {}, {"optimizer.name": optimizer}), 32, 10, 1)
-    updater = Updater(replica, build_optimizers(replica, settings.optimizer), clip=1.0)
+    learning_rates = dict.fromkeys(["lr", "embedding_lr", "head_lr"], 1e-3)
+    settings = OptimizerPlan(name=optimizer, betas=(0.9, 0.95), weight_decay=0.1, **learning_rates)
+    updater = Updater(replica, build_optimizers(replica, settings), clip=1.0)
     tokens = Tokens(np.arange(500) % 50, 1, 0, 0)
     batches, task = SeekableBatches(ShuffledWindows(tokens, 16, 0), 4), CausalTask(tokens)
     torch.cuda.set_sync_debug_mode("error")

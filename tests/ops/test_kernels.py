@@ -276,14 +276,14 @@ def test_orthogonalising_applies_the_quintic_to_the_singular_values(device, shap
 @pytest.mark.parametrize("losses", [0, 1, 2])
 def test_a_tied_table_gets_the_gradient_of_each_lookup_and_each_loss(random_model, losses):
     model, ids = random_model(family="gpt2"), torch.randint(50, (3, 40))
-    weight = model.embedding.weight
+    weight = model.backbone.embedding.weight
 
     def gradient(look_up, loss):
         hidden = look_up(ids[0]) * look_up(ids[1])
         total = hidden.sum() + sum(loss(hidden * n + 1, ids[2]) for n in range(losses))
         return torch.autograd.grad(total, weight)[0]
 
-    got = gradient(model.embedding, model.head.loss)
+    got = gradient(model.backbone.embedding, model.head.output.loss)
     plain = gradient(weight.__getitem__, lambda x, y: F.cross_entropy(x @ weight.T, y) * len(y))
     torch.testing.assert_close(got, plain, atol=1e-4, rtol=1e-4)
 
