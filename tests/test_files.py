@@ -1,6 +1,6 @@
 import pytest
 
-from lmkiln.files import atomic, write_text
+from lmkiln.files import atomic, remove_drafts, write_text
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -25,3 +25,12 @@ def test_a_folder_appears_only_when_it_is_whole(tmp_path):
         (draft / "a").write_text("a")
         assert not target.exists()
     assert (target / "a").read_text() == "a"
+
+
+def test_a_killed_writers_drafts_are_cleared_away_and_nothing_else(tmp_path):
+    kept = [".hidden", "a.txt", "notes.tmp"]
+    for name in [*kept, ".a.txt.1a2b3c4d.tmp", ".tmpX7q2"]:
+        (tmp_path / name).touch()
+    (tmp_path / ".model.1a2b3c4d.tmp/inner").mkdir(parents=True)
+    remove_drafts(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == kept

@@ -153,19 +153,22 @@ def test_one_beam_is_the_greedy_search_of_transformers(random_model, tmp_path):
 
 @torch.no_grad()
 def test_enough_beams_find_the_best_output_of_all(random_model):
-    model = random_model(4, family="t5", tied=False).eval()
-    model.backbone.embedding.weight.mul_(10)  # So that the last word matters, and greed misleads.
     inputs, real = torch.randint(4, (12, 5)), torch.ones(12, 5, dtype=torch.bool)
     paths = [*itertools.product([0, 2, 3], repeat=2)]
     paths = [(1,), (0, 1), (2, 1), (3, 1), *((*path, last) for path in paths for last in range(4))]
 
-    def means(path):
+    def means(model, path):
         targets = torch.tensor([path] * 12)
         logits = logits_of(model, inputs, real, torch.tensor([(0, *path[:-1])] * 12))
         return logits.log_softmax(-1).gather(2, targets[..., None]).mean((1, 2))
 
-    best = [paths[n] for n in torch.stack(list(map(means, paths))).argmax(0)]
-    memory = model.backbone.encode(unpadded(inputs, real))
-    found = beam_search(model, memory, 40, 3, 1, NOTHING)
-    assert found == [[n for n in path if n != 1] for path in best]
-    assert found != beam_search(model, memory, 1, 3, 1, NOTHING)
+    for _ in range(20):  # Up to the first model on which greedy search is not the best.
+        model = random_model(4, family="t5", tied=False).eval()
+        model.backbone.embedding.weight.mul_(10)  # So that the last token matters.
+        best = [paths[n] for n in torch.stack([means(model, x) for x in paths]).argmax(0)]
+        memory = model.backbone.encode(unpadded(inputs, real))
+        found = beam_search(model, memory, 40, 3, 1, NOTHING)
+        assert found == [[n for n in path if n != 1] for path in best]
+        if found != beam_search(model, memory, 1, 3, 1, NOTHING):
+            return
+    pytest.fail("Greedy search was always the best, so the beams were not tested.")

@@ -18,8 +18,8 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
 ):
     if obstacle := compilation.obstacle(device):
         pytest.skip(obstacle)
-    if precision == "bf16" and not hardware.has_bf16(device):
-        precision, tolerance = "fp32", 1e-4
+    if precision == "bf16" and device.type == "cuda" and not hardware.has_bf16(device):
+        pytest.skip("This GPU has no bf16.")  # A CPU emulates it.
     # Otherwise PyTorch builds and loads a trial program for each set of vector instructions.
     inductor_config.cpp.vec_isa_ok = True  # For good: undoing a patch hides it in PyTorch 2.11.
     torch.compiler.reset()
@@ -32,8 +32,11 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
 
     expected = torch.nn.functional.cross_entropy(logits(plain, ids).mT, targets, reduction="sum")
     expected.backward()
+    types = set()
+    compiled.backbone.norm.register_forward_hook(lambda _, given, out: types.add(out.dtype))
     with hardware.autocast(device, precision):
         got = compiled(Packed.of_rows(ids), targets.flatten())
+    assert types == {hardware.DTYPES[precision]}
     got.backward()
     with torch.no_grad():
         compiled.eval()(Packed.of_rows(ids[:1, :7]), targets[0, :7])
@@ -47,10 +50,13 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["absent", "broken"])
-def test_without_a_compiler_a_run_says_so_once_and_goes_on(process, corpus, tmp_path, compiler):
+def test_without_a_compiler_a_run_says_so_once_and_goes_on(
+    process, corpus, column, tmp_path, compiler
+):
     flags = ["--steps", 3, "--set", "train.compile=true", "--set", "train.device=cpu"]
     flags += ["--vocab", "char", "--set", "model.family=gpt2", "--set", "model.width=16"]
     env = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     result = process("train", corpus, "--out", tmp_path / "run", *flags, env=env)
     assert result.stderr.count("Running uncompiled") == 1
+    assert len(column(tmp_path / "run")) == 3
     assert (tmp_path / "run/model/model.safetensors").exists()

@@ -33,7 +33,7 @@ def machine(monkeypatch):
 
 
 @pytest.fixture
-def rivals():
+def other_processes():
     """Two busy programs, on the one processor that this thread may use."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
@@ -74,7 +74,9 @@ def soon(condition):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="The kernel keeps no count.")
-def test_a_run_beside_rivals_starts_a_team_that_later_ends(rivals, machine, monkeypatch):
+def test_a_run_beside_other_processes_starts_a_team_that_later_ends(
+    other_processes, machine, monkeypatch
+):
     monkeypatch.setattr(cores, "_LEASE_SECONDS", 0.5)
     torch.ones(2**17)  # Its own team.
     before, deadline = set(os.listdir("/proc/self/task")), time.monotonic() + 30
@@ -96,18 +98,18 @@ def test_a_run_beside_rivals_starts_a_team_that_later_ends(rivals, machine, monk
     assert soon(lambda: not leaders())
 
 
-def test_using_a_model_shares_too(machine, long_waits):
+def test_using_a_model_shares_the_cores_too(machine, long_waits):
     if reason := native.obstacle():
         pytest.skip(f"There are no kernels here: {reason}.")
     lmkiln.load(Path(__file__).parents[1] / "released/set-1/gpt2", device="cpu").generate("The")
     assert leaders() == 1
 
 
-@pytest.mark.parametrize(("share", "teams"), [(0.02, 0), (0.33, 1)])
-def test_short_waits_leave_the_spinning_on(share, teams, machine, watch, monkeypatch):
+@pytest.mark.parametrize(("fraction", "teams"), [(0.02, 0), (0.33, 1)])
+def test_short_waits_leave_the_spinning_on(fraction, teams, machine, watch, monkeypatch):
     now = 0
     monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: now))
-    monkeypatch.setattr(cores, "_waits", lambda: {"a thread": 500 + share * now, "another": 0})
+    monkeypatch.setattr(cores, "_waits", lambda: {"a thread": 500 + fraction * now, "another": 0})
     for _ in range(3):
         now += 1
         watch.check()

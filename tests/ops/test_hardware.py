@@ -35,7 +35,8 @@ def test_a_cpu_uses_bf16_only_where_it_has_the_instructions(
 
 
 def test_onednn_can_be_asked_about_bf16_and_turned_off():
-    assert hardware._onednn_takes_bf16() in (True, False)
+    if {"avx512_bf16", "amx_bf16"} & {x for x, has in torch.cpu.get_capabilities().items() if has}:
+        assert hardware._onednn_takes_bf16()
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         assert not hardware._onednn_takes_bf16()
 

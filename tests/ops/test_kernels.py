@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from lmkiln.models.packed import Packed
 from lmkiln.ops import attention, norm, updates
 from lmkiln.ops.activation import activate
 from lmkiln.ops.dropout import dropout, residual
@@ -21,9 +22,12 @@ from lmkiln.ops.relative import View
 TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
 
 
-@pytest.fixture(autouse=True, params=["this CPU", "AVX2", "four lanes", "PyTorch"])
+@pytest.fixture(autouse=True, params=["this CPU", "three threads", "AVX2", "four lanes", "PyTorch"])
 def kernels(request, monkeypatch):
-    """The kernels as other processors would have them, with our matmul on for all."""
+    """The kernels as other processors would have them, with our matmul on for all.
+
+    Three threads divide no size evenly. The other cases run on one.
+    """
     flags = {"AVX2": "-mno-avx512f", "four lanes": "-mno-avx"}.get(request.param, "")
     if flags and platform.machine() != "x86_64":
         pytest.skip("These are flags for x86-64.")
@@ -36,6 +40,10 @@ def kernels(request, monkeypatch):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"There are no kernels: {library}.")
     monkeypatch.setattr(native, "_library", lambda: library)
     monkeypatch.setattr(native, "multiplies", lambda x: x == torch.float32 or (usual and not flags))
+    before = torch.get_num_threads()
+    torch.set_num_threads(3 if request.param == "three threads" else 1)
+    yield
+    torch.set_num_threads(before)
 
 
 def assert_same(fast, plain, inputs, device, precision="fp32"):
@@ -73,11 +81,13 @@ def formula(q, k, v, seen, scale, bias=0):
         (5, 19, 4, 8, False),
     ],
 )
-def test_causal_attention(device, precision, queries, keys, kv_heads, size, isolated):
+def test_causal_attention_is_the_softmax_over_earlier_keys(
+    device, precision, queries, keys, kv_heads, size, isolated
+):
     inputs = [torch.randn(2, queries, 4, size), *torch.randn(2, 2, keys, kv_heads, size)]
-    places = torch.arange(keys)
-    firsts = (places * (torch.rand(2, keys) < 0.05)).cummax(1).values[:, -queries:] * isolated
-    seen = (places <= places[-queries:, None]) & (places >= firsts[:, None, :, None])
+    positions = torch.arange(keys)
+    firsts = (positions * (torch.rand(2, keys) < 0.05)).cummax(1).values[:, -queries:] * isolated
+    seen = (positions <= positions[-queries:, None]) & (positions >= firsts[:, None, :, None])
 
     def fast(*qkv):
         given = firsts.to(device) if isolated else None
@@ -87,17 +97,17 @@ def test_causal_attention(device, precision, queries, keys, kv_heads, size, isol
 
 
 @pytest.mark.parametrize(("queries", "biased"), [(37, True), (1, True), (50, False)])
-def test_attention_with_a_bias_by_distance(device, queries, biased):
+def test_a_bias_by_distance_is_added_to_the_scores(device, queries, biased):
     inputs = [torch.randn(3, queries, 2, 8), *torch.randn(2, 3, 37, 2, 8), torch.randn(2, 73)]
-    stops, places = torch.tensor([[37], [1], [20]]), torch.arange(37)
+    stops, positions = torch.tensor([[37], [1], [20]]), torch.arange(37)
 
     def fast(q, k, v, bias):
         view = View.of(q.flatten(2), 37, stops.to(device), bias if biased else None)
         return view.attend(q, k, v, 0.0) + bias.sum()
 
     def plain(q, k, v, bias):
-        added = bias[:, 36 + places[-queries:, None] - places] if biased else 0
-        return formula(q, k, v, places < stops[:, None, :, None], 1, added) + bias.sum()
+        added = bias[:, 36 + positions[-queries:, None] - positions] if biased else 0
+        return formula(q, k, v, positions < stops[:, None, :, None], 1, added) + bias.sum()
 
     assert_same(fast, plain, inputs, device)
 
@@ -128,7 +138,7 @@ def test_attention_dropout_varies_about_the_plain_result_and_has_its_gradient():
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 1), (24, 64, 32), (37, 51, 43), (600, 290, 801), (1700, 40, 9)], ids=str
 )
-def test_linear(device, precision, sizes):
+def test_linear_is_that_of_pytorch(device, precision, sizes):
     rows, outputs, width = sizes
 
     def fast(*given):
@@ -149,7 +159,7 @@ def test_linear(device, precision, sizes):
     ("curve", "function"),
     [("silu", F.silu), ("gelu", F.gelu), ("gelu_tanh", torch.nn.GELU("tanh")), ("relu", F.relu)],
 )
-def test_activations(device, precision, gated, curve, function):
+def test_activations_are_those_of_pytorch(device, precision, gated, curve, function):
     inputs = [3 * torch.randn(5, 4099), torch.randn(5, 4099)][: 1 + gated]
 
     def plain(x, other=1):
@@ -162,12 +172,12 @@ def test_activations(device, precision, gated, curve, function):
     torch.testing.assert_close(activate(curve, far), function(far), equal_nan=True)
 
 
-def test_dropout_drops_its_share_anew_each_time_and_the_same_on_the_way_back(device):
+def test_dropout_drops_its_fraction_anew_each_time_and_the_same_on_the_way_back(device):
     base, x = torch.ones(2, 300, 1001, device=device).unbind()
     ways = (
         dropout,
-        lambda x, share: residual(base, x, share) - 1,
-        lambda x, share: activate("relu", x, None, share),
+        lambda x, probability: residual(base, x, probability) - 1,
+        lambda x, probability: activate("relu", x, None, probability),
     )
     for way in ways:
         y, other = (way(x := x.detach().requires_grad_(), 0.2) for _ in range(2))
@@ -184,7 +194,7 @@ class Loss(OutputLayer):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(("rows", "vocab_size"), [(7, 11), (650, 4100)], ids=["whole", "chunks"])
-def test_chunked_loss(device, precision, rows, vocab_size):
+def test_the_chunked_loss_is_the_cross_entropy(device, precision, rows, vocab_size):
     targets = torch.randint(vocab_size, (2, rows))
     targets[0, ::3] = IGNORED
 
@@ -205,11 +215,80 @@ def test_chunked_loss(device, precision, rows, vocab_size):
     assert value == pytest.approx(plain(*inputs).item(), rel=TOLERANCE[precision])
 
 
-def test_the_loss_never_holds_the_full_logits():
+class LogProbs(OutputLayer):
+    forward = OutputLayer.log_probs
+
+
+def plain_log_probs(logits, targets):
+    return -F.cross_entropy(logits, targets, reduction="none")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("biased", [False, True], ids=["plain", "biased"])
+@pytest.mark.parametrize("rows", [1, 16, 41], ids=["one token", "one chunk", "three chunks"])
+def test_log_probs_are_the_log_softmax_at_the_targets(device, precision, biased, rows, monkeypatch):
+    monkeypatch.setattr("lmkiln.ops.loss.chunk_rows", lambda *_: 16)
+    targets = torch.randint(67, (rows,))
+    targets[1::3] = IGNORED
+
+    def fast(hidden, *weights):
+        named = dict(zip(["weight", "bias"], weights, strict=False))
+        layer, arguments = LogProbs(8, 67, bias=biased), (hidden, targets.to(device))
+        with hardware.autocast(device, precision):
+            found = torch.func.functional_call(layer, named, arguments)
+        assert found.dtype == torch.float32
+        assert not found[1::3].any()
+        return found
+
+    inputs = [torch.randn(rows, 8), torch.randn(67, 8) / 2, torch.randn(67)][: 2 + biased]
+    assert_same(fast, lambda *x: plain_log_probs(F.linear(*x), targets), inputs, device, precision)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_log_probs_take_an_lm_head_that_is_stored_in_bf16(device, precision, monkeypatch):
+    monkeypatch.setattr("lmkiln.ops.loss.chunk_rows", lambda *_: 16)
+    targets = torch.randint(67, (41,))
+
+    def fast(hidden, weight):
+        arguments = hidden.to(hardware.DTYPES[precision]), targets.to(device)
+        with hardware.autocast(device, precision):
+            named = {"weight": weight.bfloat16()}
+            return torch.func.functional_call(LogProbs(8, 67), named, arguments)
+
+    inputs = [torch.randn(41, 8), torch.randn(67, 8) / 2]
+    assert_same(fast, lambda *x: plain_log_probs(F.linear(*x), targets), inputs, device, "bf16")
+
+
+@pytest.mark.parametrize(
+    "terms", [["log_probs"], ["log_probs", "loss"], ["loss", "log_probs"]], ids="+".join
+)
+def test_a_tied_embedding_gets_the_gradient_of_log_probs_and_of_a_loss_beside_them(
+    random_model, terms
+):
+    model, scales = random_model(family="gpt2"), torch.randn(40)
+    ids, targets = torch.randint(50, (2, 40))
+    weight = model.backbone.embedding.weight
+
+    hidden = model.backbone.embedding(ids)
+    found = sum(
+        model.head(hidden, targets)
+        if term == "loss"
+        else scales @ model.head(hidden, targets, by_token=True)
+        for term in terms
+    )
+    plain = plain_log_probs(weight[ids] @ weight.T, targets)
+    expected = sum(-plain.sum() if term == "loss" else scales @ plain for term in terms)
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(total, weight)[0] for total in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["loss", "log_probs"])
+def test_the_full_logits_are_never_held(method):
     rows, vocab_size = 4096, 4096
     layer, hidden = OutputLayer(8, vocab_size), torch.randn(rows, 8, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
-        layer.loss(hidden, torch.zeros(rows, dtype=torch.long)).backward()
+        getattr(layer, method)(hidden, torch.zeros(rows, dtype=torch.long)).sum().backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest <= 4 * rows * vocab_size / 8
 
@@ -220,7 +299,7 @@ def unit(x):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("shape", [(2, 5, 3, 16), (700, 75)], ids=str)
-def test_norms(device, precision, shape):
+def test_norms_scale_each_row_to_a_mean_square_of_one(device, precision, shape):
     def fast(layer, x, *weights):
         with hardware.autocast(device, precision):
             return torch.func.functional_call(
@@ -274,7 +353,7 @@ def test_orthogonalising_applies_the_quintic_to_the_singular_values(device, shap
 
 
 @pytest.mark.parametrize("losses", [0, 1, 2])
-def test_a_tied_table_gets_the_gradient_of_each_lookup_and_each_loss(random_model, losses):
+def test_a_tied_embedding_gets_the_gradient_of_each_lookup_and_each_loss(random_model, losses):
     model, ids = random_model(family="gpt2"), torch.randint(50, (3, 40))
     weight = model.backbone.embedding.weight
 
@@ -288,8 +367,27 @@ def test_a_tied_table_gets_the_gradient_of_each_lookup_and_each_loss(random_mode
     torch.testing.assert_close(got, plain, atol=1e-4, rtol=1e-4)
 
 
-def test_gradient_norm(device):
+def test_the_gradient_norm_is_that_of_all_values_together(device):
     tensors = [torch.randn(3000, 1000) / 1000, torch.randn(7), torch.randn(4, 5).T]
     expected = math.sqrt(sum(tensor.double().square().sum() for tensor in tensors))
     got = updates.gradient_norm([tensor.to(device) for tensor in tensors]).item()
     assert got == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("kernels", ["three threads"], indirect=True)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5"])
+def test_no_result_depends_on_which_thread_takes_which_task(random_model, family, precision):
+    model = random_model(500, family=family, layers=1, width=128, context=96, dropout=0.1)
+    ids, targets = torch.randint(500, (2, 5, 96))
+    batch = Packed.of_rows(ids)._replace(source=Packed.of_rows(targets))
+
+    def step():
+        torch.manual_seed(1)
+        with hardware.autocast(model.device, precision):
+            loss = model(batch, targets.flatten())
+        return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    first = step()
+    for _ in range(3):
+        torch.testing.assert_close(step(), first, atol=0, rtol=0)

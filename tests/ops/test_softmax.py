@@ -24,9 +24,9 @@ def test_each_word_is_sampled_as_often_as_its_odds_say():
 
 def test_the_sampled_sum_is_unbiased():
     hidden, weight, targets = torch.randn(4, 8), torch.randn(60, 8) / 2, torch.tensor([0, 1, 5, 59])
-    sampler, table = Sampler(COUNTS, 12), SparseRows(weight)
+    sampler, sparse_rows = Sampler(COUNTS, 12), SparseRows(weight)
     with torch.no_grad():
-        losses = [sampled_losses(hidden, targets, table, sampler.sample(x)) for x in OFFSETS]
+        losses = [sampled_losses(hidden, targets, sparse_rows, sampler.sample(x)) for x in OFFSETS]
     exact = F.cross_entropy(hidden @ weight.T, targets, reduction="none")
     torch.testing.assert_close(torch.stack(losses).exp().mean(0), exact.exp(), rtol=2e-3, atol=0)
 
@@ -34,12 +34,15 @@ def test_the_sampled_sum_is_unbiased():
 def test_a_sample_of_all_words_gives_the_plain_loss_and_gradients(device):
     hidden = torch.randn(5, 8, device=device, requires_grad=True)
     weight = torch.randn(60, 8, device=device, requires_grad=True)
-    targets, table = torch.tensor([0, 1, 1, 7, 59], device=device), SparseRows(weight.detach())
+    targets, sparse_rows = (
+        torch.tensor([0, 1, 1, 7, 59], device=device),
+        SparseRows(weight.detach()),
+    )
     plain = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     expected = torch.autograd.grad(plain, [hidden, weight])
-    loss = sampled_losses(hidden, targets, table, Sampler(COUNTS, 99).sample(0.3)).sum()
+    loss = sampled_losses(hidden, targets, sparse_rows, Sampler(COUNTS, 99).sample(0.3)).sum()
     loss.backward()
-    ids, rows = table.take_gradient()
+    ids, rows = sparse_rows.take_gradient()
     assert ids.tolist() == list(range(60))
     torch.testing.assert_close([loss, hidden.grad, rows], [plain, *expected])
 
@@ -73,11 +76,11 @@ def test_random_rounding_keeps_an_update_that_bf16_would_lose():
     torch.testing.assert_close(rounded.double().mean(0), values[0].double(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("share", [0.1, 0.5])
-def test_dropout_drops_its_share_and_keeps_the_mean(device, share):
+@pytest.mark.parametrize("probability", [0.1, 0.5])
+def test_dropout_drops_its_fraction_and_keeps_the_mean(device, probability):
     x = torch.ones(250_001, 3, device=device, requires_grad=True)
-    kept = dropout(x, share)
+    kept = dropout(x, probability)
     kept.sum().backward()
-    assert (kept == 0).float().mean(0).tolist() == pytest.approx([share] * 3, abs=4e-3)
-    assert kept.max().item() == pytest.approx(1 / (1 - share), rel=1e-4)
+    assert (kept == 0).float().mean(0).tolist() == pytest.approx([probability] * 3, abs=4e-3)
+    assert kept.max().item() == pytest.approx(1 / (1 - probability), rel=1e-4)
     assert torch.equal(x.grad, kept)

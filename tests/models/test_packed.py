@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+
+from lmkiln.models.packed import Packed
+from lmkiln.models.table import FAMILIES
+from lmkiln.ops.machine import native
+
+LENGTHS = [7, 1, 16, 3]
+SOURCE_LENGTHS = [2, 16, 5, 1]
+
+
+@pytest.fixture(params=["kernels", "PyTorch"])
+def kernels(request, monkeypatch):
+    if request.param == "PyTorch":
+        monkeypatch.setattr(native, "_library", lambda: "they are turned off")
+    elif reason := native.obstacle():
+        pytest.skip(f"There are no kernels here: {reason}.")
+
+
+def test_sequences_lie_end_to_end_and_each_counts_its_own_positions():
+    batch = Packed.of_sequences([np.array([5, 6, 7], np.uint16), np.array([8, 9], np.uint16)])
+    assert batch.ids.tolist() == [5, 6, 7, 8, 9]
+    assert batch.positions.tolist() == [0, 1, 2, 0, 1]
+    assert (batch.starts.tolist(), batch.ends.tolist()) == ([0, 3], [3, 5])
+    ids, slots = batch.padded()
+    assert ids.tolist() == [[5, 6, 7], [8, 9, 0]]
+    assert slots.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_row_is_cut_where_a_sequence_begins():
+    begins = torch.tensor([[False, False, True], [True, False, False]])
+    batch = Packed.of_rows(torch.ones(2, 3, dtype=torch.long), begins)
+    assert batch.positions.tolist() == [0, 1, 0, 0, 1, 2]
+    assert batch.ends.tolist() == [2, 3, 6]
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(
+    "wanted",
+    [None, [0, 7, 8, 24], [6, 7, 23, 26], [26, 3, 3, 9, 0]],
+    ids=["all", "firsts", "lasts", "unordered"],
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_packed_sequence_has_the_hidden_states_that_it_has_alone(
+    random_model, device, family, wanted
+):
+    backbone = random_model(family=family).backbone.to(device)
+    draw = np.random.default_rng(0)
+    sequences = [draw.integers(50, size=length) for length in LENGTHS]
+    sources = [draw.integers(50, size=length) for length in SOURCE_LENGTHS]
+
+    def hidden_states(which, wanted=None):
+        batch = Packed.of_sequences(sequences[which])._replace(wanted=wanted)
+        if backbone.config.kind == "encoder-decoder":
+            batch = batch._replace(source=Packed.of_sequences(sources[which]))
+        return backbone(batch.to(device))
+
+    expected = torch.cat([hidden_states(slice(n, n + 1)) for n in range(len(LENGTHS))])
+    assert expected.shape == (sum(LENGTHS), 32)
+    if wanted is not None:
+        wanted = torch.tensor(wanted)
+        expected = expected[wanted]
+    torch.testing.assert_close(hidden_states(slice(None), wanted), expected, atol=2e-5, rtol=0)
