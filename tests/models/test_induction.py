@@ -39,7 +39,7 @@ def test_any_size_starts_from_a_uniform_prediction(width, heads, context):
 
 
 def test_a_hundred_steps_learn_to_repeat_words_in_an_order_never_seen(tmp_path):
-    lines = (" ".join(f"w{n}" for n in torch.randperm(200)[:8].repeat(4)) for _ in range(2000))
+    lines = (" ".join(f"w{n}" for n in torch.randperm(200)[:8].tolist() * 4) for _ in range(2000))
     (data := tmp_path / "lines.txt").write_text("\n".join(lines))
     run = lmkiln.pretrain(data, out=tmp_path / "run", vocab="words", steps=100, context=64)
     # Without copying, every word is one of 200. With it, only about a third are.

@@ -7,7 +7,18 @@ from torch._inductor import config as inductor_config
 
 from lmkiln.models.packed import Packed
 from lmkiln.ops.loss import IGNORED
-from lmkiln.ops.machine import compilation, hardware
+from lmkiln.ops.machine import compilation, hardware, native
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    # Scalar C++ compiles far sooner, and PyTorch builds no trial program for each instruction set.
+    inductor_config.cpp.vec_isa_ok = False  # For good: undoing a patch hides it in PyTorch 2.11.
+    torch.compiler.reset()
+    counters.clear()
+    compilers = inductor_config.cpp.cxx
+    yield
+    inductor_config.cpp.cxx = compilers
 
 
 @pytest.mark.parametrize(
@@ -20,10 +31,6 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
         pytest.skip(obstacle)
     if precision == "bf16" and device.type == "cuda" and not hardware.has_bf16(device):
         pytest.skip("This GPU has no bf16.")  # A CPU emulates it.
-    # Otherwise PyTorch builds and loads a trial program for each set of vector instructions.
-    inductor_config.cpp.vec_isa_ok = True  # For good: undoing a patch hides it in PyTorch 2.11.
-    torch.compiler.reset()
-    counters.clear()
     plain = random_model(family=family, layers=3).to(device)
     compiled = copy.deepcopy(plain)
     compiler = compilation.TrainingCompiler(compiled)
@@ -51,12 +58,15 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["absent", "broken"])
 def test_without_a_compiler_a_run_says_so_once_and_goes_on(
-    process, corpus, column, tmp_path, compiler
+    command, corpus, column, tmp_path, monkeypatch, compiler
 ):
+    native.obstacle()  # lmkiln's own kernels are built once a process, and later tests need them.
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    inductor_config.cpp.cxx = None, compiler  # It has read CXX already.
     flags = ["--steps", 3, "--set", "train.compile=true", "--set", "train.device=cpu"]
     flags += ["--vocab", "char", "--set", "model.family=gpt2", "--set", "model.width=16"]
-    env = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    result = process("train", corpus, "--out", tmp_path / "run", *flags, env=env)
+    result = command("train", corpus, "--out", tmp_path / "run", *flags)
     assert result.stderr.count("Running uncompiled") == 1
     assert len(column(tmp_path / "run")) == 3
     assert (tmp_path / "run/model/model.safetensors").exists()

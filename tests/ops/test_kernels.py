@@ -283,6 +283,7 @@ def test_a_tied_embedding_gets_the_gradient_of_log_probs_and_of_a_loss_beside_th
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kernels", ["this CPU", "PyTorch"], indirect=True)
 @pytest.mark.parametrize("method", ["loss", "log_probs"])
 def test_the_full_logits_are_never_held(method):
     rows, vocab_size = 4096, 4096
