@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave what was there, and reads of small JSON files."""
+"""Atomic writes of files and folders, and reads of small JSON files."""
 
 import json
 import os
@@ -63,11 +63,11 @@ def check_creatable(folder: Path) -> None:
 
 
 def nearest_existing(path: Path) -> Path:
-    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+    return next(found for found in (path, *path.absolute().parents) if os.path.lexists(found))
 
 
 def remove(folder: Path) -> None:
-    """Takes a folder away in one move, so that a kill cannot leave half of it under its name."""
+    """Removes a folder atomically, so that a kill cannot leave half of it under its name."""
     shutil.rmtree(folder.rename(_draft_of(folder)), ignore_errors=True)
 
 

@@ -69,7 +69,8 @@ class Repository:
     """A model on the Hub. `advice` ends the error that there is no such model."""
 
     def __init__(self, name: str, announce: Callable[[str], None], advice: str = "") -> None:
-        self.name, self._advice = name.removeprefix(PREFIX), advice
+        self.name = name.removeprefix(PREFIX)
+        self._advice = advice
         if not _NAME.fullmatch(self.name):
             raise UserError(f"{name}: expected {PREFIX}OWNER/NAME.")
         announce(f"Downloading {self.name} from the Hugging Face Hub, unless it is cached.")

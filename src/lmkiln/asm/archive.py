@@ -10,16 +10,19 @@ MAGIC, THIN_MAGIC = b"!<arch>\n", b"!<thin>\n"
 _HEADER = re.compile(rb"(?s)(.{16}).{32}(?=.{10}`\n)(\d+) *`\n")
 
 
-def members(content: bytes, place: str) -> Iterator[tuple[str, bytes]]:
-    """The name and content of each."""
+def members(content: bytes, where: str) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each member."""
     if content.startswith(THIN_MAGIC):
-        raise UserError(f"{place}: a thin archive, which holds no code. Name its object files.")
-    start, long_names = len(MAGIC), b""
+        raise UserError(f"{where}: a thin archive, which holds no code. Name its object files.")
+    start = len(MAGIC)
+    long_names = b""
     while start < len(content):
         header = _HEADER.match(content, start)
         if not header or (end := header.end() + int(header[2])) > len(content):
-            raise UserError(f"{place}: a damaged or cut-off archive, from byte {start:,} on.")
-        name, body, start = header[1].rstrip(), content[header.end() : end], end + end % 2
+            raise UserError(f"{where}: a damaged or cut-off archive, from byte {start:,} on.")
+        name = header[1].rstrip()
+        body = content[header.end() : end]
+        start = end + end % 2  # Members begin at even offsets.
         if name == b"//":
             long_names = body
         elif offset := re.fullmatch(rb"/(\d+)", name):

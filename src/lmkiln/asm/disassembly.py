@@ -22,18 +22,20 @@ def instructions(code: memoryview, address: int) -> list[str] | None:
     if sum(size for _, size, _, _ in decoded) < len(code):
         return None
     targets = {
-        place: target
-        for place, _, mnemonic, operands in decoded
+        at: target
+        for at, _, mnemonic, operands in decoded
         if mnemonic.startswith(_BRANCHES) and operands[:1].isdigit()
         if address <= (target := int(operands, 0)) < end
     }
-    lines, labels, is_reached = [], set(targets.values()), True
-    for place, _, mnemonic, operands in decoded:
+    labels = set(targets.values())
+    lines = []
+    is_reached = True
+    for at, _, mnemonic, operands in decoded:
         mnemonic = _RESPELT.get(mnemonic, mnemonic)
-        if mnemonic in _PADDING and not (is_reached or place in labels):
+        if mnemonic in _PADDING and not (is_reached or at in labels):
             continue
         is_reached = mnemonic not in _ENDS
-        if place in targets:
+        if at in targets:
             kind = mnemonic.removeprefix("bnd ")
             lines.append(f"{kind if kind in ('jmp', 'call') else 'cjmp'} LABEL0")
         else:

@@ -51,14 +51,14 @@ class _Region(NamedTuple):
     content: bytearray
 
 
-def function_code(content: bytes, place: str) -> tuple[list[Code], str | None]:
-    """In the order of their addresses, and why that is not all, if it is not."""
+def function_code(content: bytes, where: str) -> tuple[list[Code], str | None]:
+    """The functions in the order of their addresses, and a remark if some code was not read."""
     module = import_extra("elftools.elf.elffile", "Reading binaries", '"capstone<6" pyelftools')
     try:
         file = module.ELFFile(io.BytesIO(content))
         if content[18:20] != _X86_64.to_bytes(2, "little") or file.elfclass != 64:
             kind = f"{file.elfclass}-bit {file.get_machine_arch().replace('<unknown>', 'code')}"
-            raise UserError(f"{place}: its architecture is {kind}. lmkiln reads only x86-64.")
+            raise UserError(f"{where}: its architecture is {kind}. lmkiln reads only x86-64.")
         elf = _Elf(file, content)
         found = list(elf.functions())
         return found, elf.remark(found)
@@ -66,7 +66,7 @@ def function_code(content: bytes, place: str) -> tuple[list[Code], str | None]:
         raise
     except Exception as error:  # A damaged table can make the parser raise anything.
         cause = str(error).partition("\n")[0][:80] or type(error).__name__
-        raise UserError(f"{place}: a damaged or cut-off ELF file ({cause}).") from error
+        raise UserError(f"{where}: a damaged or cut-off ELF file ({cause}).") from error
 
 
 @dataclass
@@ -75,7 +75,8 @@ class _Elf:
     content: bytes
 
     def functions(self) -> Iterator[Code]:
-        regions, starts = self._regions, defaultdict[int, dict[int, _Symbol]](dict)
+        regions = self._regions
+        starts: dict[int, dict[int, _Symbol]] = defaultdict(dict)  # By region, then by address.
         named = [symbol for symbol in self._symbols if symbol.is_function and symbol.name]
         # Of several names for one address, the last in this order stays.
         named.sort(key=lambda x: (x.size > 0, not x.is_local, -len(x.name), x.name))
@@ -92,7 +93,8 @@ class _Elf:
                 end = address + symbol.size if symbol.size else after
                 code = memoryview(content)[address - first : end - first]
                 name = symbol.name or f"{ANONYMOUS}{address:08x}"
-                yield Code(name, symbol.unit, address, address + _BASE * self._is_object, code)
+                loaded_at = address + _BASE if self._is_object else address
+                yield Code(name, symbol.unit, address, loaded_at, code)
 
     def remark(self, found: list[Code]) -> str | None:
         kinds = {part.name.partition("_")[0]: part["sh_type"] for part in self._sections}
@@ -162,13 +164,17 @@ class _Elf:
         tables = {part["sh_type"]: part for part in self._sections}
         if (table := tables.get("SHT_SYMTAB", tables.get("SHT_DYNSYM"))) is None:
             return []
-        names, unit, symbols = self._section_bytes(self._sections[table["sh_link"]]), "", []
+        names = self._section_bytes(self._sections[table["sh_link"]])
+        unit = ""
+        symbols = []
         for start, info, _, section, *extent in _SYMBOL.iter_unpack(self._section_bytes(table)):
             name = names[start : names.index(0, start)].decode(errors="backslashreplace")
-            is_local, kind = info >> 4 == 0, info & 15
+            is_local = info >> 4 == 0
+            kind = info & 15
             unit = name.rpartition("/")[2] if kind == _FILE_TYPE else unit
             is_function = kind in _FUNCTION_TYPES and section > 0
-            symbols.append(_Symbol(name, unit * is_local, is_local, is_function, section, *extent))
+            own_unit = unit if is_local else ""
+            symbols.append(_Symbol(name, own_unit, is_local, is_function, section, *extent))
         return symbols
 
     @cached_property

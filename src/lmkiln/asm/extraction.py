@@ -26,7 +26,7 @@ _FOREIGN = {
 }
 _CACHED_BYTES = 2**16  # A smaller binary is read again more quickly than it is kept.
 
-# With how many were left out for each reason, and remarks on code that could not be read.
+# A file's functions, how many were left out for each reason, and remarks on unreadable code.
 _Found = tuple[list[Function], dict[str, int], list[tuple[str, str]]]
 
 
@@ -62,7 +62,8 @@ class Extractor:
         """Of all the files. It is an error if there are none."""
         found = 0
         for path in code_files(data):
-            found += len(functions := self.read(path) or [])
+            functions = self.read(path) or []
+            found += len(functions)
             yield from functions
         if not found:
             raise self.nothing_in(data)
@@ -86,7 +87,7 @@ class Extractor:
         return [function._replace(file=f"{path}{function.file}") for function in functions]
 
     def nothing_in(self, data: Data) -> UserError:
-        advice = "--min-instructions lowers that limit." * bool(self._counts["short"])
+        advice = "--min-instructions lowers that limit." if self._counts["short"] else ""
         causes = filter(None, [self._first_remark(), self._left_out(), advice])
         return UserError(" ".join([f"{', '.join(names_of(data))}: found no functions.", *causes]))
 
@@ -99,8 +100,9 @@ class Extractor:
         self._remarks.clear()
 
     def _first_remark(self) -> str:
-        more = f" {len(self._remarks) - 1:,} more file(s) were not read in full."
-        return "".join(self._remarks[:1]) + more * (len(self._remarks) > 1)
+        if len(self._remarks) < 2:
+            return "".join(self._remarks)
+        return f"{self._remarks[0]} {len(self._remarks) - 1:,} more file(s) were not read in full."
 
     def _left_out(self) -> str:
         reasons = {
@@ -123,7 +125,9 @@ class Extractor:
 
     def _disassemble(self, path: Path) -> _Found:
         """A function's `file` is only what follows the path."""
-        functions, counts, remarks = [], Counter[str](), []
+        functions = []
+        counts = Counter[str]()
+        remarks = []
         for member, content in _objects(path):
             if not content.startswith(elf.MAGIC):
                 remarks += [(member, f"is {kind}") for kind in _kinds(content)]

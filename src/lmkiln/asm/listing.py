@@ -40,7 +40,8 @@ def read_listing(path: Path) -> Iterator[Function]:
         else:
             raise UserError(f"{path}, line {number:,}: not an instruction, a label or a header.")
     for headers, tokens in functions:
-        name, offset = re.sub(r"^(dbg|sym)\.", "", headers[".name"]), headers.get(".offset", "")
+        name = re.sub(r"^(dbg|sym)\.", "", headers[".name"])
+        offset = headers.get(".offset", "")
         if not re.fullmatch(r"(0x)?[0-9a-fA-F]{1,16}", offset):
             raise UserError(f"{path}: {name} has no .offset with its address in hexadecimal.")
         if not tokens:

@@ -26,8 +26,8 @@ def source_name(name: str) -> str | None:
 def match(builds: Sequence[Iterable[Function]]) -> Iterator[Versions]:
     """Each function that two builds or more have. Within a build, its longest form comes first.
 
-    Namesakes are told apart by their source files, or else by their binaries. Where neither tells,
-    they are left out: a wrong pair does more harm than a missing one.
+    Functions of one name are told apart by their source files, or else by their binaries. Failing
+    that, they are left out: a wrong pair does more harm than a missing one.
     """
     by_name: dict[str, Versions] = defaultdict(lambda: [[] for _ in builds])
     for number, functions in enumerate(builds):

@@ -1,4 +1,4 @@
-"""UniASM's tokens: one for an instruction, and one more for each of its small constants."""
+"""The tokens of UniASM (Gu et al., 2022): one for an instruction, and one per small constant."""
 
 import re
 from functools import lru_cache

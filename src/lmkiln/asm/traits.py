@@ -1,4 +1,4 @@
-"""What instructions have in common, so that a model can learn about many tokens from each one."""
+"""Features of instruction tokens, such as the mnemonic, from which their embeddings are summed."""
 
 _FAMILIES = {
     "a": "rax eax ax al ah",
@@ -21,9 +21,9 @@ _VARIABLES = {*_REGISTERS, "SBP", "SSP"}  # What is on the stack at O0 is in a r
 
 
 def traits(token: str) -> dict[str, float]:
-    """With their weights. One of them is the token's alone.
+    """The token's features, with their weights. One of them belongs to this token alone.
 
-    A checkpoint has optimizer state for each trait, so a change here is one of its format.
+    A checkpoint has optimizer state for each feature, so a change here changes its format.
     """
     if token.startswith(("[", "<")):
         return {f"is {token}": 1.0}

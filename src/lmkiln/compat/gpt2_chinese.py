@@ -75,7 +75,7 @@ def prepare(
     pad: int = 0,
     epochs: int = 1,
 ) -> None:
-    """Cut articles into rows of ids, and write them as tokenized.tfrecord.
+    """Cut articles into sequences of token ids, and write them as tokenized.tfrecord.
 
     Parameters
     ----------
@@ -88,11 +88,11 @@ def prepare(
     min_length
         Articles of at most this many characters, with their two markers, are left out.
     n_ctx
-        Ids a row.
+        The length of a sequence, in tokens.
     batch_size
-        Has no effect: the rows are those that GPT-2 needs, which the original gave at 1.
+        Has no effect: the records are those that GPT-2 needs, which the original gave at 1.
     pad
-        The id that fills a short row.
+        The id that pads a short sequence.
     epochs
         How many times the articles are written, each time in a new order.
     """
@@ -124,7 +124,7 @@ def prepare(
                 f"{raw_data_path}: no article is longer than --min_length {min_length}."
             )
 
-        def rows() -> Iterator[dict[str, np.ndarray]]:
+        def records() -> Iterator[dict[str, np.ndarray]]:
             for article in shuffled(range(epochs * count), count, seed=0)[1]:
                 spool.seek(ends[article])
                 ids = np.frombuffer(spool.read(ends[article + 1] - ends[article]), np.int32)
@@ -134,7 +134,7 @@ def prepare(
         save_tfrecord_path.mkdir(parents=True, exist_ok=True)
         target = save_tfrecord_path / "tokenized.tfrecord"
         with atomic(target) as draft, draft.open("wb") as stream:
-            written = write_tfrecord(stream, rows())
+            written = write_tfrecord(stream, records())
     say(f"{written:,} records from {count:,} articles are in {target}.")
     if pad:
         warn(f"To leave this padding out of the loss, pass --pad {pad} to gpt2-train too.")
@@ -184,13 +184,13 @@ def train(
     Parameters
     ----------
     n_ctx
-        Ids a row.
+        The length of a sequence, in tokens.
     model_config
         The architecture. If the default file is not there, its 110M configuration is used.
     pretrained_model
         A folder to start from, with tf_model.h5 or model.safetensors.
     batch_size
-        Rows a step, over all GPUs.
+        Sequences per step, over all GPUs.
     tfrecord_path
         The records.
     lr
@@ -206,9 +206,9 @@ def train(
     save_interval
         Steps between saves.
     spm_model_path
-        Not in the original: the vocabulary, to be saved with the model. By default none.
+        Not in the original: the tokenizer, to be saved with the model. By default none.
     pad
-        Not in the original: the id that fills a short row.
+        Not in the original: the id that pads a short sequence.
     """
     import torch
 
@@ -280,7 +280,7 @@ def generate(
     model_config
         Has no effect, as in the original.
     spm_model_path
-        The SentencePiece model. If the default file is not there, the model's own vocabulary.
+        The SentencePiece model. If the default file is not there, the model's own tokenizer.
     model_path
         A folder with tf_model.h5 or model.safetensors.
     prefix
@@ -306,7 +306,8 @@ def generate(
     chosen_device = script_device(device)
     own = spm_model_path == _SPM_MODEL and not spm_model_path.exists()
     saved = find_model(model_path).with_tokenizer(None if own else spm_model_path.absolute())
-    model, tokenizer = saved.build().to(chosen_device), saved.tokenizer
+    model = saved.build().to(chosen_device)
+    tokenizer = saved.tokenizer
     if not isinstance(model.backbone, Decoder):
         raise UserError(f"--model_path {model_path}: not a decoder. Use lmkiln generate.")
     window = min(max(1, n_ctx - 1), model.backbone.config.positions)

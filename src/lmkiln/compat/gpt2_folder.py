@@ -1,4 +1,4 @@
-"""A run folder with the places of the Chinese GPT-2's training script."""
+"""A run folder with the paths of the Chinese GPT-2's training script."""
 
 import shlex
 from dataclasses import dataclass, field

@@ -21,7 +21,8 @@ def script_device(name: str) -> torch.device:
         return choose_device(name)
     if not (match := re.fullmatch(r"(cuda:)?(\d+)(,\d+)*", name)):
         raise UserError(f"--device {name}: expected a GPU's number, cpu, cuda, cuda:N or mps.")
-    number, gpus = int(match[2]), torch.cuda.device_count()
+    number = int(match[2])
+    gpus = torch.cuda.device_count()
     if number < gpus:
         return torch.device("cuda", number)
     if number == 0 and not match[1]:
@@ -41,10 +42,12 @@ def sliding_continuation(
     ids = opening(prompt, tokenizer)
     barred = sorted({*tokenizer.unsampled_ids, *tokenizer.special.values()})
     sampler = Sampler(sampling, prompt, barred)
-    cache, unread = model.backbone.new_cache(window), ids[-window:]
+    cache = model.backbone.new_cache(window)
+    unread = ids[-window:]
     for _ in range(sampling.max_tokens):
         if cache[0].length == window:
-            cache, unread = model.backbone.new_cache(window), ids[-window:]
+            cache = model.backbone.new_cache(window)
+            unread = ids[-window:]
         logits = next_logits(model, unread, cache)
         token = sampler.pick(logits[: len(tokenizer)])
         yield token

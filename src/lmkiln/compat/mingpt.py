@@ -1,4 +1,4 @@
-"""minGPT's trainer of 2020. A program written for it changes only its import."""
+"""The trainer of minGPT (Karpathy, 2020). A program written for it changes only its import."""
 
 import functools
 import hashlib
@@ -59,8 +59,11 @@ class Trainer:
     ) -> None:
         self._ranks = Ranks.join()
         self.device = Backend.choose(ranks=self._ranks).device
-        self.model, self.config, self.tokens = model.to(self.device), config, 0
-        self.train_dataset, self.test_dataset = train_dataset, test_dataset
+        self.model = model.to(self.device)
+        self.config = config
+        self.tokens = 0
+        self.train_dataset = train_dataset
+        self.test_dataset = test_dataset
 
     def train(self) -> None:
         if not self.config.max_epochs:
@@ -75,7 +78,7 @@ class Trainer:
             self._ranks.first(functools.partial(_make_way, out, error))
             self._fit(out)
         _rounds[self.model] = _rounds.get(self.model, 0) + 1
-        self.model.train(self.test_dataset is None)  # The original ends with the test pass.
+        self.model.train(self.test_dataset is None)  # The original ends in eval mode.
         self.save_checkpoint()
 
     def save_checkpoint(self) -> None:
@@ -85,7 +88,8 @@ class Trainer:
         """
         if not (self.config.ckpt_path and self._out and self._ranks.is_first):
             return
-        path, written = Path(self.config.ckpt_path), _written(self._out)
+        path = Path(self.config.ckpt_path)
+        written = _written(self._out)
         with atomic(path) as draft:
             with draft.open("wb") as stream:
                 torch.save(self.model.state_dict(), stream)

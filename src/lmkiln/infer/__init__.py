@@ -1,1 +1,1 @@
-"""Using a trained model: sampling, decoding, retrieval scores and the index of vectors."""
+"""Using a trained model: sampling, decoding, beam search and the vector index."""

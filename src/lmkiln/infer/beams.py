@@ -1,4 +1,4 @@
-"""Finds the outputs of an encoder-decoder, for a batch of inputs at once."""
+"""Beam search for an encoder-decoder, over a batch of inputs at once."""
 
 import torch
 from torch import Tensor
@@ -15,58 +15,65 @@ Seq2SeqLM = Model[EncoderDecoder, LMHead]
 def first_words(
     model: Seq2SeqLM, memory: Memory, count: int, barred: Tensor, barred_pairs: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """As `likeliest`, for the first word of each output."""
+    """As `likeliest`, for the first token of each output."""
     starts = barred.new_full((len(memory.states), 1), model.backbone.config.start_id)
-    hidden = _finite(model.backbone.decode(starts, memory))
+    hidden = _checked_states(model.backbone.decode(starts, memory))
     return likeliest(hidden, model.head.output.weight, count, barred, barred_pairs)
 
 
 def beam_search(
-    model: Seq2SeqLM, memory: Memory, beams: int, most: int, end: int, barred: Tensor
+    model: Seq2SeqLM, memory: Memory, beams: int, max_tokens: int, eos_id: int, barred: Tensor
 ) -> list[list[int]]:
-    """For each input, the output of the best mean log-probability a token, without its `end`.
+    """For each input, the output with the best mean log-probability per token, without its EOS.
 
     One beam is greedy search. An input leaves the batch once `beams` have finished and no open one
-    is as good as the best; or sooner if none could become so within `most` tokens.
+    is as good as the best; or sooner if none could become so within `max_tokens`.
     """
-    count, device = len(memory.states), barred.device
+    count = len(memory.states)
+    device = barred.device
     rows = torch.arange(count, device=device)  # The inputs that are still open.
     paths = barred.new_full((count, 1, 1), model.backbone.config.start_id)  # [N, beams, length]
     sums = torch.zeros(count, 1, device=device)
-    best, outputs = sums.new_full((count,), -torch.inf), [list[int]() for _ in range(count)]
+    best = sums.new_full((count,), -torch.inf)
+    outputs: list[list[int]] = [[] for _ in range(count)]
     finished = torch.zeros_like(rows)
-    cache = model.backbone.new_cache(memory.states.size(1), most)
-    for length in range(1, most + 1):
-        hidden = _finite(model.backbone.decode(paths[..., -1].reshape(-1, 1), memory, cache))
+    cache = model.backbone.new_cache(memory.states.size(1), max_tokens)
+    for length in range(1, max_tokens + 1):
+        last_ids = paths[..., -1].reshape(-1, 1)
+        hidden = _checked_states(model.backbone.decode(last_ids, memory, cache))
         scores, ids = likeliest(hidden, model.head.output.weight, beams + 1, barred)
-        scores, ids = (sums.reshape(-1, 1) + scores).view(len(rows), -1), ids.view(len(rows), -1)
-        ended = (ids == end) | (length == most)
+        scores = (sums.reshape(-1, 1) + scores).view(len(rows), -1)
+        ids = ids.view(len(rows), -1)
+        ended = (ids == eos_id) | (length == max_tokens)
 
-        top = scores.topk(beams).indices  # Only an end among these finishes a beam.
+        top = scores.topk(beams).indices  # Only an EOS among these finishes a beam.
         ending = scores.gather(1, top).where(ended.gather(1, top), -torch.inf)
         means, first = (ending / length).max(1)
         for n in (means > best[rows]).nonzero().flatten().tolist():
-            place = int(top[n, first[n]])
-            output = [*paths[n, place // (beams + 1), 1:].tolist(), int(ids[n, place])]
-            outputs[rows[n]], best[rows[n]] = output[:-1] if output[-1] == end else output, means[n]
+            candidate = int(top[n, first[n]])
+            output = [*paths[n, candidate // (beams + 1), 1:].tolist(), int(ids[n, candidate])]
+            outputs[rows[n]] = output[:-1] if output[-1] == eos_id else output
+            best[rows[n]] = means[n]
 
-        sums, places = scores.masked_fill(ended, -torch.inf).topk(beams)
+        sums, candidates = scores.masked_fill(ended, -torch.inf).topk(beams)
         finished[rows] += (ended & scores.isfinite()).gather(1, top).sum(1)
-        hopes = sums[:, 0] / torch.where(finished[rows] < beams, most, length)
-        if not len(going := (hopes > best[rows]).nonzero().flatten()):
+        upper_bounds = sums[:, 0] / torch.where(finished[rows] < beams, max_tokens, length)
+        open_rows = (upper_bounds > best[rows]).nonzero().flatten()
+        if not len(open_rows):
             break
-        parents = (going[:, None] * paths.size(1) + places[going] // (beams + 1)).flatten()
-        same_inputs = len(parents) == len(memory.states) and len(going) == len(rows)
-        for n, layer in enumerate(cache):  # The odd ones are of the inputs.
+        parent_beams = candidates[open_rows] // (beams + 1)
+        parents = (open_rows[:, None] * paths.size(1) + parent_beams).flatten()
+        same_inputs = len(parents) == len(memory.states) and len(open_rows) == len(rows)
+        for n, layer in enumerate(cache):  # The odd ones are cross-attention's.
             if not same_inputs or (beams > 1 and n % 2 == 0):
                 layer.select(parents)
         memory = memory if same_inputs else Memory(*(part[parents] for part in memory))
-        before = paths.flatten(0, 1)[parents].view(len(going), beams, -1)
-        paths = torch.cat([before, ids.gather(1, places)[going, :, None]], 2)
-        rows, sums = rows[going], sums[going]
+        before = paths.flatten(0, 1)[parents].view(len(open_rows), beams, -1)
+        paths = torch.cat([before, ids.gather(1, candidates)[open_rows, :, None]], 2)
+        rows, sums = rows[open_rows], sums[open_rows]
     return outputs
 
 
-def _finite(hidden: Tensor) -> Tensor:
+def _checked_states(hidden: Tensor) -> Tensor:
     check_finite(hidden)
     return hidden[:, 0]

@@ -23,7 +23,7 @@ def opening(prompt: Sequence[int], tokenizer: Tokenizer) -> list[int]:
     if tokenizer.first_id is not None and (not ids or tokenizer.bos_id is not None):
         ids.insert(0, tokenizer.first_id)
     if not ids:
-        raise UserError("This model has no token that begins a document. Give a --prompt.")
+        raise UserError("This model has no BOS token to begin a document with. Give a --prompt.")
     return ids
 
 
@@ -38,20 +38,23 @@ def next_logits(model: DecoderLM, ids: Sequence[int], cache: Sequence[KVCache]) 
 def continuation(
     model: DecoderLM, tokenizer: Tokenizer, prompt: Sequence[int], sampling: Sampling
 ) -> Iterator[int]:
-    """Yields new ids, up to the end of the document.
+    """Yields new ids, up to the EOS token.
 
     When the context is full, the cache is rebuilt from its last three quarters. Learned positions
     cannot slide, and rebuilding for every token would give up the cache.
     """
     context = model.config.context
     kept = max(1, context * 3 // 4)
-    ids, sampler = opening(prompt, tokenizer), Sampler(sampling, prompt, tokenizer.unsampled_ids)
-    cache, unread = model.backbone.new_cache(context), ids[-context:]
+    ids = opening(prompt, tokenizer)
+    sampler = Sampler(sampling, prompt, tokenizer.unsampled_ids)
+    cache = model.backbone.new_cache(context)
+    unread = ids[-context:]
     for _ in range(sampling.max_tokens):
         if cache[0].length == context:
-            cache, unread = model.backbone.new_cache(context), ids[-kept:]
+            cache = model.backbone.new_cache(context)
+            unread = ids[-kept:]
         logits = next_logits(model, unread, cache)
-        token = sampler.pick(logits[: len(tokenizer)])  # A model may have spare rows.
+        token = sampler.pick(logits[: len(tokenizer)])  # The LM head may have spare rows.
         if token == tokenizer.eos_id:
             return
         yield token

@@ -1,4 +1,4 @@
-"""A text as it is generated, and what became of its prompt."""
+"""A text as it is generated, and how much of its prompt the model reads."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +23,8 @@ class Generation:
         self, prompt: Prompt, new: Iterable[int], tokenizer: Tokenizer, cut_at: int | None
     ) -> None:
         """If there are `cut_at` new ids, the limit ended the text, and not the model."""
-        self.prompt_tokens, self.truncated_tokens = prompt.tokens, prompt.truncated_tokens
+        self.prompt_tokens = prompt.tokens
+        self.truncated_tokens = prompt.truncated_tokens
         self.tokens = 0  # New ones, so far.
         self.finish_reason: Literal["stop", "length"] | None = None  # None until the end.
         pieces = tokenizer.decode_stream(self._counted(new, cut_at), prompt.ids)
@@ -47,7 +48,7 @@ def check_prompt(prompt: str) -> None:
 
 
 def encode_prompt(prompt: str, tokenizer: Tokenizer, context: int) -> Prompt:
-    """For a decoder. It says what the model will not see of the prompt."""
+    """For a decoder. It warns of unknown tokens and of truncation."""
     check_prompt(prompt)
     if unknown := tokenizer.unknown_parts(prompt):
         what = "words" if tokenizer.kind == "words" else "characters"

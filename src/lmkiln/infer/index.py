@@ -6,7 +6,7 @@ part-N-ID/places.arrow   The file, name and address of each.
 part-N-ID/sources.json   For each file read: its path, a hash, and how many rows it gave, and
                          whether its long functions were truncated. In format 1 they all were.
 
-A file's rows in a later part take the place of those in earlier ones.
+A file's rows in a later part replace those in earlier ones.
 """
 
 import uuid
@@ -113,11 +113,12 @@ class Index:
     def nearest(
         self, queries: Tensor, count: int, truncated_queries: Tensor | None = None
     ) -> list[list[dict[str, Any]]]:
-        """For each unit vector, the `count` nearest places with their cosines, best first.
+        """For each unit vector, the `count` nearest functions with their cosines, best first.
 
-        Truncated rows are compared with their like, the `truncated_queries`.
+        Vectors of truncated functions are compared with the `truncated_queries` instead.
         """
-        best, found = queries[:, :0], queries.new_zeros(len(queries), 0, 2, dtype=torch.long)
+        best = queries[:, :0]  # [Q, count] scores.
+        found = queries.new_zeros(len(queries), 0, 2, dtype=torch.long)  # Each one's part and row.
         step = max(count, _BLOCK_SCORES // len(queries))
         for number, part in enumerate(self._parts):
             asked = queries
@@ -127,18 +128,19 @@ class Index:
                 scores = linear(asked, part.vectors[start : start + step])
                 for rows in part.replaced:
                     scores[:, max(0, rows.start - start) : max(0, rows.stop - start)] = -torch.inf
-                scores, places = scores.topk(min(count, scores.size(1)))
-                new = torch.stack([torch.full_like(places, number), places + start], -1)
-                best, found = torch.cat([best, scores], 1), torch.cat([found, new], 1)
+                scores, top = scores.topk(min(count, scores.size(1)))
+                new = torch.stack([torch.full_like(top, number), top + start], -1)
+                best = torch.cat([best, scores], 1)
+                found = torch.cat([found, new], 1)
                 best, kept = best.topk(min(count, best.size(1)))
                 found = found.take_along_dim(kept[:, :, None], 1)
         return [
             [
                 self._parts[part].places.slice(row, 1).to_pylist()[0] | {"score": min(1.0, score)}
-                for (part, row), score in zip(places, scores, strict=True)
+                for (part, row), score in zip(hits, scores, strict=True)
                 if score > -torch.inf
             ]
-            for places, scores in zip(found.tolist(), best.tolist(), strict=True)
+            for hits, scores in zip(found.tolist(), best.tolist(), strict=True)
         ]
 
     def _folders(self) -> list[Path]:
@@ -159,7 +161,8 @@ def _mark_replaced(parts: Sequence[_Part]) -> None:
         for source in part.sources:
             if earlier := latest.get(source.path):
                 earlier[0].replaced.append(earlier[1])
-            latest[source.path] = part, slice(start, start := start + source.rows)
+            latest[source.path] = part, slice(start, start + source.rows)
+            start += source.rows
 
 
 def _read_part(folder: Path) -> _Part:

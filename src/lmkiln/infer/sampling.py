@@ -19,7 +19,9 @@ class Sampler:
     """For one text. It never picks an id that is `barred`."""
 
     def __init__(self, sampling: Sampling, prompt: Iterable[int], barred: list[int]) -> None:
-        self._sampling, self._seen, self._barred = sampling, set(prompt), barred
+        self._sampling = sampling
+        self._seen = set(prompt)
+        self._barred = barred
         self._generator = generator = torch.Generator()
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
 
@@ -27,18 +29,21 @@ class Sampler:
         """From [V] logits, which it changes. `torch.multinomial` stops at 2**24 ids."""
         check_finite(logits)
         logits[self._barred] = -torch.inf
-        ends = probabilities(logits, self._seen, self._sampling).cumsum(0)
-        point = torch.rand((), dtype=ends.dtype, generator=self._generator) * ends[-1]
-        token = int(torch.searchsorted(ends, point, right=True))
+        cumulative = probabilities(logits, self._seen, self._sampling).cumsum(0)
+        point = torch.rand((), dtype=cumulative.dtype, generator=self._generator) * cumulative[-1]
+        token = int(torch.searchsorted(cumulative, point, right=True))
         self._seen.add(token)
         return token
 
 
 def probabilities(logits: Tensor, seen: Collection[int], sampling: Sampling) -> Tensor:
-    """[V]: after the penalty, the temperature, top-k and top-p, in that order."""
+    """[V]: after the repetition penalty (Keskar et al., 2019), the temperature, top-k (Fan et al.,
+    2018) and top-p (Holtzman et al., 2020), in that order.
+    """
     logits = logits.cpu().to(torch.float64, copy=True)  # Apple's GPUs have no float64.
     if sampling.repetition_penalty != 1:
-        repeats, penalty = torch.tensor(list(seen), dtype=torch.long), sampling.repetition_penalty
+        repeats = torch.tensor(list(seen), dtype=torch.long)
+        penalty = sampling.repetition_penalty
         old = logits[repeats]
         new = torch.where(old < 0, old * penalty, old / penalty)
         logits[repeats] = new.nan_to_num(neginf=-torch.inf)
@@ -48,6 +53,6 @@ def probabilities(logits: Tensor, seen: Collection[int], sampling: Sampling) -> 
     if 0 < sampling.top_k < len(logits):  # Ties with the k-th stay.
         logits[logits < logits.topk(sampling.top_k).values[-1]] = -torch.inf
     if sampling.top_p < 1:  # The token that crosses top_p stays.
-        shares, order = logits.softmax(0).sort(descending=True, stable=True)
-        logits[order[1:][shares.cumsum(0)[:-1] >= sampling.top_p]] = -torch.inf
+        descending, order = logits.softmax(0).sort(descending=True, stable=True)
+        logits[order[1:][descending.cumsum(0)[:-1] >= sampling.top_p]] = -torch.inf
     return logits.softmax(0)

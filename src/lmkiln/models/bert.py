@@ -61,7 +61,7 @@ class BertConfig(ModelConfig):
         if self.width % self.heads:
             raise UserError(f"A width of {self.width} does not divide into {self.heads} heads.")
         if not self.tied:
-            raise UserError("lmkiln's BERT has only a tied output layer.")
+            raise UserError("lmkiln's BERT has only a tied LM head.")
 
     @classmethod
     def sized(cls, fields: dict[str, Any]) -> Self:
@@ -71,21 +71,22 @@ class BertConfig(ModelConfig):
     def hidden_weights(self) -> int:
         return self.layers * self.width * (4 * self.width + 2 * self.inner_width)
 
-    def _whole_layers(self, row: Lengths) -> float:
+    def _whole_layers(self, lengths: Lengths) -> float:
         """The last layer computes keys and values, but the rest only for the wanted tokens."""
-        return self.layers - (0.25 if row.outputs else 0.85)
+        return self.layers - (0.25 if lengths.outputs else 0.85)
 
-    def block_flops(self, row: Lengths) -> float:
-        a_token = 6 * self.hidden_weights / self.layers + 16 * self.width * sum(row)
-        return sum(row) * self._whole_layers(row) * a_token
+    def block_flops(self, lengths: Lengths) -> float:
+        per_token = 6 * self.hidden_weights / self.layers + 16 * self.width * sum(lengths)
+        return sum(lengths) * self._whole_layers(lengths) * per_token
 
-    def activations(self, row: Lengths, keeps_scores: bool) -> float:
-        a_token = 16 * self.width + 2 * self.inner_width + keeps_scores * self.heads * sum(row)
-        return sum(row) * (self._whole_layers(row) + 0.25) * a_token
+    def activations(self, lengths: Lengths, keeps_scores: bool) -> float:
+        scores = self.heads * sum(lengths) if keeps_scores else 0
+        per_token = 16 * self.width + 2 * self.inner_width + scores
+        return sum(lengths) * (self._whole_layers(lengths) + 0.25) * per_token
 
 
 class Output(Compilable):
-    """All of a block that follows its attention. Each place goes through it alone."""
+    """All of a block that follows its attention. It acts on each position separately."""
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
@@ -95,9 +96,10 @@ class Output(Compilable):
         self.down = Linear(config.inner_width, config.width)
         self.feed_forward_norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
 
-    def forward(self, x: Tensor, attended: Tensor, share: float) -> Tensor:
-        x = self.attention_norm(residual(x, self.attention_out(attended), share))
-        return self.feed_forward_norm(residual(x, self.down(activate("gelu", self.up(x))), share))
+    def forward(self, x: Tensor, attended: Tensor, dropout_p: float) -> Tensor:
+        x = self.attention_norm(residual(x, self.attention_out(attended), dropout_p))
+        inner = activate("gelu", self.up(x))
+        return self.feed_forward_norm(residual(x, self.down(inner), dropout_p))
 
 
 class Block(nn.Module):
@@ -111,16 +113,17 @@ class Block(nn.Module):
         self, x: Tensor, ragged: Ragged, wanted: Tensor | None, dropouts: tuple[float, float]
     ) -> Tensor:
         """[N, W], or only the `wanted` tokens. `dropouts` are of attention, and of the rest."""
-        low = x.to(matmul_dtype(x))
+        cast = x.to(matmul_dtype(x))
         firsts_only = wanted is not None and ragged.are_firsts(wanted)
-        asking = low[ragged.firsts] if firsts_only else low
+        querying = cast[ragged.firsts] if firsts_only else cast
         q, k, v = (
             part.unflatten(1, (self.config.heads, -1))
-            for part in (self.query(asking), self.key(low), self.value(low))
+            for part in (self.query(querying), self.key(cast), self.value(cast))
         )
         attended = ragged.attend(q, k, v, dropouts[0]).flatten(1)
         if wanted is not None:
-            x, attended = x[wanted], attended if firsts_only else attended[wanted]
+            x = x[wanted]
+            attended = attended if firsts_only else attended[wanted]
         return self.output(x, attended, dropouts[1])
 
 
@@ -167,7 +170,7 @@ class Bert(Backbone):
         self.dropouts = probability, probability
 
     def initialise(self) -> None:
-        """With `init_std`, every matrix is drawn with that deviation, as in `transformers`.
+        """With `init_std`, every matrix is drawn with that std, as in `transformers`.
 
         "truncated" is Keras's way: the same, by default with 0.02, and cut off at twice that.
         """

@@ -1,4 +1,4 @@
-"""What decoders share: one way to be called."""
+"""The config fields and the forward pass that all decoder-only families have in common."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class DecoderConfig(ModelConfig):
         "embedding_dropout",
     )
 
-    positions: Count  # The most that the architecture takes.
+    positions: Count  # The longest sequence that the architecture takes.
     attention_dropout: BelowOne
     residual_dropout: BelowOne
     embedding_dropout: BelowOne
@@ -32,7 +32,7 @@ class DecoderConfig(ModelConfig):
 
     @classmethod
     def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
-        """Each layer sees all that came before. `transformers`' cache obeys these in any family."""
+        """All layers have full attention. `transformers`' cache obeys these in any family."""
         window, positions = hf.get("sliding_window"), hf.get(cls.hf_names["positions"])
         covers = isinstance(window, int) and isinstance(positions, int) and window >= positions
         layers = len(hf["layer_types"]) if isinstance(hf.get("layer_types"), list) else 1
@@ -42,14 +42,15 @@ class DecoderConfig(ModelConfig):
             "layer_types": ["full_attention"] * layers,
         }
 
-    def block_flops(self, row: Lengths) -> float:
-        return row.outputs * (6 * self.hidden_weights + 12 * self.layers * self.width * row.outputs)
+    def block_flops(self, lengths: Lengths) -> float:
+        attention = 12 * self.layers * self.width * lengths.outputs
+        return lengths.outputs * (6 * self.hidden_weights + attention)
 
-    def activations(self, row: Lengths, keeps_scores: bool) -> float:
+    def activations(self, lengths: Lengths, keeps_scores: bool) -> float:
         values = 12.0 * self.width + 3 * self.inner_width  # For a token, in a layer.
         if keeps_scores:
-            values += self.heads * row.outputs * (3 if self.attention_dropout else 1)
-        return row.outputs * self.layers * values
+            values += self.heads * lengths.outputs * (3 if self.attention_dropout else 1)
+        return lengths.outputs * self.layers * values
 
 
 class Dropouts(NamedTuple):
@@ -59,9 +60,9 @@ class Dropouts(NamedTuple):
 
 
 class BlockInputs(NamedTuple):
-    """What every block of a forward pass is told."""
+    """The inputs that are the same for every block of a forward pass."""
 
-    firsts: Tensor | None  # [B, T]: where each id's document begins, if they are kept apart.
+    firsts: Tensor | None  # [B, T]: where each token's sequence begins, if a row holds several.
     dropouts: Dropouts
 
 
@@ -77,14 +78,15 @@ class Decoder(Backbone):
 
     def forward(self, batch: Packed, cache: Sequence[KVCache] | None = None) -> Tensor:
         """With a `cache`, each row of the batch is one sequence, and continues that in it."""
-        ids, positions = batch.ids.view(batch.rows, -1), batch.positions.view(batch.rows, -1)
+        ids = batch.ids.view(batch.rows, -1)  # [B, T]
+        positions = batch.positions.view(batch.rows, -1)
         firsts = None
         if len(batch.ends) == batch.rows:
             positions = positions[:1]  # All rows have the same.
         else:
             firsts = torch.arange(ids.size(1), device=ids.device) - positions  # [B, T]
-        given = BlockInputs(firsts, self.dropouts if self.training else Dropouts())
-        hidden = self.hidden_states(ids, positions, given, cache or [None] * self.config.layers)
+        inputs = BlockInputs(firsts, self.dropouts if self.training else Dropouts())
+        hidden = self.hidden_states(ids, positions, inputs, cache or [None] * self.config.layers)
         return hidden.flatten(0, 1) if batch.wanted is None else hidden.flatten(0, 1)[batch.wanted]
 
     def new_cache(self, capacity: int) -> list[KVCache]:
@@ -92,6 +94,6 @@ class Decoder(Backbone):
 
     @abstractmethod
     def hidden_states(
-        self, ids: Tensor, positions: Tensor, given: BlockInputs, cache: Sequence[KVCache | None]
+        self, ids: Tensor, positions: Tensor, inputs: BlockInputs, cache: Sequence[KVCache | None]
     ) -> Tensor:
         """[B, T, W], for ids at [B or 1, T] `positions`."""

@@ -1,4 +1,4 @@
-"""What encoder-decoders share: one way to be called, and what they remember of their data."""
+"""The config fields and the forward pass that all encoder-decoder families have in common."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ class EncoderDecoderConfig(ModelConfig):
 
 
 class Memory(NamedTuple):
-    """What the decoder sees of the inputs."""
+    """The encoder's output, which the decoder's cross-attention reads."""
 
     states: Tensor  # [B, S, W]
     lengths: Tensor  # [B]. The rest of a row is padding.
@@ -56,4 +56,4 @@ class EncoderDecoder(Backbone):
 
     @abstractmethod
     def new_cache(self, inputs: int, outputs: int) -> list[KVCache]:
-        """For each layer, one for the outputs and then one for the inputs."""
+        """For each layer, a cache for self-attention and then one for cross-attention."""

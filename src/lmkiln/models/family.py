@@ -26,8 +26,8 @@ class ModelConfig(ABC):
 
     model_type: ClassVar[str]
     kind: ClassVar[str]  # Of backbone: decoder, encoder or encoder-decoder.
-    hf_prefix: ClassVar[str]  # Its classes in `transformers` are this, then the head's name,
-    hf_suffix: ClassVar[str]  # which for its usual head is this.
+    hf_prefix: ClassVar[str]  # How its class names begin in `transformers`, as in Qwen3.
+    hf_suffix: ClassVar[str]  # How the name ends with its usual head, as in ForCausalLM.
     hf_names: ClassVar[Mapping[str, str]] = {  # The key in config.json for each field.
         "vocab_size": "vocab_size",
         "context": "training_context",
@@ -45,7 +45,7 @@ class ModelConfig(ABC):
     saves_transposed: ClassVar[bool] = False  # Whether saving copies its matrices.
 
     vocab_size: Count
-    context: Count  # The most that it is trained on, and so used with.
+    context: Count  # The longest sequence that it is trained on, and so used with.
     layers: Count
     width: Count
     heads: Count
@@ -53,7 +53,7 @@ class ModelConfig(ABC):
     tied: bool
     norm_eps: Positive
     embedding_type: Literal["fp32", "bf16"] | None = None  # Of the embeddings and the LM head.
-    objective: str | None = None  # That which lmkiln last trained it for.
+    objective: str | None = None  # The one that lmkiln last trained it with.
 
     @classmethod
     def sized(cls, fields: dict[str, Any]) -> Self:
@@ -101,25 +101,26 @@ class ModelConfig(ABC):
 
     @property
     def has_induction_heads(self) -> bool:
-        """Whether a new model begins with them."""
+        """Whether a new model is initialised with induction heads."""
         return False
 
     @property
     def embedding_weights(self) -> int:
-        return (2 - self.tied) * self.vocab_size * self.width
+        matrices = 1 if self.tied else 2
+        return matrices * self.vocab_size * self.width
 
     @property
     @abstractmethod
     def hidden_weights(self) -> int:
-        """The size of all the blocks' matrices."""
+        """The number of weights in the blocks' matrices."""
 
     @abstractmethod
-    def block_flops(self, row: Lengths) -> float:
-        """Of training on a row: 6 for each weight that a token meets, and attention."""
+    def block_flops(self, lengths: Lengths) -> float:
+        """The FLOPs of training on an example: 6 for each weight and token, plus attention."""
 
     @abstractmethod
-    def activations(self, row: Lengths, keeps_scores: bool) -> float:
-        """The values that a row's backward pass needs."""
+    def activations(self, lengths: Lengths, keeps_scores: bool) -> float:
+        """How many values an example's backward pass needs."""
 
 
 def even_head_size(fields: Mapping[str, Any]) -> int:
@@ -129,7 +130,7 @@ def even_head_size(fields: Mapping[str, Any]) -> int:
 class Backbone(nn.Module, ABC):
     """Token ids to hidden states."""
 
-    scales_output = False  # Whether a tied LM head has the scale of an embedding, for that reason.
+    scales_output = False  # Whether it scales its output down for a tied LM head, as T5 does.
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -148,7 +149,7 @@ class Backbone(nn.Module, ABC):
         """Draws the weights that training starts from."""
 
     def initialise_in_head(self, weight: Tensor, is_bias: bool, is_lm_head: bool) -> None:
-        """The same for a weight of the head. An LM head of zeros begins with a uniform guess."""
+        """Initialises a weight of the head. A zero LM head predicts a uniform distribution."""
         if is_bias or is_lm_head:
             nn.init.zeros_(weight)
         elif weight.ndim == 2:

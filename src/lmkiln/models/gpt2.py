@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, LayerNorm before each sub-layer, GELU, and a tied output layer."""
+"""GPT-2 (Radford et al., 2019): learned positions, pre-LayerNorm, GELU, and a tied LM head."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -90,17 +90,19 @@ class Block(Compilable):
         self.up = Linear(config.width, config.inner_width)
         self.down = Linear(config.inner_width, config.width)
 
-    def forward(self, x: Tensor, given: BlockInputs, cache: KVCache | None) -> Tensor:
-        attended, share = self.attend(self.attention_norm(x), given, cache), given.dropouts.residual
-        x = residual(x, self.attention_out(attended), share)
+    def forward(self, x: Tensor, inputs: BlockInputs, cache: KVCache | None) -> Tensor:
+        dropout_p = inputs.dropouts.residual
+        attended = self.attend(self.attention_norm(x), inputs, cache)
+        x = residual(x, self.attention_out(attended), dropout_p)
         curve: Curve = "gelu" if self.config.activation == "gelu" else "gelu_tanh"
-        return residual(x, self.down(activate(curve, self.up(self.feed_forward_norm(x)))), share)
+        inner = activate(curve, self.up(self.feed_forward_norm(x)))
+        return residual(x, self.down(inner), dropout_p)
 
-    def attend(self, x: Tensor, given: BlockInputs, cache: KVCache | None) -> Tensor:
+    def attend(self, x: Tensor, inputs: BlockInputs, cache: KVCache | None) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2)  # [B, T, H, D]
         if cache:
             k, v = cache.extend(k, v)
-        return causal_attention(q, k, v, given.dropouts.attention, given.firsts).flatten(2)
+        return causal_attention(q, k, v, inputs.dropouts.attention, inputs.firsts).flatten(2)
 
 
 _HF_LAYERS = {
@@ -123,18 +125,18 @@ class GPT2(Decoder):
         self.norm = LayerNorm(config.width, config.norm_eps)
 
     def hidden_states(
-        self, ids: Tensor, positions: Tensor, given: BlockInputs, cache: Sequence[KVCache | None]
+        self, ids: Tensor, positions: Tensor, inputs: BlockInputs, cache: Sequence[KVCache | None]
     ) -> Tensor:
         x = self.embedding(ids)  # [B, T, W]
-        x = dropout(x + self.positions(positions), given.dropouts.embedding)
+        x = dropout(x + self.positions(positions), inputs.dropouts.embedding)
         for block, layer_cache in zip(self.blocks, cache, strict=True):
-            x = block(x, given, layer_cache)
+            x = block(x, inputs, layer_cache)
         return self.norm(x)
 
     def initialise(self) -> None:
         """As in the paper, layers that write to the residual stream start smaller, by depth.
 
-        "truncated" is Keras's way instead: one spread for all, cut off at twice that.
+        "truncated" is Keras's way instead: one standard deviation for all, cut off at twice that.
         """
         for name, weight in self.named_parameters():
             is_residual = name.endswith(("attention_out.weight", "down.weight"))

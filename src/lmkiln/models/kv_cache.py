@@ -15,7 +15,8 @@ class KVCache:
             shape = len(k), k.size(2), self.capacity, k.size(3)  # A head's keys lie together.
             self._buffers = [x.new_empty(shape).transpose(1, 2) for x in (k, v)]
         keys, values = self._buffers
-        start, self.length = self.length, self.length + k.size(1)
+        start = self.length
+        self.length += k.size(1)
         keys[:, start : self.length] = k
         values[:, start : self.length] = v
         return self.held()
@@ -25,7 +26,8 @@ class KVCache:
         return keys[:, : self.length], values[:, : self.length]
 
     def select(self, rows: Tensor) -> None:
-        """The batch becomes those `rows` of it."""
+        """Keeps only those `rows` of the batch, in that order."""
         k, v = (x[rows] for x in self.held())
-        self._buffers, self.length = [], 0
+        self._buffers = []
+        self.length = 0
         self.extend(k, v)

@@ -1,4 +1,4 @@
-"""Llama: the default decoder without its QK-norm, and with Llama 3's stretched rotary positions."""
+"""Llama (Touvron et al., 2023): the default decoder without QK-norm, and Llama 3's RoPE scaling."""
 
 import math
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ class LlamaConfig(Qwen3Config):
         return allowed
 
     def rope_frequencies(self, device: torch.device | None = None) -> Tensor:
-        """Pairs that turn seldom in the original context are slowed by the whole factor."""
+        """Low frequencies are divided by the factor, high ones kept, and the rest interpolated."""
         plain = super().rope_frequencies(device)
         if not self.rope_scaling:
             return plain

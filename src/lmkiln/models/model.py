@@ -21,7 +21,8 @@ class Model(nn.Module, Generic[B, H]):
 
     def __init__(self, backbone: B, head: H) -> None:
         super().__init__()
-        self.backbone, self.head = backbone, head
+        self.backbone = backbone
+        self.head = head
         if self.config.tied and isinstance(head.output, OutputLayer):
             head.output.weight = backbone.embedding.weight
             head.output.tie = backbone.embedding.tie = Tie()
@@ -44,7 +45,8 @@ class Model(nn.Module, Generic[B, H]):
         self.backbone.initialise()
         for name, weight in self.head.named_parameters():
             if weight is not embedding.weight:
-                self.backbone.initialise_in_head(weight, name.endswith("bias"), self._is_lm(weight))
+                is_bias = name.endswith("bias")
+                self.backbone.initialise_in_head(weight, is_bias, self._is_lm_head(weight))
         if mixing := embedding.mixing:
             parts = embedding.weight.std() * torch.randn(mixing.parts, self.config.width)
             embedding.weight.data.copy_(mixing.mix(parts.detach()))
@@ -62,7 +64,7 @@ class Model(nn.Module, Generic[B, H]):
         return self.backbone.hf_views(state) | self.head.hf_views(state)
 
     def token_matrices(self) -> dict[str, Tensor]:
-        """The weights that have a row for each token, by their stored names."""
+        """The embedding matrices and the LM head's weights, by their stored names."""
         return {
             self.stored_name(f"{owner}.{name}"): weight
             for owner, module in self.named_modules()
@@ -78,5 +80,5 @@ class Model(nn.Module, Generic[B, H]):
     def update_scales(self) -> dict[Tensor, float]:
         return self.backbone.update_scales()
 
-    def _is_lm(self, weight: Tensor) -> bool:
+    def _is_lm_head(self, weight: Tensor) -> bool:
         return isinstance(self.head.output, OutputLayer) and weight is self.head.output.weight

@@ -19,9 +19,7 @@ class Packed(NamedTuple):
     wanted: Tensor | None = None  # The tokens whose hidden states are returned. By default all.
     # For an encoder:
     token_types: Tensor | None = None  # [N]. By default 0.
-    visible: Tensor | None = (
-        None  # [N]: how many of its sequence's tokens each sees. By default all.
-    )
+    visible: Tensor | None = None  # [N]: each token attends to this long a prefix. By default all.
     # For an encoder-decoder: the inputs, one for each of these sequences.
     source: "Packed | None" = None
 
@@ -48,9 +46,8 @@ class Packed(NamedTuple):
             return cls(ids.flatten(), columns.expand(rows, -1).flatten(), ends, rows)
         positions = (columns - (columns * begins).cummax(1).values).flatten()
         starts = (positions == 0).nonzero().flatten().cpu()
-        return cls(
-            ids.flatten(), positions, torch.cat([starts[1:], torch.tensor([len(positions)])]), rows
-        )
+        ends = torch.cat([starts[1:], torch.tensor([len(positions)])])
+        return cls(ids.flatten(), positions, ends, rows)
 
     @property
     def lengths(self) -> Tensor:

@@ -1,4 +1,8 @@
-"""The default decoder, in the Qwen3 layout: rotary positions, RMSNorm, QK-norm and SwiGLU."""
+"""The default decoder, in the layout of Qwen3 (Yang et al., 2025).
+
+It has RoPE (Su et al., 2021), RMSNorm (Zhang and Sennrich, 2019), QK-norm (Henry et al., 2020),
+SwiGLU (Shazeer, 2020) and grouped-query attention (Ainslie et al., 2023).
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +15,7 @@ from lmkiln.config.values import BelowOne, Count, Positive
 from lmkiln.errors import UserError
 from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
 from lmkiln.models.family import even_head_size
-from lmkiln.models.induction import Head, wire_induction_heads
+from lmkiln.models.induction import AttentionHead, wire_induction_heads
 from lmkiln.models.kv_cache import KVCache
 from lmkiln.ops.activation import activate
 from lmkiln.ops.attention import causal_attention
@@ -39,7 +43,7 @@ class Qwen3Config(DecoderConfig):
         "rope_theta": "rope_theta",
         "init_std": "initializer_range",
         "attention_dropout": "attention_dropout",
-        # transformers has no such dropout, and passes over these keys.
+        # transformers has no such dropout, and ignores these keys.
         "residual_dropout": "residual_dropout",
         "embedding_dropout": "embedding_dropout",
         "isolate_documents": "isolate_documents",
@@ -51,7 +55,7 @@ class Qwen3Config(DecoderConfig):
         "rope_type": "default",
         "rope_scaling": None,
     }
-    # Most of a head then turns so slowly that it can match by content.
+    # Most of a head's dimensions then rotate so slowly that they can match tokens at any distance.
     new_model_fields: ClassVar[Mapping[str, Any]] = {"rope_theta": 1e6}
     qk_norm: ClassVar[bool] = True
 
@@ -70,7 +74,7 @@ class Qwen3Config(DecoderConfig):
         if self.heads % self.kv_heads:
             raise UserError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads.")
         if self.head_size % 2:
-            raise UserError(f"Rotary positions need heads of an even size, not {self.head_size}.")
+            raise UserError(f"RoPE needs heads of an even size, not {self.head_size}.")
 
     @classmethod
     def sized(cls, fields: dict[str, Any]) -> Self:
@@ -90,13 +94,13 @@ class Qwen3Config(DecoderConfig):
 
     @classmethod
     def hf_neutral(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
-        """A window's size asks for a window, unless the file turns that off."""
+        """A sliding_window counts as a request for one, unless use_sliding_window is false."""
         if hf.get("use_sliding_window") is False:
             return {}
         return {"sliding_window": super().hf_dependents(hf)["sliding_window"]}
 
     def rope_frequencies(self, device: torch.device | None = None) -> Tensor:
-        """[D/2]: the angle by which each pair turns from one place to the next."""
+        """[D/2]: the angle by which each pair rotates from one position to the next."""
         size = self.head_size
         return 1 / self.rope_theta ** (torch.arange(0, size, 2, device=device) / size)
 
@@ -122,7 +126,7 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else None
 
     def forward(
-        self, x: Tensor, rotate: Rotation, given: BlockInputs, cache: KVCache | None
+        self, x: Tensor, rotate: Rotation, inputs: BlockInputs, cache: KVCache | None
     ) -> Tensor:
         q, k, v = (
             layer(x).unflatten(-1, (-1, self.size))  # [B, T, H, D]
@@ -131,12 +135,12 @@ class Attention(nn.Module):
         q, k = rotate(q, self.q_norm), rotate(k, self.k_norm)
         if cache:
             k, v = cache.extend(k, v)
-        attended = causal_attention(q, k, v, given.dropouts.attention, given.firsts)
+        attended = causal_attention(q, k, v, inputs.dropouts.attention, inputs.firsts)
         return self.o_proj(attended.flatten(2))
 
-    def first_head(self) -> Head:
-        inputs = (layer.weight for layer in (self.q_proj, self.k_proj, self.v_proj))
-        return Head(*(x.detach()[: self.size] for x in (*inputs, self.o_proj.weight.T)))
+    def first_head(self) -> AttentionHead:
+        weights = (layer.weight for layer in (self.q_proj, self.k_proj, self.v_proj))
+        return AttentionHead(*(x.detach()[: self.size] for x in (*weights, self.o_proj.weight.T)))
 
 
 class FeedForward(nn.Module):
@@ -161,11 +165,11 @@ class Block(Compilable):
         self.mlp = FeedForward(config)
 
     def forward(
-        self, x: Tensor, rotate: Rotation, given: BlockInputs, cache: KVCache | None
+        self, x: Tensor, rotate: Rotation, inputs: BlockInputs, cache: KVCache | None
     ) -> Tensor:
-        share = given.dropouts.residual
-        x = residual(x, self.self_attn(self.input_layernorm(x), rotate, given, cache), share)
-        return residual(x, self.mlp(self.post_attention_layernorm(x)), share)
+        dropout_p = inputs.dropouts.residual
+        x = residual(x, self.self_attn(self.input_layernorm(x), rotate, inputs, cache), dropout_p)
+        return residual(x, self.mlp(self.post_attention_layernorm(x)), dropout_p)
 
 
 class Qwen3(Decoder):
@@ -177,19 +181,19 @@ class Qwen3(Decoder):
         self.norm = RMSNorm(config.width, config.norm_eps)
 
     def hidden_states(
-        self, ids: Tensor, positions: Tensor, given: BlockInputs, cache: Sequence[KVCache | None]
+        self, ids: Tensor, positions: Tensor, inputs: BlockInputs, cache: Sequence[KVCache | None]
     ) -> Tensor:
         angles = positions[..., None, None] * self.config.rope_frequencies(ids.device)
         rotate = Rotation(angles.cos(), angles.sin())
-        x = dropout(self.embedding(ids), given.dropouts.embedding)  # [B, T, W]
+        x = dropout(self.embedding(ids), inputs.dropouts.embedding)  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
-            x = block(x, rotate, given, layer_cache)
+            x = block(x, rotate, inputs, layer_cache)
         return self.norm(x)
 
     def initialise(self) -> None:
-        """Every block starts as the identity, but for two heads; and the prediction as uniform.
+        """Blocks start as the identity, apart from any induction heads.
 
-        With `init_std`, every matrix is drawn with that deviation instead, as in `transformers`.
+        With `init_std`, every matrix is drawn with that std instead, as in `transformers`.
         """
         config = self.config
         if config.init_std:
@@ -205,8 +209,8 @@ class Qwen3(Decoder):
         fill_normal(self.embedding.weight, 1 / config.width if config.tied else 1)
         if config.has_induction_heads:
             first, second, *_ = (x.first_head() for x in self.modules() if isinstance(x, Attention))
-            rates = config.rope_frequencies()
-            wire_induction_heads(self.embedding.weight, first, second, rates, config.context)
+            frequencies = config.rope_frequencies()
+            wire_induction_heads(self.embedding.weight, first, second, frequencies, config.context)
 
     def initialise_in_head(self, weight: Tensor, is_bias: bool, is_lm_head: bool) -> None:
         if self.config.init_std and weight.ndim == 2:

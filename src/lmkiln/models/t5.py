@@ -1,4 +1,7 @@
-"""T5: an encoder and a decoder, with a learned bias for relative positions and RMSNorm."""
+"""T5 (Raffel et al., 2020): an encoder and a decoder, with relative position biases and RMSNorm.
+
+The gated feed-forward layer of T5 1.1 is GEGLU (Shazeer, 2020).
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -100,7 +103,7 @@ class T5Config(EncoderDecoderConfig):
 
     @property
     def _matrices(self) -> tuple[int, int]:
-        """The size of one projection of attention, and of a feed-forward layer."""
+        """The number of weights in one attention projection, and in a feed-forward layer."""
         count = 2 if self.activation == "relu" else 3
         return self.width * self.heads * self.head_size, count * self.width * self.inner_width
 
@@ -109,40 +112,42 @@ class T5Config(EncoderDecoderConfig):
         projection, feed_forward = self._matrices
         return self.depth * (4 * projection + feed_forward) + self.decoder_layers * 4 * projection
 
-    def _scores(self, row: Lengths) -> float:
-        decoder = row.outputs * (row.inputs + row.outputs)
-        return self.heads * (self.layers * row.inputs**2 + self.decoder_layers * decoder)
+    def _scores(self, lengths: Lengths) -> float:
+        decoder = lengths.outputs * (lengths.inputs + lengths.outputs)
+        return self.heads * (self.layers * lengths.inputs**2 + self.decoder_layers * decoder)
 
-    def block_flops(self, row: Lengths) -> float:
+    def block_flops(self, lengths: Lengths) -> float:
         projection, feed_forward = self._matrices
-        an_input = self.layers * (4 * projection + feed_forward)
-        an_input += self.decoder_layers * 2 * projection  # The keys and values that outputs see.
-        weights = row.inputs * an_input + row.outputs * (self.hidden_weights - an_input)
-        return 6 * weights + 12 * self.head_size * self._scores(row)
+        per_input = self.layers * (4 * projection + feed_forward)
+        per_input += self.decoder_layers * 2 * projection  # Cross-attention's keys and values.
+        weights = lengths.inputs * per_input + lengths.outputs * (self.hidden_weights - per_input)
+        return 6 * weights + 12 * self.head_size * self._scores(lengths)
 
-    def activations(self, row: Lengths, keeps_scores: bool) -> float:
-        a_token = 8 * self.width + 6 * self.heads * self.head_size + 4 * self.inner_width
-        return max(self.layers, self.decoder_layers) * sum(row) * a_token + 3 * self._scores(row)
+    def activations(self, lengths: Lengths, keeps_scores: bool) -> float:
+        per_token = 8 * self.width + 6 * self.heads * self.head_size + 4 * self.inner_width
+        layers = max(self.layers, self.decoder_layers)
+        return layers * sum(lengths) * per_token + 3 * self._scores(lengths)
 
 
 class Attention(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
-        self.heads, inner = config.heads, config.heads * config.head_size
+        self.heads = config.heads
+        inner = config.heads * config.head_size
         self.q, self.k, self.v = (Linear(config.width, inner, bias=False) for _ in range(3))
         self.o = Linear(inner, config.width, bias=False)
 
     def forward(
-        self, x: Tensor, memory: Tensor | None, view: View, share: float, cache: KVCache | None
+        self, x: Tensor, memory: Tensor | None, view: View, dropout_p: float, cache: KVCache | None
     ) -> Tensor:
-        """Over `memory`, or else over `x` itself."""
+        """Cross-attention over `memory`, or else self-attention."""
         if cache and cache.length and memory is not None:
             k, v = cache.held()
         else:
             source = x if memory is None else memory
             k, v = self._heads(self.k(source)), self._heads(self.v(source))
             k, v = cache.extend(k, v) if cache else (k, v)
-        return self.o(view.attend(self._heads(self.q(x)), k, v, share).flatten(2))
+        return self.o(view.attend(self._heads(self.q(x)), k, v, dropout_p).flatten(2))
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1))  # [B, T, H, D]
@@ -155,18 +160,18 @@ class FeedForward(nn.Module):
             self.add_module(name, Linear(config.width, config.inner_width, bias=False))
         self.wo = Linear(config.inner_width, config.width, bias=False)
 
-    def forward(self, x: Tensor, share: float) -> Tensor:
+    def forward(self, x: Tensor, dropout_p: float) -> Tensor:
         first, *more = (layer(x) for layer in self.children() if layer is not self.wo)
         if more:
-            return self.wo(activate("gelu_tanh", first, more[0], share))
-        return self.wo(activate("relu", first, None, share))
+            return self.wo(activate("gelu_tanh", first, more[0], dropout_p))
+        return self.wo(activate("relu", first, None, dropout_p))
 
 
 class Block(Compilable):
     def __init__(self, config: T5Config, is_decoder: bool) -> None:
         super().__init__()
         self.norms = nn.ModuleList(
-            RMSNorm(config.width, config.norm_eps) for _ in range(2 + is_decoder)
+            RMSNorm(config.width, config.norm_eps) for _ in range(3 if is_decoder else 2)
         )
         self.attention = Attention(config)
         self.cross_attention = Attention(config) if is_decoder else None
@@ -175,21 +180,25 @@ class Block(Compilable):
     def forward(
         self,
         x: Tensor,
-        own: View,
+        self_view: View,
         memory: tuple[Tensor, View] | None,
-        share: float,
+        dropout_p: float,
         cache: Sequence[KVCache | None],
     ) -> Tensor:
-        x = residual(x, self.attention(self.norms[0](x), None, own, share, cache[0]), share)
+        attended = self.attention(self.norms[0](x), None, self_view, dropout_p, cache[0])
+        x = residual(x, attended, dropout_p)
         if self.cross_attention and memory:
-            x = residual(x, self.cross_attention(self.norms[1](x), *memory, share, cache[1]), share)
-        return residual(x, self.feed_forward(self.norms[-1](x), share), share)
+            attended = self.cross_attention(self.norms[1](x), *memory, dropout_p, cache[1])
+            x = residual(x, attended, dropout_p)
+        return residual(x, self.feed_forward(self.norms[-1](x), dropout_p), dropout_p)
 
 
 class Stack(nn.Module):
     def __init__(self, config: T5Config, is_decoder: bool) -> None:
         super().__init__()
-        self.config, self.is_decoder, self.share = config, is_decoder, config.dropout
+        self.config = config
+        self.is_decoder = is_decoder
+        self.dropout_p = config.dropout
         self.positions = nn.Embedding(config.buckets, config.heads)
         layers = config.decoder_layers if is_decoder else config.layers
         self.blocks = nn.ModuleList(Block(config, is_decoder) for _ in range(layers))
@@ -199,27 +208,30 @@ class Stack(nn.Module):
         self, x: Tensor, lengths: Tensor, memory: Tensor | None, cache: Sequence[KVCache] | None
     ) -> Tensor:
         """`lengths` are those of the inputs."""
-        share, queries = self.share if self.training else 0.0, x.size(1)
+        dropout_p = self.dropout_p if self.training else 0.0
+        queries = x.size(1)
         keys = queries + (cache[0].length if cache else 0)
         stops = torch.arange(keys - queries, keys, device=x.device)[None] + 1
         stops = stops if self.is_decoder else lengths[:, None]
-        own = View.of(x, keys, stops, self.position_bias(keys))
-        seen = None if memory is None else (memory, View.of(x, memory.size(1), lengths[:, None]))
-        x = dropout(x, share)
+        self_view = View.of(x, keys, stops, self.position_bias(keys))
+        cross = None if memory is None else (memory, View.of(x, memory.size(1), lengths[:, None]))
+        x = dropout(x, dropout_p)
         for n, block in enumerate(self.blocks):
-            x = block(x, own, seen, share, cache[2 * n : 2 * n + 2] if cache else (None, None))
-        return dropout(self.norm(x), share)
+            layer_cache = cache[2 * n : 2 * n + 2] if cache else (None, None)
+            x = block(x, self_view, cross, dropout_p, layer_cache)
+        return dropout(self.norm(x), dropout_p)
 
     def position_bias(self, length: int) -> Tensor:
-        """[H, 2·length − 1], by how far a key lies behind its query. Near places have a bucket
-        each; far ones share, by their log.
+        """[H, 2·length − 1], by how far a key lies behind its query. Short distances have a bucket
+        each, and long ones are bucketed on a log scale.
         """
         behind = torch.arange(1 - length, length, device=self.positions.weight.device)
         buckets = self.config.buckets // (1 if self.is_decoder else 2)
-        distance, exact = behind.abs(), buckets // 2
+        distance = behind.abs()
+        exact = buckets // 2
         far = (distance / exact).log() / math.log(self.config.farthest / exact) * (buckets - exact)
-        shared = (exact + far.long()).clamp(max=buckets - 1)
-        bucket = torch.where(distance < exact, distance, shared)
+        log_bucket = (exact + far.long()).clamp(max=buckets - 1)
+        bucket = torch.where(distance < exact, distance, log_bucket)
         return self.positions(bucket if self.is_decoder else bucket + buckets * (behind < 0)).T
 
 
@@ -228,7 +240,8 @@ class T5(EncoderDecoder):
 
     def __init__(self, config: T5Config) -> None:
         super().__init__(config)
-        self.encoder, self.decoder = Stack(config, False), Stack(config, True)
+        self.encoder = Stack(config, is_decoder=False)
+        self.decoder = Stack(config, is_decoder=True)
         self.scales_output = config.scaled
         self.decoder_embedding = None
         if config.own_decoder_embedding:
@@ -249,7 +262,7 @@ class T5(EncoderDecoder):
         return [KVCache(n) for _ in self.decoder.blocks for n in (outputs, inputs)]
 
     def set_dropout(self, probability: float) -> None:
-        self.encoder.share = self.decoder.share = probability
+        self.encoder.dropout_p = self.decoder.dropout_p = probability
 
     def update_scales(self) -> dict[Tensor, float]:
         """T5 does not divide its scores by √head size: its queries' weights are that much smaller.
@@ -259,8 +272,9 @@ class T5(EncoderDecoder):
         return dict.fromkeys(queries, self.config.head_size**-0.5)
 
     def initialise(self) -> None:
-        """Every block starts as the identity, and the prediction as all but uniform."""
-        config, scales = self.config, self.update_scales()
+        """Every block starts as the identity, and the prediction as nearly uniform."""
+        config = self.config
+        scales = self.update_scales()
         for stack in (self.encoder, self.decoder):
             for name, weight in stack.named_parameters():
                 if name.endswith((".o.weight", ".wo.weight", "positions.weight")):
@@ -277,14 +291,14 @@ class T5(EncoderDecoder):
             views["decoder.embed_tokens.weight"] = state["decoder_embedding.weight"]
         for name, tensor in state.items():
             stack, *path = name.split(".")
-            last = 1 + (stack == "decoder")
+            last = 2 if stack == "decoder" else 1
             match path:
                 case ["norm", _]:
                     inner = "final_layer_norm"
                 case ["positions", _]:
                     inner = "block.0.layer.0.SelfAttention.relative_attention_bias"
-                case ["blocks", n, "norms", place, _]:
-                    inner = f"block.{n}.layer.{place}.layer_norm"
+                case ["blocks", n, "norms", sublayer, _]:
+                    inner = f"block.{n}.layer.{sublayer}.layer_norm"
                 case ["blocks", n, "attention", layer, _]:
                     inner = f"block.{n}.layer.0.SelfAttention.{layer}"
                 case ["blocks", n, "cross_attention", layer, _]:

@@ -30,7 +30,7 @@ FAMILIES = {  # By model_type.
     "t5": ModelFamily(T5Config, T5),
     "bert": ModelFamily(BertConfig, Bert, PreTrainingHead),
 }
-LONGEST_IMPLIED_CONTEXT = 2048  # A config.json that allows more says what may be, not what to do.
+LONGEST_IMPLIED_CONTEXT = 2048  # The default context is at most this, whatever a config allows.
 
 
 def build_model(config: ModelConfig, head: type[Head] | None = None) -> Model[Any, Any]:
@@ -44,10 +44,10 @@ def fields_from_hf(
 ) -> tuple[type[ModelConfig], dict[str, Any]]:
     """The family that a config.json names, and the fields that it sets, checked.
 
-    `strict` is for --model-config: it also refuses the keys that `transformers` would pass over.
+    `strict` is for --model-config: it also refuses the keys that `transformers` would ignore.
     """
     is_bert = "hidden_act" in hf and "rms_norm_eps" not in hf
-    # The originals' files name none.
+    # The configs of the Chinese GPT-2 and of UniASM have no model_type.
     model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else "bert" if is_bert else None)
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         advice = suggest(str(model_type), FAMILIES)

@@ -1,4 +1,4 @@
-"""Activation functions, with their gate and their dropout in the same pass."""
+"""Activation functions, fused with their gate and their dropout."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,26 +20,31 @@ _PLAIN: dict[Curve, Callable[[Tensor], Tensor]] = {  # In the kernel's order.
 }
 
 
-def activate(curve: Curve, x: Tensor, other: Tensor | None = None, share: float = 0.0) -> Tensor:
+def activate(
+    curve: Curve, x: Tensor, other: Tensor | None = None, dropout_p: float = 0.0
+) -> Tensor:
     """dropout(curve(x) · other). Both have one shape."""
     if native.takes(x):
         other = other if other is None else other.contiguous()
-        return _Activation.apply(x.contiguous(), other, list(_PLAIN).index(curve), share)
+        return _Activation.apply(x.contiguous(), other, list(_PLAIN).index(curve), dropout_p)
     y = _PLAIN[curve](x) if other is None else _PLAIN[curve](x) * other
-    return F.dropout(y, share) if share else y
+    return F.dropout(y, dropout_p) if dropout_p else y
 
 
 class _Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, other: Tensor | None, curve: int, share: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, other: Tensor | None, curve: int, dropout_p: float) -> Tensor:
         ctx.save_for_backward(x, other)
-        ctx.settings, y = (x.numel(), curve, native.dropout_draw(share)), torch.empty_like(x)
+        ctx.settings = x.numel(), curve, native.dropout_draw(dropout_p)
+        y = torch.empty_like(x)
         native.call("activation", x, other, y, None, None, None, ctx.settings)
         return y
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs = tuple(ctx.saved_tensors)
-        own = tuple(x if x is None else torch.empty_like(x) for x in inputs)
-        native.call("activation", inputs, None, gradients[0].contiguous(), own, ctx.settings)
-        return *own, None, None
+        input_grads = tuple(x if x is None else torch.empty_like(x) for x in inputs)
+        native.call(
+            "activation", inputs, None, gradients[0].contiguous(), input_grads, ctx.settings
+        )
+        return *input_grads, None, None

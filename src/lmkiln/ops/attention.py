@@ -1,4 +1,8 @@
-"""Attention, by the kernel that suits the device and the type."""
+"""Attention (Vaswani et al., 2017), by the kernel that suits the device and the type.
+
+As in FlashAttention (Dao et al., 2022), the CPU's kernel stores no scores, and its backward pass
+computes them again.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,11 +18,11 @@ _BIAS_MARGIN = 32  # The kernel reads whole blocks of queries and keys.
 
 
 class KeyRanges(NamedTuple):
-    """For rows that are laid end to end, the keys that each query sees. All are int32."""
+    """For sequences that are packed end to end, the keys that each query sees. All are int32."""
 
-    query_ends: Tensor  # [B + 1]: a 0, then where each row's queries end.
+    query_ends: Tensor  # [B + 1]: a 0, then where each sequence's queries end.
     key_ends: Tensor
-    firsts: Tensor  # [N]: a query's first key, counted within its row,
+    firsts: Tensor  # [N]: a query's first key, counted within its sequence,
     stops: Tensor  # and the one after its last.
 
     @classmethod
@@ -34,19 +38,19 @@ def causal_attention(
 ) -> Tensor:
     """[B, T, H, D] queries, which are the last T of the [B, S, H/G, D] keys and values.
 
-    A query sees no key before its place in [B, T] `firsts`.
+    A query sees no key before its entry in [B, T] `firsts`.
     """
     rows, queries, keys = len(q), q.size(1), k.size(1)
     if queries == keys and native.takes(q):
         ranges = _causal(rows, keys)
         ranges = ranges if firsts is None else ranges._replace(firsts=firsts.int().flatten())
-        laid = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        return ranged_attention(*laid, ranges, q.size(-1) ** -0.5, dropout).view(q.shape)
+        packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        return ranged_attention(*packed, ranges, q.size(-1) ** -0.5, dropout).view(q.shape)
     mask = None
     if firsts is not None or 1 < queries < keys:
-        places = torch.arange(keys, device=q.device)
-        mask = places <= places[-queries:, None]
-        mask = mask if firsts is None else mask & (places >= firsts[:, None, :, None])
+        positions = torch.arange(keys, device=q.device)
+        mask = positions <= positions[-queries:, None]
+        mask = mask if firsts is None else mask & (positions >= firsts[:, None, :, None])
     return plain_attention(q, k, v, mask, q.size(-1) ** -0.5, dropout, mask is None and queries > 1)
 
 
@@ -89,9 +93,9 @@ def ranged_attention(
     dropout: float,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """For [N, H, D], where `native.takes` them. Memory is linear in the length of a row.
+    """For [N, H, D], where `native.takes` them. Memory is linear in the length of a sequence.
 
-    [H, 2·L − 1] `bias` is added to the scores, by L − 1 + query − key, for rows of up to L.
+    [H, 2·L − 1] `bias` is added to the scores, by L − 1 + query − key, for lengths up to L.
     """
     if bias is not None:
         bias = F.pad(bias.float(), (_BIAS_MARGIN + 1, _BIAS_MARGIN)).contiguous()
@@ -104,12 +108,15 @@ def _causal(rows: int, length: int) -> KeyRanges:
     return KeyRanges.of_batch(length, torch.zeros(rows, 1), torch.arange(1, length + 1)[None])
 
 
-def _run(name: str, tensors: list[Any], totals: Tensor, biases: tuple[Any, Any], ctx: Any) -> None:
+def _run(
+    name: str, tensors: list[Any], log_totals: Tensor, biases: tuple[Any, Any], ctx: Any
+) -> None:
     heads = tuple((None, 0, 0) if x is None else (x, *x.stride()[:2]) for x in tensors)
-    (q, k), reach = tensors[:2], 0 if biases[0] is None else biases[0].size(1) // 2
+    q, k = tensors[:2]
+    reach = 0 if biases[0] is None else biases[0].size(1) // 2
     sizes = len(ctx.ranges.query_ends) - 1, q.size(1), k.size(1), q.size(2), reach
-    places = tuple(x.data_ptr() for x in ctx.ranges)
-    native.call(name, heads, totals, places, biases, sizes, ctx.scale, ctx.draw)
+    ranges = tuple(x.data_ptr() for x in ctx.ranges)
+    native.call(name, heads, log_totals, ranges, biases, sizes, ctx.scale, ctx.draw)
 
 
 class _Attention(torch.autograd.Function):
@@ -124,19 +131,21 @@ class _Attention(torch.autograd.Function):
         scale: float,
         dropout: float,
     ) -> Tensor:
-        ctx.ranges, ctx.scale, ctx.draw = ranges, scale, native.dropout_draw(dropout)
-        out, totals = q.new_empty(q.shape), q.new_empty(q.size(1), len(q), dtype=torch.float32)
-        _run("attention_forward", [q, k, v, out, *[None] * 4], totals, (bias, None), ctx)
-        ctx.save_for_backward(q, k, v, out, totals, bias)
+        ctx.ranges = ranges
+        ctx.scale = scale
+        ctx.draw = native.dropout_draw(dropout)
+        out = q.new_empty(q.shape)
+        log_totals = q.new_empty(q.size(1), len(q), dtype=torch.float32)
+        _run("attention_forward", [q, k, v, out, *[None] * 4], log_totals, (bias, None), ctx)
+        ctx.save_for_backward(q, k, v, out, log_totals, bias)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        *given, totals, bias = ctx.saved_tensors
-        own = [x.new_empty(x.shape) for x in given[:3]]
-        by_row = (
-            bias if bias is None else bias.new_zeros(len(ctx.ranges.query_ends) - 1, *bias.shape)
-        )
-        tensors = [*given, gradients[0].contiguous(), *own]
-        _run("attention_backward", tensors, totals, (bias, by_row), ctx)
-        return *own, None if by_row is None else by_row.sum(0), None, None, None
+        *saved, log_totals, bias = ctx.saved_tensors
+        qkv_grads = [x.new_empty(x.shape) for x in saved[:3]]
+        sequences = len(ctx.ranges.query_ends) - 1
+        bias_grads = None if bias is None else bias.new_zeros(sequences, *bias.shape)
+        tensors = [*saved, gradients[0].contiguous(), *qkv_grads]
+        _run("attention_backward", tensors, log_totals, (bias, bias_grads), ctx)
+        return *qkv_grads, None if bias_grads is None else bias_grads.sum(0), None, None, None

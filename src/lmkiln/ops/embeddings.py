@@ -1,4 +1,4 @@
-"""Tables with a row for each token, and the gradients of those too large to have a dense one."""
+"""Embedding matrices: lookups, weight tying, and sparse gradients for very large vocabularies."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ _BLOCK_VALUES = 2**22
 
 
 class SparseRows:
-    """Stands in for a table's gradient: the rows that a step has read, each a leaf of its own."""
+    """A matrix's sparse gradient: the rows that a step has read, as leaves of the graph."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
@@ -41,16 +41,18 @@ class SparseRows:
 
 def added_up(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Each id once, with the sum of its rows. The order of the sums never varies."""
-    distinct, places = ids.unique(return_inverse=True)
+    distinct, inverse = ids.unique(return_inverse=True)
     sums = rows.new_zeros(len(distinct), rows.size(1))
     if rows.device.type == "cpu":
-        return distinct, sums.index_add_(0, places, rows)
-    return distinct, sums.index_put_((places,), rows, accumulate=True)
+        return distinct, sums.index_add_(0, inverse, rows)
+    return distinct, sums.index_put_((inverse,), rows, accumulate=True)
 
 
 class Tie:
-    """Between a table and the output layer that shares its weight. That layer's backward pass comes
-    first, and makes a dense gradient. Autograd would make another for the lookup, and add the two.
+    """Weight tying (Press and Wolf, 2017) with one gradient buffer.
+
+    The LM head's backward pass comes first and makes a dense gradient, to which the lookup adds its
+    rows. Autograd would make a second dense gradient for the lookup, and add the two.
     """
 
     def __init__(self) -> None:
@@ -60,7 +62,7 @@ class Tie:
         self.gradient: Callable[[], Tensor | None] = lambda: None
 
     def offer(self, gradient: Tensor) -> None:
-        """Weakly: if autograd lets go of it, nothing must be added to it."""
+        """Holds it by a weak reference: if autograd frees it, nothing must be added to it."""
         self.gradient = weakref.ref(gradient)
 
 
@@ -68,15 +70,18 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, tie: Tie) -> Tensor:
         tie.forget()
-        ctx.ids, ctx.shape, ctx.tie = ids.flatten(), weight.shape, tie
+        ctx.ids = ids.flatten()
+        ctx.shape = weight.shape
+        ctx.tie = tie
         return F.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        rows, waiting = gradients[0].flatten(0, -2), ctx.tie.gradient()
-        if waiting is None:
+        rows = gradients[0].flatten(0, -2)
+        head_grad = ctx.tie.gradient()
+        if head_grad is None:
             return None, rows.new_zeros(ctx.shape).index_add_(0, ctx.ids, rows), None
-        waiting.index_add_(0, ctx.ids, rows)
+        head_grad.index_add_(0, ctx.ids, rows)
         return None, None, None
 
 
@@ -99,19 +104,19 @@ class TokenEmbedding(nn.Embedding):
 
 
 def row_blocks(rows: int, width: int) -> Iterator[slice]:
-    """Parts of a table that are small enough to copy."""
+    """Parts of a matrix that are small enough to copy."""
     step = max(1, _BLOCK_VALUES // max(1, width))
     return (slice(start, min(rows, start + step)) for start in range(0, rows, step))
 
 
-def fill_normal(table: Tensor, std: float) -> None:
-    for block in row_blocks(*table.shape):  # A CPU draws fp32 several times as fast as bf16.
-        rows = table.detach()[block]
+def fill_normal(matrix: Tensor, std: float) -> None:
+    for block in row_blocks(*matrix.shape):  # A CPU draws fp32 several times as fast as bf16.
+        rows = matrix.detach()[block]
         rows.copy_(torch.empty_like(rows, dtype=torch.float32).normal_(std=std))
 
 
 def rounded_at_random(values: Tensor, generator: torch.Generator) -> Tensor:
-    """fp32 as bf16, up or down with the odds that keep the mean. Small updates then add up."""
+    """Stochastic rounding of fp32 to bf16. It is unbiased, so small updates add up."""
     noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32)
     bits = values.view(torch.int32) + noise.to(values.device)
     return (bits & -(2**16)).view(torch.float32).bfloat16()

@@ -21,7 +21,8 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    is_native, dtype = native.takes(x, weight), matmul_dtype(x)
+    is_native = native.takes(x, weight)
+    dtype = matmul_dtype(x)
     if is_native and x.numel() <= _FEW_ROWS * x.size(-1) and not torch.is_grad_enabled():
         rows = x.contiguous().view(-1, x.size(-1))
         out = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
@@ -43,7 +44,8 @@ def product(
 ) -> Tensor:
     """a·b, multiplied in `dtype`. It is written to `out` with any `bias`, or else added to it."""
     if native.takes(a, b) and native.multiplies(dtype):
-        operands, sizes = (_operand(a), _operand(b.T)), (len(a), b.size(1), len(b))
+        operands = _operand(a), _operand(b.T)
+        sizes = len(a), b.size(1), len(b)
         native.call("matmul", operands, out, bias, sizes, adds, dtype == torch.bfloat16)
         return out
     a, b = a.to(dtype), b.to(dtype)
@@ -58,12 +60,13 @@ def column_sums(x: Tensor) -> Tensor:
     """In fp32."""
     if not native.takes(x):
         return x.sum(0, dtype=torch.float32)
-    native.call("add_rows", x, sums := x.new_zeros(x.size(1), dtype=torch.float32), *x.shape)
+    sums = x.new_zeros(x.size(1), dtype=torch.float32)
+    native.call("add_rows", x, sums, *x.shape)
     return sums
 
 
 def _operand(x: Tensor) -> tuple[Tensor, int, bool]:
-    """Of [rows, summed]."""
+    """The kernel's Operand struct, for a matrix whose second dimension is summed over."""
     if x.stride(1) != 1 and x.stride(0) != 1:
         x = x.contiguous()
     return (x, x.stride(0), True) if x.stride(1) == 1 else (x, x.stride(1), False)
@@ -81,11 +84,13 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), (shape, dtype), wanted = ctx.saved_tensors, ctx.input, ctx.needs_input_grad
+        rows, weight = ctx.saved_tensors
+        shape, dtype = ctx.input
+        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         gradient = gradients[0].contiguous().view(len(rows), -1)
         x_grad = weight_grad = None
-        if wanted[0]:
+        if needs_x:
             x_grad = product(gradient, weight, rows.dtype, rows.new_empty(shape, dtype=dtype))
-        if wanted[1]:
+        if needs_weight:
             weight_grad = product(gradient.T, rows, rows.dtype, weight.new_empty(weight.shape))
-        return x_grad, weight_grad, column_sums(gradient) if wanted[2] else None, None
+        return x_grad, weight_grad, column_sums(gradient) if needs_bias else None, None

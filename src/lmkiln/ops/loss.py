@@ -1,4 +1,4 @@
-"""The output layer and its cross-entropy, in chunks of rows, so that full logits never exist.
+"""The LM head and its cross-entropy, in chunks of tokens, so that the full logits never exist.
 
 The plain formula is `F.cross_entropy(hidden @ weight.T, targets, reduction="sum")`.
 """
@@ -20,7 +20,7 @@ IGNORED = -100  # A target that is left out of the loss.
 
 _WIDEST_CHUNK = 2**16  # Scoring goes over a larger vocabulary in blocks of it.
 _CACHED_LOGITS = 2**18  # So many stay in the cores' own caches from one pass to the next.
-_FEWEST_ROWS = 512  # With fewer, adding each chunk's weight gradient rivals the matmuls.
+_FEWEST_ROWS = 512  # With fewer, adding up the weight gradients costs as much as the matmuls.
 
 
 def chunk_rows(vocab_size: int, device_type: str) -> int:
@@ -49,8 +49,10 @@ class OutputLayer(Linear):
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The summed loss of [..., W] states against [...] targets."""
-        hidden, targets = hidden.flatten(0, -2), targets.flatten()
-        real, wanted = targets != IGNORED, targets.clamp(min=0)
+        hidden = hidden.flatten(0, -2)
+        targets = targets.flatten()
+        real = targets != IGNORED
+        wanted = targets.clamp(min=0)
         if self.sparse_rows and self.sample and torch.is_grad_enabled():
             return (sampled_losses(hidden, wanted, self.sparse_rows, self.sample) * real).sum()
         if self.out_features > _WIDEST_CHUNK and self.bias is None and not torch.is_grad_enabled():
@@ -77,7 +79,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.rows, ctx.dtype = rows, matmul_dtype(hidden)
+        ctx.rows = rows
+        ctx.dtype = matmul_dtype(hidden)
         found = [
             log_p.gather(1, wanted.clamp(min=0)[:, None])[:, 0]
             for (_, log_p), wanted in zip(
@@ -94,9 +97,11 @@ class _ChunkedLogProbs(torch.autograd.Function):
         rows, dtype = ctx.rows, ctx.dtype
         scales = (gradients[0] * (targets != IGNORED))[:, None].split(rows)
         wanted = targets.clamp(min=0)[:, None].split(rows)
-        hidden_grad, weight_grad = hidden.new_empty(hidden.shape), weight.new_empty(weight.shape)
+        hidden_grad = hidden.new_empty(hidden.shape)
+        weight_grad = weight.new_empty(weight.shape)
         bias_grad = None if bias is None else torch.zeros_like(bias)
-        matrix, chunk_grads = weight.to(dtype), hidden_grad.split(rows)
+        matrix = weight.to(dtype)
+        chunk_grads = hidden_grad.split(rows)
         for n, (chunk, log_p) in enumerate(_log_softmax_chunks(hidden, matrix, bias, rows, dtype)):
             logits_grad = log_p.exp_().mul_(-scales[n]).scatter_add_(1, wanted[n], scales[n])
             logits_grad = logits_grad.to(dtype)
@@ -125,7 +130,8 @@ class _SoftmaxLoss(Compilable):
             targets = targets.contiguous()
             native.call("softmax_loss", logits, losses, targets.data_ptr(), *logits.shape, gradient)
             return losses.sum(), logits
-        wanted, real = targets.clamp(min=0)[:, None], (targets != IGNORED)[:, None]
+        wanted = targets.clamp(min=0)[:, None]
+        real = (targets != IGNORED)[:, None]
         if torch.compiler.is_compiling():  # Fuses into one pass over each row.
             log_total = logits.float().logsumexp(-1, keepdim=True)
             losses = log_total - logits.gather(1, wanted)
@@ -134,15 +140,16 @@ class _SoftmaxLoss(Compilable):
                 # Not in place: PyTorch 2.11 would read the targets' logits after the write.
                 logits = (((logits - log_total).exp() - is_target.float()) * real).to(logits.dtype)
         else:
-            on_cpu, parts = logits.device.type == "cpu", []
-            rows = max(8, _CACHED_LOGITS // logits.size(1)) if on_cpu else len(logits)
-            for block, own, counts in zip(
+            parts = []
+            rows = max(8, _CACHED_LOGITS // logits.size(1)) if logits.is_cpu else len(logits)
+            for block, block_targets, is_real in zip(
                 *(x.split(rows) for x in (logits, wanted, real)), strict=True
             ):
                 log_p = block.log_softmax(-1, dtype=torch.float32)
-                parts.append(log_p.gather(1, own))
+                parts.append(log_p.gather(1, block_targets))
                 if gradient:
-                    block.copy_(log_p.exp_().scatter_(1, own, parts[-1].expm1()).mul_(counts))
+                    logits_grad = log_p.exp_().scatter_(1, block_targets, parts[-1].expm1())
+                    block.copy_(logits_grad.mul_(is_real))
             losses = -torch.cat(parts)
         return (losses * real).sum(), logits
 
@@ -161,18 +168,20 @@ class _ChunkedLoss(torch.autograd.Function):
         layer: OutputLayer,
         gradient: bool,
     ) -> Tensor:
-        dtype, total = matmul_dtype(hidden), hidden.new_zeros((), dtype=torch.float32)
+        dtype = matmul_dtype(hidden)
+        total = hidden.new_zeros((), dtype=torch.float32)
         converts_itself = native.takes(hidden, weight) and native.multiplies(dtype)
-        table = weight if converts_itself else weight.to(dtype)  # [V, W]
-        hidden_grad, weight_grad = hidden.new_empty(hidden.shape), weight.new_empty(weight.shape)
+        matrix = weight if converts_itself else weight.to(dtype)  # [V, W]
+        hidden_grad = hidden.new_empty(hidden.shape)
+        weight_grad = weight.new_empty(weight.shape)
         bias_grad = None if bias is None else torch.zeros_like(bias)
         parts = (x.chunk(chunks) for x in (hidden.to(dtype), targets, hidden_grad))
         for number, (rows, wanted, rows_grad) in enumerate(zip(*parts, strict=True)):
-            logits = product(rows, table.T, dtype, rows.new_empty(len(rows), len(table)), bias)
+            logits = product(rows, matrix.T, dtype, rows.new_empty(len(rows), len(matrix)), bias)
             loss, logits = layer.softmax(logits, wanted, gradient)
             total += loss
             if gradient:
-                product(logits, table, dtype, rows_grad)
+                product(logits, matrix, dtype, rows_grad)
                 product(logits.T, rows, dtype, weight_grad, adds=number > 0)
             if gradient and bias_grad is not None:
                 bias_grad += column_sums(logits)
@@ -183,7 +192,8 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *scales: Tensor) -> tuple[Tensor | None, ...]:
         # With no other reference to them, autograd adopts these tensors instead of copying them.
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
+        ctx.gradients = None
         if ctx.tie:
             ctx.tie.offer(gradients[1])
         return *(x if x is None else x.mul_(scales[0]) for x in gradients), None, None, None, None

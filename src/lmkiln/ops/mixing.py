@@ -1,4 +1,4 @@
-"""A sparse matrix that makes the rows of a table out of shared ones, the same on every rank."""
+"""A fixed sparse matrix that composes each token's embedding from shared feature vectors."""
 
 from collections.abc import Iterable, Mapping
 
@@ -36,7 +36,7 @@ def _bags(bags: Tensor, members: Tensor, weights: Tensor) -> tuple[Tensor, Tenso
     return members[order], sizes.cumsum(0) - sizes, weights[order]
 
 
-def _sums(table: Tensor, *bags: Tensor) -> Tensor:
+def _sums(vectors: Tensor, *bags: Tensor) -> Tensor:
     """Unlike a sparse matmul on a GPU, this adds in a fixed order."""
-    members, starts, weights = (x.to(table.device) for x in bags)
-    return F.embedding_bag(members, table, starts, mode="sum", per_sample_weights=weights)
+    members, starts, weights = (x.to(vectors.device) for x in bags)
+    return F.embedding_bag(members, vectors, starts, mode="sum", per_sample_weights=weights)

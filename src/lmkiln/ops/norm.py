@@ -1,4 +1,4 @@
-"""LayerNorm, RMSNorm and rotary positions."""
+"""LayerNorm (Ba et al., 2016), RMSNorm (Zhang and Sennrich, 2019) and RoPE (Su et al., 2021)."""
 
 from typing import Any, NamedTuple
 
@@ -14,19 +14,19 @@ _BLOCK_VALUES, _MOST_BLOCKS = 2**14, 64
 
 
 class Rotation(NamedTuple):
-    """Turns each pair (x[i], x[i + D/2]) of [B, T, H, D] by its angle."""
+    """Rotates each pair (x[i], x[i + D/2]) of [B, T, H, D] by its angle."""
 
     cos: Tensor  # [B or 1, T, 1, D/2]
     sin: Tensor
 
     def __call__(self, x: Tensor, norm: "RMSNorm | None" = None) -> Tensor:
-        """After the `norm`. The type stays."""
+        """Applies any `norm` first. The result has the type of `x`."""
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
         if native.takes(x):
             return _Norm.apply(x.contiguous(), weight, None, eps, x.dtype, self)
         first, second = (norm.plain(x) if norm else x).chunk(2, -1)
-        turned = first * self.cos - second * self.sin, second * self.cos + first * self.sin
-        return torch.cat(turned, -1).to(x.dtype)
+        rotated = first * self.cos - second * self.sin, second * self.cos + first * self.sin
+        return torch.cat(rotated, -1).to(x.dtype)
 
 
 class RMSNorm(nn.Module):
@@ -63,9 +63,10 @@ class LayerNorm(nn.LayerNorm):
 
 def _layout(x: Tensor, eps: float, rotation: Rotation | None) -> tuple[Any, ...]:
     """The fields that end a Norm struct."""
-    width, blocks = x.size(-1), min(_MOST_BLOCKS, 1 + x.numel() // _BLOCK_VALUES)
-    places = (x.size(-2), 2 * rotation.cos.numel() // width) if rotation else (1, 1)
-    return tuple(rotation or (None, None)), x.numel() // width, width, blocks, places, float(eps)
+    width = x.size(-1)
+    blocks = min(_MOST_BLOCKS, 1 + x.numel() // _BLOCK_VALUES)
+    positions = (x.size(-2), 2 * rotation.cos.numel() // width) if rotation else (1, 1)
+    return tuple(rotation or (None, None)), x.numel() // width, width, blocks, positions, float(eps)
 
 
 class _Norm(torch.autograd.Function):
@@ -80,14 +81,17 @@ class _Norm(torch.autograd.Function):
         rotation: Rotation | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
-        ctx.layout, y = _layout(x, eps, rotation), torch.empty_like(x, dtype=dtype)
+        ctx.layout = _layout(x, eps, rotation)
+        y = torch.empty_like(x, dtype=dtype)
         native.call("norm_forward", x, weight, bias, y, None, None, None, ctx.layout)
         return y
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, bias), (_, _, width, blocks, *_) = ctx.saved_tensors, ctx.layout
-        x_grad, sums = torch.empty_like(x), x.new_empty(blocks, 2, width, dtype=torch.float32)
+        x, weight, bias = ctx.saved_tensors
+        _, _, width, blocks, *_ = ctx.layout
+        x_grad = torch.empty_like(x)
+        sums = x.new_empty(blocks, 2, width, dtype=torch.float32)
         given = x, weight, bias, None, gradients[0].contiguous()
         native.call("norm_backward", given, x_grad, sums, ctx.layout)
         totals = (x if x is None else sums[:, n].sum(0) for n, x in enumerate([weight, bias]))

@@ -14,13 +14,13 @@ def shuffled(
     """The epoch and the example at each position. Each epoch holds each of `size` examples once.
 
     An epoch's order is a Feistel network over the next power of four. A result that falls outside
-    `size` is fed through again, which keeps the mapping one to one.
+    `size` is fed through again (cycle walking: Black and Rogaway, 2002), so it stays one to one.
     """
-    epochs, places = np.divmod(np.array(positions, dtype=np.int64), size)
+    epochs, indices = np.divmod(np.array(positions, dtype=np.int64), size)
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = _mix(noise(epochs, seed) + np.arange(_ROUNDS, dtype=np.uint64)[:, None])
-    examples = places.astype(np.uint64)
+    examples = indices.astype(np.uint64)
     pending = np.arange(len(examples))
     while len(pending):
         left, right = examples[pending] >> half, examples[pending] & mask
@@ -32,7 +32,7 @@ def shuffled(
 
 
 def epoch_cuts(epochs: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
-    """The place at which each epoch cuts a ring of `size` things."""
+    """For each epoch, a random offset below `size`."""
     return (noise(epochs, seed) % np.uint64(size)).astype(np.int64)
 
 
@@ -42,7 +42,7 @@ def noise(values: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The output function of the SplitMix64 generator."""
+    """The output function of the SplitMix64 generator (Steele et al., 2014)."""
     bits = bits + np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -54,15 +54,16 @@ def mixed(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The source at each position, and how many earlier positions that source has had.
 
-    Each source in turn takes its share, evenly spaced, of the positions that are left.
+    Each source in turn takes its fraction, evenly spaced, of the positions that are left.
     """
-    places = np.array(positions, dtype=np.int64)
-    sources = np.full(len(places), len(weights) - 1)
+    indices = np.array(positions, dtype=np.int64)
+    sources = np.full(len(indices), len(weights) - 1)
     for source, weight in enumerate(weights[:-1]):
-        left, share = np.flatnonzero(sources >= source), weight / sum(weights[source:])
+        left = np.flatnonzero(sources >= source)
+        fraction = weight / sum(weights[source:])
         before, after = (
-            np.floor((places[left] + n) * share + 0.5).astype(np.int64) for n in (0, 1)
+            np.floor((indices[left] + n) * fraction + 0.5).astype(np.int64) for n in (0, 1)
         )
         sources[left[after > before]] = source
-        places[left] = np.where(after > before, before, places[left] - before)
-    return sources, places
+        indices[left] = np.where(after > before, before, indices[left] - before)
+    return sources, indices

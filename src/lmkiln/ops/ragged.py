@@ -16,7 +16,8 @@ class Ragged:
         of its sequence, and by default all.
         """
         self._ends = F.pad(ends, (1, 0))
-        lengths, device = self._ends.diff(), positions.device
+        lengths = self._ends.diff()
+        device = positions.device
         sequences = torch.arange(len(lengths)).repeat_interleave(lengths)
         self._slots = sequences.to(device), positions  # In a padded batch.
         self._shape = len(lengths), int(lengths.max())
@@ -27,8 +28,9 @@ class Ragged:
         return len(tokens) == len(self.firsts) and torch.equal(tokens, self.firsts)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        """For [N, H, D] keys and values. The queries are of all places, or of the `firsts`."""
-        scale, are_all = q.size(-1) ** -0.5, len(q) == len(k)
+        """For [N, H, D] keys and values. The queries are of all positions, or of the `firsts`."""
+        scale = q.size(-1) ** -0.5
+        are_all = len(q) == len(k)
         if native.takes(q):
             return ranged_attention(q, k, v, self._ranges[are_all], scale, dropout)
         q, mask = (self._padded(q), self._mask) if are_all else (q[:, None], self._mask[:, :, :1])
@@ -37,7 +39,7 @@ class Ragged:
 
     @cached_property
     def _ranges(self) -> list[KeyRanges]:
-        """Of the first places, and of all."""
+        """For the queries of the first positions, and for all queries."""
         ends = self._ends.int()
         queries = (torch.arange(len(ends)), self._visible[self.firsts]), (ends, self._visible)
         return [KeyRanges(x.int(), ends, torch.zeros(len(y)).int(), y.int()) for x, y in queries]

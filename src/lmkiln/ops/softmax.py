@@ -1,5 +1,6 @@
-"""The softmax over a huge vocabulary: estimated from a sample of it, or exact in blocks of it.
+"""The softmax over a huge vocabulary: sampled, or exact in blocks of the vocabulary.
 
+Sampled softmax is from Bengio and Senécal (2003) and Jean et al. (2015).
 The plain formula is `(hidden @ weight.T).log_softmax(-1)`.
 """
 
@@ -15,8 +16,8 @@ from torch.nn import functional as F
 from lmkiln.ops.embeddings import SparseRows
 from lmkiln.ops.linear import linear
 
-_EVEN_SHARE = 0.1  # Of the sample. Otherwise a word that is never a target would not be counted.
-_FLATTENING = 0.75
+_UNIFORM_FRACTION = 0.1  # Of the sample, so that a token that is never a target is counted too.
+_FLATTENING = 0.75  # The power of the token counts, as in word2vec (Mikolov et al., 2013).
 
 
 class Sample(NamedTuple):
@@ -25,15 +26,16 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    """Takes `size` words, each with odds that follow how often it is a target, up to certainty.
+    """Draws `size` distinct tokens, with probabilities that grow with their counts, up to 1.
 
-    The odds are laid end to end, and cut at whole steps from a random offset.
+    This is systematic sampling (Madow, 1949): the probabilities are laid end to end, and cut at
+    whole steps from a random offset.
     """
 
     def __init__(self, counts: NDArray[np.int64], size: int) -> None:
         self._size = size = min(size, len(counts))
         odds = np.power(counts, _FLATTENING)
-        odds += _EVEN_SHARE / (1 - _EVEN_SHARE) * max(1.0, odds.sum()) / len(odds)
+        odds += _UNIFORM_FRACTION / (1 - _UNIFORM_FRACTION) * max(1.0, odds.sum()) / len(odds)
         largest = np.sort(np.partition(odds, -size)[-size:])[::-1]
         # With the n largest certain, the others share what is left of the sample.
         scales = (size - np.arange(size)) / (odds.sum() - np.cumsum(largest) + largest)
@@ -49,15 +51,15 @@ class Sampler:
         return Sample(torch.from_numpy(ids), torch.from_numpy(np.log(odds)).float())
 
 
-def sampled_losses(hidden: Tensor, targets: Tensor, table: SparseRows, sample: Sample) -> Tensor:
-    """[N], for [N, W] states. The target's term of the softmax's sum is exact. Each other word of
-    the sample counts 1/odds times, so the sum is an unbiased estimate of the true one.
+def sampled_losses(hidden: Tensor, targets: Tensor, lm_head: SparseRows, sample: Sample) -> Tensor:
+    """[N], for [N, W] states. The target's term of the softmax's sum is exact. Each other token of
+    the sample is divided by its probability, so the sum is an unbiased estimate of the true one.
     """
     ids, log_odds = (part.to(hidden.device) for part in sample)
-    own = torch.linalg.vecdot(hidden.float(), table.rows(targets))
-    others = linear(hidden, table.rows(ids)).float() - log_odds
+    target_logits = torch.linalg.vecdot(hidden.float(), lm_head.rows(targets))
+    others = linear(hidden, lm_head.rows(ids)).float() - log_odds
     others = others.masked_fill(ids == targets[:, None], torch.finfo(others.dtype).min)
-    return F.softplus(others.logsumexp(-1) - own)
+    return F.softplus(others.logsumexp(-1) - target_logits)
 
 
 def logit_blocks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -70,34 +72,38 @@ def logit_blocks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor]]
 
 def exact_losses(hidden: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
     """[N], without gradients."""
-    own = hidden.new_zeros(len(hidden), dtype=torch.float32)
+    target_logits = hidden.new_zeros(len(hidden), dtype=torch.float32)
     totals = []
     for start, logits in logit_blocks(hidden, weight):
-        places = (targets - start).clamp(0, logits.size(1) - 1)
-        own = torch.where(places == targets - start, logits.gather(1, places[:, None])[:, 0], own)
+        columns = (targets - start).clamp(0, logits.size(1) - 1)
+        in_block = columns == targets - start
+        picked = logits.gather(1, columns[:, None])[:, 0]
+        target_logits = torch.where(in_block, picked, target_logits)
         totals.append(logits.logsumexp(-1))
-    return torch.stack(totals).logsumexp(0) - own
+    return torch.stack(totals).logsumexp(0) - target_logits
 
 
 def likeliest(
     hidden: Tensor, weight: Tensor, count: int, barred: Tensor, barred_pairs: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The log-probabilities and the ids, [N, count], of the likeliest words, best first.
+    """The log-probabilities and the ids, [N, count], of the likeliest tokens, best first.
 
     `barred` are ids that no row gets, and [2, M] `barred_pairs` are rows with an id that they do
     not get. Both still count in the softmax. Where too few are left, the rest have -inf.
     """
     best = hidden.new_full((len(hidden), count), -torch.inf, dtype=torch.float32)
-    best_ids, total = torch.zeros_like(best, dtype=torch.long), best[:, 0].clone()
+    best_ids = torch.zeros_like(best, dtype=torch.long)
+    total = best[:, 0].clone()
     for start, logits in logit_blocks(hidden, weight):
-        total, stop = total.logaddexp(logits.logsumexp(-1)), start + logits.size(1)
+        total = total.logaddexp(logits.logsumexp(-1))
+        stop = start + logits.size(1)
         logits[:, barred[(barred >= start) & (barred < stop)] - start] = -torch.inf
         if barred_pairs is not None:
             rows, ids = barred_pairs[:, (barred_pairs[1] >= start) & (barred_pairs[1] < stop)]
             logits[rows, ids - start] = -torch.inf
         if (logits.amax(-1) <= best[:, -1]).all():  # Far quicker than finding the top.
             continue
-        values, places = logits.topk(min(count, logits.size(1)))
+        values, columns = logits.topk(min(count, logits.size(1)))
         best, kept = torch.cat([best, values], 1).topk(count)
-        best_ids = torch.cat([best_ids, places + start], 1).gather(1, kept)
+        best_ids = torch.cat([best_ids, columns + start], 1).gather(1, kept)
     return best - total[:, None], best_ids

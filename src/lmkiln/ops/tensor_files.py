@@ -54,7 +54,8 @@ def copy_rows(target: Tensor, source: StoredTensor | Tensor, start: int = 0) -> 
     if not target.ndim:
         target.copy_(source if isinstance(source, Tensor) else source[:])
         return
-    low, high = max(0, start), min(source.shape[0], start + len(target))
+    low = max(0, start)
+    high = min(source.shape[0], start + len(target))
     for block in row_blocks(high - low, target.shape[1:].numel()):
         first, stop = low + block.start, low + block.stop
         target[first - start : stop - start].copy_(source[first:stop])

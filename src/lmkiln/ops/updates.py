@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lmkiln.ops.machine import native
 
-# The quintic that Muon's authors tuned: five rounds take any singular value above 0.002 of the
-# Frobenius norm to between 0.68 and 1.2.
+# The quintic Newton-Schulz iteration of Muon (Jordan et al., 2024): five rounds take any singular
+# value above 0.002 of the Frobenius norm to between 0.68 and 1.2.
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _ROUNDS = 5
 
@@ -17,7 +17,8 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Approximates U·Vᵀ for each U·S·Vᵀ of [N, rows, columns], computing in `dtype`."""
     fills_threads = len(matrices) >= torch.get_num_threads() or matrices.shape[1:].numel() < 2**16
     if native.takes(matrices) and native.multiplies(dtype) and fills_threads:
-        found, sizes = matrices.new_empty(matrices.shape, dtype=dtype), (*matrices.shape, _ROUNDS)
+        found = matrices.new_empty(matrices.shape, dtype=dtype)
+        sizes = *matrices.shape, _ROUNDS
         native.call("orthogonalise", matrices.contiguous(), found, sizes, _NEWTON_SCHULZ)
         return found
     a, b, c = _NEWTON_SCHULZ
@@ -52,8 +53,9 @@ def adamw(
     weight_decay: float,
     divisor: Tensor,
 ) -> None:
-    """PyTorch's fused kernel. `torch.optim` would first spend 2 s importing the compiler.
+    """AdamW (Loshchilov and Hutter, 2019), by PyTorch's fused kernel.
 
+    `torch.optim` would first spend 2 s importing the compiler.
     Gradients are divided by `divisor`. If that is not finite, nothing changes.
     """
     options: dict[str, Any] = {"grad_scale": divisor, "found_inf": (~divisor.isfinite()).float()}

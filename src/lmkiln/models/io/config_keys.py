@@ -1,7 +1,7 @@
 """Accounts for each key of a config.json that is not one of a family's fields.
 
 A checkpoint's file is refused only for what would change `transformers`' computation. A file that
-describes a model to be made must have no key that lmkiln would pass over.
+describes a model to be made must have no key that lmkiln would ignore.
 """
 
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ _CONSTANTS: dict[str, Any] = {
     "quantization_config": None,
     "attention_chunk_size": None,
 }
-# Those that do not change a trained model in `transformers`, with the value that asks for nothing.
+# Those that do not change a trained model in `transformers`, with their default values.
 _NEUTRAL: dict[str, Any] = {
     "is_decoder": False,
     "tie_encoder_decoder": False,
@@ -71,7 +71,7 @@ def checked_keys(
     for key, value in constants.items():
         if found.get(key, value) != value:
             wanted = f"no {key}" if value is None else f"only {key} = {value!r}, not {found[key]!r}"
-            advice = " Remove that key." * strict
+            advice = " Remove that key." if strict else ""
             raise UserError(f"{source}: for {family.model_type}, lmkiln has {wanted}.{advice}")
     fields = set(family.hf_names.values())
     for key in found if strict else ():
@@ -83,7 +83,8 @@ def checked_keys(
 
 def _flatten_rope(found: dict[str, Any], source: str, strict: bool) -> None:
     """Leaves rope_theta and any rope_scaling. `transformers` 5 has both in rope_parameters."""
-    parameters, scaling = found.pop("rope_parameters", {}), found.pop("rope_scaling", {})
+    parameters = found.pop("rope_parameters", {})
+    scaling = found.pop("rope_scaling", {})
     if not isinstance(rope := scaling or parameters, Mapping):
         raise UserError(f"{source}: expected an object for the RoPE settings, not {rope!r}.")
     if strict and scaling and parameters and scaling != parameters:

@@ -28,7 +28,7 @@ FORMAT = 1
 CONFIG, WEIGHTS, SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = WEIGHTS, SHARDS, "pytorch_model.bin", "tf_model.h5"  # The first there is read.
 
-# Older files have constants, second names of tied weights, and a table that T5 never reads.
+# Older files have constants, second names of tied weights, and a bias that T5 never reads.
 _NOT_WEIGHTS = re.compile(
     r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"
     r"|.*\.EncDecAttention\.relative_attention_bias\.weight"
@@ -36,7 +36,7 @@ _NOT_WEIGHTS = re.compile(
 )
 _HEADS = "lm_head.weight", "cls.predictions.decoder.weight"
 # A T5 may store any of these. The first that it has stands in for those that it lacks.
-_T5_TABLES = (
+_T5_EMBEDDINGS = (
     *("shared.weight", "encoder.embed_tokens.weight"),
     *("decoder.embed_tokens.weight", "lm_head.weight"),
 )
@@ -50,7 +50,7 @@ def save_model(
     tokenizer: Tokenizer,
     weights: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """Creates the folder in one move; later calls replace its weights in one move.
+    """Creates the folder atomically; later calls replace its weights atomically.
 
     `weights` stand in for the model's own, which may be sharded or changing.
     """
@@ -65,28 +65,29 @@ def save_model(
         | token_ids
         | {"dtype": "float32", "lmkiln_format": FORMAT}
     )
-    unreal = [n for n in (tokenizer.pad_id, tokenizer.unk_id) if n is not None]
-    generation = token_ids | {"suppress_tokens": unreal or None}
+    suppressed = [n for n in (tokenizer.pad_id, tokenizer.unk_id) if n is not None]
+    generation = token_ids | {"suppress_tokens": suppressed or None}
     framing: Framing = "pair" if model.config.kind == "encoder" else None
     if isinstance(model.config, EncoderDecoderConfig):
         framing = "end"
         start = {"decoder_start_token_id": model.config.start_id, "bos_token_id": None}
-        config, generation = config | start | {"is_encoder_decoder": True}, generation | start
+        config |= start | {"is_encoder_decoder": True}
+        generation |= start
     if isinstance(model.config, T5Config):
         # transformers takes this key for whether to scale, and the tensors for whether to tie.
         config["tie_word_embeddings"] = model.config.scaled
 
-    def write(place: Path) -> None:
-        with atomic(place / WEIGHTS) as draft:
+    def write(target: Path) -> None:
+        with atomic(target / WEIGHTS) as draft:
             write_tensors(draft, views)
-        if not (place / CONFIG).exists():  # It comes last: with it, the folder is a model.
-            tokenizer.save(place, framing)
+        if not (target / CONFIG).exists():  # It comes last: with it, the folder is a model.
+            tokenizer.save(target, framing)
             if framing == "pair":  # So that `truncation=True` cuts a function as lmkiln does.
                 limit = {"model_max_length": model.config.context}
-                write_json(place / TOKENIZER_CONFIG, read_json(place / TOKENIZER_CONFIG) | limit)
+                write_json(target / TOKENIZER_CONFIG, read_json(target / TOKENIZER_CONFIG) | limit)
             else:
-                write_json(place / "generation_config.json", generation)
-            write_json(place / CONFIG, config)
+                write_json(target / "generation_config.json", generation)
+            write_json(target / CONFIG, config)
 
     if folder.exists():
         write(folder)
@@ -103,10 +104,10 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def shard_names(index: Path) -> list[str]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict):
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
         raise UserError(f'{index}: "weight_map" is missing.')
-    return sorted({Path(str(name)).name for name in places.values()})
+    return sorted({Path(str(name)).name for name in weight_map.values()})
 
 
 def stored_tensors(path: Path) -> Stored:
@@ -135,7 +136,7 @@ def as_stored(config: ModelConfig, weights: Path) -> ModelConfig:
     """With what only the tensors tell: `transformers` saves every T5 as tied."""
     if not isinstance(config, T5Config):
         return config
-    names = _distinct_t5_tables(stored_tensors(weights))
+    names = _distinct_t5_embeddings(stored_tensors(weights))
     if "shared.weight" not in names:
         return config
     own_decoder_embedding = "decoder.embed_tokens.weight" in names or None
@@ -143,30 +144,31 @@ def as_stored(config: ModelConfig, weights: Path) -> ModelConfig:
     return replace(config, tied=tied, own_decoder_embedding=own_decoder_embedding)
 
 
-def _distinct_t5_tables(tensors: Stored) -> Stored:
+def _distinct_t5_embeddings(tensors: Stored) -> Stored:
     """With the matrices that `transformers` would use: the encoder's embedding as shared.weight,
     and the decoder's and the LM head only where they differ from it.
     """
-    stand_in = next((tensors[name] for name in _T5_TABLES if name in tensors), None)
+    stand_in = next((tensors[name] for name in _T5_EMBEDDINGS if name in tensors), None)
     if stand_in is None:
         return tensors
-    _, encoder_name, *other_names = _T5_TABLES
+    _, encoder_name, *other_names = _T5_EMBEDDINGS
     encoder = tensors.get(encoder_name, stand_in)
     found = {"shared.weight": encoder}
     for name in other_names:
-        table = tensors.get(name, stand_in)
-        if table is not encoder and not are_equal(table, encoder):
-            found[name] = table
-    return found | {name: x for name, x in tensors.items() if name not in _T5_TABLES}
+        matrix = tensors.get(name, stand_in)
+        if matrix is not encoder and not are_equal(matrix, encoder):
+            found[name] = matrix
+    return found | {name: x for name, x in tensors.items() if name not in _T5_EMBEDDINGS}
 
 
 def load_weights(model: Model[Any, Any], tensors: Stored, rows: int, source: Path) -> None:
-    """The stored token tables have `rows`. Any further rows of the model's are left as they are."""
+    """The stored embedding matrices have `rows` rows. Any more of the model's are left alone."""
     if isinstance(model.config, T5Config):
-        tensors = _distinct_t5_tables(tensors)
+        tensors = _distinct_t5_embeddings(tensors)
     views = model.hf_views(first_rows(model, rows))
     prefix = next(iter(views)).partition(".")[0]  # A model saved without its head lacks this.
-    missing, heads = {name for name in views if "seq_relationship" not in name}, {}
+    missing = {name for name in views if "seq_relationship" not in name}
+    heads = {}
     for stored, tensor in tensors.items():
         name = stored if stored in views else f"{prefix}.{stored}"
         if name in views and views[name].shape == tensor.shape:
@@ -184,6 +186,6 @@ def load_weights(model: Model[Any, Any], tensors: Stored, rows: int, source: Pat
 
 
 def first_rows(model: Model[Any, Any], rows: int) -> dict[str, Tensor]:
-    """The state dict, with only so many rows of each token table."""
-    tables = model.token_matrices()
-    return {name: x[:rows] if name in tables else x for name, x in model.stored_state().items()}
+    """The state dict, with only so many rows of each embedding matrix and of the LM head."""
+    matrices = model.token_matrices()
+    return {name: x[:rows] if name in matrices else x for name, x in model.stored_state().items()}

@@ -106,16 +106,17 @@ def _describe(writer: Any, config: ModelConfig) -> None:
 
 
 def _tensors(model: Model[Any, Any], tokens: int) -> Iterator[tuple[str, Tensor]]:
-    """llama.cpp wants exactly a row for each token and for each place of the context."""
-    config, tables = model.config, model.token_matrices()
+    """llama.cpp wants exactly a row for each token and for each position of the context."""
+    config = model.config
+    token_matrices = model.token_matrices()
     for name, tensor in model.stored_state().items():
         *path, layer, kind = name.split(".")
         if name == "head.weight" and config.tied:
             continue
-        if name in tables or layer == "positions":
-            tensor = tensor[: tokens if name in tables else config.context]
+        if name in token_matrices or layer == "positions":
+            tensor = tensor[: tokens if name in token_matrices else config.context]
         if isinstance(config, LlamaConfig) and layer in ("q_proj", "k_proj"):
-            # Its Llama turns neighbours, where transformers' pairs a head's two halves.
+            # llama.cpp's RoPE pairs adjacent dimensions; transformers' pairs a head's two halves.
             tensor = tensor.unflatten(0, (-1, 2, config.head_size // 2)).transpose(1, 2)
             tensor = tensor.flatten(0, 2)
         yield (f"blk.{path[1]}." if path else "") + f"{_NAMES[layer]}.{kind}", tensor

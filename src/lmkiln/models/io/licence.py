@@ -1,4 +1,4 @@
-"""What a model owes to the one that it was made from: its licence, and its name on the Hub."""
+"""A base model's licence and its name on the Hub, which models trained from it carry on."""
 
 import re
 from collections.abc import Mapping
@@ -58,7 +58,8 @@ def read_licence(folder: Path) -> Licence:
     """That of a model's folder: from its card's front matter, and its LICENSE and NOTICE files."""
     paths = [path for path in sorted(folder.iterdir()) if is_licence_file(path.name)]
     files = {path.name: path.read_bytes() for path in paths if path.is_file()}
-    card, metadata = _front_matter(folder / CARD), dict[str, str | list[str]]()
+    card = _front_matter(folder / CARD)
+    metadata: dict[str, str | list[str]] = {}
     for key in _KEYS:
         given = card.get(key)
         values = [str(value) for value in (given if isinstance(given, list) else [given]) if value]

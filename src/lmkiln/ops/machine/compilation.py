@@ -42,7 +42,8 @@ class TrainingCompiler:
     """
 
     def __init__(self, model: nn.Module, shapes_vary: bool = False) -> None:
-        self.active, self._shapes_vary = True, shapes_vary
+        self.active = True
+        self._shapes_vary = shapes_vary
         parts: list[nn.Module] = [part for part in model.modules() if isinstance(part, Compilable)]
         for part in parts or [model]:
             part.forward = self._wrap(part)

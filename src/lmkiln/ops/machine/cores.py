@@ -1,4 +1,4 @@
-"""Shares the processor's cores with other programs, while any want them.
+"""Shares the processor's cores with other processes, while any want them.
 
 GNU OpenMP's threads spin for milliseconds as they wait for each other. That is quickest on an idle
 machine, but on a busy one they spin for a thread that has no core, hundreds of times in a step.
@@ -18,22 +18,27 @@ from contextlib import suppress
 import torch
 
 _INTERVAL_SECONDS, _LEASE_SECONDS = 0.25, 2.0
-_CROWDED = 0.15  # The share of its time that a thread waits for a core. Beside a rival it is 1/3.
+_CROWDED = 0.15  # The fraction of its time that a thread waits for a core. On a shared one, 1/3.
 _MOST_TEAMS = 3  # Enough for a run that has half of the processors.
 
 
 class _Watch:
     def __init__(self) -> None:
-        self._checked, self._until, self._waits = 0.0, 0.0, dict[str, float]()
-        self._leaders, self._closing = list[threading.Thread](), threading.Event()
+        self._checked = 0.0  # When the waits were last read.
+        self._until = 0.0  # When the spare teams end.
+        self._waits: dict[str, float] = {}
+        self._leaders: list[threading.Thread] = []  # Each keeps one spare OpenMP team alive.
+        self._closing = threading.Event()
 
     def check(self) -> None:
         """Call it often while computing. The switch goes off by itself."""
         now = time.monotonic()
         if (elapsed := now - self._checked) < _INTERVAL_SECONDS:
             return
-        teams, before = _teams_needed(), self._waits
-        self._checked, self._waits = now, _waits() if teams else {}
+        teams = _teams_needed()
+        before = self._waits
+        self._checked = now
+        self._waits = _waits() if teams else {}
         if any(x - before.get(key, x) > _CROWDED * elapsed for key, x in self._waits.items()):
             self._until = now + _LEASE_SECONDS
             self._leaders = [leader for leader in self._leaders if leader.is_alive()]
@@ -64,7 +69,8 @@ def _teams_needed() -> int:
     """0 if the user has chosen how threads wait."""
     if sys.platform != "linux" or "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ:
         return 0
-    threads, processors = torch.get_num_threads(), len(os.sched_getaffinity(0))
+    threads = torch.get_num_threads()
+    processors = len(os.sched_getaffinity(0))
     if not 1 < threads <= processors:
         return 0
     teams = (processors - threads) // (threads - 1) + 1  # OpenMP does not count their leaders.

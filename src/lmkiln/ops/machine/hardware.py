@@ -43,7 +43,7 @@ def has_bf16(device: torch.device) -> bool:
         features = torch.cpu.get_capabilities()
         names = ("avx512_bf16", "amx_bf16", "bf16")  # The last is Arm's.
         return any(features.get(name) for name in names) and _onednn_takes_bf16()
-    return False  # Apple's GPUs multiply fp32 at about the rate of bf16.
+    return False  # Apple's GPUs multiply fp32 about as fast as bf16.
 
 
 def _onednn_takes_bf16() -> bool:
@@ -58,7 +58,7 @@ def _onednn_takes_bf16() -> bool:
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     if precision == "fp32":
         return nullcontext()
-    # Each weight is used once in a pass, so a cache of casts would only hold memory.
+    # Each weight is used once in a forward pass, so a cache of casts would only hold memory.
     return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
 
 
@@ -82,20 +82,20 @@ def peak_flops(device: torch.device, precision: str) -> float | None:
     if device.type != "cuda" or precision == "fp32":
         return None
     name = torch.cuda.get_device_name(device)
-    return next((rate for model, rate in _PEAK_FLOPS.items() if re.search(model, name)), None)
+    return next((peak for model, peak in _PEAK_FLOPS.items() if re.search(model, name)), None)
 
 
 def nominal_flops(device: torch.device, precision: str) -> float:
-    """Roughly the matmul rate, in FLOP/s, for choices that must not use a timer."""
+    """Roughly the FLOP/s of matmuls, for choices that must not use a timer."""
     if device.type == "cpu":
         return 1.6e11 if precision == "fp32" else 6e11  # Of two cores.
     return 2e14 if device.type == "cuda" and precision != "fp32" else 1e13
 
 
 def measure_flops(device: torch.device, precision: str, size: int, seconds: float = 0.4) -> float:
-    """The best rate, in FLOP/s, at which square matrices of `size` were multiplied in `seconds`.
+    """The most FLOP/s at which square matrices of `size` were multiplied in `seconds`.
 
-    A timing of a few milliseconds can fall on a busy moment, and find half the rate.
+    A timing of a few milliseconds can fall on a busy moment, and find half as many.
     """
     matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
     times: list[float] = []

@@ -22,7 +22,7 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 @contextmanager
 def keeping_freed(expected_bytes: int, frugal: bool = False) -> Iterator[None]:
     """Has glibc keep freed blocks: every step allocates the same large tensors, and would otherwise
-    fault their pages in anew. If `frugal`, it gives large ones back, as FSDP2's passing buffers
+    fault their pages in anew. If `frugal`, it gives large ones back, as FSDP2's temporary buffers
     would pile up. Afterwards all goes back to the system, which matters in a notebook.
 
     The next `expected_bytes` of the heap get huge pages, which spare matmuls many TLB misses.
@@ -34,7 +34,8 @@ def keeping_freed(expected_bytes: int, frugal: bool = False) -> Iterator[None]:
     options = {_M_MMAP_THRESHOLD: 2**23} if frugal else {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
     for option, value in options.items():
         libc.mallopt(option, value)
-    libc.malloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(expected_bytes)
+    libc.malloc.restype = ctypes.c_void_p
+    size = ctypes.c_size_t(expected_bytes)
     if start := not frugal and libc.malloc(size):  # Untouched, it takes no memory.
         libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), size, _MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(start))

@@ -1,4 +1,4 @@
-"""Calls the CPU's kernels. Each has a plain formula beside it, for wherever it cannot serve."""
+"""Calls lmkiln's C++ kernels for the CPU. Each has a fallback in plain PyTorch beside its call."""
 
 import ctypes
 import functools
@@ -24,6 +24,7 @@ def obstacle() -> str | None:
 
 
 def takes(*tensors: Tensor) -> bool:
+    """Whether the kernels can be used on these tensors."""
     if torch.compiler.is_compiling():
         return False
     if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") not in _TYPES:
@@ -62,6 +63,6 @@ def _flattened(fields: tuple[Any, ...], values: list[Any]) -> list[Any]:
     return values
 
 
-def dropout_draw(share: float) -> tuple[float, int]:
+def dropout_draw(dropout_p: float) -> tuple[float, int]:
     """A Dropout struct. Its seed comes from torch's generator, so that it repeats as that does."""
-    return float(share), int(torch.randint(2**62, ())) if share else 0
+    return float(dropout_p), int(torch.randint(2**62, ())) if dropout_p else 0

@@ -1,4 +1,4 @@
-// The CPU's kernels. ops/native.py compiles this file on first use, and calls it through ctypes.
+// The CPU's kernels. building.py compiles this file on first use, and native.py calls it by ctypes.
 // A kernel takes one struct. All its fields are 8 bytes wide, and Python lists them in order.
 
 #include "vectors.h"

@@ -1,7 +1,7 @@
 // Attention that keeps no scores, and computes none outside the keys that a block of queries sees.
 //
-// A task is one row and one head of keys. COLUMNS queries lie across two vectors, so that a softmax
-// over the keys is a loop and needs no sum across lanes.
+// A task is one sequence and one key-value head. COLUMNS queries lie across two vectors, so that a
+// softmax over the keys is a loop and needs no sum across lanes.
 
 struct Heads {
     Array values;
@@ -13,9 +13,9 @@ struct Heads {
 struct Attention {
     Heads q, k, v, out, out_grad, q_grad, k_grad, v_grad;
     Array log_totals;                   // [heads, queries]
-    const int *query_ends, *key_ends;   // Of each row, after a 0.
-    const int *first_seen, *stop_seen;  // For each query, counted from its row's first key.
-    Array bias, bias_grad;  // [heads, 2 · reach] by reach + query − key, and that for each row.
+    const int *query_ends, *key_ends;   // Of each sequence, after a 0.
+    const int *first_seen, *stop_seen;  // For each query, counted from its sequence's first key.
+    Array bias, bias_grad;  // [heads, 2 · reach] by reach + query − key, and that per sequence.
     Size rows, heads, key_heads, size, reach;
     double scale;
     Dropout dropout;

@@ -3,8 +3,8 @@
 struct Norm {
     Array x, weight, bias, y, y_grad, x_grad;
     Array sums;      // [blocks, 2, width]: each block's part of the gradients of weight and bias.
-    Array cos, sin;  // [places, width / 2]. Row n is at place n / heads, counted round.
-    Size rows, width, blocks, heads, places;
+    Array cos, sin;  // [positions, width / 2]. Row n is at position n / heads, modulo those.
+    Size rows, width, blocks, heads, positions;
     double eps;
 
     // Leaves the row's centred values in `unit`, and returns what scales them to unit size.
@@ -23,12 +23,12 @@ struct Norm {
 
     inline Floats gain(Size at) const { return weight ? load(weight, at, width) : all(1); }
 
-    // Turns each pair (i, i + width / 2) by its angle, or with a `sign` of -1, back.
+    // Rotates each pair (i, i + width / 2) by its angle, or with a `sign` of -1, back.
     inline void rotate(Size row, Array from, Array to, float sign) const {
-        Size half = width / 2, table = row / heads % places * half;
+        Size half = width / 2, angles = row / heads % positions * half;
         for (Size at = 0; at < half; at += LANES) {
             Floats first = load(from, at, half), second = load(from + half, at, half);
-            Floats c = load(cos + table, at, half), s = sign * load(sin + table, at, half);
+            Floats c = load(cos + angles, at, half), s = sign * load(sin + angles, at, half);
             store(to, at, half, first * c - second * s);
             store(to + half, at, half, second * c + first * s);
         }

@@ -1,4 +1,5 @@
-// Muon's Newton-Schulz iteration. A small matrix stays in one core's cache through all its rounds.
+// Muon's Newton-Schulz iteration (Jordan et al., 2024).
+// A small matrix stays in one core's cache through all its rounds.
 
 struct Polar {
     Array given, found;  // [count, rows, columns]; `found` has the type that is multiplied.

@@ -140,7 +140,7 @@ INLINE Floats exponential(Floats x) {
     return x < -60 ? Floats{} : (series * r + 1) * (Floats)(((Bits)shifted << 23) + 0x3f800000);
 }
 
-// What dropout multiplies a value by, as a function of its place. So no mask is kept.
+// What dropout multiplies a value by, as a function of its index. So no mask is kept.
 struct Dropout {
     double share;
     Size seed;
