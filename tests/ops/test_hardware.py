@@ -5,7 +5,7 @@ import torch
 from lmkiln import UserError
 from lmkiln.config.plan import OptimizerPlan
 from lmkiln.data.store.store import Tokens
-from lmkiln.objectives.causal import CausalTask
+from lmkiln.objectives.causal import CausalTask, NextTokens
 from lmkiln.objectives.text.windows import ShuffledWindows
 from lmkiln.ops.machine import hardware
 from lmkiln.train.backend import Backend
@@ -63,23 +63,24 @@ def test_an_absent_device_is_an_error(monkeypatch):
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-@pytest.mark.gpu
-def test_a_step_on_a_gpu_never_waits_for_it(random_model, family, optimizer):
-    if not torch.cuda.is_available():
-        pytest.skip("There is no cuda device.")
-    replica = Replica(random_model(family=family), Backend.choose("cuda"))
+def test_a_step_on_a_gpu_never_waits_for_it(random_model, device, family, optimizer):
+    """Only CUDA can tell of a wait. On other devices, this shows that the step runs."""
+    on_waiting = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda _: None
+    replica = Replica(random_model(family=family), Backend.choose(device.type))
     learning_rates = dict.fromkeys(["lr", "embedding_lr", "head_lr"], 1e-3)
     settings = OptimizerPlan(name=optimizer, betas=(0.9, 0.95), weight_decay=0.1, **learning_rates)
     updater = Updater(replica, build_optimizers(replica, settings), clip=1.0)
     tokens = Tokens(np.arange(500) % 50, 1, 0, 0)
-    batches, task = SeekableBatches(ShuffledWindows(tokens, 16, 0), 4), CausalTask(tokens)
-    torch.cuda.set_sync_debug_mode("error")
+    batches = SeekableBatches(NextTokens(ShuffledWindows(tokens, 16, 0)), 4)
+    task = CausalTask(tokens)
+    on_waiting("error")
     try:
         for step in range(2):
             parts = batches.at(step, 2)
             task.accumulate(replica, parts, task.count(parts), updater.loss_scale)
             norm = updater.update(1.0)
-            batches.prefetch(step + 1, 2)
+            if device.type == "cuda":
+                batches.prefetch(step + 1, 2)
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        on_waiting("default")
     assert norm.isfinite()
