@@ -27,7 +27,7 @@ def write(path, texts):
 
 def documents(folder, part):
     store = open_store(folder)
-    return store.tokenizer.decode(store.splits[part].ids.tolist()).split("<|endoftext|>")[1:-1]
+    return store.tokenizer.decode(store.splits[part].ids[:].tolist()).split("<|endoftext|>")[1:-1]
 
 
 def test_a_store_trains_as_its_files_do_after_they_are_gone(corpus, tmp_path, outcome):
@@ -48,8 +48,8 @@ def test_a_store_trains_as_its_files_do_after_they_are_gone(corpus, tmp_path, ou
     )
 
 
-def test_duplicates_go_on_request_and_validation_documents_always(tmp_path, prose):
-    texts = [prose(5, seed) for seed in range(20)]
+def test_duplicates_go_on_request_and_validation_documents_always(tmp_path):
+    texts = [hashlib.sha512(bytes(n)).hexdigest() for n in range(20)]  # None is like another.
     train, val = write(tmp_path / "a.jsonl", texts + texts[:6]), write(tmp_path / "b", texts[4:8])
     lmkiln.prepare(train, out=tmp_path / "all", val=val)
     assert documents(tmp_path / "all", "train") == texts[:4] + texts[8:] + texts[:4]
@@ -90,7 +90,7 @@ def test_documents_that_are_not_packed_give_each_target_once_and_no_padding(tmp_
     settings = {"data.pack": False, "data.padding": 0, "data.held_out": 0}
     lmkiln.prepare(tmp_path / "a.npy", out=tmp_path / "store", set=settings)
     windows = training_windows(open_store(tmp_path / "store"), 4, seed=0)
-    ids, targets = windows.batch(range(len(windows)))
+    ids, targets, _ = windows.batch(range(len(windows)))
     pairs = sorted(zip(*(x[targets != IGNORED].tolist() for x in (ids, targets)), strict=True))
     assert pairs == [(0, 2), (1, 0), (2, 3), (3, 4), (4, 8), (5, 6), (6, 7), (8, 9), (9, 10)]
 
@@ -100,7 +100,7 @@ def test_ready_ids_get_one_boundary_each_and_lose_their_padding(corpus, tmp_path
     np.save(tmp_path / "a.npy", [[5, 6, 0, 1], [0, 7, 8, 9], [1, 1, 3, 4], [4, 0, 0, 0]])
     options = {"vocab": tmp_path / "own", "set": {"data.held_out": 0}}
     lmkiln.prepare(tmp_path / "a.npy", out=tmp_path / "store", **options)
-    ids = open_store(tmp_path / "store").splits["train"].ids.tolist()
+    ids = open_store(tmp_path / "store").splits["train"].ids[:].tolist()
     assert ids == [0, 5, 6, 0, 7, 8, 9, 0, 3, 4, 0, 4, 0]
     np.save(tmp_path / "a.npy", [[5, 6], [7, 999]])
     with pytest.raises(UserError, match=r"a\.npy, record 2: holds the id 999"):
@@ -138,7 +138,7 @@ def test_each_kind_of_vocabulary_trains_and_writes_text(corpus, tmp_path, vocab)
     assert "<|" not in lmkiln.load(run).generate("The", max_tokens=300, temperature=50, seed=0)
 
 
-def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, tmp_path):
+def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, process, tmp_path):
     poem = "满纸荒唐言，一把辛酸泪。\n都云作者痴，谁解其中味？\n" * 3
     (tmp_path / "a.txt").write_bytes(poem.replace("\n", "\r\n").encode("gbk"))
     lines = b'{"id": 1, "body": "\\u001b[2J ab"}\n{\n{"id": 2, "body": "abc"}\n'
@@ -158,7 +158,7 @@ def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, tmp_p
     ]
     assert facts == [["text", "gb18030", None], ["jsonl", "utf-8", "gzip"]]
 
-    shown = command("inspect", tmp_path, *flags, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    shown = process("inspect", tmp_path, *flags, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert r"\x1b[2J ab" in shown.stdout
     assert "Skipped 1 bad record" in shown.stderr
     assert " torch\n" not in shown.stderr

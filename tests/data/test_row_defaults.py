@@ -44,7 +44,8 @@ def test_chinese_rows_have_no_unknown_token(tmp_path):
     draw, characters = random.Random(0), [chr(0x4E00 + n) for n in range(300)]
     texts = ["".join(draw.choices(characters, k=12)) + "。" for _ in range(400)]
     store = prepared(tmp_path, [{"input": text, "output": text[::-1]} for text in texts])
-    assert [part.unknown for part in store.splits.values()] == [0, 0, 0, 0]
+    columns = (x for split in store.splits.values() for x in (split, split.columns["inputs"]))
+    assert [column.unknown for column in columns] == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -69,8 +70,8 @@ def test_an_instruction_is_part_of_the_input(tmp_path):
         for n in range(50)
     ]
     store = prepared(tmp_path, rows)
-    parts = (store.splits[f"{name}-inputs"] for name in ("train", "validation"))
-    inputs = "".join(store.tokenizer.decode(part.ids.tolist()) for part in parts)
+    parts = (store.splits[name].columns["inputs"] for name in ("train", "validation"))
+    inputs = "".join(store.tokenizer.decode(part.ids[:].tolist()) for part in parts)
     assert (inputs.count("Double"), inputs.count("In words.")) == (50, 25)
 
 

@@ -67,7 +67,10 @@ def split(tmp_path):
         options = {"vocab": "char", "out": tmp_path / f"store-{next(numbers)}"} | options
         lmkiln.prepare(list(map(write, files)), val=val and write(val), **options)
         store = open_store(options["out"])
-        return {name: store.tokenizer.decode(x.ids.tolist()) for name, x in store.splits.items()}
+        columns = dict(store.splits)
+        for name, own in store.splits.items():
+            columns |= {f"{name}-{key}": column for key, column in own.columns.items()}
+        return {name: store.tokenizer.decode(x.ids[:].tolist()) for name, x in columns.items()}
 
     return prepare
 
@@ -98,7 +101,7 @@ def test_a_cut_is_never_marked_as_an_ending(split, count, pack):
     assert len(parts["validation"]) > 100
     if pack:
         assert sum(part.count(EOS) - 1 for part in parts.values()) == 3
-    # Where documents are not packed, a boundary also opens each piece.
+    # Where documents are not packed, an EOS also opens each piece.
     ending = EOS if pack else EOS * 2
     assert all(x.endswith("THE END") for part in parts.values() for x in part.split(ending)[1:-1])
 

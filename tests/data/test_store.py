@@ -6,16 +6,15 @@ import pytest
 from tokenizers import Tokenizer
 
 from lmkiln import UserError
-from lmkiln.data.corpus_stats import Sources, corpus_stats
-from lmkiln.data.store.cache import tokenize
-from lmkiln.data.tokenizer_training import build_tokenizer
+from lmkiln.data.corpus_stats import Sources
+from lmkiln.data.schemas.documents import DocumentDataset, Documents
+from lmkiln.data.tokenizer_training import train_tokenizer
 from lmkiln.readers.corpus import Corpus
 
 
 def prepare(path, kind="bpe", size=400, **options):
-    sources = Sources((Corpus((path,)),), **options)
-    found = corpus_stats(sources)
-    return tokenize(sources, found, build_tokenizer(sources, found, kind, size))
+    dataset = DocumentDataset(Documents(), Sources((Corpus((path,)),), **options))
+    return dataset.store(train_tokenizer(dataset, kind, size))
 
 
 def write_documents(path, texts):
@@ -24,9 +23,8 @@ def write_documents(path, texts):
 
 
 def documents(store, part):
-    first, *texts, last = store.tokenizer.decode(store.splits[part].ids.tolist()).split(
-        "<|endoftext|>"
-    )
+    text = store.tokenizer.decode(store.splits[part].ids[:].tolist())
+    first, *texts, last = text.split("<|endoftext|>")
     assert first == last == ""
     return texts
 
@@ -60,7 +58,7 @@ def test_ids_are_as_wide_as_the_vocabulary_needs(tmp_path, characters, width):
     text = "".join(chr(0x10000 + n) for n in range(characters))
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     store = prepare(tmp_path / "a.txt", "char", None, held_out=0)
-    assert store.splits["train"].ids.itemsize == width
+    assert store.splits["train"].ids[:].itemsize == width
     assert documents(store, "train") == [text]
 
 
@@ -78,17 +76,17 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, prose, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["train.bin", "store.json", "tokenizer.json", "../survey.msgpack", "../bpe-*/tokenizer.json"],
+    ["train.bin", "store.json", "tokenizer.json", "../stats.msgpack", "../bpe-*/tokenizer.json"],
 )
 def test_a_damaged_cache_is_made_again(tmp_path, prose, monkeypatch, name):
     monkeypatch.setenv("LMKILN_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.txt").write_text(prose(200), encoding="utf-8")
     store = prepare(tmp_path / "a.txt")
-    expected, (damaged,) = store.splits["train"].ids.tolist(), store.folder.glob(name)
+    expected, (damaged,) = store.splits["train"].ids[:].tolist(), store.folder.glob(name)
     content = damaged.read_bytes()
     damaged.unlink()
     damaged.write_bytes(content[:20])
-    assert prepare(tmp_path / "a.txt").splits["train"].ids.tolist() == expected
+    assert prepare(tmp_path / "a.txt").splits["train"].ids[:].tolist() == expected
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(corpus, monkeypatch):

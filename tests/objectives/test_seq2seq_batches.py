@@ -8,12 +8,10 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.store.store import Tokens
 from lmkiln.evaluation.scores import Answer, RankScores, bleu, bleu_tokenizer, exact_match
-from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, ShuffledRows
+from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, ShuffledRows, TokenPairs
 from lmkiln.objectives.span.corruption import Corruption
-from lmkiln.ops.loss import IGNORED
 
 
 def side(lengths):
@@ -22,43 +20,49 @@ def side(lengths):
     return Tokens(ids, len(lengths), 0, 0, np.cumsum(lengths))
 
 
+def sequences(ids, packed):
+    return sorted(x.tolist() for x in ids.split(packed.lengths.tolist()))
+
+
 @pytest.mark.parametrize(
     ("truncation", "kept"), [("keep_first", [0, 1, 2, 5]), ("keep_last", [2, 3, 4, 5])]
 )
 def test_a_cut_input_keeps_its_eos_and_a_cut_output_gets_none(random_model, truncation, kept):
     config = replace(random_model(family="t5", context=4).config, truncation=truncation)
     fields = Tokens(np.arange(12), 3, 0, 0, np.array([6, 8, 12]))  # 5, 7 and 11 stand for the EOS.
-    rows = OrderedRows(Pairs(fields, fields), config, 3)
-    inputs, real, targets = rows.batch(range(3))
+    rows = OrderedRows(TokenPairs(fields, fields), config, 3)
+    decoded, targets = rows.batch(range(3))
     whole = [[6, 7], [8, 9, 10, 11]]
-    assert sorted(x[mask].tolist() for x, mask in zip(inputs, real, strict=True)) == [kept, *whole]
-    assert sorted(x[x != IGNORED].tolist() for x in targets) == [[0, 1, 2, 3], *whole]
+    assert sequences(decoded.source.ids, decoded.source) == [kept, *whole]
+    assert sequences(targets, decoded) == [[0, 1, 2, 3], *whole]
+    assert sequences(decoded.ids, decoded) == [[0, 0, 1, 2], [0, 6], [0, 8, 9, 10]]
 
 
 @pytest.mark.parametrize("size", [8, 64])
 def test_an_epoch_has_each_row_once_with_little_padding(random_model, size):
     count, config = 12_800, random_model(family="t5", context=512).config
     lengths = np.random.default_rng(0).lognormal([[3.5], [2]], 0.7, (2, count)).astype(int) + 1
-    pairs = Pairs(*map(side, lengths))
+    pairs = TokenPairs(*map(side, lengths))
     batches, seen = PairBatches(ShuffledRows(pairs, config, size, 0), size, usual=110), []
-    real = places = 0
+    real = padded = 0
     for step in range(count // size):
-        for batch, _ in batches.at(step, size):
-            assert batch.inputs[:, 0].equal(batch.targets[:, 0])
-            seen += batch.inputs[:, 0].tolist()
-            real += batch.real.sum() + (batch.targets != IGNORED).sum()
-            places += batch.inputs.numel() + batch.targets.numel()
+        for (decoded, targets), _ in batches.at(step, size):
+            encoded = decoded.source
+            assert encoded.ids[encoded.starts].equal(targets[decoded.starts])
+            seen += encoded.ids[encoded.starts].tolist()
+            real += len(encoded.ids) + len(targets)
+            padded += encoded.padded()[0].numel() + decoded.padded()[0].numel()
     assert sorted(seen) == list(range(count))
-    assert batches.padding_fraction(size) == pytest.approx(1 - real.item() / places)
-    assert 1 - real / places < 0.1
+    assert batches.padding_fraction(size) == pytest.approx(1 - real / padded)
+    assert 1 - real / padded < 0.1
     fresh = ShuffledRows(pairs, config, size, 0)
     assert fresh.rows_at(range(77 * size, 78 * size)).tolist() == seen[77 * size : 78 * size]
     assert fresh.rows_at(range(count, count + size)).tolist() != seen[:size]
 
 
 @given(st.integers(1, 3000), st.floats(0, 0.9), st.floats(0.5, 9), st.integers(0, 2**64 - 1))
-def test_input_and_target_rebuild_the_original(length, share, mean, seed):
-    corruption, sentinels = Corruption(share, mean), list(range(-1, -101, -1))
+def test_input_and_target_rebuild_the_original(length, fraction, mean, seed):
+    corruption, sentinels = Corruption(fraction, mean), list(range(-1, -101, -1))
     inputs, target = corruption.apply(np.arange(length), seed, sentinels, 9999)
     assert (len(inputs), len(target)) == corruption.lengths(length)
     assert inputs[-1] == target[-1] == 9999

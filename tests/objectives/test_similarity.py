@@ -11,7 +11,7 @@ import transformers
 
 import lmkiln
 from lmkiln.config.reading import Reading
-from lmkiln.data.schemas.functions import functions_of
+from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.store.store import open_store
 from lmkiln.objectives.recipes import read_recipe
 from lmkiln.readers.detection import examine
@@ -90,7 +90,7 @@ def parts(tmp_path):
     folders = (tmp_path / f"store-{n}" for n in itertools.count())
 
     def functions(part, decode):
-        forms = [decode(ids.tolist()) for ids in np.split(part.ids, part.ends[:-1])]
+        forms = [decode(ids.tolist()) for ids in np.split(part.ids[:], part.ends[:-1])]
         return [frozenset(forms[a:b]) for a, b in itertools.pairwise([0, *part.groups])]
 
     def prepare(data, **options):
@@ -271,7 +271,8 @@ def test_records_are_translated_into_the_vocabulary_of_the_model(records, shared
     def first_tokens(listed):
         given = read_recipe("uniasm", {"vocab": records["vocab"]}, {})
         tokenizer = load_tokenizer(str(listed))
-        ids = functions_of(records["data"], None, given).store(tokenizer).splits["train"].ids[:30]
+        store = Functions().open(records["data"], None, given).store(tokenizer)
+        ids = store.splits["train"].ids[:30]
         return ids.tolist(), tokenizer.decode(ids)
 
     own, other = first_tokens(records["vocab"]), first_tokens(shared_data / "uniasm/vocab_base.txt")

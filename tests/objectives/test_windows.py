@@ -5,12 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmkiln.data.store.store import Tokens
-from lmkiln.objectives.text.windows import CausalTask, ShuffledWindows, Window
+from lmkiln.models.packed import Packed
+from lmkiln.objectives.causal import CausalTask
+from lmkiln.objectives.cross_entropy import TokenBatch
+from lmkiln.objectives.text.windows import ShuffledWindows
 from lmkiln.ops.loss import IGNORED
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import MicroBatch, SeekableBatches
 from lmkiln.train.distributed.replica import Replica
-from lmkiln.train.task import Loss, add_up
+from lmkiln.train.task import Tally
 
 
 def counting(length):
@@ -21,7 +24,7 @@ def counting(length):
 @given(st.integers(20, 300), st.integers(1, 20), st.integers(0, 5), st.integers(0, 99))
 def test_every_token_is_a_target_in_every_epoch(length, context, epoch, seed):
     windows = ShuffledWindows(counting(length), context, seed)
-    ids, targets = windows.batch(range(epoch * len(windows), (epoch + 1) * len(windows)))
+    ids, targets, _ = windows.batch(range(epoch * len(windows), (epoch + 1) * len(windows)))
     assert torch.equal(targets, (ids + 1) % length)
     assert set(targets.flatten().tolist()) == set(range(length))
     assert targets.numel() < length + context
@@ -45,7 +48,7 @@ def test_a_step_has_the_same_rows_for_any_micro_batch(micro_batch, step):
 def test_a_text_that_is_cut_is_given_no_ending(length, context, seed):
     """0 is the EOS, and the text has none after its last token."""
     windows = ShuffledWindows(Tokens(np.arange(length + 1), 1, length, 0), context, seed)
-    ids, targets = windows.batch(range(len(windows)))
+    ids, targets, _ = windows.batch(range(len(windows)))
     assert torch.equal(targets, ids + 1)
     assert set(targets.flatten().tolist()) == set(range(1, length + 1))
 
@@ -57,17 +60,21 @@ def test_a_window_of_a_longer_document_that_is_not_packed_has_no_ending():
 
 
 @pytest.mark.parametrize("sizes", [[6], [1, 5], [2, 2, 2]])
-def test_accumulating_uneven_rows_gives_the_gradient_of_the_mean(random_model, sizes):
+def test_accumulating_uneven_rows_gives_the_gradient_of_the_mean(random_model, logits, sizes):
     model = random_model()
     ids, targets = torch.randint(50, (2, 6, 16))
     targets[0], targets[1, 3:], targets[4, 9:] = IGNORED, IGNORED, IGNORED
-    mean = torch.nn.functional.cross_entropy(model(ids).mT, targets)
+    mean = torch.nn.functional.cross_entropy(logits(model, ids).mT, targets)
     expected = torch.autograd.grad(mean, list(model.parameters()))
 
-    task, parts = CausalTask(counting(9)), list(map(Window, ids.split(sizes), targets.split(sizes)))
-    parts = [*map(MicroBatch, parts), MicroBatch(parts[-1], real=False)]
+    task = CausalTask(counting(9))
+    batches = [
+        TokenBatch(Packed.of_rows(own_ids), own_targets.flatten())
+        for own_ids, own_targets in zip(ids.split(sizes), targets.split(sizes), strict=True)
+    ]
+    parts = [*map(MicroBatch, batches), MicroBatch(batches[-1], real=False)]
     replica, counts = Replica(model, Backend.choose("cpu", "fp32")), task.count(parts)
-    loss = Loss(add_up(task.accumulate(replica, parts, counts, scale=1)), counts)
-    assert task.metrics(loss)["loss"] == pytest.approx(mean.item(), rel=1e-6)
+    totals = Tally(task.accumulate(replica, parts, counts, scale=1)).over(replica.ranks, counts)
+    assert task.metrics(totals)["loss"] == pytest.approx(mean.item(), rel=1e-6)
     assert counts["tokens"] == 3 * 16 + 3 + 9
     torch.testing.assert_close([weight.grad for weight in model.parameters()], expected)

@@ -101,7 +101,7 @@ def test_a_false_shape_allocates_nothing_of_its_size(read, tmp_path, shape):
     ],
 )
 def test_a_record_over_the_limit_is_refused(read, monkeypatch, name, form, kept):
-    for module in ("records", "json_records", "delimited"):
+    for module in ("records", "formats.json_records", "formats.delimited"):
         monkeypatch.setattr(f"lmkiln.readers.{module}.LARGEST_RECORD", 1000)
     assert len(read(name, form.format("x" * 990))) == 3
     with pytest.raises(UserError, match=r"(line|record) [23]: it is too large"):

@@ -54,7 +54,7 @@ def test_a_datasets_files_are_used_as_their_splits(tmp_path, recipe):
     def marks(out, **options):
         lmkiln.prepare(folder, recipe=recipe, out=tmp_path / out, **options)
         store = open_store(tmp_path / out)
-        texts = (store.tokenizer.decode(store.splits[x].ids.tolist()) for x in PARTS)
+        texts = (store.tokenizer.decode(store.splits[x].ids[:].tolist()) for x in PARTS)
         return [set(text) & set("甲乙丙") for text in texts]
 
     assert marks("named", vocab="bpe") == [{"甲"}, {"乙"}]
