@@ -1,8 +1,9 @@
 import pytest
 
 from lmkiln import UserError
+from lmkiln.config.merging import parse_override
 from lmkiln.config.training import Budget
-from lmkiln.objectives.recipes import parse_override, read_recipe
+from lmkiln.objectives.recipes import read_recipe
 
 
 def test_set_beats_flags_which_beat_the_file_which_beats_the_default(tmp_path):
@@ -73,6 +74,29 @@ def test_a_bad_recipe_file_is_named(tmp_path, text, message):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(UserError, match=message):
         read_recipe(tmp_path / "mine.toml", {}, {})
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key", "default", "other"),
+    [
+        ("causal", "task.noise", 0.15, 0.3),
+        ("seq2seq", "task.generation", False, True),
+        ("similarity", "task.span_length", 3.0, 5),
+    ],
+)
+def test_a_setting_of_another_objective_is_ignored_with_a_warning_unless_at_its_default(
+    recipe, key, default, other, capsys
+):
+    expected = read_recipe(recipe, {}, {})
+    assert read_recipe(recipe, {}, {key: default}) == expected
+    assert not capsys.readouterr().err
+    assert read_recipe(recipe, {}, {key: other}) == expected
+    assert capsys.readouterr().err.count(f"{key} has no effect on the task {recipe}") == 1
+
+
+def test_a_task_setting_of_no_objective_is_refused():
+    with pytest.raises(UserError, match=r'no such setting\. Did you mean "task.noise"'):
+        read_recipe("span", {}, {"task.nois": 0.3})
 
 
 def test_a_misspelt_recipe_gets_a_suggestion():

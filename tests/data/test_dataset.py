@@ -68,7 +68,7 @@ def test_long_documents_that_differ_only_at_the_end_are_not_duplicates(tmp_path)
 
 
 @pytest.mark.parametrize("pack", [True, False])
-def test_sources_have_their_weights_share_of_every_step(tmp_path, pack):
+def test_sources_have_their_weights_fraction_of_every_step(tmp_path, pack):
     sizes = {"a": 400, "b": 1, "c": 30}
     paths = [write(tmp_path / c, [c * (40 + n) for n in range(size)]) for c, size in sizes.items()]
     options = {"vocab": "char", "weights": [1, 5, 2], "set": {"data.pack": pack}}
@@ -95,8 +95,8 @@ def test_documents_that_are_not_packed_give_each_target_once_and_no_padding(tmp_
     assert pairs == [(0, 2), (1, 0), (2, 3), (3, 4), (4, 8), (5, 6), (6, 7), (8, 9), (9, 10)]
 
 
-def test_ready_ids_get_one_boundary_each_and_lose_their_padding(corpus, tmp_path):
-    lmkiln.prepare(corpus, out=tmp_path / "own", vocab="char")  # Its boundary is 0, its padding 1.
+def test_token_ids_get_one_eos_each_and_lose_their_padding(corpus, tmp_path):
+    lmkiln.prepare(corpus, out=tmp_path / "own", vocab="char")  # Its EOS is 0, its padding 1.
     np.save(tmp_path / "a.npy", [[5, 6, 0, 1], [0, 7, 8, 9], [1, 1, 3, 4], [4, 0, 0, 0]])
     options = {"vocab": tmp_path / "own", "set": {"data.held_out": 0}}
     lmkiln.prepare(tmp_path / "a.npy", out=tmp_path / "store", **options)
@@ -107,7 +107,7 @@ def test_ready_ids_get_one_boundary_each_and_lose_their_padding(corpus, tmp_path
         lmkiln.prepare(tmp_path / "a.npy", out=tmp_path / "other", **options)
 
 
-def test_ids_without_a_vocabulary_train_a_model_of_ids(tmp_path):
+def test_ids_without_a_tokenizer_train_a_model_of_ids(tmp_path):
     (np.arange(4000) % 50).astype("<u2").tofile(tmp_path / "train.bin")
     run = lmkiln.pretrain(tmp_path / "train.bin", out=tmp_path / "run", steps=40, context=16)
     model = lmkiln.load(run)
@@ -131,7 +131,7 @@ def test_isolated_documents_score_as_they_do_alone(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("vocab", ["unigram", "words"])
-def test_each_kind_of_vocabulary_trains_and_writes_text(corpus, tmp_path, vocab):
+def test_each_kind_of_tokenizer_trains_and_writes_text(corpus, tmp_path, vocab):
     run = lmkiln.pretrain(corpus, out=tmp_path / "run", vocab=vocab, steps=40, context=16)
     text = lmkiln.load(run).generate("The old", max_tokens=9, temperature=0)
     assert text.startswith("The old miller ")
@@ -167,10 +167,10 @@ def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, proce
 def test_a_changed_file_is_hashed_again(tmp_path, monkeypatch):
     monkeypatch.setattr("lmkiln.cache._WORTH_REMEMBERING", 0)
     monkeypatch.setattr("lmkiln.cache._SETTLED_SECONDS", -1)
-    for number, text in enumerate(["abcd", "abcde"]):
+    for number, text in enumerate(["abcd", "abcde", "abcdd"]):  # The last keeps the size.
         (tmp_path / "a.txt").write_text(text * 100)
         result = lmkiln.prepare(tmp_path / "a.txt", out=tmp_path / f"{number}", vocab="char")
-        assert result["vocab_size"] == len(text) + 3
+        assert result["vocab_size"] == len(set(text)) + 3
 
 
 def test_characters_spell_all_of_the_corpus(tmp_path, prose):

@@ -298,7 +298,7 @@ def test_rows_that_were_trained_on_stay_in_training(split):
     assert len(held) == pytest.approx(8 * 9000**0.5, rel=0.15)
 
 
-def test_memory_is_bounded_and_copies_are_still_found_when_fingerprints_are_thinned(monkeypatch):
+def test_memory_is_bounded_and_copies_are_still_found_when_fingerprints_are_subsampled(monkeypatch):
     monkeypatch.setattr(overlap, "_MOST_MARKS", 2**13)
     monkeypatch.setattr(seen, "_MOST", 2**12)
 

@@ -87,6 +87,7 @@ def test_a_damaged_cache_is_made_again(tmp_path, prose, monkeypatch, name):
     damaged.unlink()
     damaged.write_bytes(content[:20])
     assert prepare(tmp_path / "a.txt").splits["train"].ids[:].tolist() == expected
+    assert len(damaged.read_bytes()) == len(content)
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(corpus, monkeypatch):

@@ -179,9 +179,9 @@ def test_a_killed_sparse_run_resumes_to_the_bit(data, tmp_path, command, start, 
 @pytest.mark.parametrize(
     "division",
     [{"train.micro_batch": 2}, {"train.devices": 2}, {"train.devices": 2, "train.shard": True}],
-    ids=["passes", "ddp", "fsdp"],
+    ids=["micro-batches", "ddp", "fsdp"],
 )
-def test_sparse_tables_do_not_depend_on_how_a_step_is_divided(data, tmp_path, column, division):
+def test_sparse_embeddings_do_not_depend_on_how_a_step_is_divided(data, tmp_path, column, division):
     options = {"recipe": "seq2seq", "steps": 12, "batch_size": 7, "dropout": 0, "precision": "fp32"}
     settings = SPARSE | {"tables.type": "fp32", "tables.samples": 8, "train.device": "cpu"}
     settings |= {"model.tied": "train.shard" in division, "train.validations": 1}

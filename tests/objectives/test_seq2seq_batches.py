@@ -1,15 +1,11 @@
-import math
-import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lmkiln.data.store.store import Tokens
-from lmkiln.evaluation.scores import Answer, RankScores, bleu, bleu_tokenizer, exact_match
 from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, ShuffledRows, TokenPairs
 from lmkiln.objectives.span.corruption import Corruption
 
@@ -74,43 +70,3 @@ def test_input_and_target_rebuild_the_original(length, fraction, mean, seed):
 
 def test_spans_are_those_of_the_paper():
     assert Corruption(0.15, 3).lengths(568) == (512, 114)
-
-
-def test_bleu_is_that_of_the_whole_corpus_with_any_number_of_references():
-    draw = random.Random(0)
-
-    def sentence():
-        return " ".join(draw.choices("abc", k=draw.randint(0, 9)))
-
-    outputs = [sentence() for _ in range(2100)]
-    wanted = [[sentence() for _ in range(draw.randint(1, 3))] for _ in outputs]
-    streams = [[texts[n % len(texts)] for texts in wanted] for n in range(3)]  # Repeats are idle.
-    answers = [Answer(x, True, set(texts)) for x, texts in zip(outputs, wanted, strict=True)]
-    assert bleu(answers, "13a") == pytest.approx(sacrebleu.corpus_bleu(outputs, streams).score)
-
-
-def test_an_exact_match_is_a_finished_output_that_is_any_reference():
-    references = {"a b", "b  a"}
-    written = [("a b", True), (" b a", True), ("a", True), ("a b", False)]
-    assert exact_match([Answer(*output, references) for output in written]) == 0.5
-
-
-@pytest.mark.parametrize(
-    ("reference", "name"),
-    [
-        ("The 青花 vase was fired.", "13a"),
-        ("他用 iPhone 拍了青花瓷。", "zh"),
-        ("", "13a"),
-        ("川の近くに茶館がある。", "char"),
-        ("ร้านน้ำชาริมแม่น้ำ", "char"),
-    ],
-)
-def test_references_are_split_as_their_script_needs(reference, name):
-    assert bleu_tokenizer([reference]) == name
-
-
-def test_a_hit_counts_by_its_rank():
-    scores = RankScores()
-    for wanted in (0, 2, 10, 99):
-        scores.add(list(range(11)), wanted)
-    assert scores.result() == {"hit@10": 0.5, "ndcg@10": (1 + 1 / math.log2(4)) / 4}

@@ -69,6 +69,7 @@ def test_a_vector_is_that_of_transformers_whatever_its_batch(run, builds):
     found = list(lmkiln.load(run).embed(builds / "clay"))
     hf_tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
     stock = transformers.AutoModel.from_pretrained(run.path / "model")
+    assert len(found) == 3 * 24
     for function in found[::7]:
         inputs = hf_tokenizer(" ".join(function["tokens"]), truncation=True, return_tensors="pt")
         wanted = stock(**inputs).pooler_output[0]
@@ -80,8 +81,8 @@ def test_bf16_gives_nearly_the_vectors_of_fp32(run, builds, tmp_path):
     a, b = (np.array([x["embedding"] for x in m.embed(builds / "clay/O1")]) for m in (exact, rough))
     assert 0 < abs(a - b).max() < 0.05
     rough.index(builds / "clay/O1", tmp_path / "index")
-    for found in exact.search(builds / "clay/O1", tmp_path / "index", top_k=1):
-        assert found["top"][0]["score"] == pytest.approx(1, abs=1e-3)
+    found = exact.search(builds / "clay/O1", tmp_path / "index", top_k=1)
+    assert [x["top"][0]["score"] for x in found] == pytest.approx([1] * 24, abs=1e-3)
 
 
 @pytest.fixture
@@ -150,9 +151,8 @@ def test_a_store_a_stop_and_a_checkpoint_change_nothing(builds, tmp_path, outcom
     best = (
         whole / f"checkpoints/step-{json.loads((whole / 'summary.json').read_text())['best_step']}"
     )
-    assert [next(lmkiln.load(x).embed(builds / "clay")) for x in (best, whole)].count(
-        next(lmkiln.load(other).embed(builds / "clay"))
-    ) == 2
+    vectors = [next(lmkiln.load(x).embed(builds / "clay")) for x in (best, whole, other)]
+    assert vectors[0] == vectors[1] == vectors[2]
 
 
 @pytest.mark.parametrize("shard", [False, True])
@@ -178,7 +178,7 @@ def test_the_originals_recipe_keeps_and_validates_every_epoch(records, tmp_path,
     assert lmkiln.load(run).evaluate(records["val"])["loss"] == pytest.approx(min(losses), abs=0.02)
 
 
-def test_the_originals_rows_and_rate_are_for_each_device(records, tmp_path, column):
+def test_the_originals_batch_and_learning_rate_are_for_each_device(records, tmp_path, column):
     options = {"epochs": 6, "devices": 2, "context": 32, "set": SMALL}
     run = lmkiln.pretrain(**records, out=tmp_path / "run", **options).path
     assert tomllib.loads((run / "config.toml").read_text())["train"]["batch_size"] == 16

@@ -1,4 +1,4 @@
-"""Vocabularies of other tools. The expected ids are those tools' own."""
+"""Tokenizers of other tools. The expected ids are those tools' own."""
 
 import pickle
 
@@ -19,7 +19,7 @@ TEXT = "The kiln's unbelievably HOT, café 红楼梦 12345.\nNext line"
 
 @pytest.fixture
 def stock_ids(tmp_path):
-    """The ids that transformers gives once lmkiln has saved the vocabulary."""
+    """The ids that transformers gives once lmkiln has saved the tokenizer."""
 
     def ids(tokenizer, text):
         tokenizer.save(tmp_path / "saved")
@@ -33,7 +33,7 @@ def stock_ids(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "file", "boundary"),
+    ("model", "file", "eos_id"),
     [
         ("distilbert/distilgpt2", None, 50256),
         ("distilbert/distilgpt2", "tokenizer.json", 50256),
@@ -42,7 +42,7 @@ def stock_ids(tmp_path):
         ("google-bert/bert-base-cased", "vocab.txt", 102),
     ],
 )
-def test_a_published_vocabulary_keeps_its_ids(hub, stock_ids, tmp_path, model, file, boundary):
+def test_a_published_tokenizer_keeps_its_ids(hub, stock_ids, tmp_path, model, file, eos_id):
     if file:  # Alone, without the files that describe it.
         with open(hf_hub_download(model, file), "rb") as stream:
             (tmp_path / file).write_bytes(stream.read())
@@ -51,8 +51,8 @@ def test_a_published_vocabulary_keeps_its_ids(hub, stock_ids, tmp_path, model, f
     assert (
         ours.encode(TEXT) == stock_ids(ours, TEXT) == theirs.encode(TEXT, add_special_tokens=False)
     )
-    assert (len(ours), ours.eos_id) == (len(theirs), boundary)
-    assert boundary not in ours.encode("a </s> b [SEP] c <|endoftext|>")
+    assert (len(ours), ours.eos_id) == (len(theirs), eos_id)
+    assert eos_id not in ours.encode("a </s> b [SEP] c <|endoftext|>")
 
 
 def test_sentencepiece_keeps_its_ids_across_the_cuts_in_a_long_text(shared_data, stock_ids):
@@ -94,7 +94,7 @@ def test_the_characters_of_nano_gpt_load_but_no_code_runs(tmp_path, stock_ids):
         ("missing.txt", None, "no such file"),
     ],
 )
-def test_a_bad_vocabulary_is_named(tmp_path, name, content, message):
+def test_a_bad_tokenizer_is_named(tmp_path, name, content, message):
     if content:
         (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):

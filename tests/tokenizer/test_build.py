@@ -61,9 +61,8 @@ def test_truncation_and_padding_that_transformers_saved_are_not_applied(saved, t
     stock = AutoTokenizer.from_pretrained(tmp_path)
     stock(TEXT, truncation=True, padding="max_length", max_length=5)
     stock.save_pretrained(tmp_path)
-    assert [saved_tokenizer(tmp_path).encode(x) for x in (TEXT, "e")] == [
-        saved[0].encode(x) for x in (TEXT, "e")
-    ]
+    for text in (TEXT, "e"):
+        assert saved_tokenizer(tmp_path).encode(text) == saved[0].encode(text)
 
 
 @pytest.mark.parametrize("separator", [None, "#", ", ", "*"])
