@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -57,12 +58,12 @@ def test_all_that_comes_of_the_data_is_as_open_as_it(tmp_path, prose, mode, righ
 
 
 def test_an_index_is_as_open_as_its_binaries(tmp_path, builds):
-    run = lmkiln.pretrain(builds, recipe="similarity", out=tmp_path / "run", steps=1)
+    model = lmkiln.load(Path(__file__).parent / "released/set-1/bert/model")
     project = shutil.copytree(builds / "clay", tmp_path / "clay")
     (secret := project / "O0/all.o").chmod(0o600)
-    lmkiln.load(run).index(project / "O1", tmp_path / "index")
+    model.index(project / "O1", tmp_path / "index")
     assert rights_of_others(tmp_path / "index") == 0o055
-    lmkiln.load(run).index(secret, tmp_path / "index")
+    model.index(secret, tmp_path / "index")
     assert stat.S_IMODE((tmp_path / "index").stat().st_mode) == 0o700
 
 

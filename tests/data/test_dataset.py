@@ -17,7 +17,8 @@ from lmkiln.data.store.store import open_store
 from lmkiln.objectives.text.windows import training_windows
 from lmkiln.ops.loss import IGNORED
 
-SMALL = {"steps": 6, "context": 16, "batch_size": 4}
+TINY = {"model.layers": 1, "model.width": 32}
+SMALL = {"steps": 6, "context": 16, "batch_size": 4, "set": TINY}
 
 
 def write(path, texts):

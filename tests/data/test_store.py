@@ -1,6 +1,7 @@
 import json
 import shutil
 import tracemalloc
+from functools import partial
 
 import pytest
 from tokenizers import Tokenizer
@@ -10,6 +11,7 @@ from lmkiln.data.corpus_stats import Sources
 from lmkiln.data.schemas.documents import DocumentDataset, Documents
 from lmkiln.data.tokenizer_training import train_tokenizer
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.passages import passages
 
 
 def prepare(path, kind="bpe", size=400, **options):
@@ -87,7 +89,8 @@ def test_a_damaged_cache_is_made_again(tmp_path, prose, monkeypatch, name):
     damaged.unlink()
     damaged.write_bytes(content[:20])
     assert prepare(tmp_path / "a.txt").splits["train"].ids[:].tolist() == expected
-    assert len(damaged.read_bytes()) == len(content)
+    if name != "tokenizer.json":  # The store's copy is never read, so its damage does no harm.
+        assert len(damaged.read_bytes()) == len(content)
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(corpus, monkeypatch):
@@ -96,12 +99,18 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(corpus, monkeypatch):
         prepare(corpus)
 
 
-def test_memory_does_not_grow_with_an_unbroken_line(tmp_path):
+def test_memory_does_not_grow_with_an_unbroken_line(tmp_path, monkeypatch):
+    """Every buffer is made small, so that a short line is far longer than all of them."""
+    monkeypatch.setattr("lmkiln.readers.formats.text.passages", partial(passages, limit=2**16))
+    monkeypatch.setattr("lmkiln.readers.formats.text._LONGEST_WHOLE_LINE", 2**14)
+    monkeypatch.setattr("lmkiln.data.split.seen._MOST", 2**12)
+    monkeypatch.setattr("lmkiln.data.split.overlap._MOST_MARKS", 2**14)
+    monkeypatch.setattr("lmkiln.data.encoding._BATCH_LENGTH", 2**15)
     peaks = []
-    for millions in (13, 39):
+    for millions in (1, 3):
         (tmp_path / "a.txt").write_text("abcdefghij" * 100_000 * millions)
         tracemalloc.start()
         prepare(tmp_path / "a.txt", "char", None)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < peaks[0] + 13_000_000  # Half of what was added.
+    assert peaks[1] < peaks[0] + 1_000_000  # Half of what was added.

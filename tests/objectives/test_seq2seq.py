@@ -2,6 +2,7 @@ import json
 import math
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import lmkiln
 
+RELEASED = Path(__file__).parents[1] / "released/set-1"
 SMALL = {"model.layers": 1, "model.width": 32}
 SPARSE = {**SMALL, "tables.sparse": True, "tables.samples": 16, "tables.type": "bf16"}
 
@@ -28,6 +30,13 @@ def write_rows(path, count, seed=0, **more):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     write_rows(path := tmp_path_factory.mktemp("rows") / "train.jsonl", 3000)
+    return path
+
+
+@pytest.fixture(scope="module")
+def few(tmp_path_factory):
+    """For tests in which the model need not learn."""
+    write_rows(path := tmp_path_factory.mktemp("rows") / "few.jsonl", 200)
     return path
 
 
@@ -162,15 +171,15 @@ def flags(settings):
     return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
 
 
-def test_a_killed_sparse_run_resumes_to_the_bit(data, tmp_path, command, start, past, outcome):
+def test_a_killed_sparse_run_resumes_to_the_bit(few, tmp_path, command, start, past, outcome):
     options = ["--recipe", "seq2seq", "--steps", 60, "--save-every", 7, "--dropout", 0.1]
     options += ["--batch-size", 16, *flags(SPARSE)]
-    command("train", data, "--out", tmp_path / "whole", *options)
-    process = start(data, "--out", tmp_path / "cut", *options, ready=past(tmp_path / "cut", 20))
+    command("train", few, "--out", tmp_path / "whole", *options)
+    process = start(few, "--out", tmp_path / "cut", *options, ready=past(tmp_path / "cut", 20))
     process.kill()
     process.wait()
     summary = json.loads(
-        command("train", data, "--out", tmp_path / "cut", *options, "--json").stdout
+        command("train", few, "--out", tmp_path / "cut", *options, "--json").stdout
     )
     assert 0 < summary["resumed_from"] < 60
     assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
@@ -181,12 +190,12 @@ def test_a_killed_sparse_run_resumes_to_the_bit(data, tmp_path, command, start, 
     [{"train.micro_batch": 2}, {"train.devices": 2}, {"train.devices": 2, "train.shard": True}],
     ids=["micro-batches", "ddp", "fsdp"],
 )
-def test_sparse_embeddings_do_not_depend_on_how_a_step_is_divided(data, tmp_path, column, division):
+def test_sparse_embeddings_do_not_depend_on_how_a_step_is_divided(few, tmp_path, column, division):
     options = {"recipe": "seq2seq", "steps": 12, "batch_size": 7, "dropout": 0, "precision": "fp32"}
     settings = SPARSE | {"tables.type": "fp32", "tables.samples": 8, "train.device": "cpu"}
     settings |= {"model.tied": "train.shard" in division, "train.validations": 1}
     one, divided = (
-        lmkiln.pretrain(data, out=tmp_path / str(len(more)), set=settings | more, **options).path
+        lmkiln.pretrain(few, out=tmp_path / str(len(more)), set=settings | more, **options).path
         for more in ({}, division)
     )
     for name in ("loss", "val_loss", "gradient_norm"):
@@ -229,11 +238,11 @@ def test_a_store_of_rows_trains_as_its_files_do(data, tmp_path, outcome):
         lmkiln.pretrain(tmp_path / "store", out=tmp_path / "c", steps=3)
 
 
-def test_a_model_of_the_wrong_kind_is_told_what_to_do(run, trained, data, corpus, tmp_path):
+def test_a_model_of_the_wrong_kind_is_told_what_to_do(run, data, corpus, tmp_path):
     with pytest.raises(lmkiln.UserError, match="needs --recipe seq2seq"):
         lmkiln.pretrain(corpus, out=tmp_path / "run", from_=run, steps=1)
     with pytest.raises(lmkiln.UserError, match="lmkiln generate"):
-        lmkiln.load(trained).predict(data)
+        lmkiln.load(RELEASED / "qwen3/model").predict(data)
 
 
 def test_a_list_that_does_not_suit_the_rows_or_has_changed_is_refused(data, tmp_path):
