@@ -15,7 +15,7 @@ from lmkiln.access import GROUP, OTHERS, close, denying
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json
 
-# Of how data is read, split and tokenized. The keys do not cover the code, so a change raises this.
+# Raise this when reading, splitting or tokenizing changes: cache keys do not cover the code.
 REVISION = 2
 _SETTLED_SECONDS = 3  # A file changed more lately could change again within its clock's tick.
 _WORTH_REMEMBERING = 2**26  # Bytes.
@@ -45,7 +45,7 @@ def _own_folder(cache: Path) -> Path:
 
 
 def content_hashes(paths: Sequence[Path]) -> list[str]:
-    """Those of a large corpus are remembered for as long as no file's size or times change."""
+    """A hash of each file. A large corpus's are cached until a file's size or times change."""
     stats = [path.stat() for path in paths]
     key = fingerprint((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
     memo = cache_folder(fingerprint([key, *map(str, paths)])) / "hashes.json"
@@ -59,7 +59,7 @@ def content_hashes(paths: Sequence[Path]) -> list[str]:
 
 
 def keep(path: Path, content: bytes) -> None:
-    """For what can be worked out again, so that a failure to write it does not matter."""
+    """Caches what can be computed again, so a failure to write it is ignored."""
     with suppress(OSError), denying(GROUP | OTHERS):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as draft:

@@ -224,6 +224,6 @@ def test_a_setting_without_effect_is_warned_of(corpus, capsys):
 def test_another_vocabulary_than_the_models_own_is_warned_of(trained_once, capsys):
     run, other = trained_once("qwen3", "bpe"), trained_once("gpt2", "char")
     lmkiln.load(run, vocab=run.path / "model")
-    assert "own vocabulary" not in capsys.readouterr().err
+    assert "own tokenizer" not in capsys.readouterr().err
     lmkiln.load(run, vocab=other.path / "model")
-    assert "own vocabulary" in capsys.readouterr().err
+    assert "own tokenizer" in capsys.readouterr().err

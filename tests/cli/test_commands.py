@@ -70,7 +70,7 @@ def snapshot(folder):
         ("train empty.txt --out run", "empty.txt: the file is empty"),
         ("train blank.txt --out run", "blank.txt: empty, apart from white space"),
         ("train tiny.txt --out run --steps 1", "too small to split"),
-        ("train tiny.txt --out run --steps 1 --val good.txt", "do not fill one row"),
+        ("train tiny.txt --out run --steps 1 --val good.txt", "do not fill one sequence"),
         ("train good.txt --out run --val bad.jsonl", "bad.jsonl, line 2"),
         ("train good.txt --out taken", "already holds thesis.txt"),
         ("train good.txt --out good.txt/run", "good.txt is not a folder"),

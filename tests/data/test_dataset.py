@@ -114,7 +114,7 @@ def test_ids_without_a_tokenizer_train_a_model_of_ids(tmp_path):
     model = lmkiln.load(run)
     assert model.generate("47 48", max_tokens=3, temperature=0) == "47 48 49 0 1"
     assert "bits_per_byte" not in model.evaluate(tmp_path / "train.bin")
-    with pytest.raises(UserError, match="no vocabulary"):
+    with pytest.raises(UserError, match="no tokenizer"):
         model.generate("It was")
 
 

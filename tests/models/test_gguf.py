@@ -111,7 +111,7 @@ def test_english_and_chinese_get_the_same_ids(
 def test_a_vocabulary_that_does_not_fit_is_refused(random_model, prose, tmp_path, build, reason):
     tokenizer = build(prose(200))
     save_model(tmp_path / "hf", random_model(len(tokenizer)), tokenizer)
-    with pytest.raises(lmkiln.UserError, match=f"GGUF cannot hold this vocabulary.*{reason}"):
+    with pytest.raises(lmkiln.UserError, match=f"GGUF cannot hold this tokenizer.*{reason}"):
         lmkiln.export(tmp_path / "hf", out=tmp_path / "new/m.gguf", format="gguf")
     assert not (tmp_path / "new").exists()
 

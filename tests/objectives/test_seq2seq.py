@@ -251,7 +251,7 @@ def test_a_list_that_does_not_suit_the_rows_or_has_changed_is_refused(data, tmp_
         {"recipe": "seq2seq", "out": tmp_path / "run", "set": SMALL},
     )
     words.write_text("".join(f"{n:03}\t5\n" for n in range(12)))
-    with pytest.raises(lmkiln.UserError, match=r"unknown to the vocabulary.*'007\\t5'"):
+    with pytest.raises(lmkiln.UserError, match=r"unknown to the tokenizer.*'007\\t5'"):
         lmkiln.pretrain(data, vocab=words, steps=1, **options)
     words.write_text("".join(f"{n:03}\n" for n in range(6)))
     lmkiln.pretrain(data, vocab=words, steps=1, **options)

@@ -87,7 +87,7 @@ def test_the_characters_of_nano_gpt_load_but_no_code_runs(tmp_path, stock_ids):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tokenizer.json", b'{"model": 3}', "cannot read the vocabulary"),
+        ("tokenizer.json", b'{"model": 3}', "cannot read the tokenizer"),
         ("a.model", b"not a model", "SentencePiece"),
         ("vocab.txt", b"\n", "holds no tokens"),
         ("vocab", bytes(99), "not a tokenizer.json"),
@@ -119,7 +119,7 @@ def test_new_tokens_come_after_the_old(stock_ids, old, new):
 
 
 def test_a_token_that_would_come_back_garbled_is_refused():
-    with pytest.raises(UserError, match="'café': this vocabulary would not give it back"):
+    with pytest.raises(UserError, match="'café': this tokenizer would not give it back"):
         with_tokens(build_bpe(["a b"], 258), ["café"])
 
 

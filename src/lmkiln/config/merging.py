@@ -83,7 +83,7 @@ def check_key(key: str, where: str, task: type[TaskSettings] = TaskSettings) -> 
 
 
 def check_overrides(overrides: Iterable[str], prefixes: tuple[str, ...], command: str) -> None:
-    """For a command on which only the settings with these `prefixes` bear."""
+    """For a command on which only the settings with these `prefixes` have an effect."""
     for key in overrides:
         if not key.startswith(prefixes):
             check_key(key, f"--set {key}")

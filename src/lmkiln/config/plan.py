@@ -28,10 +28,10 @@ class Hardware:
     precision: str  # Of the matmuls.
     ranks: int = 1
     threads: int = 2  # Of each rank, on a CPU.
-    has_kernels: bool = False  # Whether lmkiln's own compute.
+    has_kernels: bool = False  # Whether lmkiln's CPU kernels are in use.
     memory_bytes: int | None = None  # Of one device.
-    nominal_flops: float  # Of one GPU or of two cores, from their features.
-    measured_flops: float = 0.0  # Of one rank, where a timer may have a say.
+    nominal_flops: float  # FLOP/s of one GPU or of two cores, estimated without a timer.
+    measured_flops: float = 0.0  # FLOP/s of one rank. Only a budget in minutes uses it.
     compiler_obstacle: str | None = None  # Why torch.compile cannot run, if it cannot.
 
     @property
@@ -113,15 +113,14 @@ class Plan:
 
     @classmethod
     def of(cls, chosen: Recipe, **numbers: Any) -> "Plan":
-        """`chosen` must leave nothing to choose."""
-        kinds = {section.name: section.type for section in fields(cls)} | {
-            "task": type(chosen.task)
-        }
+        """From a recipe in which every automatic setting has been filled in."""
+        kinds = {section.name: section.type for section in fields(cls)}
+        kinds["task"] = type(chosen.task)
         sections = {name: _converted(getattr(chosen, name), kinds[name]) for name in SECTIONS}
         return cls(**sections, **numbers)
 
     def as_recipe(self) -> Recipe:
-        """One that repeats these choices."""
+        """A recipe that gives this plan again."""
         kinds = SECTIONS | {"task": type(self.task)}
         recipe = Recipe(**{name: _converted(getattr(self, name), kinds[name]) for name in SECTIONS})
         unset = {}
@@ -132,7 +131,7 @@ class Plan:
 
     @property
     def numbers(self) -> dict[str, Any]:
-        """All that is not a setting."""
+        """The fields that are not settings, such as `steps`."""
         return {name: value for name, value in vars(self).items() if name not in SECTIONS}
 
     def with_settings(self, changes: dict[str, Any]) -> "Plan":

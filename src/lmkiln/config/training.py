@@ -15,7 +15,7 @@ from lmkiln.config.values import (
 )
 
 DECAYED_ROWS = 8192  # Of a sparse embedding matrix, in one step.
-LEAST_TRAINING = 0.25  # The share of --minutes that goes to training, however slow the start was.
+LEAST_TRAINING = 0.25  # The fraction of --minutes that goes to training, however slow the start.
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ def decode(kind: type[T], table: Mapping[str, Any], where: Callable[[str], str] 
 
 def check(kind: type, table: Mapping[str, Any], where: Callable[[str], str]) -> dict[str, Any]:
     """As `decode`, for a table that may lack required keys: returns the converted values."""
-    types, values = _types(kind), {}
+    types = _types(kind)
+    values = {}
     for name, value in table.items():
         try:
             values[name] = msgspec.convert(_plain(value, types[name]), types[name])

@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Sources:
     train: tuple[Corpus, ...]  # One, unless they have weights.
     validation: Corpus | None = None
-    held_out: float | None = None  # The share of `train` to validate on, where there is no other.
+    held_out: float | None = None  # The fraction of `train` to validate on, without `validation`.
     deduplicate: bool = False
     weights: tuple[float, ...] = ()
     packed: bool = True
@@ -35,7 +35,7 @@ class Sources:
 
     @cached_property
     def files(self) -> dict[str, str]:
-        """What identifies each file, its part and how it is read, but not its place."""
+        """What identifies each file, its split and how it is read, but not its path."""
         files: dict[str, str] = {}
         for number, corpus in enumerate(self.train):
             files |= {str(path): f"{name} source {number}" for path, name in _identities(corpus)}
@@ -81,7 +81,7 @@ class CorpusStats:
 
 
 def cached_record(path: Path, kind: type[T], find: Callable[[], T]) -> T:
-    """The one kept at `path`; or else it is found, and kept there."""
+    """The value cached at `path`. If there is none, `find` computes it."""
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.msgpack.decode(path.read_bytes(), type=kind)
     found = find()

@@ -28,7 +28,7 @@ class Digests:
             self._hasher.reset()
 
     def copies(self) -> bytes:
-        """The numbers of those that came before, as sorted int64."""
+        """The numbers of the documents that repeat an earlier one, as sorted int64."""
         digests = np.asarray(self._digests)
         order = digests.argsort(kind="stable")
         ordered = digests[order]
@@ -40,7 +40,7 @@ class Counts:
     documents: int = 0
     characters: int = 0
     bytes: int = 0  # Of the text, as UTF-8.
-    ids: int = 0  # Ready ones.
+    ids: int = 0  # In data that came as token ids.
     largest_id: int = -1
     largest_id_place: str = ""
     skipped: int = 0
@@ -49,7 +49,8 @@ class Counts:
 
     def count(self, corpus: Corpus, digests: Digests | None = None) -> Iterator[Passage]:
         """Adds the passages of `corpus` as it yields them."""
-        before, faults = self.documents, []
+        before = self.documents
+        faults = []
         for path in corpus.files:
             documents = corpus.open(path)
             for passage in documents:
@@ -92,8 +93,9 @@ class Counts:
         self.skipped += sum(fault.skipped for fault in faults)
         self.notices += skip_notices(faults)
         if self.documents == before:
-            cause = self.notices[-1] if faults else "empty, apart from white space."
-            raise UserError(f"{corpus}: {'nothing is left to read. ' * bool(faults)}{cause}")
+            if faults:
+                raise UserError(f"{corpus}: nothing is left to read. {self.notices[-1]}")
+            raise UserError(f"{corpus}: empty, apart from white space.")
 
 
 def _bytes_of(field: Field) -> bytes:

@@ -19,7 +19,7 @@ from lmkiln.tokenizer.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class TokenizerRequest:
-    """What has a say in the tokenizer, besides the data."""
+    """What decides the tokenizer, besides the data."""
 
     settings: TokenizerSettings
     size_for: Callable[[int], int]  # The vocabulary size that suits a corpus of so many bytes.
@@ -97,7 +97,8 @@ class PreparedDataset(Dataset):
         return open_store(self.folder, tokenizer)
 
     def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
-        own, inherited = saved_tokenizer(self.folder), request.inherited
+        own = saved_tokenizer(self.folder)
+        inherited = request.inherited
         lacks_sentinels = request.needs_sentinels and not own.sentinel_ids
         if read_index(self.folder).schema != self.schema.name or lacks_sentinels:
             raise UserError(
@@ -105,7 +106,7 @@ class PreparedDataset(Dataset):
             )
         if inherited and inherited.kind != "numbers" and not own.begins_with(inherited):
             raise UserError(
-                f"{self.folder}: its vocabulary is not that of --from. "
+                f"{self.folder}: its tokenizer is not that of --from. "
                 "Prepare it again, with that model as --vocab."
             )
         return own
@@ -116,7 +117,7 @@ def open_dataset(data: Data, val: Data | None, schema: Schema, recipe: Recipe) -
     if not (len(names) == 1 and is_store(folder := Path(names[0]).expanduser())):
         return schema.open(names, val, recipe)
     if val is not None:
-        raise UserError(f"--val: {folder} has its own validation part. Pass it to lmkiln prepare.")
+        raise UserError(f"--val: {folder} has its own validation split. Pass it to lmkiln prepare.")
     return PreparedDataset(folder, schema)
 
 

@@ -54,7 +54,7 @@ def _pieces(passages: Iterable[tuple[Tag, Passage]], tokenizer: Tokenizer) -> It
 
 
 def batched(items: Iterable[Item], length_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """As much as a vocabulary is given to encode at once."""
+    """In batches of a size that suits one call of a tokenizer."""
     batch, length = [], 0
     for item in items:
         batch.append(item)
@@ -73,7 +73,8 @@ def _encode(batch: list[Piece[Tag]], tokenizer: Tokenizer) -> list[Ids]:
     texts = [piece.lead + piece.content for piece in batch if isinstance(piece.content, str)]
     leads = [piece.lead for piece in batch if piece.lead]
     both = tokenizer.encode_batch(texts + leads)
-    text_ids, lead_ids, found = iter(both), iter(both[len(texts) :]), []
+    text_ids, lead_ids = iter(both), iter(both[len(texts) :])
+    found = []
     for piece in batch:
         if not isinstance(piece.content, str):
             found.append(piece.content)

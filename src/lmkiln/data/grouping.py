@@ -1,15 +1,16 @@
-"""Groups rows of like lengths into steps, so that little of a batch is padding."""
+"""Length bucketing: groups examples of like lengths, so that little of a batch is padding."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 def grouped(lengths: NDArray[np.int64], size: int) -> NDArray[np.int64]:
-    """An order for [2, N] lengths, in which each `size` rows in turn are alike in both.
+    """An order for [2, N] lengths, in which each `size` examples in turn are alike in both.
 
-    The rows are halved again and again, each time by the length that is the more spread out.
+    The examples are halved again and again, each time by the length that is the more spread out.
     """
-    order, waiting = np.arange(lengths.shape[1]), [(0, lengths.shape[1])]
+    order = np.arange(lengths.shape[1])
+    waiting = [(0, len(order))]
     while waiting:
         start, stop = waiting.pop()
         own = lengths[:, order[start:stop]]

@@ -69,7 +69,8 @@ def _trained(text: TrainingText, request: TokenizerRequest, packed: bool) -> Tok
         size, kind = settings.size, str(settings.kind)
         if size is None and kind in ("bpe", "unigram"):
             size = request.model_size or request.size_for(counts.bytes)
-            size -= len(SENTINELS) * (request.needs_sentinels and bool(request.model_size))
+            if request.needs_sentinels and request.model_size:
+                size -= len(SENTINELS)
         if settings.separator and kind != "words":
             raise UserError("--separator is for words. Pass --vocab words too, or a list of words.")
         separator = text.separator(settings.separator) if kind == "words" else None
@@ -77,13 +78,12 @@ def _trained(text: TrainingText, request: TokenizerRequest, packed: bool) -> Tok
     if counts.characters or counts.largest_id >= _MOST_NUMBERS:
         raise UserError(
             f"{counts.largest_id_place}: holds token ids, up to {counts.largest_id:,}. "
-            "Pass --vocab with the vocabulary that they came from."
+            "Pass --vocab with the tokenizer that they came from."
         )
-    say("These are ids without a vocabulary, so the model will write ids. --vocab gives it one.")
+    say("These are ids without a tokenizer, so the model will write ids. --vocab gives it one.")
     size = request.model_size or settings.size or counts.largest_id + 1
-    return number_list(
-        size, boundary=(packed and not request.model_size) or request.needs_sentinels
-    )
+    needs_eos = (packed and not request.model_size) or request.needs_sentinels
+    return number_list(size, needs_eos)
 
 
 def _extended(text: TrainingText, old: Tokenizer, settings: TokenizerSettings) -> Tokenizer:
@@ -101,5 +101,5 @@ def _extended(text: TrainingText, old: Tokenizer, settings: TokenizerSettings) -
             "with --vocab char, --add-tokens, or --vocab and a file of tokens."
         )
     if not is_default:
-        say("The model brings its own vocabulary, so none is built.")
+        say("The model brings its own tokenizer, so none is built.")
     return old

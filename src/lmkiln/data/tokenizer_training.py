@@ -44,7 +44,7 @@ def train_tokenizer(
     separator: str | None = None,
     reserved: Sequence[str] = (),
 ) -> Tokenizer:
-    """One of `kind` and at most `size` tokens. Characters are those of the held-out part too, so
+    """A tokenizer of at most `size` tokens. Characters come from the held-out split too, so
     that all of the corpus can be spelt.
     """
     stats = text.stats
@@ -59,8 +59,8 @@ def train_tokenizer(
     else:
         assert size is not None
         say(f"Learning a vocabulary of up to {size:,} tokens.")
-        share = min(size * _SAMPLE_A_TOKEN, _LARGEST_SAMPLE) / max(1, stats.counts.characters)
-        sample = _sample(cut(text.passages(), Cutter(PIECE_CHARACTERS, WORD_ENDS)), share)
+        fraction = min(size * _SAMPLE_A_TOKEN, _LARGEST_SAMPLE) / max(1, stats.counts.characters)
+        sample = _sample(cut(text.passages(), Cutter(PIECE_CHARACTERS, WORD_ENDS)), fraction)
         tokenizer = (build.build_bpe if kind == "bpe" else build.build_unigram)(sample, size)
     with writing(folder / TOKENIZER_CONFIG):
         tokenizer.save(folder)
@@ -83,11 +83,11 @@ def joined(texts: Iterable[str], between: str) -> Iterator[str]:
     yield between.join(group)
 
 
-def _sample(pieces: Iterable[str], share: float) -> Iterator[str]:
-    """Pieces from all through the text, which add up to `share` of it."""
+def _sample(pieces: Iterable[str], fraction: float) -> Iterator[str]:
+    """Pieces from all through the text, which add up to `fraction` of it."""
     owed = 0.0
     for piece in pieces:
-        owed += share * len(piece)
+        owed += fraction * len(piece)
         if owed > 0:
             owed -= len(piece)
             yield piece

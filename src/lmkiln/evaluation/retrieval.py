@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 RECALLS = 1, 2, 3, 4, 5, 10
 
-_TIE = 1e-6  # Equal functions in other places of a matmul can differ in the last bits.
+_TIE = 1e-6  # Equal functions in different rows of a matmul can differ in the last bits.
 _BLOCK = 512  # Queries.
 
 
@@ -27,8 +27,8 @@ def scores_of(queries: Tensor, pool: Tensor, scale: float | None = None) -> dict
 
 
 def tf_idf(queries: Sequence[list[str]], pool: Sequence[list[str]]) -> tuple[Tensor, Tensor]:
-    """Sparse unit vectors of (1 + ln count) · (1 + ln((1 + N) / (1 + n))), where n of the
-    pool's N have the token.
+    """TF-IDF, as sparse unit vectors of (1 + ln count) · (1 + ln((1 + N) / (1 + n))), where n
+    of the pool's N have the token.
     """
     numbers: dict[str, int] = {}
     entries = [
@@ -36,12 +36,12 @@ def tf_idf(queries: Sequence[list[str]], pool: Sequence[list[str]]) -> tuple[Ten
         for row, tokens in enumerate([*queries, *pool])
         for token, count in Counter(tokens).items()
     ]
-    (rows, columns, counts), size = torch.tensor(entries).T, len(queries) + len(pool)
-    having = columns[rows >= len(queries)].bincount(minlength=len(numbers))
-    rarity = 1 + ((1 + len(pool)) / (1 + having)).log()
-    values = (1 + counts.log()) * rarity[columns]
+    rows, columns, counts = torch.tensor(entries).T
+    frequencies = columns[rows >= len(queries)].bincount(minlength=len(numbers))
+    idf = 1 + ((1 + len(pool)) / (1 + frequencies)).log()
+    values = (1 + counts.log()) * idf[columns]
     values /= rows.bincount(values.square()).sqrt()[rows]
     with torch.sparse.check_sparse_tensor_invariants():  # Left unsaid, PyTorch warns.
         whole = torch.sparse_coo_tensor(torch.stack([rows, columns]), values)
-    first, second = torch.arange(size).tensor_split([len(queries)])
+    first, second = torch.arange(len(queries) + len(pool)).tensor_split([len(queries)])
     return whole.index_select(0, first).coalesce(), whole.index_select(0, second).coalesce()

@@ -1,4 +1,4 @@
-"""Scores of outputs against the wanted ones."""
+"""Exact match, BLEU, hit rate and NDCG, of outputs against their references."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
 
 
 class Answer(NamedTuple):
-    """What the model wrote for one input, and all that the rows with that input want."""
+    """What the model wrote for one input, and the outputs of all the pairs with that input."""
 
     output: str
     is_finished: bool  # Otherwise it was cut at its limit.
@@ -63,16 +63,18 @@ def bleu(answers: Sequence[Answer], tokenizer: str) -> float:
 
 
 class RankScores:
-    """Of one wanted word in each ranking."""
+    """Hit rate and NDCG (Järvelin and Kekäläinen, 2002), with one relevant word a ranking."""
 
     def __init__(self) -> None:
-        self._rows, self._hits, self._gain = 0, 0, 0.0
+        self._count = self._hits = 0
+        self._gain = 0.0
 
     def add(self, ranking: Sequence[int], wanted: int) -> None:
-        self._rows += 1
+        self._count += 1
         if wanted in ranking[:RANKS]:
             self._hits += 1
             self._gain += 1 / math.log2(ranking.index(wanted) + 2)
 
     def result(self) -> dict[str, float]:
-        return {f"hit@{RANKS}": self._hits / self._rows, f"ndcg@{RANKS}": self._gain / self._rows}
+        count = self._count
+        return {f"hit@{RANKS}": self._hits / count, f"ndcg@{RANKS}": self._gain / count}

@@ -51,7 +51,7 @@ class CausalTask(CrossEntropy):
 @dataclass(frozen=True)
 class NextTokens:
     windows: Examples[Windows]
-    isolating_id: int | None = None  # Each of these begins a sequence of its own.
+    isolating_id: int | None = None  # Attention does not cross this token: an EOS or a BOS.
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -70,7 +70,9 @@ class Causal(TextObjective[TaskSettings]):
         return Lengths(0, window)
 
     def training(self, plan: Plan, model: DecoderLM, store: TokenStore, ranks: Ranks) -> Training:
-        tokenizer, config, size = store.tokenizer, model.backbone.config, plan.train.batch_size
+        tokenizer = store.tokenizer
+        config = model.backbone.config
+        size = plan.train.batch_size
         train, held = store.splits["train"], store.splits.get("validation")
         opening = (held or train).ids[1:9].tolist()
         prompt = list(itertools.takewhile(lambda token: token != tokenizer.eos_id, opening))
@@ -81,7 +83,8 @@ class Causal(TextObjective[TaskSettings]):
 
         windows = training_windows(store, config.context, plan.train.seed)
         examples = NextTokens(windows, tokenizer.first_id if config.isolate_documents else None)
-        batches, task = SeekableBatches(examples, size, ranks), CausalTask(train)
+        batches = SeekableBatches(examples, size, ranks)
+        task = CausalTask(train)
         if not held:
             return Training(task, batches, None, write_sample=write_sample)
         scored = self.scored_windows(held, tokenizer, config.context, plan.validation_rows)

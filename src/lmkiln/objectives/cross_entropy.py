@@ -19,7 +19,8 @@ class TokenBatch(NamedTuple):
 
 class CrossEntropy(Task[TokenBatch]):
     def counts(self, batch: TokenBatch) -> Counts:
-        targets, source = int((batch.targets != IGNORED).sum()), batch.inputs.source
+        targets = int((batch.targets != IGNORED).sum())
+        source = batch.inputs.source
         return {"targets": targets, "tokens": targets + (len(source.ids) if source else 0)}
 
     def forward(self, model: nn.Module, batch: TokenBatch, device: torch.device) -> Outputs:
@@ -31,6 +32,6 @@ def check_targets_known(store: TokenStore) -> None:
     targets, tokenizer = store.splits["train"], store.tokenizer
     if targets.unknown > 0.9 * max(1, len(targets) - targets.documents * (targets.ends is None)):
         raise UserError(
-            f"Nearly all that there is to predict is unknown to the vocabulary, whose tokens look "
+            f"Nearly all that there is to predict is unknown to the tokenizer, whose tokens look "
             f"like {tokenizer.decode([len(tokenizer) // 2])!r}. Check --vocab and --separator."
         )

@@ -36,7 +36,7 @@ Settings = TypeVar("Settings", bound=TaskSettings)
 
 @dataclass(frozen=True)
 class Training:
-    """What the loop gets."""
+    """What an objective gives the training loop."""
 
     task: Task[Any]
     batches: SeekableBatches[Any]
@@ -78,7 +78,7 @@ class EvalRequest:
 
 
 class Objective(PlanningDefaults, ABC, Generic[Settings]):
-    """`size` and `training` are all that one needs. The rest has defaults."""
+    """`size` and `training` are the only methods that a subclass must write."""
 
     head: ClassVar[type[Head] | None] = None  # By default the family's usual one.
     use: ClassVar[str] = "This model cannot do that."  # The error for a command that it lacks.
@@ -102,7 +102,7 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
     def fields_from_data(
         self, recipe: Recipe, fixed: dict[str, Any], store: TokenStore
     ) -> dict[str, Any]:
-        """Those of the model's config that follow from the data, given those already `fixed`."""
+        """The model config's fields that follow from the data, given those already `fixed`."""
         return {}
 
     def check_data(self, recipe: Recipe, store: TokenStore) -> None:

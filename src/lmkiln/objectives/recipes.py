@@ -25,7 +25,8 @@ def read_recipe(
     name: str | os.PathLike[str], flags: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> Recipe:
     """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys."""
-    named, given = _read_file(os.fspath(name)), flag_layer(flags, overrides)
+    named = _read_file(os.fspath(name))
+    given = flag_layer(flags, overrides)
     objective = _objective_in(named | given)
     layers = [_read_file(DEFAULT), _read_file(objective), named, given]
     own_layers = [_without_others_settings(layer, objective, warns=True) for layer in layers]
@@ -40,7 +41,7 @@ def read_recipe(
 
 
 def stored_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
-    """A whole one, from a run's config.toml."""
+    """The recipe that a run's config.toml records."""
     layer = table_layer(tables, source)
     objective = _objective_in(layer)
     own = _without_others_settings(layer, objective, warns=False)
@@ -76,7 +77,10 @@ def _without_others_settings(layer: Layer, objective: str, warns: bool) -> Layer
     kept = dict(layer)
     for other in OBJECTIVES if unknown else ():
         for key, default in _task_defaults(other).items():
-            if key in unknown and key in kept and kept.pop(key)[0] != default and warns:
+            if key not in unknown or key not in kept:
+                continue
+            value, _ = kept.pop(key)
+            if warns and value != default:
                 warn(f"{key} has no effect on the task {objective}.")
     return kept
 

@@ -30,8 +30,9 @@ class Architecture:
 
     @cached_property
     def fixed(self) -> dict[str, Any]:
-        """The fields that the sizing rule has no say in."""
-        settings, (family, found) = self.settings, self._described
+        """The fields that the sizing rule does not choose."""
+        settings = self.settings
+        family, found = self._described
         fixed = found | self.defaults.model_fields(settings, found)
         if settings.dropout is not None:
             fixed |= dict.fromkeys(family.dropouts, settings.dropout)
@@ -43,7 +44,8 @@ class Architecture:
 
     def config(self, tokens: float, corpus_tokens: float, vocab_size: int) -> ModelConfig:
         """The model for a run over `tokens`. Its vocabulary has at least `vocab_size` ids."""
-        defaults, family = self.defaults, self.family
+        defaults = self.defaults
+        family = self.family
         layers, width = defaults.shape(tokens, corpus_tokens)
         context = defaults.context(tokens, corpus_tokens, has_induction_heads=False)
         fields: dict[str, Any] = {"layers": layers, "width": width, "context": context}

@@ -21,22 +21,21 @@ class SequenceCost:
 
     @property
     def flops(self) -> float:
-        """Of training on a row."""
-        words = self.samples or self.config.vocab_size
-        return (
-            self.config.block_flops(self.lengths)
-            + 6 * self.lengths.outputs * words * self.config.width
-        )
+        """Of the forward and backward passes on one sequence."""
+        classes = self.samples or self.config.vocab_size
+        head_flops = 6 * self.lengths.outputs * classes * self.config.width
+        return self.config.block_flops(self.lengths) + head_flops
 
     def step_seconds(self, sequences: int, matmul_flops: float) -> float:
         dispatch = 0.001 * (self.config.depth + 1)
-        return dispatch + sequences * self.flops / self._rate(matmul_flops)
+        return dispatch + sequences * self.flops / self._achieved_flops(matmul_flops)
 
     def muon_seconds(self, matmul_flops: float) -> float:
         """Of an update, whatever the batch. Each of five Newton-Schulz iterations has three
         matmuls, which together take about 5 x width operations a weight.
         """
-        return 25 * self.config.width * self.config.hidden_weights / self._rate(matmul_flops)
+        flops = 25 * self.config.width * self.config.hidden_weights
+        return flops / self._achieved_flops(matmul_flops)
 
     def nominal_seconds(self, sequences: int) -> float:
         """Of a step, without a timer."""
@@ -50,12 +49,12 @@ class SequenceCost:
 
     @property
     def saving_seconds(self) -> float:
-        """Sparse tables are far larger than a step's work. Other saves go on behind the steps."""
+        """Saving sparse embeddings blocks training. Other saves run in the background."""
         return 2 * self.sparse_bytes / _DISK_BYTES_A_SECOND
 
     @property
     def sparse_bytes(self) -> int:
-        """Of sparse tables."""
+        """Of the sparse embedding matrix and LM head."""
         size = 2 if self.config.embedding_type == "bf16" else 4
         return size * self.config.embedding_weights if self.samples else 0
 
@@ -79,7 +78,8 @@ class SequenceCost:
 
     def most_that_fit(self) -> int:
         """The sequences of a micro-batch that the device has room for."""
-        hardware, memory = self.hardware, self.hardware.memory_bytes or 0
+        hardware = self.hardware
+        memory = hardware.memory_bytes or 0
         sampled_logits = 12 * PADDED_LENGTH * self.lengths.outputs * (self.samples or 0)
         if not hardware.is_cpu:
             budget = (memory - 16 * self.dense_weights - self.sparse_bytes) // 2
@@ -90,22 +90,22 @@ class SequenceCost:
         return max(1, int(budget // (self.activation_bytes + sampled_logits)))
 
     def micro_batch(self, sequences: int) -> int:
-        """An equal part of the step's, since each further shape would be compiled anew."""
-        fewest_passes = math.ceil(sequences / self.most_that_fit())
-        even = (n for n in range(fewest_passes, 2 * fewest_passes + 1) if sequences % n == 0)
-        return math.ceil(sequences / next(even, fewest_passes))
+        """A size that divides `sequences` if one is near, since each shape is compiled anew."""
+        fewest = math.ceil(sequences / self.most_that_fit())
+        even = (n for n in range(fewest, 2 * fewest + 1) if sequences % n == 0)
+        return math.ceil(sequences / next(even, fewest))
 
-    def _rate(self, matmul_flops: float) -> float:
-        """Narrow models fall further short of the matmul rate, and so do faster matmuls, because
+    def _achieved_flops(self, matmul_flops: float) -> float:
+        """Narrow models fall further short of the matmul FLOP/s, and so do faster matmuls, because
         the passes over memory between them take the same time.
         """
-        half_rate_width = 150 if _has_slow_matmuls(self.hardware) else 250
-        half_rate_width //= 3 if self.hardware.has_kernels else 1
-        return matmul_flops * 0.85 * self.config.width / (self.config.width + half_rate_width)
+        half_speed_width = 150 if _has_slow_matmuls(self.hardware) else 250
+        half_speed_width //= 3 if self.hardware.has_kernels else 1
+        return matmul_flops * 0.85 * self.config.width / (self.config.width + half_speed_width)
 
 
 def repays_compiling(seconds: float, hardware: Hardware) -> bool:
-    """Compiling takes about 20 s. It saves a smaller share of a step where matmuls are slow."""
+    """Compiling takes about 20 s. It saves a smaller fraction of a step where matmuls are slow."""
     return seconds >= (150 if _has_slow_matmuls(hardware) else 75)
 
 

@@ -1,4 +1,4 @@
-"""An objective's say in planning. These are the defaults for one that overrides nothing."""
+"""The planning choices that an objective may override, with their defaults."""
 
 from typing import Any
 
@@ -40,13 +40,13 @@ class PlanningDefaults:
         return given or sizing.batch_size(tokens, corpus_tokens, sequence_tokens, doubled)
 
     def estimated_size(self, tokens: float) -> DatasetSize:
-        """Before there is a tokenizer."""
+        """The dataset's size, estimated before there is a tokenizer."""
         return EstimatedSize(tokens)
 
     def model_fields(self, settings: ModelSettings, found: dict[str, Any]) -> dict[str, Any]:
-        """Those of the model's config that it decides, given those `found` in a config.json."""
+        """The config fields that the objective decides, given those `found` in a config.json."""
         return {}
 
     def completed(self, config: ModelConfig, train: DatasetSize) -> ModelConfig:
-        """With what the model must remember of its data."""
+        """Adds the config fields that record facts about the training data."""
         return config

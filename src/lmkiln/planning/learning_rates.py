@@ -1,4 +1,4 @@
-"""The rule for rates, weight decay and warm-up. docs/sizing.md states it and what it rests on."""
+"""Default learning rates, weight decay and warm-up. docs/sizing.md gives the rule."""
 
 import math
 from dataclasses import replace
@@ -8,7 +8,7 @@ from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.config.training import DECAYED_ROWS, OptimizerSettings
 from lmkiln.planning.defaults import PlanningDefaults
 
-_CONTINUING = 0.1  # The share of a new model's rates that a trained one gets.
+_CONTINUING = 0.1  # A pretrained model's learning rates, as a fraction of a new model's.
 
 
 def given_batch_size(recipe: Recipe, ranks: int) -> int | None:
@@ -28,8 +28,9 @@ def with_rates(
     recipe: Recipe, width: int, steps: int, epochs: float, defaults: PlanningDefaults
 ) -> Recipe:
     """Fills in the optimizer and the warm-up."""
-    schedule, continues = recipe.schedule, recipe.model.start is not None
-    optimizer = _rates(recipe, width, steps, epochs, defaults)
+    schedule = recipe.schedule
+    continues = recipe.model.start is not None
+    optimizer = _optimizer(recipe, width, steps, epochs, defaults)
     if schedule.warmup is None and schedule.units == "run":
         # Muon's updates have a fixed size from the first step, so it needs little.
         short = optimizer.name == "muon" and not continues
@@ -40,13 +41,15 @@ def with_rates(
 
 
 def with_sparse_rates(recipe: Recipe, rows: int, width: int, steps: int, epochs: float) -> Recipe:
-    """Under Adagrad a row's distance grows with the root of its updates. So this rate, with a fixed
-    decay over the whole run, holds rows back equally at any number of epochs.
+    """Under Adagrad (Duchi et al., 2011) an embedding moves by the square root of its number of
+    updates. This learning rate, with a fixed total decay, regularises alike at any epoch count.
     """
-    given, scale = recipe.optimizer, _scale(recipe)
+    given = recipe.optimizer
+    scale = _scale(recipe)
     lr = 0.6 * scale / math.sqrt(max(1, epochs))
-    goes_round = steps * DECAYED_ROWS >= 30 * max(rows, DECAYED_ROWS)  # Often enough to be even.
-    decay = _rounded(3 * scale * min(1, epochs) / steps) if goes_round else 0.0
+    # A step decays only some rows, so each must get its turn often.
+    decays_evenly = steps * DECAYED_ROWS >= 30 * max(rows, DECAYED_ROWS)
+    decay = _rounded(3 * scale * min(1, epochs) / steps) if decays_evenly else 0.0
     optimizer = replace(
         given,
         sparse_embedding_lr=given.sparse_embedding_lr or _rounded(lr),
@@ -56,15 +59,15 @@ def with_sparse_rates(recipe: Recipe, rows: int, width: int, steps: int, epochs:
     return replace(recipe, optimizer=optimizer)
 
 
-def _rates(
+def _optimizer(
     recipe: Recipe, width: int, steps: int, epochs: float, defaults: PlanningDefaults
 ) -> OptimizerSettings:
-    """Fills in what is unset. A given `lr` moves the other rates with it."""
+    """Fills in what is unset. A given `lr` scales the other learning rates."""
     given = recipe.optimizer
     if given.name != "muon":
         rule = _adam(recipe, width)
     elif defaults.hastens_short_runs and not recipe.model.start:
-        rule = _hastened_muon(recipe, width, steps, epochs, defaults)
+        rule = _muon_for_short_runs(recipe, width, steps, epochs, defaults)
     else:
         rule = _muon(recipe, width, steps, epochs, defaults)
     return replace(given, **{k: v for k, v in rule.items() if getattr(given, k) is None})
@@ -81,13 +84,13 @@ def _muon(
     steps: int,
     epochs: float,
     defaults: PlanningDefaults,
-    haste: float = 1,
+    boost: float = 1,
 ) -> dict[str, Any]:
-    lr = recipe.optimizer.lr or _rounded(defaults.muon_lr * _scale(recipe) * haste)
+    lr = recipe.optimizer.lr or _rounded(defaults.muon_lr * _scale(recipe) * boost)
     head_lr = defaults.head_lr_ratio * lr * math.sqrt(96 / width)
     return {
         "lr": lr,
-        # Others' tables hold far smaller values than ours.
+        # Pretrained embeddings have far smaller values than lmkiln's initial ones.
         "embedding_lr": _rounded(head_lr if recipe.model.start else 5 * lr, digits=6),
         "head_lr": _rounded(head_lr, digits=6),
         "betas": (0.8, 0.95),
@@ -95,13 +98,12 @@ def _muon(
     }
 
 
-def _hastened_muon(
+def _muon_for_short_runs(
     recipe: Recipe, width: int, steps: int, epochs: float, defaults: PlanningDefaults
 ) -> dict[str, Any]:
-    """A short run has to get far in few steps. What an epoch has memorised fades by the next."""
-    rule = _muon(
-        recipe, width, steps, epochs, defaults, haste=min(2, max(1, math.sqrt(1200 / steps)))
-    )
+    """Raises the learning rate of a short run, and sets weight decay's timescale to an epoch."""
+    boost = min(2, max(1, math.sqrt(1200 / steps)))
+    rule = _muon(recipe, width, steps, epochs, defaults, boost)
     rule["weight_decay"] = _rounded(min(0.01, max(0.5, epochs) / steps) / rule["lr"])
     if not recipe.tables.sparse:
         rule["table_decay"] = _rounded(min(0.02, 1.5 * epochs / steps))

@@ -50,7 +50,7 @@ class Planner:
     spent: float = 0.0  # The seconds that the command has taken so far.
 
     def vocab_size(self, corpus_bytes: int) -> int:
-        # A first pass finds the width, and a second allows for the LM head that it implies.
+        # A first round finds the width, and a second allows for the LM head that it implies.
         text = self.architecture.defaults.estimated_size(corpus_bytes / sizing.BYTES_A_TOKEN + 1)
         count = 512
         for _ in range(2):
@@ -60,19 +60,24 @@ class Planner:
         return count
 
     def least_cost(self, vocab_size: int, is_word_list: bool) -> SequenceCost:
-        """That of the smallest model that the settings allow, whatever the corpus."""
-        defaults, sparse = self.architecture.defaults, self._is_sparse(vocab_size, is_word_list)
+        """The cost of the smallest model that the settings allow, whatever the corpus."""
+        defaults = self.architecture.defaults
+        sparse = self._is_sparse(vocab_size, is_word_list)
         cost = self._size_for(1, 1, defaults.estimated_size(1), vocab_size, sparse).cost
         return cost if defaults.fills_context else replace(cost, lengths=Lengths(0, 1))
 
     def plan(self, data: TokenizedSize) -> tuple[Plan, list[str]]:
-        """With warnings for the user."""
-        size, defaults, ranks = self._size_on(data), self.architecture.defaults, self.hardware.ranks
-        config, samples = size.config, size.cost.samples
+        """Returns the plan, and warnings for the user."""
+        defaults = self.architecture.defaults
+        ranks = self.hardware.ranks
+        size = self._size_on(data)
+        config = size.config
+        samples = size.cost.samples
         epochs = size.steps / data.train.epoch_steps(config.context, size.batch_size)
         validations = self._validations(size, data.validation, epochs)
         micro_batch = size.cost.micro_batch(math.ceil(size.batch_size / ranks))
-        compiles, obstacle = self._wants_compiling(size), self.hardware.compiler_obstacle
+        compiles = self._wants_compiling(size)
+        obstacle = self.hardware.compiler_obstacle
         chosen = {
             "model.config": config_to_hf(defaults.completed(config, data.train)),
             "model.adaptive_dropout": self._adapts_dropout(validations.count),
@@ -145,13 +150,11 @@ class Planner:
         return self._size(data.train, data.vocab_size, sparse)
 
     def _is_sparse(self, vocab_size: int, is_word_list: bool) -> bool:
-        given, is_allowed = (
-            self.recipe.tables.sparse,
-            self.architecture.defaults.takes_sparse_embeddings,
-        )
+        given = self.recipe.tables.sparse
+        is_allowed = self.architecture.defaults.takes_sparse_embeddings
         if given and not is_allowed:
             raise UserError(
-                f"tables.sparse: {self.recipe.task.name} has no sparse tables. Leave it unset."
+                f"tables.sparse: {self.recipe.task.name} has no sparse embeddings. Leave it unset."
             )
         is_large = is_word_list and vocab_size >= sizing.SPARSE_WORDS
         return is_large and is_allowed if given is None else given
@@ -160,7 +163,8 @@ class Planner:
         """The rule gives a size for a number of tokens, but how many tokens the budget buys depends
         on the size. This finds the largest number whose size the budget can train on that many.
         """
-        tokens, corpus = 1000.0, train.tokens(self.architecture.fixed.get("context"))
+        corpus = train.tokens(self.architecture.fixed.get("context"))
+        tokens = 1000.0
         size = self._size_for(tokens, corpus, train, vocab_size, sparse)
         while tokens < 1e13:
             tokens *= 1.05
@@ -173,15 +177,13 @@ class Planner:
     def _size_for(
         self, tokens: float, corpus: float, train: DatasetSize, vocab_size: int, sparse: bool
     ) -> _Size:
-        defaults, tables, budget = (
-            self.architecture.defaults,
-            self.recipe.tables,
-            self.recipe.budget,
-        )
+        defaults = self.architecture.defaults
+        embeddings = self.recipe.tables
+        budget = self.recipe.budget
         config = self.architecture.config(tokens, corpus, vocab_size)
-        embedding_type = tables.type or sizing.embedding_type(config.vocab_size, config.width)
+        embedding_type = embeddings.type or sizing.embedding_type(config.vocab_size, config.width)
         config = replace(config, embedding_type=embedding_type if sparse else None)
-        samples = min(tables.samples or sizing.samples(vocab_size), config.vocab_size)
+        samples = min(embeddings.samples or sizing.samples(vocab_size), config.vocab_size)
         cost = SequenceCost(
             config,
             train.lengths(config.context),
@@ -228,7 +230,7 @@ class Planner:
         return _Validations(count, sequences, seconds / step_seconds)
 
     def _adapts_dropout(self, validations: int) -> bool:
-        """Where the rule chose it, and there are validations enough to go by."""
+        """By default only if the user gave no dropout, and there are enough validations."""
         if (given := self.recipe.model.adaptive_dropout) is not None:
             return given
         architecture = self.architecture

@@ -14,10 +14,10 @@ from lmkiln.planning.architecture import Architecture
 from lmkiln.planning.costs import SequenceCost
 from lmkiln.terminal import size_text
 
-_WORD_BYTES = 46  # The list with its index, the sampler's odds, and Adagrad's sums.
+_WORD_BYTES = 46  # The list with its index, the sampler's probabilities, and Adagrad's sums.
 _PROGRAM_BYTES = 300 * 2**20  # Python and PyTorch's CPU build.
 _SLACK = 1.4  # For the backward pass's own tensors, and for gaps between freed ones.
-_SAFE_SHARE = 0.8  # Of the memory, for what is advised.
+_SAFE_FRACTION = 0.8  # Of the memory, for what is advised.
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,16 @@ class Resources:
 
     def memory(self) -> dict[str, int]:
         """Bytes on one rank's device, by part."""
-        cost, train, config = self.cost, self.recipe.train, self.cost.config
-        ranks, rows = cost.hardware.ranks, train.micro_batch or 1
-        rows = min(rows, math.ceil((train.batch_size or rows * ranks) / ranks))
-        share, is_cpu = (ranks if train.shard else 1), cost.hardware.is_cpu
-        activations = rows * cost.activation_bytes * _SLACK
+        cost, config = self.cost, self.cost.config
+        train = self.recipe.train
+        ranks, is_cpu = cost.hardware.ranks, cost.hardware.is_cpu
+        shards = ranks if train.shard else 1
+        sequences = train.micro_batch or 1
+        if train.batch_size:
+            sequences = min(sequences, math.ceil(train.batch_size / ranks))
+        activations = sequences * cost.activation_bytes * _SLACK
         if train.activation_checkpointing:  # One block's, and each block's input.
-            inputs = 4 * rows * sum(cost.lengths) * config.depth * config.width
+            inputs = 4 * sequences * sum(cost.lengths) * config.depth * config.width
             activations = activations / config.depth + inputs
         scratch = 0.0
         if self.recipe.optimizer.name == "muon":  # It makes four copies of up to half the matrices.
@@ -42,13 +45,13 @@ class Resources:
         if config.saves_transposed and is_cpu:
             scratch = max(scratch, 4 * config.hidden_weights)
         parts = {
-            "weights": cost.sparse_bytes + 4 * cost.dense_weights / share,
-            "gradients": 4 * cost.dense_weights / share,
-            "optimizer": self._moment_bytes / share + scratch,
+            "weights": cost.sparse_bytes + 4 * cost.dense_weights / shards,
+            "gradients": 4 * cost.dense_weights / shards,
+            "optimizer": self._moment_bytes / shards + scratch,
             "activations": activations,
-            "loss": self._loss_bytes(rows * cost.lengths.outputs),
-            "words": _WORD_BYTES * config.vocab_size * bool(cost.samples and is_cpu),
-            "program": _PROGRAM_BYTES * is_cpu,
+            "loss": self._loss_bytes(sequences * cost.lengths.outputs),
+            "words": _WORD_BYTES * config.vocab_size if cost.samples and is_cpu else 0,
+            "program": _PROGRAM_BYTES if is_cpu else 0,
         }
         return {name: round(size) for name, size in parts.items()}
 
@@ -80,7 +83,7 @@ class Resources:
         if not (total := self.cost.hardware.memory_bytes) or self._needed <= total:
             return
         fitting = (
-            next((flags for flags, other in kind if other._needed <= _SAFE_SHARE * total), None)
+            next((flags for flags, other in kind if other._needed <= _SAFE_FRACTION * total), None)
             for kind in self._remedies()
         )
         largest = max(parts := self.memory(), key=parts.__getitem__)
@@ -98,10 +101,12 @@ class Resources:
         few = {"checkpoint.keep": 1, "checkpoint.every_epoch": False}
         least = replace(self, recipe=with_settings(self.recipe, few)).disk(saves, epochs) - held
         flags = "--set checkpoint.keep=1"
-        flags += " --set checkpoint.every_epoch=false" * self.recipe.checkpoint.every_epoch
+        if self.recipe.checkpoint.every_epoch:
+            flags += " --set checkpoint.every_epoch=false"
+        more = " more" if held else ""
         advice = flags if least <= free else "a smaller model"
         raise UserError(
-            f"{folder.absolute()}: the run needs about {size_text(needed)}{' more' * bool(held)} "
+            f"{folder.absolute()}: the run needs about {size_text(needed)}{more} "
             f"of disk, in checkpoints of {size_text(self.checkpoint_bytes)}, and "
             f"{size_text(free)} is free. "
             f"What would fit: another --out, or {advice}."
@@ -115,11 +120,12 @@ class Resources:
 
     @property
     def _moment_bytes(self) -> int:
-        single = self.cost.config.hidden_weights * (self.recipe.optimizer.name == "muon")
-        return 8 * self.cost.dense_weights - 4 * single
+        """Adam keeps two fp32 moments a weight, and Muon one."""
+        under_muon = self.cost.config.hidden_weights if self.recipe.optimizer.name == "muon" else 0
+        return 8 * self.cost.dense_weights - 4 * under_muon
 
     def _loss_bytes(self, targets: float) -> float:
-        """A chunk of logits, and a second gradient of the output layer."""
+        """A chunk of logits, and a second gradient of the LM head."""
         cost, config = self.cost, self.cost.config
         if cost.samples or not targets:
             return _SLACK * 20 * cost.padding_factor * targets * (cost.samples or 0)
@@ -127,7 +133,7 @@ class Resources:
         return config.vocab_size * (rows * cost.hardware.activation_size + 4 * config.width)
 
     def _remedies(self) -> Iterator[Iterable[tuple[str, "Resources"]]]:
-        """For each kind, from its mildest on: flags, and the run with them."""
+        """For each way to save memory, mildest first: its flags, and the resources with them."""
         cost, config = self.cost, self.cost.config
 
         def changed(key: str, value: object) -> Resources:

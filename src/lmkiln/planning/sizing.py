@@ -13,13 +13,13 @@ SHAPES = [
     *[(24, 1536), (28, 2048)],
 ]
 _REFERENCE_TOKENS = 300_000  # Each power law passes through the run of this size.
-_TOKENS_A_WEIGHT = 10
+_TOKENS_A_WEIGHT = 10  # Of the blocks. Hoffmann et al. (2022) find about 20 over all weights.
 _USEFUL_EPOCHS = 8  # Beyond these, repeated text does not call for a larger model or batch.
 
 SPARSE_WORDS = 2**14  # From this many words on, an exact softmax would be most of a step.
-MANY_TOKENS = 1024  # From this vocabulary on, a decoder that copies does better with fewer steps.
-SHORT_RUN = 1.5e6  # Tokens. In fewer, such a decoder does better with half the vocabulary.
-BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a vocabulary.
+MANY_TOKENS = 1024  # From this vocabulary on, induction heads do better with a doubled batch.
+SHORT_RUN = 1.5e6  # Tokens. In fewer, induction heads do better with half the vocabulary.
+BYTES_A_TOKEN = 3  # An estimate for BPE, needed before there is a tokenizer.
 
 
 def shape(tokens: float, corpus_tokens: float) -> tuple[int, int]:
@@ -43,11 +43,11 @@ def context(tokens: float, corpus_tokens: float, has_induction_heads: bool) -> i
 
 
 def batch_size(tokens: float, corpus_tokens: float, sequence_tokens: float, doubled: bool) -> int:
-    """Rows a step. The number has at most two significant bits, so that it divides well."""
+    """Sequences a step. The number has at most two significant bits, so that it divides well."""
     step_tokens = 768 * (_useful(tokens, corpus_tokens) / _REFERENCE_TOKENS) ** 0.5
-    rows = max(512, step_tokens * (2 if doubled else 1)) / sequence_tokens
-    unit = 2 ** max(0, int(math.log2(rows)) - 1)
-    return int(unit * max(1, round(rows / unit)))
+    sequences = max(512, step_tokens * (2 if doubled else 1)) / sequence_tokens
+    unit = 2 ** max(0, int(math.log2(sequences)) - 1)
+    return int(unit * max(1, round(sequences / unit)))
 
 
 def samples(vocab_size: int) -> int:
@@ -56,12 +56,12 @@ def samples(vocab_size: int) -> int:
 
 
 def embedding_type(vocab_size: int, width: int) -> Literal["fp32", "bf16"]:
-    """For sparse tables. From 1 GiB on, they are halved."""
+    """Of sparse embedding matrices: bf16 where fp32 would take 1 GiB or more."""
     return "bf16" if vocab_size * width >= 2**28 else "fp32"
 
 
 def vocab_size(width: int, corpus_bytes: int, halved: bool = False) -> int:
-    """For BPE. A larger one would spend a small model's time on its output layer."""
+    """For BPE. A larger one would spend a small model's time on its LM head."""
     return max(512, power_of_two(min((16 if halved else 32) * width, corpus_bytes / 200)))
 
 

@@ -37,7 +37,7 @@ def find_compression(head: bytes) -> str | None:
 
 
 def _inflates(head: bytes) -> bool:
-    """zlib's mark is two bytes, which can also begin a text ("x^") or an array of ids."""
+    """zlib's magic number is two bytes, which can also begin a text ("x^") or an array of ids."""
     inflater = zlib.decompressobj()
     try:
         inflated = inflater.decompress(head, len(head))
@@ -64,7 +64,7 @@ def unreadable(error: BaseException) -> str:
 
 
 class Probe(io.RawIOBase):
-    """Ends quietly at any damage. The reader proper reports that, with its place."""
+    """Ends quietly at any damage. The reader proper reports that, with its location."""
 
     def __init__(self, path: Path, compression: str | None) -> None:
         self._stack = ExitStack()

@@ -5,7 +5,7 @@ import functools
 import re
 from typing import BinaryIO
 
-# UTF-32's marks come first, because one of them starts like UTF-16's.
+# UTF-32's byte order marks come first, because one of them starts like UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -14,7 +14,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _MULTIBYTE = "gb18030", "cp950", "cp932", "cp949", "euc_jis_2004"
-# Rivals, which are here so that their text is not taken for cp1252.
+# These are candidates only so that their text is not taken for cp1252.
 _LATIN = "cp1250", "cp1254", "cp1257", "cp1258", "iso8859-2"
 _OLD_WESTERN = "mac-roman", "cp850"
 _CYRILLIC = "cp1251", "koi8-r", "koi8-u", "cp866", "iso8859-5", "mac-cyrillic"

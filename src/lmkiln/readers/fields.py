@@ -23,7 +23,7 @@ PAIR_NAMES = [
     *[("src", "tgt"), ("prompt", "completion"), ("prompt", "response"), ("question", "answer")],
     *[("instruction", "output"), ("instruction", "response"), ("query", "response")],
 ]
-_PLAIN_SHARE = 0.9  # Or if it has this share of all the text.
+_PLAIN_FRACTION = 0.9  # Or if it has this fraction of all the text.
 _NUMERIC = re.compile(r"[\d\W]*")  # In a table, numbers and dates are strings too.
 
 
@@ -53,7 +53,9 @@ def find_text_field(sample: Sequence[Mapping[str, Any]]) -> str | None:
     nested = _nested_sizes(sample)  # Or the "id" beside a list of messages would be the text.
     if sizes:
         ((largest, size),) = sizes.most_common(1)
-        is_plain = size >= _PLAIN_SHARE * sizes.total() and size >= max(nested.values(), default=0)
+        is_plain = size >= _PLAIN_FRACTION * sizes.total() and size >= max(
+            nested.values(), default=0
+        )
         return largest if is_plain else None
     rows = {name for record in sample for name, value in record.items() if _is_row_of_ids(value)}
     return rows.pop() if len(rows) == 1 and not _outweighed(min(rows), nested) else None

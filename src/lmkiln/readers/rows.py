@@ -96,7 +96,7 @@ class Rows:
             names[_INSTRUCTION] = spelt.get("instruction")
         for flag, name in names.items():
             if name and sample and not any(fields.has_field(x, name) for x in sample.values()):
-                header = " If the first row is data, pass --no-header." * bool(file.dialect)
+                header = " If the first row is data, pass --no-header." if file.dialect else ""
                 raise UserError(
                     f'{file.faults(False).place(min(sample))}: no "{name}" field (found: '
                     f"{', '.join(x[:40] for x in list(first)[:20])}). Name it with {flag}.{header}"

@@ -1,4 +1,4 @@
-"""Builds vocabularies from text. All but words give back exactly the text that they encode."""
+"""Trains tokenizers on text. All but words give back exactly the text that they encode."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -46,7 +46,10 @@ def build_words(
 
 
 def build_bpe(texts: Iterable[str], size: int) -> Tokenizer:
-    """Byte-level BPE with GPT-2's word pattern. A small corpus may give under `size` tokens."""
+    """BPE (Sennrich et al., 2016) over bytes, with GPT-2's word pattern (Radford et al., 2019).
+
+    A small corpus may give under `size` tokens.
+    """
     special, alphabet = [EOS, PADDING], pre_tokenizers.ByteLevel.alphabet()
     _check_size(size, len(special) + len(alphabet), "byte-level BPE")
     hf_tokenizer = HfTokenizer(models.BPE())
@@ -64,7 +67,7 @@ def build_bpe(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 def build_unigram(texts: Iterable[str], size: int) -> Tokenizer:
-    """SentencePiece's, with bytes to spell rare characters."""
+    """A unigram language model (Kudo, 2018), with byte fallback for rare characters."""
     from lmkiln.tokenizer.sentence_pieces import train_unigram
 
     _check_size(size, 300, "a unigram vocabulary")

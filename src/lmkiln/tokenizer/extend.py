@@ -1,4 +1,4 @@
-"""Adds tokens to a vocabulary, after its last id."""
+"""Adds tokens to a tokenizer, after its last id."""
 
 import json
 from collections.abc import Iterable
@@ -36,17 +36,17 @@ def with_tokens_of(tokenizer: Tokenizer, other: Tokenizer, size: int | None) -> 
     return grown
 
 
-_GARBLED = "this vocabulary would not give it back as it was."
+_GARBLED = "this tokenizer would not give it back as it was."
 _REASONS = {
-    "char": "each token of this vocabulary is one character.",
-    "words": "each token of this vocabulary is one word.",
+    "char": "each token of this tokenizer is one character.",
+    "words": "each token of this tokenizer is one word.",
 }
 
 
 def _extended(
     tokenizer: Tokenizer, texts: Iterable[str], size: int | None
 ) -> tuple[Tokenizer, list[str]]:
-    """With the texts that cannot be tokens."""
+    """Returns the extended tokenizer, and the texts that cannot be tokens."""
     texts = [text for text in dict.fromkeys(texts) if text]
     if isinstance(tokenizer, WordList):
         words = {text for text in texts if split_words(text, tokenizer.separator) == [text]}

@@ -1,4 +1,4 @@
-"""A vocabulary that the `tokenizers` library applies, stored as `transformers` reads it."""
+"""A tokenizer that the `tokenizers` library applies, stored as `transformers` reads it."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ class FastTokenizer(Tokenizer):
         return dict(self._hf_tokenizer.get_vocab())
 
     def hf_tokenizer(self) -> HfTokenizer:
-        """A copy, to change and pass to `with_tokenizer`."""
+        """A copy, to change and pass to `with_hf_tokenizer`."""
         return HfTokenizer.from_str(self._hf_tokenizer.to_str())
 
     def with_hf_tokenizer(self, hf_tokenizer: HfTokenizer) -> "FastTokenizer":
@@ -61,7 +61,7 @@ class FastTokenizer(Tokenizer):
             return [self._character_ids[code_points(text)] for text in texts]
         if self.kind == "numbers" and not all(self._are_numbers(text) for text in texts):
             raise UserError(
-                "The model has no vocabulary, so it takes token ids alone. "
+                "The model has no tokenizer, so it takes token ids alone. "
                 "Pass --vocab with the file that its ids came from."
             )
         encodings = self._hf_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
@@ -152,7 +152,7 @@ def read_hf_tokenizer(path: Path) -> HfTokenizer:
     try:
         return HfTokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower.
-        raise UserError(f"{path}: cannot read the vocabulary ({error}).") from error
+        raise UserError(f"{path}: cannot read the tokenizer ({error}).") from error
 
 
 def code_points(text: str) -> NDArray[np.uint32]:

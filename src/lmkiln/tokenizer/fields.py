@@ -1,4 +1,4 @@
-"""The ids of a row's input or output, and the separator that its words have."""
+"""The ids of a pair's input or output, and the separator that its words have."""
 
 import itertools
 import re
@@ -36,7 +36,7 @@ def words_of(field: Field, separator: str | None) -> list[str]:
 
 
 def text_of(field: Field, tokenizer: Tokenizer) -> str:
-    """Of a field, as a model with this vocabulary would write it."""
+    """Of a field, as a model with this tokenizer would write it."""
     if isinstance(tokenizer, WordList):
         return (tokenizer.separator or " ").join(words_of(field, tokenizer.separator))
     if isinstance(field, str):
@@ -49,9 +49,9 @@ def text_of(field: Field, tokenizer: Tokenizer) -> str:
 def encode_fields(
     tokenizer: Tokenizer, fields: Sequence[Field], sentinels: bool = False
 ) -> tuple[Ids, NDArray[np.int64]]:
-    """All their ids, with a boundary after each field, and where each field ends.
+    """All their ids, with an EOS after each field, and where each field ends.
 
-    A list of numbers is a list of words, or for any other vocabulary its own token ids.
+    A list of numbers is a list of words, or for any other tokenizer its own token ids.
     With `sentinels`, a text may spell them.
     """
     if sentinels and tokenizer.sentinel_ids:
@@ -69,9 +69,7 @@ def encode_fields(
 
 def _ended(ids: Ids, lengths: list[int], tokenizer: Tokenizer) -> tuple[Ids, NDArray[np.int64]]:
     if tokenizer.eos_id is None:
-        raise UserError(
-            "The model has no vocabulary. Pass --vocab with its tokenizer or its words."
-        )
+        raise UserError("The model has no tokenizer. Pass --vocab with one, or with its words.")
     ends = np.cumsum(lengths, dtype=np.int64)
     return np.insert(ids, ends, tokenizer.eos_id), ends + np.arange(1, len(ends) + 1)
 
@@ -92,7 +90,7 @@ def _are_ids(field: Field) -> bool:
 
 
 def _token_ids(field: Field, tokenizer: Tokenizer) -> Ids:
-    """Without the end and the padding that the ids may have come with."""
+    """Without the EOS and the padding that the ids may have come with."""
     ids = [int(item) for item in field]
     if bad := [number for number in ids if not 0 <= number < len(tokenizer)]:
         raise UserError(

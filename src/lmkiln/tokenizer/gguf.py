@@ -1,4 +1,4 @@
-"""A vocabulary for llama.cpp, which has tokenizers of its own and cannot run ours."""
+"""Describes a tokenizer in GGUF, for llama.cpp, which can run only its own implementations."""
 
 import json
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ def gguf_tokens(tokenizer: Tokenizer) -> GgufTokens:
         _refuse("llama.cpp has no tokenizer that looks up whole words")
     described, ids = json.loads(tokenizer.hf_tokenizer().to_str()), tokenizer.ids()
     if len(ids) != len(tokenizer) or tokenizer.eos_id is None:
-        _refuse("it needs a token for every id, and one that ends a text")
+        _refuse("it needs a token for every id, and an EOS")
     texts, added = sorted(ids, key=ids.__getitem__), described["added_tokens"]
     types = [_NORMAL] * len(texts)
     for token in added:
@@ -79,6 +79,6 @@ def _check_byte_pairs(described: dict[str, Any]) -> None:
 
 def _refuse(reason: str) -> NoReturn:
     raise UserError(
-        f"GGUF cannot hold this vocabulary: {reason}. It holds those of --vocab bpe and char, and "
+        f"GGUF cannot hold this tokenizer: {reason}. It holds those of --vocab bpe and char, and "
         "GPT-2's. --format hf holds any."
     )

@@ -1,4 +1,4 @@
-"""Vocabularies of instructions, laid out as UniASM's."""
+"""Tokenizers of instructions, laid out as UniASM's."""
 
 from collections.abc import Iterable
 
@@ -20,15 +20,15 @@ def instruction_list(tokens: Iterable[str]) -> WordList:
 
 def checked(tokenizer: Tokenizer) -> WordList:
     if tokenizer.kind == "numbers":
-        raise UserError("The model has no vocabulary. Pass --vocab with its list of tokens.")
+        raise UserError("The model has no tokenizer. Pass --vocab with its list of tokens.")
     if not (isinstance(tokenizer, WordList) and {"[CLS]", "[SEP]"} <= tokenizer.special.keys()):
         raise UserError(
-            "The vocabulary is not one of instructions. Expected a token a line, with [UNK], "
+            "The tokenizer is not one of instructions. Expected a token a line, with [UNK], "
             "[CLS] and [SEP] among them."
         )
     return tokenizer
 
 
 def marks_of(tokenizer: Tokenizer) -> tuple[int, int]:
-    """The ids that open and close a function."""
+    """The ids of [CLS] and [SEP]."""
     return tokenizer.special["[CLS]"], tokenizer.special["[SEP]"]

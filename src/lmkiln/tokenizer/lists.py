@@ -1,4 +1,4 @@
-"""Vocabularies that are a plain list of tokens, in the order of their ids."""
+"""Tokenizers whose vocabulary is a plain list of tokens, in the order of their ids."""
 
 from collections.abc import Sequence
 
@@ -47,8 +47,8 @@ def word_tokenizer(
 
 
 def number_list(size: int, boundary: bool) -> FastTokenizer:
-    """For ids that came without a vocabulary. Any boundary token comes after them."""
-    special = [EOS] * boundary
+    """For ids that came without a tokenizer. With `boundary`, an EOS comes after them."""
+    special = [EOS] if boundary else []
     hf_tokenizer = HfTokenizer(models.WordLevel(numbered([*map(str, range(size)), *special])))
     hf_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     hf_tokenizer.add_special_tokens(special)

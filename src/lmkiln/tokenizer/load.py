@@ -1,4 +1,4 @@
-"""Finds the vocabulary that a path or a Hub name stands for, and loads it."""
+"""Finds the tokenizer that a path or a Hub name stands for, and loads it."""
 
 import glob
 import re
@@ -26,7 +26,7 @@ from lmkiln.tokenizer.word_files import (
 )
 from lmkiln.tokenizer.words import WORDS, WordList
 
-# In a folder, the first of these that is there is the vocabulary.
+# In a folder, the first of these that is there is the tokenizer.
 _MAIN_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
     *("merges.txt", "vocab.txt", WORDS),
@@ -42,7 +42,7 @@ class Listing:
     separator: str | None = None
     reserved: Sequence[str] = ()  # Tokens to put before it, as the setting vocab.reserved.
     words_only: bool = False  # Even if each is one character.
-    t5_rows: int | None = None  # Those of a T5 that came without a vocabulary.
+    t5_rows: int | None = None  # Those of a T5 that came without a tokenizer.
 
 
 def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -> Tokenizer:
@@ -83,14 +83,14 @@ def word_files(names: Sequence[str]) -> list[Path]:
 
 
 def saved_tokenizer(folder: Path) -> Tokenizer:
-    """One that lmkiln saved."""
+    """Loads a tokenizer that lmkiln saved."""
     config = read_json(folder / TOKENIZER_CONFIG)
     try:
         return (WordList if config["lmkiln"]["kind"] == "words" else FastTokenizer).load(
             folder, config
         )
     except (KeyError, TypeError) as error:
-        raise UserError(f"{folder}: lmkiln did not write this vocabulary.") from error
+        raise UserError(f"{folder}: lmkiln did not write this tokenizer.") from error
 
 
 def fetch_tokenizer(model: hub.Repository) -> Path:
@@ -101,7 +101,7 @@ def fetch_tokenizer(model: hub.Repository) -> Path:
 
 
 def find_tokenizer(folder: Path, listing: Listing | None = None) -> Tokenizer | None:
-    """That of a model's folder, as the model uses it."""
+    """The tokenizer in a model's folder, as the model uses it."""
     path = next((folder / name for name in _MAIN_FILES if (folder / name).is_file()), None)
     return _from_file(path, listing or Listing()) if path else None
 

@@ -1,4 +1,4 @@
-"""SentencePiece models as tokenizers that give the same ids, and unigram training."""
+"""SentencePiece (Kudo and Richardson, 2018): converts its models, and trains unigram ones."""
 
 import io
 import re
@@ -60,7 +60,7 @@ def convert(model: bytes) -> tuple[HfTokenizer, dict[str, str]]:
 
 
 def train_unigram(texts: Iterable[str], size: int, special: Sequence[str]) -> HfTokenizer:
-    """Gives back any text exactly. `special` is (boundary, padding, unknown): ids 0, 1 and 2."""
+    """Gives back any text exactly. `special` is (EOS, padding, unknown): ids 0, 1 and 2."""
     # The trainer skips a sentence that holds U+2585, and strips a newline that no tab follows.
     texts = [text for whole in texts for text in re.split("[\0▁▅]", whole)]
     counts = Counter("".join(texts))
@@ -199,7 +199,9 @@ def _decoder(proto: Any, unknown: str) -> decoders.Decoder:
     spec, surface = proto.normalizer_spec, proto.trainer_spec.unk_surface
     steps: list[decoders.Decoder] = [decoders.Replace("▁", " ")]
     steps.append(decoders.Replace(Regex(rf"\A{re.escape(unknown)}\z"), surface))
-    steps += [decoders.ByteFallback()] * proto.trainer_spec.byte_fallback + [decoders.Fuse()]
+    if proto.trainer_spec.byte_fallback:
+        steps.append(decoders.ByteFallback())
+    steps.append(decoders.Fuse())
     if spec.add_dummy_prefix or spec.remove_extra_whitespaces:
         repeat = "+" if spec.remove_extra_whitespaces else ""
         steps.append(decoders.Replace(Regex(rf"\A(?:(?!{re.escape(surface)}) ){repeat}"), ""))

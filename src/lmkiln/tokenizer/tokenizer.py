@@ -1,4 +1,4 @@
-"""What every vocabulary does: text to ids and back."""
+"""What every tokenizer does: text to ids and back."""
 
 import re
 from abc import ABC, abstractmethod
@@ -15,9 +15,9 @@ PADDING = "<|pad|>"  # It is never a target.
 UNKNOWN = "<|unk|>"
 SENTINELS = [f"<extra_id_{n}>" for n in range(100)]  # Each stands for a span that was cut out.
 
-# "numbers" stands in where ids came without a vocabulary: its tokens are "0", "1" and so on.
+# "numbers" stands in where ids came without a tokenizer: its tokens are "0", "1" and so on.
 Kind = Literal["bpe", "char", "unigram", "words", "numbers", "loaded"]
-# What `transformers` puts round a text: for T5 the boundary, and for BERT [CLS] and [SEP].
+# What `transformers` puts round a text: for T5 the EOS, and for BERT [CLS] and [SEP].
 Framing = Literal["end", "pair"] | None
 Roles = Mapping[str, str]  # Tokens by `transformers`' keys, such as "eos_token". Any may be absent.
 
@@ -71,6 +71,7 @@ class Tokenizer(ABC):
 
     @property
     def first_id(self) -> int | None:
+        """What comes before a document: the BOS, or else the EOS."""
         return self.eos_id if self.bos_id is None else self.bos_id
 
     @property

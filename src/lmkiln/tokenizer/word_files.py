@@ -86,7 +86,7 @@ def after_reserved(text: bytes, reserved: Sequence[str], separator: str | None) 
         special = {EOS: 0, PADDING: 1, UNKNOWN: 2}
         return WordList(joined(special) + text, special, roles, separator)
     if len(set(reserved)) < max(len(reserved), len(_RESERVED_ROLES)) or "\n" in "".join(reserved):
-        raise UserError("vocab.reserved: name the padding, end and unknown tokens, each once.")
+        raise UserError("vocab.reserved: name the padding, EOS and unknown tokens, each once.")
     special = {token: number for number, token in enumerate(reserved[:4])}
     roles = dict(zip(_RESERVED_ROLES, reserved, strict=False))
     return WordList(joined(reserved) + text, special, roles, separator)

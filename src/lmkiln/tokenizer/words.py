@@ -1,4 +1,4 @@
-"""A vocabulary of whole words, of any size. Line n of words.txt is the word of id n."""
+"""A tokenizer of whole words, of any number. Line n of words.txt is the word of id n."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -118,7 +118,7 @@ class WordList(Tokenizer):
     def load(cls, folder: Path, config: Mapping[str, Any]) -> "WordList":
         ours, path = config["lmkiln"], folder / WORDS
         if not path.is_file():
-            raise UserError(f"{path}: missing, so the vocabulary cannot be read.")
+            raise UserError(f"{path}: missing, so the tokenizer cannot be read.")
         words = cls(path.read_bytes(), ours["special"], roles_in(ours["roles"]), ours["separator"])
         if words._index.digest != ours["xxh3"]:
             raise UserError(f"{path}: has changed since it was saved, so its ids may have too.")

@@ -26,14 +26,14 @@ def find_projects(data: Data) -> dict[str, Project]:
         folder, files = Path(name).expanduser(), code_files(name)
         if not folder.is_dir():
             raise UserError(f"{name}: not a folder of builds. {_LAYOUT_ADVICE}")
-        places = {path: path.relative_to(folder).parts for path in files}
-        if all(len(parts) == 1 for parts in places.values()):
+        relative = {path: path.relative_to(folder).parts for path in files}
+        if all(len(parts) == 1 for parts in relative.values()):
             build = Path(os.path.abspath(folder))
             projects[str(build.parent)][build.name] += files
             continue
-        shallow = {parts[0] for parts in places.values() if len(parts) == 2}
-        depth = int(2 * len(shallow) <= len({parts[0] for parts in places.values()}))
-        for path, parts in places.items():
+        shallow = {parts[0] for parts in relative.values() if len(parts) == 2}
+        depth = int(2 * len(shallow) <= len({parts[0] for parts in relative.values()}))
+        for path, parts in relative.items():
             if len(parts) < depth + 2:
                 raise UserError(f"{path}: is in no build's folder. {_LAYOUT_ADVICE}")
             projects[str(folder.joinpath(*parts[:depth]))][parts[depth]].append(path)

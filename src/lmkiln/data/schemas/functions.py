@@ -46,7 +46,7 @@ _FEWEST_FUNCTIONS = 2  # A token of fewer is unknown, so that the unknown token 
 class FunctionDataset(RawDataset):
     """What builds and records share."""
 
-    files: Mapping[Path, str]  # With the place that each has in the data.
+    files: Mapping[Path, str]  # With each one's role in the data, for the cache key.
     settings: DataSettings
 
     @cached_property
@@ -112,12 +112,12 @@ class FunctionDataset(RawDataset):
         settings, old = request.settings, request.inherited
         if old is not None and old.kind != "numbers":
             if settings.kind not in KINDS and isinstance(self, _Builds):
-                say("The model brings its own vocabulary, so --vocab has no effect.")
+                say("The model brings its own tokenizer, so --vocab has no effect.")
             chosen: Tokenizer = checked(old)
         elif settings.kind not in KINDS:
             chosen = checked(load_tokenizer(settings.kind, _LISTING))
         elif old is not None:
-            raise UserError("--from: the model has no vocabulary. Pass --vocab with its tokens.")
+            raise UserError("--from: the model has no tokenizer. Pass --vocab with its tokens.")
         elif settings.kind not in ("words", "auto"):
             raise UserError(f"--vocab {settings.kind}: a token is an instruction. Leave it out.")
         else:
@@ -145,7 +145,7 @@ class FunctionDataset(RawDataset):
 class _Records(FunctionDataset):
     train: PairRecords
     validation: PairRecords | None
-    listed: str | tuple[str, ...] | None  # The vocabulary that the ids are of, if it was named.
+    listed: str | tuple[str, ...] | None  # The token list that the ids are of, if it was named.
 
     def _spool(self, tokenizer: Tokenizer | None) -> FunctionFiles:
         assert tokenizer
@@ -155,7 +155,7 @@ class _Records(FunctionDataset):
         assert tokenizer
         own = checked(load_tokenizer(self.listed, _LISTING) if self.listed else tokenizer)
         if not self.listed:
-            say("The records' ids are taken to be those of the model's own vocabulary.")
+            say("The records' ids are taken to be those of the model's own tokenizer.")
 
         def functions(records: PairRecords) -> Iterator[Named]:
             """Records have no names, so a pair goes by one of its forms."""
@@ -206,22 +206,23 @@ def _open(data: Data, val: Data | None, recipe: Recipe) -> FunctionDataset:
         train = {k: v for k, v in find_projects(data).items() if Path(k).resolve() not in taken}
         if not train:
             raise UserError("--val has every project, so none is left to train on.")
-        places = {
+        roles = {
             path: f"{name in validation} {number} {list(project).index(build)} {path.name}"
             for number, (name, project) in enumerate({**train, **validation}.items())
             for build, paths in project.items()
             for path in paths
         }
-        return _Builds(places, settings, train, validation)
+        return _Builds(roles, settings, train, validation)
     if splits := named_splits(files) if settings.named_splits else {}:
         held = held or [path for path in files if splits.get(path) == "validation"]
         files = [path for path in files if path not in splits]
         tell_splits(splits, validates=not val)
     files = [path for path in files if path not in held] or files
-    places = dict.fromkeys(files, "train") | dict.fromkeys(held, "held out")
+    roles = dict.fromkeys(files, "train") | dict.fromkeys(held, "held out")
     listed = None if recipe.vocab.kind in KINDS else recipe.vocab.kind
     if isinstance(listed, str) and Path(listed).is_file():  # It says what the ids mean.
-        places = {path: x for path, x in places.items() if not path.samefile(listed)}
-        files, places = [x for x in files if x in places], places | {Path(listed): "vocabulary"}
+        roles = {path: x for path, x in roles.items() if not path.samefile(listed)}
+        files = [path for path in files if path in roles]
+        roles[Path(listed)] = "vocabulary"
     records = PairRecords(held, settings.reading) if held else None
-    return _Records(places, settings, PairRecords(files, settings.reading), records, listed)
+    return _Records(roles, settings, PairRecords(files, settings.reading), records, listed)

@@ -60,7 +60,8 @@ class PairDataset(RecordDataset):
         return "row"
 
     def scan(self, key: str) -> CorpusStats:
-        sources, rows_of = self.sources, self.schema.rows
+        sources = self.sources
+        rows_of = self.schema.rows
         shape = shape_of(self._first_rows(), sources.separator)
         counts, digests, commands = Counts(), Digests(), Commands()
         starts: list[int] = []  # Of the sources that have been counted.
@@ -107,7 +108,7 @@ class PairDataset(RecordDataset):
             if field and all(isinstance(item, int) for item in field):
                 raise UserError(
                     f"{self.sources.train[0]}: holds lists of numbers. Pass --vocab words if they "
-                    "are item ids, or the vocabulary that they came from if they are token ids."
+                    "are item ids, or the tokenizer that they came from if they are token ids."
                 )
             yield Passage(field if isinstance(field, str) else " ".join(map(str, field)), True)
 

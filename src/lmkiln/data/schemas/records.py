@@ -144,7 +144,9 @@ class RecordDataset(RawDataset):
 
 
 def sources_of(data: Data, val: Data | None, recipe: Recipe) -> Sources:
-    settings, reading, validation = recipe.data, recipe.data.reading, None
+    settings = recipe.data
+    reading = settings.reading
+    validation = None
     sources = _without(find_sources(data), tokenizer_files(recipe.vocab), "--vocab")
     splits = named_splits([x for files in sources for x in files]) if settings.named_splits else {}
     if val is not None:

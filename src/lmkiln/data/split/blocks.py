@@ -1,4 +1,4 @@
-"""Cuts a long document into blocks, at places that depend on the text there alone.
+"""Cuts a long document into blocks, at points that depend on the text there alone.
 
 This is content-defined chunking (Muthitacharoen, Chen and Mazières, 2001). Text that is added
 before or after a block leaves the block as it was.
@@ -19,17 +19,18 @@ _SHORTEST_TAIL = 160  # Less has no fingerprint of its own, and joins the block 
 _SAMPLE_LINES, _LONGEST_SENTENCE = 64, 160  # The latter is a mean, in bytes.
 _SENTENCE_ENDS = tuple(".!?。！？")
 
-Places = tuple[NDArray[np.int64], NDArray[np.bool_]]  # Where a block could end, and should.
+Cuts = tuple[NDArray[np.int64], NDArray[np.bool_]]  # Where a block could end, and should.
 
 
 def block_ends(content: str | Ids, mean: int) -> list[int]:
     """Blocks of text end at line ends where there are any."""
-    find = _text_places if isinstance(content, str) else _id_places
-    places, is_chosen = find(content, mean)  # type: ignore[arg-type]
-    ends, shortest, longest = [0], mean // SPREAD, mean * SPREAD
-    for chosen in [*places[is_chosen].tolist(), len(content)]:
+    find = _text_cuts if isinstance(content, str) else _id_cuts
+    cuts, is_chosen = find(content, mean)  # type: ignore[arg-type]
+    shortest, longest = mean // SPREAD, mean * SPREAD
+    ends = [0]
+    for chosen in [*cuts[is_chosen].tolist(), len(content)]:
         while chosen - ends[-1] > longest:
-            ends.append(int(places[places.searchsorted(ends[-1] + longest)]))
+            ends.append(int(cuts[cuts.searchsorted(ends[-1] + longest)]))
         if chosen - ends[-1] >= shortest:
             ends.append(chosen)
     if len(content) - ends[-1] < min(shortest, _SHORTEST_TAIL):
@@ -47,16 +48,16 @@ def sentence_ends(text: str) -> list[int]:
     return list(itertools.accumulate(map(len, text.splitlines(keepends=True))))
 
 
-def _text_places(text: str, mean: int) -> Places:
-    """A line is chosen by its hash, with odds that follow its length."""
+def _text_cuts(text: str, mean: int) -> Cuts:
+    """A line is chosen by its hash, with a probability proportional to its length."""
     lines = text.splitlines(keepends=True)
     if max(map(len, lines), default=0) > mean:
         phrases = _phrase(mean // 8).findall
         lines = [x for line in lines for x in (phrases(line) if len(line) > mean else (line,))]
     words = list(map(bytes.lower, map(str.encode, map(str.strip, lines))))
     hashes = np.fromiter(map(xxh32_intdigest, words), np.int64, len(words))
-    odds = np.fromiter(map(len, words), np.int64, len(words)) * (2**32 // mean)
-    return np.fromiter(map(len, lines), np.int64, len(lines)).cumsum(), hashes < odds
+    thresholds = np.fromiter(map(len, words), np.int64, len(words)) * (2**32 // mean)
+    return np.fromiter(map(len, lines), np.int64, len(lines)).cumsum(), hashes < thresholds
 
 
 @functools.cache
@@ -65,7 +66,7 @@ def _phrase(longest: int) -> re.Pattern[str]:
     return re.compile(rf"(?s)(?=.)[^.!?。！？]{{0,{longest}}}+(?:[。！？]|\S{{0,32}}+)")
 
 
-def _id_places(ids: Ids, mean: int) -> Places:
+def _id_cuts(ids: Ids, mean: int) -> Cuts:
     hashes = np.zeros(len(ids), dtype=np.uint32)
     for back in range(min(6, len(ids))):
         hashes[back:] += ids[: len(ids) - back] + np.uint32(1)

@@ -75,14 +75,14 @@ def windows(data: bytes, lengths: Numbers) -> tuple[Marks, Marks]:
     lots = _sliding(data, "<u4") * np.uint32(0x9E3779B1)
 
     def marks(length: int, every: int) -> Marks:
-        places = np.flatnonzero(lots < np.uint32(2**32 // every))
-        firsts = places.searchsorted(ends - lengths)
-        counts = (places.searchsorted(ends - length, "right") - firsts).clip(min=0)
+        indices = np.flatnonzero(lots < np.uint32(2**32 // every))
+        firsts = indices.searchsorted(ends - lengths)
+        counts = (indices.searchsorted(ends - length, "right") - firsts).clip(min=0)
         owners, numbers = word_places(counts)
-        places = places[firsts[owners] + numbers]
-        words = _sliding(data, f"V{length}")[places].view("<u8").reshape(-1, length // 8)
+        indices = indices[firsts[owners] + numbers]
+        words = _sliding(data, f"V{length}")[indices].view("<u8").reshape(-1, length // 8)
         hashes = _mixed(words @ _WEIGHTS[: length // 8])
-        return Marks(hashes, owners, places - (ends - lengths)[owners])
+        return Marks(hashes, owners, indices - (ends - lengths)[owners])
 
     return marks(_SHINGLE, 4), marks(_PASSAGE, 16)
 
@@ -108,12 +108,12 @@ def word_places(lengths: Numbers) -> tuple[Numbers, Numbers]:
     return owners, np.arange(len(owners)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def word_grams(words: Hashes, places: Numbers, counts: Numbers) -> Hashes:
-    """Of the `counts` words that end at each place."""
+def word_grams(words: Hashes, indices: Numbers, counts: Numbers) -> Hashes:
+    """Of the `counts` words that end at each index."""
     powers = np.cumprod(np.full(len(words), _MULTIPLIER))
     inverses = np.cumprod(np.full(len(words), pow(int(_MULTIPLIER), -1, 2**64), dtype=np.uint64))
     totals = np.append(np.uint64(0), np.cumsum(words * powers))
-    return _mixed((totals[places + 1] - totals[places + 1 - counts]) * inverses[places])
+    return _mixed((totals[indices + 1] - totals[indices + 1 - counts]) * inverses[indices])
 
 
 def _mixed(bits: Hashes) -> Hashes:

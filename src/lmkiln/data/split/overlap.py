@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lmkiln.data.split.fingerprints import Hashes, Marks, Numbers
 from lmkiln.data.split.units import Prints, Units
 
-_MOST_MARKS = 2**21  # Beyond these, the candidates' windows are thinned out.
+_MOST_MARKS = 2**21  # Beyond these, the candidates' windows are subsampled by their hashes.
 _MOST_OWNERS = 8  # What more candidates have is a template or an idiom, and tells of no copy.
 _FEWEST_SHINGLES = 4
 _DRIFT = 64  # Bytes by which edits may move a near copy against its original.
@@ -29,14 +29,14 @@ class Candidates:
     """
 
     def __init__(
-        self, batches: Iterable[Units], limit: Callable[[int], float], thins_probes: bool
+        self, batches: Iterable[Units], limit: Callable[[int], float], samples_probes: bool
     ) -> None:
         self.size = self.count = 0  # Of all the units, kept or not.
         self.density = 1.0  # The fraction of windows that is kept.
         self.keys: Hashes = np.empty(0, dtype=np.uint64)
         self.spans: Numbers = np.empty((0, 2), dtype=np.int64)
         self.shingles = self.probes = Marks.joined([])  # Their owners are keys.
-        self._limit, self._thins_probes = limit, thins_probes
+        self._limit, self._samples_probes = limit, samples_probes
         self._waiting: list[tuple[Hashes, Numbers, Marks, Marks]] = []
         self._waiting_marks = 0
         for units in batches:
@@ -45,7 +45,8 @@ class Candidates:
             self._settle()
 
     def _add(self, units: Units) -> None:
-        self.size, self.count = int(units.spans[-1, 1]), self.count + len(units.keys)
+        self.size = int(units.spans[-1, 1])
+        self.count += len(units.keys)
         units = units.take(fraction_of(units.keys) < self._limit(self.size))
         if not len(units.keys):
             return
@@ -58,20 +59,21 @@ class Candidates:
             self._settle()
 
     def _settle(self) -> None:
-        """Takes in what has been added, and lets go of what the limit has since passed."""
-        limit, held = self._limit(self.size), (self.keys, self.spans, self.shingles, self.probes)
+        """Merges the waiting units, and drops those whose keys are now above the limit."""
+        limit = self._limit(self.size)
+        held = self.keys, self.spans, self.shingles, self.probes
         keys, spans, shingles, probes = zip(held, *self._waiting, strict=True)
         self._waiting, self._waiting_marks = [], 0
         wanted = fraction_of(np.concatenate(keys)) < limit
         self.keys, self.spans = np.concatenate(keys)[wanted], np.concatenate(spans)[wanted]
         self.shingles, self.probes = (_distinct(Marks.joined(x), limit) for x in (shingles, probes))
-        while (thinned := self.thinned(self.shingles)).hashes.size > _MOST_MARKS:
+        while (sampled := self.sampled(self.shingles)).hashes.size > _MOST_MARKS:
             self.density /= 2
-        self.shingles = thinned
-        if self._thins_probes:
-            self.probes = self.thinned(self.probes)
+        self.shingles = sampled
+        if self._samples_probes:
+            self.probes = self.sampled(self.probes)
 
-    def thinned(self, marks: Marks) -> Marks:
+    def sampled(self, marks: Marks) -> Marks:
         return marks if self.density == 1 else marks.take(fraction_of(marks.hashes) < self.density)
 
 
@@ -87,32 +89,34 @@ def _distinct(marks: Marks, limit: float) -> Marks:
 class Copies(NamedTuple):
     """Each is a unit that overlaps a candidate of another key."""
 
-    originals: Numbers  # Places in `Overlap.keys`.
+    originals: Numbers  # Indices into `Overlap.keys`.
     spans: Numbers  # [N, 2]
 
 
 class Overlap:
-    """Is shown every unit of a corpus.
+    """Finds copies of the candidates, as `scan` is given every unit of a corpus in turn.
 
-    A near copy has `nearness` of its shingles, or of the candidate's, in common with it. A probe
-    that over `most_places` units have is boilerplate: it recurs, but none of them counts as a copy.
+    A near copy has `nearness` of its shingles (Broder, 1997), or of the candidate's, in common with
+    it. A probe in over `most_recurrences` units is boilerplate: it recurs, but marks no copy.
     """
 
-    def __init__(self, candidates: Candidates, nearness: float, most_places: float) -> None:
+    def __init__(self, candidates: Candidates, nearness: float, most_recurrences: float) -> None:
         self.keys = np.unique(candidates.keys)
-        self._candidates, self._nearness, self._most_places = candidates, nearness, most_places
+        self._candidates = candidates
+        self._nearness = nearness
+        self._most_recurrences = most_recurrences
         shingles, probes = (
             marks._replace(owners=self.keys.searchsorted(marks.owners.view(np.uint64)))
             for marks in (candidates.shingles, candidates.probes)
         )
         self._shingle_counts = np.bincount(shingles.owners, minlength=len(self.keys))
         first, stop = (shingles.hashes.searchsorted(shingles.hashes, x) for x in ("left", "right"))
-        self._shingles = _Table(shingles.take(stop - first <= _MOST_OWNERS))
+        self._shingles = _MarkIndex(shingles.take(stop - first <= _MOST_OWNERS))
         rank = np.arange(len(probes.hashes)) - probes.hashes.searchsorted(probes.hashes)
-        self._probes = _Table(probes.take(rank < _MOST_OWNERS))
+        self._probes = _MarkIndex(probes.take(rank < _MOST_OWNERS))
         self._common = probes.take(rank >= _MOST_OWNERS)
-        self._near = _Tally.of(len(self.keys), _MOST_NEAR_COPIES)
-        self._shared = _Tally.of(len(self._probes.marks.hashes), most_places)
+        self._near = _Occurrences.of(len(self.keys), _MOST_NEAR_COPIES)
+        self._shared = _Occurrences.of(len(self._probes.marks.hashes), most_recurrences)
         self._units = 0
 
     def scan(self, units: Units, prints: Prints) -> None:
@@ -121,13 +125,13 @@ class Overlap:
         pairs = np.unique(entries * len(units.keys) + found.owners)
         entries, owners = np.divmod(pairs, len(units.keys))
         self._shared.add(entries, units.spans[owners])
-        originals, owners = self._near_copies(self._candidates.thinned(prints.shingles), units)
+        originals, owners = self._near_copies(self._candidates.sampled(prints.shingles), units)
         self._near.add(originals, units.spans[owners])
 
     def copies(self) -> Copies:
         """Each pair once. Where a quarter of all units are alike, that is their template."""
         near, near_spans = self._near.found(min(_MOST_NEAR_COPIES, max(2, self._units // 4)))
-        entries, shared_spans = self._shared.found(self._most_places)
+        entries, shared_spans = self._shared.found(self._most_recurrences)
         originals = np.concatenate([near, self._probes.marks.owners[entries]])
         spans = np.concatenate([near_spans, shared_spans])
         pairs = np.unique(np.column_stack([originals, spans]), axis=0)
@@ -140,10 +144,10 @@ class Overlap:
         recurs[self._common.owners] = True
         return recurs
 
-    def _matches(self, table: "_Table", marks: Marks, units: Units) -> tuple[Marks, Numbers]:
-        places, entries = table.find(marks.hashes)
-        is_other = self.keys[table.marks.owners[entries]] != units.keys[marks.owners[places]]
-        return marks.take(places[is_other]), entries[is_other]
+    def _matches(self, index: "_MarkIndex", marks: Marks, units: Units) -> tuple[Marks, Numbers]:
+        indices, entries = index.find(marks.hashes)
+        is_other = self.keys[index.marks.owners[entries]] != units.keys[marks.owners[indices]]
+        return marks.take(indices[is_other]), entries[is_other]
 
     def _near_copies(self, shingles: Marks, units: Units) -> tuple[Numbers, Numbers]:
         """Shingles count only where they lie at about one distance from the candidate's."""
@@ -162,31 +166,32 @@ class Overlap:
         return originals[is_near], owners[is_near]
 
 
-class _Table:
+class _MarkIndex:
     """Marks sorted by hash. A bit map turns most misses away, sooner than a search would."""
 
     def __init__(self, marks: Marks) -> None:
         self.marks = marks
         bits = min(26, len(marks.hashes).bit_length() + 5)
-        self._shift, self._present = np.uint64(64 - bits), np.zeros(2**bits // 8, dtype=np.uint8)
+        self._shift = np.uint64(64 - bits)
+        self._present = np.zeros(2**bits // 8, dtype=np.uint8)
         np.bitwise_or.at(self._present, *self._bits(marks.hashes))
 
     def find(self, hashes: Hashes) -> tuple[Numbers, Numbers]:
-        """For each match, its place in `hashes` and in the table."""
+        """For each match, its index in `hashes` and in `marks`."""
         cells, bits = self._bits(hashes)
-        places = np.flatnonzero(self._present[cells] & bits)
-        first = self.marks.hashes.searchsorted(hashes[places], "left")
-        counts = self.marks.hashes.searchsorted(hashes[places], "right") - first
+        indices = np.flatnonzero(self._present[cells] & bits)
+        first = self.marks.hashes.searchsorted(hashes[indices], "left")
+        counts = self.marks.hashes.searchsorted(hashes[indices], "right") - first
         entries = np.arange(counts.sum()) + np.repeat(first + counts - np.cumsum(counts), counts)
-        return np.repeat(places, counts), entries
+        return np.repeat(indices, counts), entries
 
     def _bits(self, hashes: Hashes) -> tuple[Numbers, NDArray[np.uint8]]:
-        slots = ((hashes << np.uint64(16)) >> self._shift).view(np.int64)  # Thinning takes the top.
+        slots = ((hashes << np.uint64(16)) >> self._shift).view(np.int64)  # Sampling uses the top.
         return slots >> 3, np.uint8(1) << (slots & 7).astype(np.uint8)
 
 
 @dataclass
-class _Tally:
+class _Occurrences:
     """The spans at which each of some things is found, until it has been found too often."""
 
     counts: Numbers
@@ -195,7 +200,7 @@ class _Tally:
     _spans: list[Numbers]
 
     @classmethod
-    def of(cls, things: int, most: float) -> "_Tally":
+    def of(cls, things: int, most: float) -> "_Occurrences":
         none = np.empty((0, 2), dtype=np.int64)
         return cls(np.zeros(things, dtype=np.int64), most, [none[:, 0]], [none])
 

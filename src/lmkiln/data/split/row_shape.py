@@ -113,6 +113,5 @@ def _mostly(tests: Iterable[object]) -> bool:
 
 def _are_sentences(words: Sequence[str]) -> bool:
     """An item's name may have a few spaces."""
-    return 2 * sum(bool(word.count(" ") > 7 or _SENTENCE.search(word)) for word in words) > len(
-        words
-    )
+    sentences = sum(bool(word.count(" ") > 7 or _SENTENCE.search(word)) for word in words)
+    return 2 * sentences > len(words)

@@ -1,4 +1,4 @@
-"""A sample of the fingerprints of what a run trains on, by which `eval` knows that text again.
+"""A sample of the fingerprints of what a run trains on, by which `eval` recognises that text.
 
 It stays in the run folder or the store, and never goes into a model's folder: whoever has it can
 test whether a text was trained on.
@@ -90,19 +90,19 @@ def read_seen(folder: Path) -> Seen | None:
 
 
 class Sampler:
-    """Keeps the lowest hashes of a corpus's passages, each with a place where it is found."""
+    """Keeps the lowest hashes of a corpus's passages, each with an offset where it is found."""
 
     def __init__(self) -> None:
         self.density = 1.0
         self._hashes: list[Hashes] = [np.empty(0, dtype=np.uint64)]
-        self._places: list[Numbers] = [np.empty(0, dtype=np.int64)]
+        self._offsets: list[Numbers] = [np.empty(0, dtype=np.int64)]
         self._count = 0
 
     def add(self, units: Units, prints: Prints) -> None:
         passages = Marks.joined([prints.passages, prints.lines])
         passages = passages.take(fraction_of(passages.hashes) < self.density)
         self._hashes.append(passages.hashes)
-        self._places.append(units.spans[passages.owners, 0])
+        self._offsets.append(units.spans[passages.owners, 0])
         self._count += len(passages.hashes)
         if self._count > 2 * _MOST:
             self.settle()
@@ -114,6 +114,7 @@ class Sampler:
         hashes = hashes[order]
         while (count := int((fraction_of(hashes) < self.density).sum())) > _MOST:
             self.density /= 2
-        self._hashes, self._places = [hashes[:count]], [np.concatenate(self._places)[order[:count]]]
+        self._hashes = [hashes[:count]]
+        self._offsets = [np.concatenate(self._offsets)[order[:count]]]
         self._count = count
-        return self._hashes[0], self._places[0]
+        return self._hashes[0], self._offsets[0]

@@ -34,7 +34,7 @@ class Policy:
     least: int  # The size to hold out, however few keys fall low.
     reserve: int  # Candidates of at least this size are examined, to find that much.
     nearness: float  # See Overlap.
-    most_places: int
+    most_recurrences: int
     is_text: bool = False
     drops_copies: bool = True  # Whether training may lose copies of what is held out.
 
@@ -42,15 +42,15 @@ class Policy:
         return min(_MOST_HELD_OUT, self.coefficient / math.sqrt(size))
 
 
-TEXT = Policy(50, least=256, reserve=2**17, nearness=1 / 3, most_places=4, is_text=True)
-ROWS = Policy(8, least=1, reserve=4096, nearness=0.6, most_places=0)
+TEXT = Policy(50, least=256, reserve=2**17, nearness=1 / 3, most_recurrences=4, is_text=True)
+ROWS = Policy(8, least=1, reserve=4096, nearness=0.6, most_recurrences=0)
 # Only a history's last row is in no other, so more candidates are needed.
-HISTORIES = Policy(64, least=1, reserve=2**14, nearness=1, most_places=0, drops_copies=False)
-FUNCTIONS = Policy(16, least=2, reserve=2048, nearness=0.6, most_places=64)
+HISTORIES = Policy(64, least=1, reserve=2**14, nearness=1, most_recurrences=0, drops_copies=False)
+FUNCTIONS = Policy(16, least=2, reserve=2048, nearness=0.6, most_recurrences=64)
 
 
 class Route(NamedTuple):
-    """Where a stretch of a document goes, and whether its ends are the document's own."""
+    """The split that a piece of a document goes to, and whether its ends are the document's own."""
 
     part: str
     begins: bool = True
@@ -84,7 +84,7 @@ class Split:
         return replace(self, spans=np.array([start, self.size, 1], dtype="<i8").tobytes())
 
     def runs(self) -> Iterator[tuple[int, Part | None]]:
-        """Where each stretch of one part ends. None is dropped."""
+        """Where each run of one split ends, and which split that is. None is dropped."""
         position = 0
         for start, end, is_held in map(np.ndarray.tolist, self._triples):
             if start > position:
@@ -136,17 +136,17 @@ def choose_split(
     kept: Collection[int] = (),
 ) -> Split:
     """Of the training data, which it may `read` twice. `given` is validation data, and is read
-    first. Units that begin at `kept` places are never held out.
+    first. Units that begin at `kept` offsets are never held out.
     """
     if given is not None or fraction == 0:
-        validation = Candidates(given or (), lambda size: math.inf, thins_probes=policy.is_text)
+        validation = Candidates(given or (), lambda size: math.inf, samples_probes=policy.is_text)
         return _decontaminate(read(), validation, policy)
 
     def limit(size: int) -> float:
         return max(fraction or policy.fraction(size), policy.reserve / size)
 
-    candidates = Candidates(read(), limit, thins_probes=policy.is_text)
-    overlap, sampler = Overlap(candidates, policy.nearness, policy.most_places), Sampler()
+    candidates = Candidates(read(), limit, samples_probes=policy.is_text)
+    overlap, sampler = Overlap(candidates, policy.nearness, policy.most_recurrences), Sampler()
     for units in read():
         overlap.scan(units, prints := units.prints())
         sampler.add(units, prints)
@@ -159,9 +159,10 @@ def choose_split(
 
 def _decontaminate(batches: Iterable[Units], given: Candidates, policy: Policy) -> Split:
     """Drops the training units that overlap the validation data."""
-    most_places = policy.most_places if policy.is_text else math.inf
-    overlap, sampler = Overlap(given, policy.nearness, most_places), Sampler()
-    equal, size, count = [], 0, 0
+    most_recurrences = policy.most_recurrences if policy.is_text else math.inf
+    overlap, sampler = Overlap(given, policy.nearness, most_recurrences), Sampler()
+    equal = []
+    size = count = 0
     for units in batches:
         sampler.add(units, prints := units.prints())
         if given.count:
@@ -216,7 +217,7 @@ def _choose(
 def _split(held: Numbers, dropped: Numbers, size: int, count: int, sampler: Sampler) -> Split:
     sides = [np.insert(spans, 2, side, axis=1) for side, spans in enumerate((dropped, held))]
     triples = np.unique(np.concatenate(sides), axis=0)
-    hashes, places = sampler.settle()
-    trained = hashes[~np.isin(places, triples[:, 0])]
+    hashes, starts = sampler.settle()
+    trained = hashes[~np.isin(starts, triples[:, 0])]
     seen = Seen(trained.astype("<u8").tobytes(), sampler.density)
     return Split(triples.astype("<i8").tobytes(), size, count, seen)

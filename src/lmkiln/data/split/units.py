@@ -196,9 +196,9 @@ def _history_prints(units: Units, size: int, fragment: int) -> Prints:
     words, counts = fingerprints.word_hashes(fields)
     sizes = counts[::2] + counts[1::2]
     owners, offsets = fingerprints.word_places(sizes)
-    places = np.arange(len(words))
-    hashes = fingerprints.word_grams(words, places, np.minimum(offsets + 1, size))
-    grams, answers = Marks(hashes, owners, offsets), places[offsets == sizes[owners] - 1]
+    indices = np.arange(len(words))
+    hashes = fingerprints.word_grams(words, indices, np.minimum(offsets + 1, size))
+    grams, answers = Marks(hashes, owners, offsets), indices[offsets == sizes[owners] - 1]
     shorter = np.tile(answers, size - fragment)
     lengths = np.minimum(offsets[shorter] + 1, np.repeat(np.arange(fragment, size), len(answers)))
     fragments = grams.take(shorter)._replace(

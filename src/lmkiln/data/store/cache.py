@@ -31,7 +31,7 @@ def cached_store(folder: Path, tokenizer: Tokenizer, make: Callable[[], None]) -
 
 
 def finish_store(draft: Path, tokenizer: Tokenizer, index: StoreIndex, seen: Seen) -> None:
-    """Adds all but the columns."""
+    """Writes the rest of a store, once its columns have been written."""
     tokenizer.save(draft)
     seen.save(draft)
     (draft / OUTPUT_MARKER).touch()

@@ -52,7 +52,8 @@ class CheckedFile:
         self._block = BLOCK_BYTES // self.values.itemsize  # In values.
         blocks = -(-length // self._block) if damaged else 0
         self._sums = _mapped(checksum_path(path), "<u8", blocks) if blocks else np.empty(0)
-        self._is_unchecked, self._unchecked = np.ones(blocks, dtype=bool), blocks
+        self._is_unchecked = np.ones(blocks, dtype=bool)
+        self._unchecked = blocks
 
     def take(self, positions: NDArray[np.int64]) -> Array:
         if self._unchecked:

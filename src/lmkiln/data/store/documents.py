@@ -18,7 +18,7 @@ from lmkiln.readers.passages import Ids, Passage
 Routed = Iterable[tuple[Route, Passage]]
 
 _BUFFERED_IDS, _BUFFERED_ARRAYS = 2**18, 2**12
-_EXAMINED_BYTES = 2**18  # Of the training part, for what its tokenizer loses. Others are, whole.
+_EXAMINED_BYTES = 2**18  # Of the training split, checked for lost bytes. Others are in full.
 
 
 def write_documents(
@@ -41,39 +41,40 @@ class _SplitWriter:
         self._tokenizer, self._is_packed = tokenizer, packed
         self._column = store.column(name, layout="packed" if packed else "ragged")
         self._length = self._written = self._documents = self._bytes = 0
-        self._has_ready_ids = False
+        self._has_token_ids = False
         self._buffer: list[Ids] = []
         self._ends: list[int] = []  # Of the documents that end in the buffer.
         self._start: int | None = None  # Of the open document, or piece of one.
         self._is_cut = False  # Whether the last piece was cut off before its document's end.
         self._examined = self._lost = 0  # Bytes.
         self._most_examined = _EXAMINED_BYTES if name == "train" else math.inf
-        self._boundary, self._opening, self._first = (
+        self._eos, self._bos, self._first = (
             np.array([] if token is None else [token], dtype=np.uint32)
             for token in (tokenizer.eos_id, tokenizer.bos_id, tokenizer.first_id)
         )
 
     def add(self, piece: Piece[Route], ids: Ids) -> None:
-        """Only a document's true end gets a boundary. Packed pieces follow each other unmarked."""
-        content, is_packed = piece.content, self._is_packed
+        """Only a document's true end gets an EOS. Packed pieces follow each other unmarked."""
+        content = piece.content
+        is_packed = self._is_packed
         begins, ends = self._start is None, piece.ends_document
         begins_document, ends_document = begins and piece.tag.begins, ends and piece.tag.ends
         self._start = self._length if self._start is None else self._start
         if isinstance(content, str):
             self._count_bytes(content, ids)
         else:
-            self._has_ready_ids = True
-            ids = self._without_marks(ids, begins_document, ends_document)
+            self._has_token_ids = True
+            ids = self._without_special_tokens(ids, begins_document, ends_document)
         is_marked = is_packed or isinstance(content, str)
         if begins and is_marked and not (is_packed and self._length):
             self._append(self._first)
         elif begins_document and is_packed:
-            self._append(self._opening)
+            self._append(self._bos)
         self._append(ids)
         if not ends:
             return
         if is_marked and ends_document:
-            self._append(self._boundary)
+            self._append(self._eos)
         if self._length > self._start:
             goes_on = is_packed and self._is_cut and not piece.tag.begins
             self._documents += not goes_on
@@ -88,8 +89,8 @@ class _SplitWriter:
             self._examined += size
             self._lost += self._tokenizer.lost_bytes(text, ids)
 
-    def _without_marks(self, ids: Ids, begins: bool, ends: bool) -> Ids:
-        """Without padding, and without the tokens that packing puts round a document."""
+    def _without_special_tokens(self, ids: Ids, begins: bool, ends: bool) -> Ids:
+        """Without padding, and without the BOS and EOS that packing will add."""
         tokenizer = self._tokenizer
         if tokenizer.pad_id is not None:
             ids = ids[ids != tokenizer.pad_id]
@@ -112,10 +113,11 @@ class _SplitWriter:
     def flush(self) -> None:
         if self._buffer or self._ends:
             self._column.append(np.concatenate([np.empty(0, np.uint32), *self._buffer]), self._ends)
-            self._buffer, self._ends, self._written = [], [], self._length
+            self._buffer, self._ends = [], []
+            self._written = self._length
 
     def finish(self) -> None:
         index = self._column.index
         index.documents = self._documents
-        index.bytes = 0 if self._has_ready_ids else self._bytes
+        index.bytes = 0 if self._has_token_ids else self._bytes
         index.lost = self._lost * index.bytes // max(1, self._examined)

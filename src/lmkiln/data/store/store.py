@@ -37,13 +37,13 @@ class Tokens:
         return max(0, len(self.ids) - (1 if self.ends is None else len(self.ends)))
 
     def rows(self, context: int) -> int:
-        """How many rows hold every target once."""
+        """How many sequences hold every target once."""
         if self.ends is None:
             return math.ceil(len(self) / context)
         return int(self.rows_by_document(context).sum())
 
     def row_length(self, context: int) -> int:
-        """`context`, unless no row could fill it."""
+        """`context`, unless no sequence could fill it."""
         longest = len(self) if self.ends is None else np.diff(self.ends, prepend=0).max() - 1
         return min(context, int(longest))
 
@@ -70,7 +70,7 @@ class Tokens:
         return ids.view(start, stop) if isinstance(ids, CheckedArray) else ids[start:stop]
 
     def by_source(self) -> list["Tokens"]:
-        """Views. A packed one begins with the boundary that ends the one before."""
+        """A view of each source. A packed one begins with the EOS that ends the one before."""
         views = []
         for start, end in itertools.pairwise([0, *self.sources]):
             if self.ends is None:
@@ -95,7 +95,8 @@ def open_store(
     folder: Path, tokenizer: Tokenizer | None = None, damaged: Damaged | None = None
 ) -> TokenStore:
     """`tokenizer` is the store's own, if that is already at hand."""
-    index, tokenizer = read_index(folder), tokenizer or saved_tokenizer(folder)
+    index = read_index(folder)
+    tokenizer = tokenizer or saved_tokenizer(folder)
     damaged = None if index.format == 1 else damaged or _damaged
     splits = {}
     for name, columns in index.splits.items():
@@ -114,7 +115,7 @@ def open_split(folder: Path, columns: Mapping[str, ColumnIndex], damaged: Damage
         return CheckedArray([file(x.file, column.dtype, x.values) for x in column.shards])
 
     def ends(column: ColumnIndex) -> NDArray[np.int64]:
-        """They are searched, so they are checked at once."""
+        """Ends are binary-searched, so all of them are checked on opening."""
         pieces, start = [], 0
         for shard in column.shards:
             own = file(shard.ends_file or "", "<i8", shard.examples).read(0, shard.examples)

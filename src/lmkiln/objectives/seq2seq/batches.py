@@ -18,7 +18,7 @@ from lmkiln.train.batches import MicroBatch, SeekableBatches
 
 Numbers = NDArray[np.int64]
 
-_WINDOW_STEPS, _WINDOW_ROWS = 2048, 2**19  # The most that are grouped among each other.
+_WINDOW_STEPS, _WINDOW_PAIRS = 2048, 2**19  # The most that are bucketed by length together.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class TokenPairs:
         return np.array([end - start for start, end in (x.spans(rows) for x in self.sides())])
 
     def source_ends(self) -> Numbers:
-        """In pairs."""
+        """Where each weighted source ends, counted in pairs."""
         assert self.outputs.ends is not None
         return self.outputs.ends.searchsorted(self.outputs.sources, side="right")
 
@@ -98,7 +98,7 @@ class _Rows:
 @dataclass(frozen=True)
 class ShuffledRows(_Rows):
     """For training. The steps that begin in an epoch are cut into windows. A window's shuffled
-    rows are grouped into steps, and its steps are shuffled. So a step costs one window to find.
+    pairs are bucketed into steps, and its steps are shuffled. So a step costs one window to find.
     """
 
     seed: int
@@ -109,18 +109,18 @@ class ShuffledRows(_Rows):
         return len(self.pairs)
 
     def rows_at(self, positions: Sequence[int]) -> Numbers:
-        """They are all of one step."""
+        """The pairs' numbers, for `positions` that are all in one step."""
         window = self.window(positions[0] // self.batch_size)
         if window not in self._last:
             self._last.clear()
             self._last[window] = self.ordered(window)
-        places = np.array(positions, dtype=np.int64) - window.start * self.batch_size
-        return np.asarray(self._last[window][places])
+        offsets = np.array(positions, dtype=np.int64) - window.start * self.batch_size
+        return np.asarray(self._last[window][offsets])
 
     def window(self, step: int) -> range:
         epoch = step * self.batch_size // len(self)
         first, stop = (-(-n * len(self) // self.batch_size) for n in (epoch, epoch + 1))
-        count = -(-(stop - first) // max(1, min(_WINDOW_STEPS, _WINDOW_ROWS // self.batch_size)))
+        count = -(-(stop - first) // max(1, min(_WINDOW_STEPS, _WINDOW_PAIRS // self.batch_size)))
         size = -(-(stop - first) // count)
         start = first + (step - first) // size * size
         return range(start, min(stop, start + size))
@@ -144,7 +144,7 @@ class ShuffledRows(_Rows):
 
 @dataclass(frozen=True)
 class OrderedRows(_Rows):
-    """For scoring: every row once. A `limit` keeps evenly spaced rows."""
+    """For scoring: every pair once. A `limit` keeps evenly spaced ones."""
 
     limit: int = 0
 
@@ -162,7 +162,7 @@ class OrderedRows(_Rows):
 
 @dataclass
 class PairBatches(SeekableBatches[TokenBatch]):
-    """A micro-batch is for rows of `usual` length. A step of longer ones takes more passes."""
+    """Micro-batches are sized for pairs of `usual` length. Longer pairs take more of them."""
 
     examples: ShuffledRows | OrderedRows
     usual: float = field(default=np.inf, kw_only=True)
@@ -173,20 +173,22 @@ class PairBatches(SeekableBatches[TokenBatch]):
             yield from self._parts(everything[start : start + self.batch_size], micro_batch)
 
     def padding_fraction(self, micro_batch: int) -> float:
-        """Of all the places in the first steps."""
+        """Of the tokens in the first steps, once each micro-batch is padded to its longest."""
         steps = range(min(_WINDOW_STEPS, -(-len(self.examples) // self.batch_size)))
-        real = places = 0
+        real = padded = 0
         for lengths in (self._lengths(self.positions(step)) for step in steps):
-            rows = self._rows_a_pass(lengths, micro_batch)
-            for part in np.split(lengths, range(rows, self.batch_size, rows), axis=1):
-                real, places = real + part.sum(), places + part.max(1).sum() * part.shape[1]
-        return 1 - real / places
+            size = self._pairs_that_fit(lengths, micro_batch)
+            for part in np.split(lengths, range(size, self.batch_size, size), axis=1):
+                real += part.sum()
+                padded += part.max(1).sum() * part.shape[1]
+        return 1 - real / padded
 
     def _parts(self, positions: range, micro_batch: int) -> Iterator[MicroBatch[TokenBatch]]:
-        return super()._parts(positions, self._rows_a_pass(self._lengths(positions), micro_batch))
+        size = self._pairs_that_fit(self._lengths(positions), micro_batch)
+        return super()._parts(positions, size)
 
     def _lengths(self, positions: range) -> Numbers:
         return self.examples.lengths(self.examples.rows_at(positions))
 
-    def _rows_a_pass(self, lengths: Numbers, micro_batch: int) -> int:
+    def _pairs_that_fit(self, lengths: Numbers, micro_batch: int) -> int:
         return max(1, int(micro_batch * min(1, self.usual / lengths.max(1).sum())))

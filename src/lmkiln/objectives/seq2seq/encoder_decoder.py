@@ -82,13 +82,11 @@ def sample_writer(
     def write(length: int) -> str:
         source = examples.batch([0]).inputs.source
         assert source is not None and tokenizer.eos_id is not None
-        memory, barred = (
-            model.backbone.encode(source.to(model.device)),
-            barred_ids(model, tokenizer),
-        )
+        memory = model.backbone.encode(source.to(model.device))
+        barred = barred_ids(model, tokenizer)
         (output,) = beam_search(model, memory, 1, length, tokenizer.eos_id, barred)
         shown = source.ids[:-1].tolist()
-        more = " ..." * (len(shown) > 64)
+        more = " ..." if len(shown) > 64 else ""
         return f"{tokenizer.decode(shown[:64])}{more}\n→ {tokenizer.decode(output)}"
 
     return write

@@ -76,11 +76,13 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
         check_targets_known(store)
 
     def training(self, plan: Plan, model: Seq2SeqLM, store: TokenStore, ranks: Ranks) -> Training:
-        config, size = model.backbone.config, plan.train.batch_size
+        config = model.backbone.config
+        size = plan.train.batch_size
         pairs = TokenPairs.of(store.splits["train"])
         usual = PADDED_LENGTH * PairSize(pairs).sequence_tokens(config.context)
         shuffled = ShuffledRows(pairs, config, size, plan.train.seed, store.weights)
-        batches, validation = PairBatches(shuffled, size, ranks, usual=usual), None
+        batches = PairBatches(shuffled, size, ranks, usual=usual)
+        validation = None
         if "validation" in store.splits:
             held = TokenPairs.of(store.splits["validation"])
             ordered = OrderedRows(held, config, size, plan.validation_rows)

@@ -1,4 +1,4 @@
-"""Uses an encoder-decoder on rows: their outputs, and their likeliest words."""
+"""Uses an encoder-decoder on records: it writes their outputs, or ranks their likeliest words."""
 
 import itertools
 import math
@@ -38,7 +38,7 @@ class Output(NamedTuple):
 
 
 def barred_ids(model: Seq2SeqLM, tokenizer: Tokenizer) -> Tensor:
-    """Those that no output may have."""
+    """The ids that no output may have."""
     sentinels = [] if model.config.objective == "seq2seq" else tokenizer.sentinel_ids
     unreal = np.setdiff1d(tokenizer.unsampled_ids, sentinels).astype(np.int64)
     spare = np.arange(len(tokenizer), model.config.vocab_size)
@@ -104,11 +104,12 @@ class Predictor:
     @torch.no_grad()
     def outputs(self, inputs: Tokens, rows: NDArray[np.int64]) -> list[Output]:
         """The search takes one step more than an output may have tokens, for the EOS."""
-        beams, most, end = self.search.beams, self.max_tokens, self.tokenizer.eos_id
-        assert end is not None
+        beams, most = self.search.beams, self.max_tokens
+        eos_id = self.tokenizer.eos_id
+        assert eos_id is not None
         found: dict[int, Output] = {}
         for batch, memory in self._encoded(inputs, rows, beams):
-            outputs = beam_search(self.model, memory, beams, most + 1, end, self._barred)
+            outputs = beam_search(self.model, memory, beams, most + 1, eos_id, self._barred)
             for row, ids in zip(batch.tolist(), outputs, strict=True):
                 found[row] = Output(ids[:most], is_finished=len(ids) <= most)
         self.counts["unfinished"] += sum(not output.is_finished for output in found.values())
@@ -116,10 +117,11 @@ class Predictor:
 
     @torch.no_grad()
     def rankings(self, inputs: Tokens, count: int) -> list[list[tuple[int, float]]]:
-        """For each input, the real words that are likeliest to come first, with their odds."""
-        marks = [self.tokenizer.eos_id, *self.tokenizer.sentinel_ids]
-        barred = torch.cat([self._barred, self._barred.new_tensor(marks)])
-        count, found = min(count, len(self.tokenizer)), {}
+        """For each input, the likeliest first words, with their probabilities."""
+        special = [self.tokenizer.eos_id, *self.tokenizer.sentinel_ids]
+        barred = torch.cat([self._barred, self._barred.new_tensor(special)])
+        count = min(count, len(self.tokenizer))
+        found = {}
         for rows, memory in self._encoded(inputs, np.arange(inputs.documents), 1):
             own = _own_words(inputs, rows).to(barred.device) if self.search.exclude_input else None
             scores, ids = (x.tolist() for x in first_words(self.model, memory, count, barred, own))
@@ -158,8 +160,8 @@ class Predictor:
         counts, context = self.counts, self.config.context
         for side in ("input", "output"):
             if unknown := counts[f"{side} unknown"]:
-                share = unknown / counts[f"{side} tokens"]
-                warn(f"{unknown:,} of the {side}s' tokens ({share:.2%}) are unknown to the model.")
+                rate = unknown / counts[f"{side} tokens"]
+                warn(f"{unknown:,} of the {side}s' tokens ({rate:.2%}) are unknown to the model.")
             if cut := counts[f"{side} cut"]:
                 warn(f"{cut:,} {side}(s) were truncated to the context of {context:,} tokens.")
         if unfinished := counts["unfinished"]:
@@ -176,7 +178,7 @@ def _lengths(fields: Tokens) -> NDArray[np.int64]:
 
 
 def _own_words(inputs: Tokens, rows: NDArray[np.int64]) -> Tensor:
-    """[2, M]: each place in `rows` with each id of its input, cut off or not."""
+    """[2, M]: each index into `rows` with each id of its input, cut off or not."""
     ids = inputs.sequences(rows)
-    places = np.repeat(np.arange(len(rows)), list(map(len, ids)))
-    return torch.from_numpy(np.stack([places, np.concatenate(ids)]))
+    owners = np.repeat(np.arange(len(rows)), list(map(len, ids)))
+    return torch.from_numpy(np.stack([owners, np.concatenate(ids)]))

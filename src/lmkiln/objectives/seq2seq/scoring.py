@@ -1,4 +1,4 @@
-"""Scores an encoder-decoder on rows. Rows that repeat an input are references of one output."""
+"""Scores an encoder-decoder on pairs. Pairs that repeat an input are references of one output."""
 
 from typing import Any
 from urllib.parse import quote
@@ -25,7 +25,8 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
     if predictor.search.exclude_input and not has_words:
         raise UserError("--exclude-input: only a model of whole words has a ranking. Leave it out.")
     by_input: dict[int, Answer] = {}
-    ranked, nats, targets = RankScores(), 0.0, 0.0
+    ranked = RankScores()
+    nats = targets = 0.0
     for chunk in predictor.chunks(rows):
         inputs = predictor.tokens([row.input for row in chunk], "input")
         wanted = predictor.tokens([row.output for row in chunk], "output")
@@ -38,14 +39,14 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
             for first, top in zip(firsts, predictor.rankings(inputs, RANKS), strict=True):
                 ranked.add([number for number, _ in top], first)
 
-    answers, counts = list(by_input.values()), predictor.counts
+    answers = list(by_input.values())
     references = (text for answer in answers for text in answer.references)
+    splitting = "none" if _has_items(predictor.tokenizer) else bleu_tokenizer(references)
+    counts = predictor.counts
     return {
         "loss": nats / targets,
         "exact_match": exact_match(answers),
-        "bleu": bleu(
-            answers, "none" if _has_items(predictor.tokenizer) else bleu_tokenizer(references)
-        ),
+        "bleu": bleu(answers, splitting),
         **(ranked.result() if has_words else {}),
         "rows": counts["rows"],
         "inputs": len(answers),

@@ -1,4 +1,4 @@
-"""Rows of functions for UniASM. Rows 2k and 2k + 1 are two forms of one function."""
+"""Batches for UniASM (Gu et al., 2022). Sequences 2k and 2k + 1 are two forms of one function."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class FunctionBatch(NamedTuple):
 
 
 def longest_function(context: int, generates: bool) -> int:
-    """A row is [CLS] A [SEP]; or where B is generated, [CLS] A [SEP] B [SEP]."""
+    """A sequence is [CLS] A [SEP]; or where B is generated, [CLS] A [SEP] B [SEP]."""
     return (context - 3) // 2 if generates else context - 2
 
 
@@ -39,8 +39,8 @@ def function_batch(
     """With `seconds`, under UniLM's mask (Dong et al., 2019): the first segment sees all of itself,
     and the second sees the first and its own past. The last [SEP] is then only a target.
     """
-    opening, closing = ([mark] for mark in marks_of(tokenizer))
-    sequences = [np.concatenate([opening, first, closing]) for first in firsts]
+    cls, sep = ([token] for token in marks_of(tokenizer))
+    sequences = [np.concatenate([cls, first, sep]) for first in firsts]
     if not seconds:
         inputs = Packed.of_sequences(sequences)
         return FunctionBatch(inputs._replace(wanted=inputs.starts), None, _contents(firsts))
@@ -52,7 +52,7 @@ def function_batch(
         token_types=(inputs.positions >= prefixes).long(),
         visible=prefixes.maximum(inputs.positions + 1),
     )
-    targets = np.concatenate([part for second in seconds for part in (second, closing)])
+    targets = np.concatenate([part for second in seconds for part in (second, sep)])
     return FunctionBatch(inputs, torch.from_numpy(targets.astype(np.int64)), _contents(firsts))
 
 
@@ -72,9 +72,9 @@ class FunctionRows:
     generates: bool
     batch_size: int  # Even, and at most twice the groups.
     seed: int | None  # None is for scoring: in order, and the same forms each time.
-    limit: int = 0  # The most rows to score. They are evenly spaced steps.
+    limit: int = 0  # The most sequences to score, in evenly spaced steps.
     neighbours: int = 1  # Groups that follow each other are shuffled in runs of so many.
-    thinning: float = 0.0  # The share of a row's own function that is left out, at random.
+    token_dropout: float = 0.0  # The fraction of the first function's tokens that is left out.
 
     @property
     def _ends(self) -> Numbers:
@@ -89,23 +89,30 @@ class FunctionRows:
         return min(self._steps, -(-self.limit // self.batch_size) or self._steps) * self.batch_size
 
     def batch(self, positions: Sequence[int]) -> FunctionBatch:
-        firsts, seconds = self._forms(np.array(positions, dtype=np.int64))
-        whole, seen = self._ids(firsts), self._ids(seconds) if self.generates else None
-        draws = noise(np.array(positions, dtype=np.int64), (self.seed or 0) + 1).tolist()
-        thinned = [
-            ids[noise(np.arange(len(ids)), draw) / 2**64 >= self.thinning] if self.thinning else ids
-            for ids, draw in zip(whole, draws, strict=True)
-        ]
-        return function_batch(self.tokenizer, thinned, seen)._replace(contents=_contents(whole))
+        numbers = np.array(positions, dtype=np.int64)
+        firsts, seconds = self._forms(numbers)
+        whole = self._ids(firsts)
+        partners = self._ids(seconds) if self.generates else None
+        seeds = noise(numbers, (self.seed or 0) + 1).tolist()
+        kept = list(map(self._after_dropout, whole, seeds))
+        return function_batch(self.tokenizer, kept, partners)._replace(contents=_contents(whole))
+
+    def _after_dropout(self, ids: Ids, seed: int) -> Ids:
+        if not self.token_dropout:
+            return ids
+        kept: Ids = ids[noise(np.arange(len(ids)), seed) / 2**64 >= self.token_dropout]
+        return kept
 
     def _forms(self, positions: Numbers) -> tuple[Numbers, Numbers]:
-        """For each row, its own form and its partner's."""
+        """For each sequence, its own form and its partner's."""
         groups = self._groups(positions)
         starts = np.where(groups > 0, self._ends[groups - 1], 0)
-        sizes, bits = self._ends[groups] - starts, noise(positions // 2, self.seed or 0)
+        sizes = self._ends[groups] - starts
+        bits = noise(positions // 2, self.seed or 0)
         one = (bits >> np.uint64(32)).astype(np.int64) % sizes
         other = (one + 1 + (bits % np.uint64(2**32)).astype(np.int64) % (sizes - 1)) % sizes
-        low, high, is_odd = np.minimum(one, other), np.maximum(one, other), positions % 2 == 1
+        low, high = np.minimum(one, other), np.maximum(one, other)
+        is_odd = positions % 2 == 1
         return starts + np.where(is_odd, high, low), starts + np.where(is_odd, low, high)
 
     def _groups(self, positions: Numbers) -> Numbers:
@@ -113,12 +120,14 @@ class FunctionRows:
             steps, rows = np.divmod(positions, self.batch_size)
             steps = steps * self._steps // (len(self) // self.batch_size)
             return np.asarray((steps * self.batch_size + rows) // 2)
-        (epochs, rows), count = np.divmod(positions, len(self)), len(self._ends)
+        epochs, rows = np.divmod(positions, len(self))
+        count = len(self._ends)
         size = min(self.neighbours, count)
-        runs, (numbers, places) = count // size, np.divmod(rows // 2, size)
+        runs = count // size
+        numbers, offsets = np.divmod(rows // 2, size)
         order = shuffled((epochs * runs + numbers % runs).tolist(), runs, self.seed)[1]
         cuts = epoch_cuts(epochs, count, self.seed)  # New runs each epoch.
-        return np.asarray((cuts + np.where(numbers < runs, order, runs) * size + places) % count)
+        return np.asarray((cuts + np.where(numbers < runs, order, runs) * size + offsets) % count)
 
     def _ids(self, forms: Numbers) -> list[Ids]:
         most = longest_function(self.context, self.generates)
@@ -130,7 +139,7 @@ class FunctionRows:
 
 class FunctionBatches(SeekableBatches[FunctionBatch]):
     def whole(self, micro_batch: int) -> Iterator[MicroBatch[FunctionBatch]]:
-        """Step by step, because a row's loss depends on the others of its step."""
+        """Step by step, because a sequence's loss depends on the others of its step."""
         for step in range(len(self.examples) // self.batch_size):
             *earlier, last = self.at(step, micro_batch)
             yield from (MicroBatch(x._replace(ends_step=False), real) for x, real in earlier)

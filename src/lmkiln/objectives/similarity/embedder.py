@@ -67,7 +67,9 @@ class Embedder:
         if renewed := self._renew(index, index.add):
             say(f"{renewed:,} file(s) were embedded again, so that long functions count whole.")
         known = index.sources()
-        counts, sources, functions = Counter[str](), list[Source](), list[Function]()
+        counts = Counter[str]()
+        sources: list[Source] = []
+        functions: list[Function] = []
 
         def write() -> None:
             if functions or any(source.path in known for source in sources):
@@ -154,7 +156,8 @@ class Embedder:
         left = sorted(numbers, key=len)
         while left:
             size = max(1, _BATCH_TOKENS * 4 // len(left[-1]))
-            taken, left[-size:] = left[-size:], []
+            taken = left[-size:]
+            del left[-size:]
             batch = function_batch(self.tokenizer, [np.frombuffer(x, np.uint32) for x in taken])
             found, _ = self.model(batch.inputs.to(self.model.device))
             vectors[[numbers[x] for x in taken]] = found.cpu()
@@ -162,7 +165,9 @@ class Embedder:
 
     def _renew(self, index: Index, add: Callable[[Any, Any, Tensor], None]) -> int:
         """Embeds each truncated file again, if it is still as it was indexed. Returns how many."""
-        sources, functions, count = list[Source](), list[Function](), 0
+        sources: list[Source] = []
+        functions: list[Function] = []
+        count = 0
 
         def write() -> None:
             add(sources, [x.place() for x in functions], self.directions(functions))
@@ -187,8 +192,8 @@ class Embedder:
         return count
 
     def tell_losses(self) -> None:
-        if (share := self._counts["unknown"] / max(1, self._counts["tokens"])) > _MANY_UNKNOWN:
-            warn(f"{share:.0%} of the tokens are unknown to the model, so its vectors say little.")
+        if (rate := self._counts["unknown"] / max(1, self._counts["tokens"])) > _MANY_UNKNOWN:
+            warn(f"{rate:.0%} of the tokens are unknown to the model, so its vectors say little.")
 
     def _named(self, data: Data, name: str | None) -> list[Function]:
         """`name` may be a symbol, the function that a clone is of, or an address."""
@@ -205,7 +210,7 @@ class Embedder:
         raise UserError(f"{', '.join(names_of(data))}: has no function {what}. {advice}")
 
     def _digest(self) -> str:
-        """Of all that a vector depends on. An index keeps it, so it must never change."""
+        """A hash of all that a vector depends on. An index keeps it, so it must never change."""
         config, digest = self.model.config, xxhash.xxh3_128()
         tokens = self.tokenizer.decode(range(len(self.tokenizer)))
         digest.update(f"{config.context} {config.heads} {config.norm_eps} {tokens}".encode())

@@ -1,4 +1,4 @@
-"""UniASM's two losses: finding a function's other form among a step's rows, and writing it."""
+"""UniASM's losses: InfoNCE (van den Oord et al., 2018) over a step's functions, and generation."""
 
 import functools
 from collections import Counter
@@ -17,7 +17,7 @@ from lmkiln.train.task import Counts, Outputs, Tally, Task, Totals
 
 SCALE = 30  # From cosines to logits.
 
-_RECALLS = {"recall@1": 1, "recall@5": 5}  # Among the rows of a step.
+_RECALLS = {"recall@1": 1, "recall@5": 5}  # Among the functions of a step.
 _Parts = Sequence[MicroBatch[FunctionBatch]]
 
 
@@ -25,7 +25,7 @@ _Parts = Sequence[MicroBatch[FunctionBatch]]
 class SimilarityTask(Task[FunctionBatch]):
     metric_names = ("loss", "seq2seq_loss", "similarity_loss", *_RECALLS)
 
-    spares_twins: bool  # Whether a row is kept from having to tell identical functions apart.
+    masks_duplicates: bool  # Whether identical functions are left out of each other's negatives.
 
     def counts(self, batch: FunctionBatch) -> Counts:
         targets = 0 if batch.targets is None else len(batch.targets)
@@ -47,13 +47,14 @@ class SimilarityTask(Task[FunctionBatch]):
     def accumulate(
         self, replica: Replica, parts: _Parts, counts: Counts, scale: float
     ) -> Sequence[Outputs]:
-        """The similarity loss needs every vector of the step before any pass can go backward. So
-        all passes but the first are made twice: for their vectors, and again for their gradients.
+        """The similarity loss needs every vector of the step before any backward pass. So all
+        micro-batches but the first run twice: for their vectors, and again for their gradients.
         This is gradient caching (Gao et al., 2021).
         """
         if len(parts) == replica.ranks.size == 1:
             return super().accumulate(replica, parts, counts, scale)
-        device, seeds = replica.backend.device, torch.randint(2**62, (len(parts),)).tolist()
+        device = replica.backend.device
+        seeds = torch.randint(2**62, (len(parts),)).tolist()
 
         def run(model: nn.Module, number: int) -> tuple[Tensor, dict[str, Tensor]]:
             reseed(seeds[number], device=device)  # The same dropout both times.
@@ -62,7 +63,8 @@ class SimilarityTask(Task[FunctionBatch]):
         replica.exchanging = replica.sharded
         with torch.no_grad(), replica.backend.autocast():
             later = [run(replica.model, number)[0] for number in range(1, len(parts))]
-        outputs, gradients = list[Outputs](), list[Tensor]()
+        outputs: list[Outputs] = []
+        gradients: list[Tensor] = []
 
         def forward(model: nn.Module, number: int) -> Sums:
             vectors, written = run(model, number)
@@ -79,7 +81,8 @@ class SimilarityTask(Task[FunctionBatch]):
         return outputs
 
     def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[FunctionBatch]]) -> Totals:
-        tally, counts, step, vectors = Tally(), Counter[str](), [], []
+        tally, counts = Tally(), Counter[str]()
+        step, vectors = [], []  # The micro-batches of the current step, and their vectors.
         with replica.evaluating():
             for part in parts:
                 found, written = _run(replica.model, part.batch, replica.backend.device)
@@ -102,25 +105,25 @@ class SimilarityTask(Task[FunctionBatch]):
         """Gathers all ranks' vectors. The sums count on the first rank, and `gradients` gets that
         of the loss for each of this rank's parts.
         """
-        ranks, sizes = replica.ranks, [len(batch.contents) * real for batch, real in parts]
+        ranks = replica.ranks
+        sizes = [len(batch.contents) * real for batch, real in parts]
         own = torch.cat(list(vectors))[: sum(sizes)].detach()
         contents = torch.cat([batch.contents for batch, _ in parts])[: len(own)].to(own.device)
         whole, contents = ranks.concatenate(own, contents)
         replica.exchanging = ranks.size > 1  # A rank can no longer repeat the step by itself.
         outputs = self._contrast(whole.requires_grad_(), contents)
         if gradients is not None:
-            (gradient,), share = (
-                torch.autograd.grad(outputs.losses["rows"], whole),
-                ranks.shard(len(whole)),
-            )
-            pieces = gradient[share.start : share.stop].split(sizes)
+            (gradient,) = torch.autograd.grad(outputs.losses["rows"], whole)
+            shard = ranks.shard(len(whole))
+            pieces = gradient[shard.start : shard.stop].split(sizes)
             gradients += [piece if len(piece) else piece.new_zeros(()) for piece in pieces]
         return outputs.counted(ranks.is_first)
 
     def _contrast(self, vectors: Tensor, contents: Tensor) -> Outputs:
         rows = torch.arange(len(vectors), device=vectors.device)
-        partners, barred = rows ^ 1, rows == rows[:, None]
-        if self.spares_twins:
+        partners = rows ^ 1  # 2k and 2k + 1 are a pair.
+        barred = rows == rows[:, None]  # [B, B]
+        if self.masks_duplicates:
             barred |= (contents == contents[:, None]) | (contents == contents[partners, None])
             barred &= rows != partners[:, None]
         with torch.autocast(vectors.device.type, enabled=False):  # bf16 is too coarse for cosines.

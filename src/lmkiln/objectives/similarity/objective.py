@@ -1,4 +1,4 @@
-"""Function similarity: a contrastive loss over in-batch negatives, and optionally generation.
+"""UniASM (Gu et al., 2022): a contrastive loss over in-batch negatives, and optionally generation.
 
 loss = -log softmax(30 cos(v[i], v[j]))[partner of i] - log p(partner's tokens | function)
 """
@@ -143,7 +143,9 @@ class Similarity(Objective[SimilaritySettings]):
                 limit,
             )
             if seed is not None:
-                rows = replace(rows, neighbours=settings.neighbours, thinning=settings.thinning)
+                rows = replace(
+                    rows, neighbours=settings.neighbours, token_dropout=settings.thinning
+                )
             return FunctionBatches(rows, size, ranks)
 
         validation = None

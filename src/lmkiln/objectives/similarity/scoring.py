@@ -27,7 +27,8 @@ from lmkiln.train.distributed.replica import Replica
 def score_functions(
     embedder: Embedder, backend: Backend, request: EvalRequest, settings: SimilaritySettings
 ) -> dict[str, Any]:
-    names, pool_size, seen = names_of(request.data), request.pool_size, request.seen
+    names = names_of(request.data)
+    pool_size, seen = request.pool_size, request.seen
     if not any(map(holds_code, find_files(names, is_code=True))):
         if pool_size:
             raise UserError("--pool-size is for two builds, and these are not binaries.")
@@ -43,7 +44,8 @@ def score_functions(
         raise UserError(
             f"{' and '.join(names)} have {len(pairs):,} function(s) of the same name. {advice}"
         )
-    size, pools = pool_size or len(pairs), []
+    size = pool_size or len(pairs)
+    pools = []
     order = shuffled(range(len(pairs)), len(pairs), 0)[1].tolist()
     for start in range(0, len(pairs) - size + 1, size):
         queries, pool = zip(*(pairs[n] for n in order[start : start + size]), strict=True)
@@ -68,10 +70,11 @@ def _score_records(
     """As a run of the recipe validates on them."""
     recipe, seen = request.recipe, request.seen
     records = Functions().open(request.data, None, with_settings(recipe, {"data.held_out": 0.0}))
-    tokens, train = records.store(embedder.tokenizer).splits["train"], recipe.train
+    tokens = records.store(embedder.tokenizer).splits["train"]
+    train = recipe.train
     size = min(max(4, (train.batch_size or train.device_batch or 0) // 2 * 2), tokens.documents)
-    layout = embedder.model.config.context, settings.generation
-    rows = FunctionRows(tokens, embedder.tokenizer, *layout, size, None)
+    context = embedder.model.config.context
+    rows = FunctionRows(tokens, embedder.tokenizer, context, settings.generation, size, seed=None)
     task = SimilarityTask(settings.spare_twins)
     loss = task.evaluate(Replica(embedder.model, backend), FunctionBatches(rows, size).whole(size))
     if left := tokens.documents - len(rows):

@@ -1,4 +1,4 @@
-"""T5's pre-training on plain text: spans are cut out of a window, and the output restores them."""
+"""Span corruption (Raffel et al., 2020): sentinels replace spans, and the output restores them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ from lmkiln.train.batches import Examples
 
 @dataclass(frozen=True)
 class Corruption:
-    share: float  # Of the tokens, that are cut out.
+    noise_density: float  # The fraction of the tokens that are masked.
     mean_span: float
 
     def counts(self, length: int) -> tuple[int, int]:
         """The tokens and the spans that are cut out of a window. Some token stays before each."""
-        cut = min(max(1, round(length * self.share)), max(1, length - 1))
+        cut = min(max(1, round(length * self.noise_density)), max(1, length - 1))
         return cut, max(1, min(round(cut / self.mean_span), length - cut, cut, len(SENTINELS)))
 
     def lengths(self, window: int) -> Lengths:
@@ -33,7 +33,7 @@ class Corruption:
         return Lengths(window - cut + spans + 1, cut + spans + 1)
 
     def apply(
-        self, ids: NDArray[np.int64], seed: int, sentinels: Sequence[int], end: int
+        self, ids: NDArray[np.int64], seed: int, sentinels: Sequence[int], eos_id: int
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The input has a sentinel for each span. The output has each sentinel, then its span."""
         cut, spans = self.counts(len(ids))
@@ -44,11 +44,11 @@ class Corruption:
         is_cut = np.repeat(np.arange(2 * spans) % 2 == 1, lengths.astype(np.int64))
         inputs = np.insert(ids[~is_cut], kept_ends, sentinels[:spans])
         outputs = np.insert(ids[is_cut], [0, *cut_ends[:-1]], sentinels[:spans])
-        return np.append(inputs, end), np.append(outputs, end)
+        return np.append(inputs, eos_id), np.append(outputs, eos_id)
 
 
 def _part_ends(bits: NDArray[np.uint64], parts: int) -> NDArray[np.int64]:
-    """Cuts as many places as there are `bits` into `parts`. Every way to do so is as likely."""
+    """Cuts as many tokens as there are `bits` into `parts`, uniformly at random."""
     return np.append(np.sort(bits[1:].argsort()[: parts - 1]) + 1, len(bits))
 
 
@@ -71,11 +71,11 @@ class CorruptedWindows:
             seeds = [xxhash.xxh3_64_intdigest(ids.astype("<i8").tobytes()) for ids in windows]
         else:
             seeds = noise(np.array(positions), self.seed).tolist()
-        sentinels, end = self.tokenizer.sentinel_ids, self.tokenizer.eos_id
-        assert end is not None
-        rows = [
-            self.corruption.apply(ids, seed, sentinels, end)
+        sentinels, eos_id = self.tokenizer.sentinel_ids, self.tokenizer.eos_id
+        assert eos_id is not None
+        pairs = [
+            self.corruption.apply(ids, seed, sentinels, eos_id)
             for ids, seed in zip(windows, seeds, strict=True)
         ]
-        inputs, outputs = map(Packed.of_sequences, zip(*rows, strict=True))
+        inputs, outputs = map(Packed.of_sequences, zip(*pairs, strict=True))
         return teacher_forced(inputs, outputs, self.start_id)

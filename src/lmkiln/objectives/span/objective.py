@@ -34,7 +34,8 @@ class SpanCorruption(TextObjective[SpanSettings], EncoderDecoderObjective[SpanSe
         size, seed = plan.train.batch_size, plan.train.seed
         windows = training_windows(store, config.context, seed)
         examples = CorruptedWindows(windows, self.corruption, tokenizer, config.start_id, seed)
-        batches, validation = SeekableBatches(examples, size, ranks), None
+        batches = SeekableBatches(examples, size, ranks)
+        validation = None
         if held := store.splits.get("validation"):
             scored = self.scored_windows(held, tokenizer, config.context, plan.validation_rows)
             validation = SeekableBatches(self.scoring(scored, tokenizer, config)[1], size, ranks)
@@ -49,6 +50,5 @@ class SpanCorruption(TextObjective[SpanSettings], EncoderDecoderObjective[SpanSe
     def scoring(
         self, windows: DocumentWindows, tokenizer: Tokenizer, config: EncoderDecoderConfig
     ) -> tuple[CrossEntropy, CorruptedWindows]:
-        return CrossEntropy(), CorruptedWindows(
-            windows, self.corruption, tokenizer, config.start_id
-        )
+        examples = CorruptedWindows(windows, self.corruption, tokenizer, config.start_id)
+        return CrossEntropy(), examples

@@ -1,4 +1,4 @@
-"""Windows for scoring, in which no document sees another, so their order moves no token's loss."""
+"""Windows for scoring. No document attends to another, so their order does not change the loss."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,9 @@ class DocumentWindows:
         limit: int = 0,
         for_spans: bool = False,
     ) -> None:
-        self.tokens, self._tokenizer, self._context = tokens, tokenizer, context
+        self.tokens = tokens
+        self._tokenizer = tokenizer
+        self._context = context
         self._for_spans = for_spans
         self._row_width = 1 if for_spans else min(context, _WIDEST_PACKED_ROW)
         self._last: dict[int, _Block] = {}
@@ -87,7 +89,7 @@ class DocumentWindows:
         return Windows(torch.from_numpy(ids), torch.from_numpy(targets), mask)
 
     def bytes_a_target(self) -> float:
-        """In the rows that are scored; 0 for ready ids.
+        """In the rows that are scored; 0 for data that came as token ids.
 
         A store counts only the bytes of the whole text, so a sample is decoded. Decoding may not
         give the text back, as with unknown words, so it is calibrated on a wider sample.
@@ -100,12 +102,13 @@ class DocumentWindows:
         return mean * own / usual if own and usual else mean
 
     def _decoded_bytes_a_target(self, count: int) -> float:
-        """Each window is decoded after its lead, which decides whether a space comes first."""
-        ids, size, targets = self.tokens.ids, 0, 0
+        """A window is decoded after a few earlier tokens, which decide on a leading space."""
+        ids = self.tokens.ids
+        size = targets = 0
         for row in self._evenly_spaced(count):
             for start, length in row.tolist():
                 lead = max(0, start + 1 - _LEAD_TOKENS)
-                if ids[start] in self._marks:
+                if ids[start] in self._eos_and_bos:
                     lead = start + 1
                 size += self._decoded_bytes(ids[lead : start + 1 + length].tolist())
                 size -= self._decoded_bytes(ids[lead : start + 1].tolist())
@@ -113,11 +116,11 @@ class DocumentWindows:
         return size / targets
 
     def _decoded_bytes(self, ids: list[int]) -> int:
-        return len(self._tokenizer.decode([x for x in ids if x not in self._marks]).encode())
+        text = self._tokenizer.decode([x for x in ids if x not in self._eos_and_bos])
+        return len(text.encode())
 
     @cached_property
-    def _marks(self) -> set[int]:
-        """EOS and BOS."""
+    def _eos_and_bos(self) -> set[int]:
         marks = self._tokenizer.eos_id, self._tokenizer.bos_id
         return {mark for mark in marks if mark is not None}
 
@@ -163,7 +166,7 @@ class DocumentWindows:
         """Where each one's first input and last target are, among the ids `start` to `stop`."""
         if (ends := self.tokens.ends) is None:
             following = self.tokens.ids[start + 1 : stop + 1]
-            marks = np.flatnonzero(np.isin(following, list(self._marks)))
+            marks = np.flatnonzero(np.isin(following, list(self._eos_and_bos)))
             # An EOS ends one document and begins the next. A BOS is no target.
             is_bos = following[marks] != self._tokenizer.eos_id
             firsts = start + 1 + marks

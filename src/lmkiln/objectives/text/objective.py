@@ -78,21 +78,22 @@ class TextObjective(Objective[Settings]):
         train = store.splits["train"]
         if train.ends is None and len(train) < config.context:
             raise UserError(
-                f"The corpus is too small: its {len(train):,} training tokens do not fill one row "
-                f"of {config.context:,}. Give more text, or a smaller --context."
+                f"The corpus is too small: its {len(train):,} training tokens do not fill one "
+                f"sequence of {config.context:,}. Give more text, or a smaller --context."
             )
 
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
         """Each document alone, in windows of the context."""
         request.refuse_search()
         request.refuse_pool_size()
-        model, tokenizer, corpus = loaded.model, loaded.tokenizer, request.corpus()
+        model, tokenizer = loaded.model, loaded.tokenizer
+        corpus = request.corpus()
         context = request.context or model.config.context
         with _tokenized(corpus, tokenizer, request.recipe.data.pack) as tokens:
             windows = self.scored_windows(tokens, tokenizer, context)
             task, examples = self.scoring(windows, tokenizer, model.config)
-            lengths, hardware = self.lengths(windows.widest), loaded.backend.hardware()
-            size = SequenceCost(model.config, lengths, hardware).most_that_fit()
+            lengths = self.lengths(windows.widest)
+            size = SequenceCost(model.config, lengths, loaded.backend.hardware()).most_that_fit()
             batches = SeekableBatches(examples, size).whole(size)
             totals = task.evaluate(Replica(model, loaded.backend), batches)
         return task.metrics(totals) | {

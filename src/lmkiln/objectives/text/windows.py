@@ -14,7 +14,7 @@ from lmkiln.data.store.store import Tokens, TokenStore
 from lmkiln.ops.loss import IGNORED
 from lmkiln.ops.order import epoch_cuts, mixed, shuffled
 
-Places = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 
 class Windows(NamedTuple):
@@ -27,8 +27,8 @@ class Windows(NamedTuple):
 class ShuffledWindows:
     """For training. Packed tokens form a ring, in which the first input follows the last target.
 
-    Each epoch cuts the ring at a new place, so every token is a target in every epoch, in a new
-    window, and no row is padded. The last window wraps round and repeats a few tokens.
+    Each epoch cuts the ring at a new offset, so every token is a target in every epoch, in a new
+    window, and no window is padded. The last window wraps round and repeats a few tokens.
     """
 
     tokens: Tokens
@@ -36,7 +36,7 @@ class ShuffledWindows:
     seed: int
 
     def __len__(self) -> int:
-        return self._rows
+        return self._count
 
     def batch(self, positions: Sequence[int]) -> Windows:
         epochs, windows = shuffled(positions, len(self), self.seed)
@@ -44,35 +44,34 @@ class ShuffledWindows:
             return self._padded(windows, self.tokens.ends)
         ring = len(self.tokens)
         cuts = epoch_cuts(epochs, ring, self.seed)
-        places = ((cuts + windows * self.context)[:, None] + np.arange(self.context)) % ring
-        return Windows(self._ids_at(places), self._ids_at(places + 1))
+        indices = ((cuts + windows * self.context)[:, None] + np.arange(self.context)) % ring
+        return Windows(self._ids_at(indices), self._ids_at(indices + 1))
 
-    def _padded(self, windows: Places, ends: Places) -> Windows:
+    def _padded(self, windows: Indices, ends: Indices) -> Windows:
         """Documents that are not packed each begin a new window."""
-        documents = self._first_rows.searchsorted(windows, side="right") - 1
+        documents = self._first_windows.searchsorted(windows, side="right") - 1
         starts = np.where(documents > 0, ends[documents - 1], 0)
-        starts += (windows - self._first_rows[documents]) * self.context
-        places = starts[:, None] + np.arange(self.context)
-        past_end = torch.from_numpy(places + 1 >= ends[documents, None])
-        return Windows(
-            self._ids_at(places), self._ids_at(places + 1).masked_fill(past_end, IGNORED)
-        )
+        starts += (windows - self._first_windows[documents]) * self.context
+        indices = starts[:, None] + np.arange(self.context)
+        past_end = torch.from_numpy(indices + 1 >= ends[documents, None])
+        targets = self._ids_at(indices + 1).masked_fill(past_end, IGNORED)
+        return Windows(self._ids_at(indices), targets)
 
-    def _ids_at(self, places: Places) -> Tensor:
-        return torch.from_numpy(self.tokens.ids.take(places, mode="clip").astype(np.int64))
+    def _ids_at(self, indices: Indices) -> Tensor:
+        return torch.from_numpy(self.tokens.ids.take(indices, mode="clip").astype(np.int64))
 
     @cached_property
-    def _rows(self) -> int:
+    def _count(self) -> int:
         return self.tokens.rows(self.context)
 
     @cached_property
-    def _first_rows(self) -> Places:
+    def _first_windows(self) -> Indices:
         return np.concatenate([[0], self.tokens.rows_by_document(self.context).cumsum()])
 
 
 @dataclass(frozen=True)
 class MixedWindows:
-    """Each source has its weight's share of the rows, and goes through epochs of its own."""
+    """Each source has its weight's fraction of the windows, and goes through epochs of its own."""
 
     sources: Sequence[ShuffledWindows]
     weights: Sequence[float]
@@ -81,8 +80,8 @@ class MixedWindows:
         return sum(map(len, self.sources))
 
     def batch(self, positions: Sequence[int]) -> Windows:
-        sources, places = mixed(positions, self.weights)
-        parts = [self.sources[n].batch(places[sources == n].tolist()) for n in np.unique(sources)]
+        sources, indices = mixed(positions, self.weights)
+        parts = [self.sources[n].batch(indices[sources == n].tolist()) for n in np.unique(sources)]
         order = torch.from_numpy(sources.argsort(kind="stable").argsort())
         ids, targets = torch.cat([x.ids for x in parts]), torch.cat([x.targets for x in parts])
         return Windows(ids[order], targets[order])

@@ -1,4 +1,4 @@
-"""Ready token ids: NumPy's .npy, and the headerless .bin of nanoGPT."""
+"""Pre-tokenized data: NumPy's .npy, and the headerless .bin of nanoGPT."""
 
 import io
 import tokenize

@@ -61,7 +61,7 @@ def _parse(line: str) -> Any:
         try:
             record = msgspec.json.decode(line)
         except (msgspec.DecodeError, ValueError):  # The slower parser also takes NaN.
-            record = json.loads(line.lstrip("\ufeff"))  # Joined files keep their marks.
+            record = json.loads(line.lstrip("\ufeff"))  # Joined files keep their byte order marks.
     except (ValueError, RecursionError) as error:
         raise ValueError(_reason(error, "Write one record on each line.")) from error
     if len(line) > 2 * DEEPEST_RECORD and _is_too_deep(record):

@@ -20,7 +20,7 @@ class Format:
     recognises: Callable[[bytes], bool] = lambda head: False  # From the first 8 KiB.
 
     def load_reader(self) -> Reader:
-        """Only now, since some import large libraries."""
+        """Imported when it is needed, since some readers import large libraries."""
         assert self.reader
         reader: Reader = pkgutil.resolve_name(self.reader)
         return reader
