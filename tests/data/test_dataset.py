@@ -17,7 +17,8 @@ from lmkiln.data.store.store import open_store
 from lmkiln.objectives.text.windows import training_windows
 from lmkiln.ops.loss import IGNORED
 
-SMALL = {"steps": 6, "context": 16, "batch_size": 4}
+TINY = {"model.layers": 1, "model.width": 32}
+SMALL = {"steps": 6, "context": 16, "batch_size": 4, "set": TINY}
 
 
 def write(path, texts):
@@ -27,7 +28,7 @@ def write(path, texts):
 
 def documents(folder, part):
     store = open_store(folder)
-    return store.tokenizer.decode(store.splits[part].ids.tolist()).split("<|endoftext|>")[1:-1]
+    return store.tokenizer.decode(store.splits[part].ids[:].tolist()).split("<|endoftext|>")[1:-1]
 
 
 def test_a_store_trains_as_its_files_do_after_they_are_gone(corpus, tmp_path, outcome):
@@ -48,8 +49,8 @@ def test_a_store_trains_as_its_files_do_after_they_are_gone(corpus, tmp_path, ou
     )
 
 
-def test_duplicates_go_on_request_and_validation_documents_always(tmp_path, prose):
-    texts = [prose(5, seed) for seed in range(20)]
+def test_duplicates_go_on_request_and_validation_documents_always(tmp_path):
+    texts = [hashlib.sha512(bytes(n)).hexdigest() for n in range(20)]  # None is like another.
     train, val = write(tmp_path / "a.jsonl", texts + texts[:6]), write(tmp_path / "b", texts[4:8])
     lmkiln.prepare(train, out=tmp_path / "all", val=val)
     assert documents(tmp_path / "all", "train") == texts[:4] + texts[8:] + texts[:4]
@@ -68,7 +69,7 @@ def test_long_documents_that_differ_only_at_the_end_are_not_duplicates(tmp_path)
 
 
 @pytest.mark.parametrize("pack", [True, False])
-def test_sources_have_their_weights_share_of_every_step(tmp_path, pack):
+def test_sources_have_their_weights_fraction_of_every_step(tmp_path, pack):
     sizes = {"a": 400, "b": 1, "c": 30}
     paths = [write(tmp_path / c, [c * (40 + n) for n in range(size)]) for c, size in sizes.items()]
     options = {"vocab": "char", "weights": [1, 5, 2], "set": {"data.pack": pack}}
@@ -90,30 +91,30 @@ def test_documents_that_are_not_packed_give_each_target_once_and_no_padding(tmp_
     settings = {"data.pack": False, "data.padding": 0, "data.held_out": 0}
     lmkiln.prepare(tmp_path / "a.npy", out=tmp_path / "store", set=settings)
     windows = training_windows(open_store(tmp_path / "store"), 4, seed=0)
-    ids, targets = windows.batch(range(len(windows)))
+    ids, targets, _ = windows.batch(range(len(windows)))
     pairs = sorted(zip(*(x[targets != IGNORED].tolist() for x in (ids, targets)), strict=True))
     assert pairs == [(0, 2), (1, 0), (2, 3), (3, 4), (4, 8), (5, 6), (6, 7), (8, 9), (9, 10)]
 
 
-def test_ready_ids_get_one_boundary_each_and_lose_their_padding(corpus, tmp_path):
-    lmkiln.prepare(corpus, out=tmp_path / "own", vocab="char")  # Its boundary is 0, its padding 1.
+def test_token_ids_get_one_eos_each_and_lose_their_padding(corpus, tmp_path):
+    lmkiln.prepare(corpus, out=tmp_path / "own", vocab="char")  # Its EOS is 0, its padding 1.
     np.save(tmp_path / "a.npy", [[5, 6, 0, 1], [0, 7, 8, 9], [1, 1, 3, 4], [4, 0, 0, 0]])
     options = {"vocab": tmp_path / "own", "set": {"data.held_out": 0}}
     lmkiln.prepare(tmp_path / "a.npy", out=tmp_path / "store", **options)
-    ids = open_store(tmp_path / "store").splits["train"].ids.tolist()
+    ids = open_store(tmp_path / "store").splits["train"].ids[:].tolist()
     assert ids == [0, 5, 6, 0, 7, 8, 9, 0, 3, 4, 0, 4, 0]
     np.save(tmp_path / "a.npy", [[5, 6], [7, 999]])
     with pytest.raises(UserError, match=r"a\.npy, record 2: holds the id 999"):
         lmkiln.prepare(tmp_path / "a.npy", out=tmp_path / "other", **options)
 
 
-def test_ids_without_a_vocabulary_train_a_model_of_ids(tmp_path):
+def test_ids_without_a_tokenizer_train_a_model_of_ids(tmp_path):
     (np.arange(4000) % 50).astype("<u2").tofile(tmp_path / "train.bin")
     run = lmkiln.pretrain(tmp_path / "train.bin", out=tmp_path / "run", steps=40, context=16)
     model = lmkiln.load(run)
     assert model.generate("47 48", max_tokens=3, temperature=0) == "47 48 49 0 1"
     assert "bits_per_byte" not in model.evaluate(tmp_path / "train.bin")
-    with pytest.raises(UserError, match="no vocabulary"):
+    with pytest.raises(UserError, match="no tokenizer"):
         model.generate("It was")
 
 
@@ -131,14 +132,14 @@ def test_isolated_documents_score_as_they_do_alone(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("vocab", ["unigram", "words"])
-def test_each_kind_of_vocabulary_trains_and_writes_text(corpus, tmp_path, vocab):
+def test_each_kind_of_tokenizer_trains_and_writes_text(corpus, tmp_path, vocab):
     run = lmkiln.pretrain(corpus, out=tmp_path / "run", vocab=vocab, steps=40, context=16)
     text = lmkiln.load(run).generate("The old", max_tokens=9, temperature=0)
     assert text.startswith("The old miller ")
     assert "<|" not in lmkiln.load(run).generate("The", max_tokens=300, temperature=50, seed=0)
 
 
-def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, tmp_path):
+def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, process, tmp_path):
     poem = "满纸荒唐言，一把辛酸泪。\n都云作者痴，谁解其中味？\n" * 3
     (tmp_path / "a.txt").write_bytes(poem.replace("\n", "\r\n").encode("gbk"))
     lines = b'{"id": 1, "body": "\\u001b[2J ab"}\n{\n{"id": 2, "body": "abc"}\n'
@@ -158,7 +159,7 @@ def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, tmp_p
     ]
     assert facts == [["text", "gb18030", None], ["jsonl", "utf-8", "gzip"]]
 
-    shown = command("inspect", tmp_path, *flags, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    shown = process("inspect", tmp_path, *flags, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert r"\x1b[2J ab" in shown.stdout
     assert "Skipped 1 bad record" in shown.stderr
     assert " torch\n" not in shown.stderr
@@ -167,10 +168,10 @@ def test_inspect_tells_each_file_and_hashes_the_decoded_documents(command, tmp_p
 def test_a_changed_file_is_hashed_again(tmp_path, monkeypatch):
     monkeypatch.setattr("lmkiln.cache._WORTH_REMEMBERING", 0)
     monkeypatch.setattr("lmkiln.cache._SETTLED_SECONDS", -1)
-    for number, text in enumerate(["abcd", "abcde"]):
+    for number, text in enumerate(["abcd", "abcde", "abcdd"]):  # The last keeps the size.
         (tmp_path / "a.txt").write_text(text * 100)
         result = lmkiln.prepare(tmp_path / "a.txt", out=tmp_path / f"{number}", vocab="char")
-        assert result["vocab_size"] == len(text) + 3
+        assert result["vocab_size"] == len(set(text)) + 3
 
 
 def test_characters_spell_all_of_the_corpus(tmp_path, prose):

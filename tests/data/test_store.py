@@ -1,21 +1,22 @@
 import json
 import shutil
 import tracemalloc
+from functools import partial
 
 import pytest
 from tokenizers import Tokenizer
 
 from lmkiln import UserError
-from lmkiln.data.corpus_stats import Sources, corpus_stats
-from lmkiln.data.store.cache import tokenize
-from lmkiln.data.tokenizer_training import build_tokenizer
+from lmkiln.data.corpus_stats import Sources
+from lmkiln.data.schemas.documents import DocumentDataset, Documents
+from lmkiln.data.tokenizer_training import train_tokenizer
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.passages import passages
 
 
 def prepare(path, kind="bpe", size=400, **options):
-    sources = Sources((Corpus((path,)),), **options)
-    found = corpus_stats(sources)
-    return tokenize(sources, found, build_tokenizer(sources, found, kind, size))
+    dataset = DocumentDataset(Documents(), Sources((Corpus((path,)),), **options))
+    return dataset.store(train_tokenizer(dataset, kind, size))
 
 
 def write_documents(path, texts):
@@ -24,9 +25,8 @@ def write_documents(path, texts):
 
 
 def documents(store, part):
-    first, *texts, last = store.tokenizer.decode(store.splits[part].ids.tolist()).split(
-        "<|endoftext|>"
-    )
+    text = store.tokenizer.decode(store.splits[part].ids[:].tolist())
+    first, *texts, last = text.split("<|endoftext|>")
     assert first == last == ""
     return texts
 
@@ -60,7 +60,7 @@ def test_ids_are_as_wide_as_the_vocabulary_needs(tmp_path, characters, width):
     text = "".join(chr(0x10000 + n) for n in range(characters))
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     store = prepare(tmp_path / "a.txt", "char", None, held_out=0)
-    assert store.splits["train"].ids.itemsize == width
+    assert store.splits["train"].ids[:].itemsize == width
     assert documents(store, "train") == [text]
 
 
@@ -78,17 +78,19 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, prose, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["train.bin", "store.json", "tokenizer.json", "../survey.msgpack", "../bpe-*/tokenizer.json"],
+    ["train.bin", "store.json", "tokenizer.json", "../stats.msgpack", "../bpe-*/tokenizer.json"],
 )
 def test_a_damaged_cache_is_made_again(tmp_path, prose, monkeypatch, name):
     monkeypatch.setenv("LMKILN_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.txt").write_text(prose(200), encoding="utf-8")
     store = prepare(tmp_path / "a.txt")
-    expected, (damaged,) = store.splits["train"].ids.tolist(), store.folder.glob(name)
+    expected, (damaged,) = store.splits["train"].ids[:].tolist(), store.folder.glob(name)
     content = damaged.read_bytes()
     damaged.unlink()
     damaged.write_bytes(content[:20])
-    assert prepare(tmp_path / "a.txt").splits["train"].ids.tolist() == expected
+    assert prepare(tmp_path / "a.txt").splits["train"].ids[:].tolist() == expected
+    if name != "tokenizer.json":  # The store's copy is never read, so its damage does no harm.
+        assert len(damaged.read_bytes()) == len(content)
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(corpus, monkeypatch):
@@ -97,12 +99,18 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(corpus, monkeypatch):
         prepare(corpus)
 
 
-def test_memory_does_not_grow_with_an_unbroken_line(tmp_path):
+def test_memory_does_not_grow_with_an_unbroken_line(tmp_path, monkeypatch):
+    """Every buffer is made small, so that a short line is far longer than all of them."""
+    monkeypatch.setattr("lmkiln.readers.formats.text.passages", partial(passages, limit=2**16))
+    monkeypatch.setattr("lmkiln.readers.formats.text._LONGEST_WHOLE_LINE", 2**14)
+    monkeypatch.setattr("lmkiln.data.split.seen._MOST", 2**12)
+    monkeypatch.setattr("lmkiln.data.split.overlap._MOST_MARKS", 2**14)
+    monkeypatch.setattr("lmkiln.data.encoding._BATCH_LENGTH", 2**15)
     peaks = []
-    for millions in (13, 39):
+    for millions in (1, 3):
         (tmp_path / "a.txt").write_text("abcdefghij" * 100_000 * millions)
         tracemalloc.start()
         prepare(tmp_path / "a.txt", "char", None)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < peaks[0] + 13_000_000  # Half of what was added.
+    assert peaks[1] < peaks[0] + 1_000_000  # Half of what was added.

@@ -11,7 +11,7 @@ import transformers
 
 import lmkiln
 from lmkiln.config.reading import Reading
-from lmkiln.data.schemas.functions import functions_of
+from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.store.store import open_store
 from lmkiln.objectives.recipes import read_recipe
 from lmkiln.readers.detection import examine
@@ -69,6 +69,7 @@ def test_a_vector_is_that_of_transformers_whatever_its_batch(run, builds):
     found = list(lmkiln.load(run).embed(builds / "clay"))
     hf_tokenizer = transformers.AutoTokenizer.from_pretrained(run.path / "model")
     stock = transformers.AutoModel.from_pretrained(run.path / "model")
+    assert len(found) == 3 * 24
     for function in found[::7]:
         inputs = hf_tokenizer(" ".join(function["tokens"]), truncation=True, return_tensors="pt")
         wanted = stock(**inputs).pooler_output[0]
@@ -80,8 +81,8 @@ def test_bf16_gives_nearly_the_vectors_of_fp32(run, builds, tmp_path):
     a, b = (np.array([x["embedding"] for x in m.embed(builds / "clay/O1")]) for m in (exact, rough))
     assert 0 < abs(a - b).max() < 0.05
     rough.index(builds / "clay/O1", tmp_path / "index")
-    for found in exact.search(builds / "clay/O1", tmp_path / "index", top_k=1):
-        assert found["top"][0]["score"] == pytest.approx(1, abs=1e-3)
+    found = exact.search(builds / "clay/O1", tmp_path / "index", top_k=1)
+    assert [x["top"][0]["score"] for x in found] == pytest.approx([1] * 24, abs=1e-3)
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def parts(tmp_path):
     folders = (tmp_path / f"store-{n}" for n in itertools.count())
 
     def functions(part, decode):
-        forms = [decode(ids.tolist()) for ids in np.split(part.ids, part.ends[:-1])]
+        forms = [decode(ids.tolist()) for ids in np.split(part.ids[:], part.ends[:-1])]
         return [frozenset(forms[a:b]) for a, b in itertools.pairwise([0, *part.groups])]
 
     def prepare(data, **options):
@@ -150,9 +151,8 @@ def test_a_store_a_stop_and_a_checkpoint_change_nothing(builds, tmp_path, outcom
     best = (
         whole / f"checkpoints/step-{json.loads((whole / 'summary.json').read_text())['best_step']}"
     )
-    assert [next(lmkiln.load(x).embed(builds / "clay")) for x in (best, whole)].count(
-        next(lmkiln.load(other).embed(builds / "clay"))
-    ) == 2
+    vectors = [next(lmkiln.load(x).embed(builds / "clay")) for x in (best, whole, other)]
+    assert vectors[0] == vectors[1] == vectors[2]
 
 
 @pytest.mark.parametrize("shard", [False, True])
@@ -178,7 +178,7 @@ def test_the_originals_recipe_keeps_and_validates_every_epoch(records, tmp_path,
     assert lmkiln.load(run).evaluate(records["val"])["loss"] == pytest.approx(min(losses), abs=0.02)
 
 
-def test_the_originals_rows_and_rate_are_for_each_device(records, tmp_path, column):
+def test_the_originals_batch_and_learning_rate_are_for_each_device(records, tmp_path, column):
     options = {"epochs": 6, "devices": 2, "context": 32, "set": SMALL}
     run = lmkiln.pretrain(**records, out=tmp_path / "run", **options).path
     assert tomllib.loads((run / "config.toml").read_text())["train"]["batch_size"] == 16
@@ -271,7 +271,8 @@ def test_records_are_translated_into_the_vocabulary_of_the_model(records, shared
     def first_tokens(listed):
         given = read_recipe("uniasm", {"vocab": records["vocab"]}, {})
         tokenizer = load_tokenizer(str(listed))
-        ids = functions_of(records["data"], None, given).store(tokenizer).splits["train"].ids[:30]
+        store = Functions().open(records["data"], None, given).store(tokenizer)
+        ids = store.splits["train"].ids[:30]
         return ids.tolist(), tokenizer.decode(ids)
 
     own, other = first_tokens(records["vocab"]), first_tokens(shared_data / "uniasm/vocab_base.txt")
