@@ -30,7 +30,7 @@ def decoder(request, tmp_path_factory, random_model, prose):
         hf_tokenizer = tokenizer.with_special(["<s>"]).hf_tokenizer()
         marks = [("<s>", len(tokenizer))]
         hf_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=marks)
-        tokenizer = tokenizer.with_tokenizer(hf_tokenizer)
+        tokenizer = tokenizer.with_hf_tokenizer(hf_tokenizer)
     torch.manual_seed(0)
     save_model(folder, random_model(len(tokenizer), family=request.param.split()[0]), tokenizer)
     return folder

@@ -7,14 +7,14 @@ from functools import partial
 import pytest
 
 import lmkiln
-from lmkiln.objectives.recipes import parse_override
+from lmkiln.config.merging import parse_override
 from lmkiln.ops.machine import memory
 
 LARGE = {"model.layers": 40, "model.width": 8192}
 
 
 @pytest.fixture(autouse=True)
-def a_short_rehearsal(monkeypatch):
+def few_trial_steps(monkeypatch):
     monkeypatch.setattr("lmkiln.run.trial_steps._SECONDS", 0)
 
 
@@ -35,8 +35,9 @@ def test_a_plan_is_of_the_run_that_follows(corpus, builds, tmp_path, recipe):
     assert 0.9 * on_disk < plan["disk_bytes"] < 3 * on_disk
 
 
-def test_the_command_prints_the_parts_and_json_alone(command, corpus, tmp_path):
-    result = command("plan", corpus, "--minutes", 3, "--json", cwd=tmp_path)
+def test_the_command_prints_the_parts_and_json_alone(command, corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = command("plan", corpus, "--minutes", 3, "--json")
     plan = json.loads(result.stdout)
     assert plan["seconds"] == 180
     assert plan["peak_memory_bytes"] == sum(plan["memory_bytes"].values())
@@ -58,7 +59,7 @@ def test_a_model_that_cannot_fit_is_refused_untokenized_with_one_that_would(
     assert not lmkiln.plan(corpus, steps=1, set=LARGE)["fits"]
     assert "would refuse" in capsys.readouterr().err
     with monkeypatch.context() as patch:
-        patch.delattr("lmkiln.data.dataset.tokenize")
+        patch.delattr("lmkiln.data.schemas.records.RecordDataset.store")
         with pytest.raises(lmkiln.UserError, match="the device has 512 MiB") as refusal:
             lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1, context=4096, set=LARGE)
     assert not (tmp_path / "run").exists()
@@ -74,7 +75,7 @@ def test_activations_that_cannot_fit_get_their_own_remedy(corpus, tmp_path, monk
         lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1, **options)
 
 
-def test_a_pass_counts_for_no_more_rows_than_a_step_has(corpus, capsys, trained):
+def test_a_micro_batch_counts_for_no_more_sequences_than_a_step_has(corpus, capsys, trained):
     options = {"minutes": 1e13, "batch_size": 8, "context": 16, "out": trained}
     plans = [lmkiln.plan(corpus, set={"train.micro_batch": n}, **options) for n in (8, 10**6)]
     assert plans[0]["memory_bytes"]["activations"] == plans[1]["memory_bytes"]["activations"]

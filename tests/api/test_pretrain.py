@@ -52,7 +52,8 @@ def test_the_logs_and_the_summary_agree(trained):
 
 
 def test_eval_scores_every_token_once_as_transformers_does(trained, prose, tmp_path):
-    texts = [prose(7, seed=1000), prose(12, seed=1001)]
+    # Backwards, since the grammar is so small that most of its lines were trained on.
+    texts = [prose(7, seed=1000)[::-1], prose(12, seed=1001)[::-1]]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, texts)))
     model, tokenizer = stock(trained)
     end = [tokenizer.eos_token_id]
@@ -163,7 +164,7 @@ def test_a_budget_in_minutes_completes_its_schedule_on_time(corpus, clock, tmp_p
     assert rows[-1]["val_loss"]
 
 
-def test_tiny_shakespeare_reaches_nanogpts_loss_in_a_fifth_of_its_tokens(shared_data, tmp_path):
+def test_tiny_shakespeare_reaches_nanogpts_loss_in_a_fifth_of_its_tokens(shared_data, tmp_path, logits):
     text = (shared_data / "english/tinyshakespeare.txt").read_text()
     cut = int(0.9 * len(text))
     (tmp_path / "train.txt").write_text(text[:cut])
@@ -177,7 +178,7 @@ def test_tiny_shakespeare_reaches_nanogpts_loss_in_a_fifth_of_its_tokens(shared_
     ours = lmkiln.load(run, device="cpu")
     ids = tokenizer(text[cut : cut + 64], return_tensors="pt").input_ids
     assert ids[0].tolist() == ours._tokenizer.encode(text[cut : cut + 64])
-    torch.testing.assert_close(ours._model(ids), model(ids).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits(ours._model, ids), model(ids).logits, atol=1e-4, rtol=0)
 
 
 def test_a_run_that_diverges_ends_with_advice(corpus, tmp_path):

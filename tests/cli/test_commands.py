@@ -15,8 +15,8 @@ LMKILN = [sys.executable, "-m", "lmkiln"]
 
 
 @pytest.mark.parametrize("name", [[], ["train"], ["generate"], ["eval"], ["demo"]])
-def test_help_answers_without_importing_torch(command, name):
-    result = command(*name, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+def test_help_answers_without_importing_torch(process, name):
+    result = process(*name, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "Usage" in result.stdout
     assert "cyclopts" in imported
@@ -83,13 +83,14 @@ def snapshot(folder):
         ("generate taken", "not a run folder or a model folder"),
     ],
 )
-def test_a_mistake_gets_status_2_and_changes_nothing(command, prose, tmp_path, arguments, message):
+def test_a_mistake_gets_status_2_and_changes_nothing(command, prose, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").mkdir()
     files = {"empty.txt": "", "blank.txt": " \n", "tiny.txt": "Hello, kiln.", "good.txt": prose(99)}
     for name, text in (files | {"bad.jsonl": '"a"\n{', "taken/thesis.txt": "years"}).items():
         (tmp_path / name).write_text(text, encoding="utf-8")
     before = snapshot(tmp_path)
-    result = command(*arguments.split(), status=2, cwd=tmp_path)
+    result = command(*arguments.split(), status=2)
     assert message in result.stderr
     assert not result.stdout
     assert snapshot(tmp_path) == before

@@ -74,10 +74,11 @@ def test_text_from_the_corpus_and_names_stay_text(open_on_phone, tmp_path):
 
 
 def test_runs_of_other_objectives_share_no_chart_of_scores(
-    trained, builds, command, open_on_phone, tmp_path
+    trained, builds, command, open_on_phone, tmp_path, monkeypatch
 ):
+    monkeypatch.chdir(tmp_path)
     other = lmkiln.pretrain(builds, out=tmp_path / "run", recipe="similarity", steps=4)
-    command("report", trained.path, other.path, cwd=tmp_path)
+    command("report", trained.path, other.path)
     page = open_on_phone(tmp_path / "report.html")
     assert {"Recall@1", "Recall@5", "Bits per byte"} <= set(charts(page))
     assert "similarity loss" not in page.locator("body").inner_text().lower()  # It is the loss.

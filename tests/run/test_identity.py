@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import lmkiln
 from lmkiln import cache
-from lmkiln.objectives import recipes as layers
+from lmkiln.objectives import recipes
 from lmkiln.train.checkpoint.checkpoints import seal
 
 SETTINGS = {"model.width": 16, "model.layers": 1, "train.validations": 2, "train.device": "cpu"}
@@ -115,9 +115,9 @@ def test_a_starting_model_is_known_by_its_weights(corpus, finished, other, tmp_p
 
 
 def test_a_default_that_changes_does_not_stop_a_run(stopped, corpus, finished, monkeypatch):
-    read = layers._read_file
+    read = recipes._read_file
     changed = {"optimizer.name": ("adamw", "a later default")}
-    monkeypatch.setattr(layers, "_read_file", lambda name: read(name) | changed)
+    monkeypatch.setattr(recipes, "_read_file", lambda name: read(name) | changed)
     assert train(corpus, stopped).summary["resumed_from"] == 4
     weights = "model/model.safetensors"
     assert (stopped / weights).read_bytes() == (finished / weights).read_bytes()

@@ -125,14 +125,14 @@ def test_a_sampled_validation_is_told_from_a_whole_one(
     assert not base.summary["val_sampled"]
 
 
-def test_wandb_gets_no_path_or_name_or_text(tmp_path, command):
+def test_wandb_gets_no_path_or_name_or_text(tmp_path, process):
     data, words = tmp_path / "diaries-of-ada.txt", tmp_path / "private-words.txt"
     data.write_text("zanzibar quixotic " * 3000)
     words.write_text("zanzibar\nquixotic\n")
     env = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
     env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     flags = ["--steps=8", "--context=16", "--set=train.wandb=kiln", "--set=data.held_out=0"]
-    shown = command("train", data, "--out", tmp_path / "run", "--vocab", words, *flags, env=env)
+    shown = process("train", data, "--out", tmp_path / "run", "--vocab", words, *flags, env=env)
     (folder,) = tmp_path.glob("run/wandb/offline-run-*")
     uploads = [*folder.glob("*.wandb"), *filter(Path.is_file, folder.glob("files/**/*"))]
     sent = b"".join(path.read_bytes() for path in uploads).decode(errors="replace")

@@ -154,7 +154,7 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(train, copied):
 
 
 def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
-    command, arguments, train, copied, whole, outcome
+    process, arguments, train, copied, whole, outcome
 ):
     (copied / "summary.json").unlink()
     for step in (119, 120):
@@ -162,7 +162,7 @@ def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
     kept = sorted(copied.glob("checkpoints/*"))
     limit = (kept[0] / "rank-0.safetensors").stat().st_size - 1
 
-    result = command(
+    result = process(
         "train",
         *arguments,
         status=2,

@@ -15,7 +15,7 @@ from lmkiln.train.loop import Loop, Validation
 from lmkiln.train.optim.optimizers import AdamW
 from lmkiln.train.optim.updater import Updater
 from lmkiln.train.progress import Callback
-from lmkiln.train.task import Task
+from lmkiln.train.task import Outputs, Task
 
 
 class Rows:
@@ -35,9 +35,10 @@ class TwoTerms(Task):
     def counts(self, batch):
         return {"tokens": len(batch), "all": len(batch), "positive": int((batch[:, 0] > 0).sum())}
 
-    def sums(self, model, batch, device):
+    def forward(self, model, batch, device):
         error = model(batch[:, 1:])[:, 0] - batch[:, 0]
-        return {"all": error.square().sum(), "positive": error[batch[:, 0] > 0].abs().sum()}
+        positive = error[batch[:, 0] > 0]
+        return Outputs({"all": error.square().sum(), "positive": positive.abs().sum()})
 
 
 class Record(Callback):

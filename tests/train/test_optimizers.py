@@ -59,7 +59,7 @@ def test_parameters_are_sorted_by_what_they_are(random_model, family, expected):
     model = random_model(family=family)
     kinds = parameter_kinds(model)
     assert tuple(len(kinds[k]) for k in ("matrix", "embedding", "head", "vector")) == expected
-    assert model.head.weight in set(kinds["head"].values())
+    assert model.head.output.weight in set(kinds["head"].values())
     assert sum(weight.numel() for weight in kinds["matrix"].values()) == model.config.hidden_weights
 
 

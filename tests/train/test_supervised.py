@@ -14,7 +14,7 @@ from lmkiln.train.backend import Backend
 from lmkiln.train.batches import MicroBatch
 from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.supervised.task import Rows, SupervisedTask
-from lmkiln.train.task import Loss, add_up
+from lmkiln.train.task import Tally
 
 IDS = torch.randint(1, 9, (7, 6), generator=torch.Generator().manual_seed(0))
 KEPT = torch.arange(6) < torch.tensor([6, 0, 1, 2, 0, 0, 5])[:, None]
@@ -35,7 +35,7 @@ def assert_any_split_is_the_whole_batch(model, examples, whole_loss, loss=None):
         parts = [MicroBatch(Rows(default_collate(rows), len(rows))) for rows in chunks]
         replica.clear_gradients()
         counts = task.count(parts)
-        trained = Loss(add_up(task.accumulate(replica, parts, counts, 1)), counts)
+        trained = Tally(task.accumulate(replica, parts, counts, 1)).over(replica.ranks, counts)
         for found in (trained, task.evaluate(replica, parts)):
             assert task.metrics(found)["loss"] == pytest.approx(expected.item(), rel=1e-5)
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):

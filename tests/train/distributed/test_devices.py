@@ -140,25 +140,26 @@ if os.environ.get("RANK") == "1":
     import torch
 
     def check(module, inputs):
-        if hasattr(module, "head") and len(inputs[0]) > 2:
+        if hasattr(module, "backbone") and inputs[0].rows > 2:
             raise torch.OutOfMemoryError("out of memory")
 
     torch.nn.modules.module.register_module_forward_pre_hook(check)
 """
 
 
-def test_sharded_ranks_start_again_with_smaller_passes(command, arguments, one, agree, tmp_path):
+def test_sharded_ranks_start_again_with_smaller_micro_batches(process, arguments, one, agree, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SHORT_OF_MEMORY)
     flags = ["--devices=2", "--set=train.shard=true"]
-    result = command("train", *arguments, *flags, env={"PYTHONPATH": str(tmp_path)})
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    result = process("train", *arguments, *flags, env={"PYTHONPATH": path})
     assert "Starting again at 2 row(s) a pass" in result.stderr
     agree(tmp_path / "run", one)
 
 
-def test_a_mistake_found_in_a_rank_is_told_once(command, tmp_path):
+def test_a_mistake_found_in_a_rank_is_told_once(process, tmp_path):
     (tmp_path / "a.jsonl").write_text("{")
     flags = ["--out", "run", "--devices", 2, "--set", "train.device=cpu"]
-    result = command("train", "a.jsonl", *flags, status=2, cwd=tmp_path)
+    result = process("train", "a.jsonl", *flags, status=2, cwd=tmp_path)
     assert result.stderr.count("a.jsonl, line 1") == 1
     assert not (tmp_path / "run").exists()
 
