@@ -1,4 +1,4 @@
-"""What an earlier version stored still opens, and every flag has help."""
+"""What an earlier version stored still opens, and what is stored keeps its names."""
 
 import json
 import re
@@ -6,13 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from cyclopts import Parameter
+from safetensors.torch import load_file
 
 import lmkiln
-from lmkiln.cli.app import app
 from lmkiln.train.checkpoint.checkpoints import seal
 
-PACKAGE = Path(lmkiln.__file__).parent
 RELEASED = Path(__file__).with_name("released")
 STATE = "qwen3/checkpoints/step-4/state.json"
 
@@ -89,23 +87,32 @@ def test_a_later_format_is_refused(stored, path, use):
         use(stored)
 
 
-def commands(parent=app, words=()):
-    for name in (name for name in parent if not name.startswith("-")):
-        if parent[name].default_command:
-            found = parent[name].assemble_argument_collection(
-                default_parameter=Parameter.combine(
-                    app.default_parameter, parent.default_parameter
-                ),
-                parse_docstring=True,
-            )
-            yield " ".join([*words, name]), [argument for argument in found if argument.show]
-        yield from commands(parent[name], (*words, name))
+def stored_names(checkpoint):
+    """The shape of each tensor by its name, and the path of each key in state.json."""
+
+    def keys(value, path):
+        if isinstance(value, dict) and list(value) == ["dict"]:  # How a part's state is packed.
+            value = dict(value["dict"])
+        if isinstance(value, dict):
+            for key, item in value.items():
+                yield f"{path}/{key}"
+                yield from keys(item, f"{path}/{key}")
+        elif isinstance(value, list):
+            for item in value:
+                yield from keys(item, path)
+
+    tensors = load_file(checkpoint / "rank-0.safetensors")
+    return {
+        "files": {path.name for path in checkpoint.iterdir()},
+        "tensors": {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()},
+        "state": set(keys(json.loads((checkpoint / "state.json").read_bytes()), "")),
+    }
 
 
-def test_every_flag_has_help_that_gives_its_default():
-    for name, arguments in commands():
-        for argument in arguments:
-            text, default = argument.parameter.help or "", argument.field_info.default
-            is_unsaid = default is None and "default" not in text
-            assert text, (name, argument.name)
-            assert not is_unsaid, (name, argument.name)
+@pytest.mark.parametrize("stored", [RELEASED / "set-2"], indirect=True)
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5", "bert"])
+def test_a_new_checkpoint_has_the_names_of_a_released_one(stored, family):
+    run = lmkiln.pretrain(out="new", **stored[family]["flags"])
+    released = stored_names(Path(family, "checkpoints/step-4"))
+    assert "/ranks/parts/updater/loss_scale" in released["state"]
+    assert stored_names(run.path / "checkpoints/step-4") == released

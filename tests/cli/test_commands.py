@@ -7,8 +7,10 @@ import sys
 from contextlib import suppress
 
 import pytest
+from cyclopts import Parameter
 
 import lmkiln
+from lmkiln.cli.app import app
 from lmkiln.cli.flags import print_cells
 
 LMKILN = [sys.executable, "-m", "lmkiln"]
@@ -140,3 +142,28 @@ def test_generation_streams_and_ends_quietly_when_its_reader_leaves(prose, tmp_p
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
+
+
+def commands(parent=app, words=()):
+    for name in (name for name in parent if not name.startswith("-")):
+        if parent[name].default_command:
+            found = parent[name].assemble_argument_collection(
+                default_parameter=Parameter.combine(
+                    app.default_parameter, parent.default_parameter
+                ),
+                parse_docstring=True,
+            )
+            yield " ".join([*words, name]), [argument for argument in found if argument.show]
+        yield from commands(parent[name], (*words, name))
+
+
+def test_every_flag_has_help_that_gives_its_default():
+    found = dict(commands())
+    assert "--steps" in [argument.name for argument in found["train"]]
+    assert "--top-k" in [argument.name for argument in found["asm search"]]
+    for name, arguments in found.items():
+        for argument in arguments:
+            text, default = argument.parameter.help or "", argument.field_info.default
+            is_unsaid = default is None and "default" not in text
+            assert text, (name, argument.name)
+            assert not is_unsaid, (name, argument.name)

@@ -65,6 +65,7 @@ def test_a_runs_page_has_its_curves_samples_and_data(trained, open_on_phone, col
 def test_text_from_the_corpus_and_names_stay_text(open_on_phone, tmp_path):
     (data := tmp_path / "&lt;b.txt").write_text((MARKUP + "\x1b" + "w" * 70 + "\x1b") * 200)
     options = {"vocab": "words", "separator": "\x1b", "context": 8, "steps": 8}
+    options["set"] = {"data.held_out": 0}  # It is one line over and over, which cannot be split.
     run = lmkiln.pretrain(data, out=tmp_path / "&amp;", **options)
     page = open_on_phone(run.path / "report.html")
     assert rf"\x1b{MARKUP}" in page.locator("section pre").last.inner_text()

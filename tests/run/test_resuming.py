@@ -170,7 +170,8 @@ def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
     )
     assert "the disk is full" in result.stderr
     assert sorted(copied.glob("checkpoints/*")) == kept
-    train(copied)
+    steps = [int(path.name.removeprefix("step-")) for path in kept]
+    assert train(copied).summary["resumed_from"] == max(steps)
     assert outcome(copied) == outcome(whole)
 
 

@@ -85,7 +85,7 @@ def test_added_tokens_get_new_rows_and_the_old_rows_stay(llama, corpus, tmp_path
         torch.testing.assert_close(after.state_dict()[name], weight)
 
 
-def test_a_run_goes_on_with_new_characters_and_resumes_without_its_origin(corpus, tmp_path, column):
+def test_a_run_goes_on_with_new_characters_and_resumes_without_its_base_model(corpus, tmp_path, column):
     first = lmkiln.pretrain(corpus, out=tmp_path / "first", steps=30, vocab="char", context=16)
     (tmp_path / "a.txt").write_text("The potter fired the Ωbowl. " * 99, encoding="utf-8")
     options = {"out": tmp_path / "second", "from_": first, "vocab": "char"}
@@ -94,7 +94,8 @@ def test_a_run_goes_on_with_new_characters_and_resumes_without_its_origin(corpus
     assert new.get_vocab() == old.get_vocab() | {"Ω": len(old)}
     assert column(second.path)[0] < column(first.path)[0] / 2
     shutil.rmtree(first.path)
-    assert lmkiln.pretrain(tmp_path / "a.txt", steps=9, **options).summary["resumed_from"]
+    longer = lmkiln.pretrain(tmp_path / "a.txt", steps=9, **options).summary
+    assert (longer["resumed_from"], longer["steps"]) == (1, 9)  # The decay began in step 1.
 
 
 def test_a_checkpoint_opens_as_a_model(trained, tmp_path):

@@ -88,7 +88,10 @@ def test_a_tied_gpt2_of_one_process_resumes_sharded(train, agree, tmp_path):
     # The keys' bias has no gradient but rounding errors, which a tiny eps would make into steps.
     overrides = {"model.family": "gpt2", "optimizer.name": "adamw", "optimizer.eps": 1e-5}
     whole = train(tmp_path / "whole", 1, overrides)
-    agree(train(cut_back(whole, tmp_path / "run", 10), 2, overrides | SHARDED), whole)
+    run = train(cut_back(whole, tmp_path / "run", 10), 2, overrides | SHARDED)
+    assert json.loads((run / "summary.json").read_text())["resumed_from"] == 10
+    assert len(list(run.glob("checkpoints/step-30/rank-*"))) == 2
+    agree(run, whole)
 
 
 def children(process):

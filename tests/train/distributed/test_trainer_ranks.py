@@ -59,6 +59,7 @@ def test_streams_of_uneven_length_hang_nothing_and_lose_nothing(several):
 def test_own_streams_that_begin_alike_lose_no_row(several, name, rows):
     ranks = len(list((several / name).glob("left-*")))
     summary = json.loads((several / name / "summary.json").read_text())
+    assert ranks > 1
     assert summary["tokens"] == 3 * ranks * rows
 
 

@@ -147,7 +147,8 @@ def test_any_dataset_resumes_to_the_bit_with_or_without_workers(
 def test_a_stream_with_state_is_not_read_again(tmp_path):
     interrupt(200, tmp_path, data=Seekable(), steps=201)
     data = Seekable()
-    assert fit(tmp_path, data=data, steps=201)["steps"] == 201
+    summary = fit(tmp_path, data=data, steps=201)
+    assert (summary["resumed_from"], summary["steps"]) == (200, 201)
     assert data.reads == 5
 
 
@@ -178,6 +179,7 @@ def test_a_callback_gets_its_state_back_with_its_types(tmp_path):
     assert first.state == plain
     assert torch.equal(second.state[0], X)
     assert type(second.state[1]) is np.ndarray
+    assert np.array_equal(second.state[1], X.numpy())
 
 
 def test_state_that_needs_pickle_is_refused_before_the_first_step(tmp_path, column):
@@ -191,6 +193,7 @@ def test_early_stopping_keeps_count_across_a_resume_and_the_best_is_kept(tmp_pat
     interrupt(12, tmp_path, **options)
     model = network()
     summary = fit(tmp_path, model, **options)
+    assert summary["resumed_from"] == 12
     assert (summary["best_step"], summary["steps"], summary["stopped_early"]) == (0, 15, True)
 
     again = network()
@@ -309,7 +312,7 @@ def test_fp16_lowers_its_loss_scale_quietly_and_resumes_with_it(tmp_path, column
     assert np.isfinite(norms[-10:]).all()
     assert "Warning" not in capsys.readouterr().err
     interrupt(15, tmp_path / "cut", **options)
-    fit(tmp_path / "cut", **options)
+    assert fit(tmp_path / "cut", **options)["resumed_from"] == 15
     assert column(tmp_path / "cut") == pytest.approx(column(tmp_path / "whole"))
 
 
@@ -412,6 +415,7 @@ def test_weights_and_biases_gets_one_run_across_a_resume(tmp_path, monkeypatch):
     options = {"held": DATA, "epochs": 2, "set": {"train.wandb": "kiln"}}
     interrupt(6, tmp_path / "run", **options)
     summary = fit(tmp_path / "run", **options)
+    assert summary["resumed_from"] == 6
     logs = list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
     assert len({path.name for path in logs}) == 1
     assert json.dumps(summary["val_loss"]).encode() in b"".join(map(type(logs[0]).read_bytes, logs))
@@ -459,12 +463,19 @@ def test_structured_and_strided_examples_reach_the_model_as_they_are(device):
             return super().forward(row.x, row.y)
 
     data = [(pair(row[:4], row[4:]),) for row in table]
-    model = Nested(lambda output, loss: loss)
-    assert fit(None, model, data, loss=None, set={"train.device": device.type})["steps"] == 2
+    model, expected = Nested(lambda output, loss: loss), network()
+    settings = {"train.device": device.type}
+    assert fit(None, model, data, loss=None, set=settings)["steps"] == 2
+    fit(None, expected, [(row[:4].clone(), row[4:].clone()) for row in table], set=settings)
+    torch.testing.assert_close(model.inner.state_dict(), expected.state_dict())
 
 
-def test_validation_halves_the_micro_batch_too():
-    assert fit(None, with_room_for(3), DATA[:2], DATA)["val_loss"] > 0
+def test_validation_halves_the_micro_batch_too(capsys):
+    model = with_room_for(3)
+    summary = fit(None, model, DATA[:2], DATA)
+    assert "Out of device memory" in capsys.readouterr().err
+    losses = [F.mse_loss(model(x[None]), y[None]).item() for x, y in DATA]
+    assert summary["val_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
 
 
 def test_resuming_late_reads_no_more_than_resuming_early(tmp_path):

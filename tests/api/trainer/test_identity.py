@@ -19,7 +19,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from lmkiln import Callback, TrainConfig, Trainer, UserError
 
-RELEASED = Path(__file__).parents[1] / "released"
+RELEASED = Path(__file__).parents[2] / "released"
 X = torch.randn(5000, 4, generator=torch.Generator().manual_seed(0))
 Y = (X.sum(1) > 0).long()
 DATA = TensorDataset(X, Y)
@@ -63,7 +63,11 @@ def assert_refused(out, model, message, **options):
 def test_other_starting_weights_are_another_run(tmp_path, begin):
     begin(tmp_path)
     assert_refused(tmp_path, network(1), "begun from other weights")
-    assert fit(tmp_path, network(1), resume_despite=["weights"])["steps"] == 4
+    model = network(1)
+    summary = fit(tmp_path, model, resume_despite=["weights"])
+    assert (summary["resumed_from"], summary["steps"]) == (2 if begin is stop else None, 4)
+    saved = load_file(tmp_path / "model/model.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), saved, atol=0, rtol=0)
 
 
 def test_the_runs_own_weights_go_on_with_it(tmp_path):
@@ -71,7 +75,8 @@ def test_the_runs_own_weights_go_on_with_it(tmp_path):
     stop(tmp_path, model)
     assert fit(tmp_path, model)["resumed_from"] == 2
     loaded.load_state_dict(load_file(tmp_path / "model/model.safetensors"))
-    assert fit(tmp_path, loaded, steps=8)["resumed_from"]
+    longer = fit(tmp_path, loaded, steps=8)
+    assert (longer["resumed_from"], longer["steps"]) == (1, 8)  # The decay began after step 1.
 
 
 def test_an_unseeded_script_resumes_in_a_new_process(tmp_path):
