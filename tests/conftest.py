@@ -40,6 +40,8 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LMKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("FORCE_COLOR", raising=False)
+        # Or each of the many processes that the tests start would compile lmkiln again.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
 
 

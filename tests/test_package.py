@@ -19,7 +19,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(process, tmp_path):
     (tmp_path / "runs/demo").mkdir(parents=True)
 
     env = {"PYTHONPATH": str(tmp_path / "site"), "PYTHONDONTWRITEBYTECODE": ""}
-    result = process("demo", "--minutes", 0.2, cwd=tmp_path, env=env)
+    result = process("demo", "--minutes", 0.05, cwd=tmp_path, env=env)
     assert (tmp_path / "site/lmkiln/run/__pycache__").exists()  # So the wheel's code ran.
     assert result.stdout.startswith("def read(self")
     assert (tmp_path / "runs/demo-2/model/model.safetensors").exists()

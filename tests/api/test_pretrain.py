@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 import lmkiln
 
+SMALL = {"model.layers": 2, "model.width": 32}
+
 
 def metrics(run):
     with (run.path / "metrics.csv").open() as stream:
@@ -89,7 +91,7 @@ def test_a_run_repeats_to_the_bit_from_its_flags_or_from_its_config(corpus, tmp_
         "context": 16,
         "batch_size": 8,
         "dropout": 0.1,
-        "set": {"train.device": "cpu"},
+        "set": SMALL | {"train.device": "cpu", "train.validations": 2},
     }
     first = lmkiln.pretrain(corpus, out=tmp_path / "first", **flags)
     again = lmkiln.pretrain(corpus, out=tmp_path / "again", **flags)
@@ -104,7 +106,8 @@ def test_a_run_repeats_to_the_bit_from_its_flags_or_from_its_config(corpus, tmp_
 def test_accumulation_does_not_change_the_losses(corpus, tmp_path, optimizer):
     losses = []
     for rows in (12, 5):
-        overrides = {"train.micro_batch": rows, "optimizer.name": optimizer}
+        overrides = SMALL | {"train.micro_batch": rows, "optimizer.name": optimizer}
+        overrides["train.validations"] = 1
         flags = {"steps": 25, "batch_size": 12, "precision": "fp32", "set": overrides}
         run = lmkiln.pretrain(corpus, out=tmp_path / str(rows), context=16, **flags)
         losses.append([float(row["loss"]) for row in metrics(run)])
@@ -140,7 +143,8 @@ def test_overfitting_is_announced_and_the_best_weights_are_kept(tmp_path, capsys
 
 
 def test_without_validation_the_last_weights_are_kept(corpus, tmp_path):
-    run = lmkiln.pretrain(corpus, out=tmp_path / "a/b", steps=20, set={"data.held_out": 0})
+    settings = SMALL | {"data.held_out": 0}
+    run = lmkiln.pretrain(corpus, out=tmp_path / "a/b", steps=20, context=16, set=settings)
     assert run.summary["val_loss"] is None
     assert lmkiln.load(run).evaluate(corpus)["loss"] < float(metrics(run)[10]["loss"])
 
@@ -157,14 +161,16 @@ def test_a_config_file_keeps_its_rows_and_positions(corpus, tmp_path):
 
 
 def test_a_budget_in_minutes_completes_its_schedule_on_time(corpus, clock, tmp_path):
-    rows = metrics(lmkiln.pretrain(corpus, out=tmp_path / "run", minutes=0.1))
+    rows = metrics(lmkiln.pretrain(corpus, out=tmp_path / "run", minutes=0.1, set=SMALL))
     assert clock.now == pytest.approx(6, abs=0.1)
     rates = [float(row["lr"]) for row in rows]
     assert rates[-1] < 0.2 * max(rates)
     assert rows[-1]["val_loss"]
 
 
-def test_tiny_shakespeare_reaches_nanogpts_loss_in_a_fifth_of_its_tokens(shared_data, tmp_path, logits):
+def test_tiny_shakespeare_reaches_nanogpts_loss_in_a_fifth_of_its_tokens(
+    shared_data, tmp_path, logits
+):
     text = (shared_data / "english/tinyshakespeare.txt").read_text()
     cut = int(0.9 * len(text))
     (tmp_path / "train.txt").write_text(text[:cut])

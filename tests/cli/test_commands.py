@@ -85,7 +85,9 @@ def snapshot(folder):
         ("generate taken", "not a run folder or a model folder"),
     ],
 )
-def test_a_mistake_gets_status_2_and_changes_nothing(command, prose, tmp_path, monkeypatch, arguments, message):
+def test_a_mistake_gets_status_2_and_changes_nothing(
+    command, prose, tmp_path, monkeypatch, arguments, message
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").mkdir()
     files = {"empty.txt": "", "blank.txt": " \n", "tiny.txt": "Hello, kiln.", "good.txt": prose(99)}

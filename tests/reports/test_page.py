@@ -78,7 +78,8 @@ def test_runs_of_other_objectives_share_no_chart_of_scores(
     trained, builds, command, open_on_phone, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    other = lmkiln.pretrain(builds, out=tmp_path / "run", recipe="similarity", steps=4)
+    flags = {"recipe": "similarity", "steps": 4, "set": {"model.layers": 1, "model.width": 32}}
+    other = lmkiln.pretrain(builds, out=tmp_path / "run", **flags)
     command("report", trained.path, other.path)
     page = open_on_phone(tmp_path / "report.html")
     assert {"Recall@1", "Recall@5", "Bits per byte"} <= set(charts(page))

@@ -85,8 +85,11 @@ def test_added_tokens_get_new_rows_and_the_old_rows_stay(llama, corpus, tmp_path
         torch.testing.assert_close(after.state_dict()[name], weight)
 
 
-def test_a_run_goes_on_with_new_characters_and_resumes_without_its_base_model(corpus, tmp_path, column):
-    first = lmkiln.pretrain(corpus, out=tmp_path / "first", steps=30, vocab="char", context=16)
+def test_a_run_goes_on_with_new_characters_and_resumes_without_its_base_model(
+    corpus, tmp_path, column
+):
+    flags = {"steps": 30, "vocab": "char", "context": 16, "set": {"train.validations": 1}}
+    first = lmkiln.pretrain(corpus, out=tmp_path / "first", **flags)
     (tmp_path / "a.txt").write_text("The potter fired the Ωbowl. " * 99, encoding="utf-8")
     options = {"out": tmp_path / "second", "from_": first, "vocab": "char"}
     second = lmkiln.pretrain(tmp_path / "a.txt", steps=3, **options)

@@ -81,7 +81,10 @@ def test_the_runs_own_weights_go_on_with_it(tmp_path):
 
 def test_an_unseeded_script_resumes_in_a_new_process(tmp_path):
     script = RELEASED / "trainer_run.py"
-    subprocess.run([sys.executable, script, tmp_path], capture_output=True, check=False)
+    names = runpy.run_path(str(script))
+    torch.manual_seed(UNSEEDED)
+    with pytest.raises(KeyboardInterrupt):
+        names["fit"](tmp_path, names["network"](), stop_at=4)
     subprocess.run([sys.executable, script, tmp_path], capture_output=True, check=True)
     assert json.loads((tmp_path / "summary.json").read_text())["resumed_from"] == 4
 

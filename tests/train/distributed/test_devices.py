@@ -150,7 +150,9 @@ if os.environ.get("RANK") == "1":
 """
 
 
-def test_sharded_ranks_start_again_with_smaller_micro_batches(process, arguments, one, agree, tmp_path):
+def test_sharded_ranks_start_again_with_smaller_micro_batches(
+    process, arguments, one, agree, tmp_path
+):
     (tmp_path / "sitecustomize.py").write_text(SHORT_OF_MEMORY)
     flags = ["--devices=2", "--set=train.shard=true"]
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])

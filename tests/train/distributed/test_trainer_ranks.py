@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import tomllib
@@ -17,7 +18,7 @@ PROGRAM = Path(__file__).with_name("rank_program.py")
 def run(folder, kind, ranks):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
-    words = [sys.executable, *(torchrun if ranks > 1 else []), PROGRAM, folder, kind]
+    words = [sys.executable, *torchrun, PROGRAM, folder, kind]
     env = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     result = subprocess.run(words, capture_output=True, text=True, timeout=300, env=env)
     assert result.returncode == 0, result.stderr
@@ -26,7 +27,9 @@ def run(folder, kind, ranks):
 
 @pytest.fixture(scope="module")
 def one(tmp_path_factory, kind, need):
-    return run(tmp_path_factory.mktemp("one"), kind, 1)
+    folder = tmp_path_factory.mktemp("one")
+    runpy.run_path(str(PROGRAM))["main"](folder, kind)
+    return folder
 
 
 @pytest.fixture(scope="module")
