@@ -1,4 +1,4 @@
-"""The error that a user can mend."""
+"""Errors that the user can fix."""
 
 import importlib
 from collections.abc import Iterable

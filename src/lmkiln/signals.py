@@ -1,4 +1,4 @@
-"""A signal only asks for a stop. The run saves at the end of its step, and then stops."""
+"""Graceful stopping: on a signal, the run finishes its step, saves a checkpoint and exits."""
 
 import signal
 import threading
@@ -38,7 +38,7 @@ class StopRequest:
 
 
 def leave(number: int) -> NoReturn:
-    """Ends as the signal would have, so that no caller takes the run for finished."""
+    """Exits as the signal would have, so that no caller mistakes the run for a finished one."""
     if number == signal.SIGINT:
         raise KeyboardInterrupt
     raise SystemExit(128 + number)

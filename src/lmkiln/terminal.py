@@ -1,6 +1,6 @@
-"""Messages, through the logger "lmkiln", and results, on standard output.
+"""Messages go through the logger "lmkiln", and results go to standard output.
 
-What they quote stays text.
+Control characters in both are escaped, so that text from a corpus cannot command the terminal.
 """
 
 import logging
@@ -31,7 +31,7 @@ def mute_lost_streams() -> bool:
 
 
 class _LossyStream:
-    """Drops what cannot be written: no work is given up for the sake of a message."""
+    """Ignores write errors, so that a closed terminal does not end a run."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -78,7 +78,7 @@ _ESCAPES |= {code: f"\\u{code:04x}" for code in range(0xD800, 0xE000)}  # Undeco
 
 
 def printable(text: str) -> str:
-    """Spells out the control characters that a terminal would obey."""
+    """Escapes the control characters that a terminal would obey."""
     return text.translate(_ESCAPES)
 
 

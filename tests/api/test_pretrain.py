@@ -163,8 +163,8 @@ def test_a_config_file_keeps_its_rows_and_positions(corpus, tmp_path):
 def test_a_budget_in_minutes_completes_its_schedule_on_time(corpus, clock, tmp_path):
     rows = metrics(lmkiln.pretrain(corpus, out=tmp_path / "run", minutes=0.1, set=SMALL))
     assert clock.now == pytest.approx(6, abs=0.1)
-    rates = [float(row["lr"]) for row in rows]
-    assert rates[-1] < 0.2 * max(rates)
+    lrs = [float(row["lr"]) for row in rows]
+    assert lrs[-1] < 0.2 * max(lrs)
     assert rows[-1]["val_loss"]
 
 
@@ -228,9 +228,9 @@ def test_a_setting_without_effect_is_warned_of(corpus, capsys):
     assert "model.decoder_layers has no effect on a qwen3" in said
 
 
-def test_another_vocabulary_than_the_models_own_is_warned_of(trained_once, capsys):
+def test_another_tokenizer_than_the_models_own_is_warned_of(trained_once, capsys):
     run, other = trained_once("qwen3", "bpe"), trained_once("gpt2", "char")
     lmkiln.load(run, vocab=run.path / "model")
-    assert "own vocabulary" not in capsys.readouterr().err
+    assert "own tokenizer" not in capsys.readouterr().err
     lmkiln.load(run, vocab=other.path / "model")
-    assert "own vocabulary" in capsys.readouterr().err
+    assert "own tokenizer" in capsys.readouterr().err

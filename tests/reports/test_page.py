@@ -135,7 +135,7 @@ def test_released_runs_are_compared_in_a_shared_unit(open_on_phone, tmp_path):
 
 def test_the_page_is_kept_current_and_a_resumed_run_keeps_its_past(tmp_path, monkeypatch):
     monkeypatch.setattr("lmkiln.run.reporter._INTERVAL_SECONDS", 0)
-    monkeypatch.setattr("lmkiln.run.reporter._PATIENCE", 0)
+    monkeypatch.setattr("lmkiln.run.reporter._WAIT_FACTOR", 0)
     pages, data = [], [(torch.ones(2) * n, torch.ones(1)) for n in range(8)]
 
     class Reader(lmkiln.Callback):

@@ -60,7 +60,7 @@ def make_loop(model, rows, record):
         task=TwoTerms(),
         batches=SeekableBatches(Rows(rows), batch_size=10),
         micro_batch=3,
-        validation=Validation(TwoTerms(), SeekableBatches(Rows(rows), 10), passes=3),
+        validation=Validation(TwoTerms(), SeekableBatches(Rows(rows), 10), times=3),
         updater=Updater(replica, [optimizer], clip=0.5),
         lr=0.1,
         schedule=ScheduleSettings(decay=1),

@@ -52,13 +52,13 @@ def export(
             save_model(target, built, saved.tokenizer)
             _add_card(target, saved, licence, count_weights(built))
     if saved.tokenizer.kind == "numbers":
-        say("The model has no vocabulary, so its tokens are the ids. --vocab gives it one.")
+        say("The model has no tokenizer, so its tokens are the ids. --vocab gives it one.")
     say(f"The model is in {target}.")
     return target
 
 
 def _add_card(folder: Path, saved: SavedModel, licence: Licence, parameters: int) -> None:
-    """The model's own, if it has one; else what is known of it."""
+    """Copies the model's own card, or else writes one from what is known of the model."""
     weights, run = saved.weights, saved.run
     history = read_history(run.history) if run and run.history.is_file() else History()
     facts = model_facts(saved.config, parameters, saved.tokenizer)

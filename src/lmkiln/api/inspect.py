@@ -46,17 +46,21 @@ def inspect(
     """Reads all of `data`, and returns what `lmkiln inspect --json` prints."""
     check_overrides(flags.get("set") or {}, ("data.", "vocab."), "inspect")
     given = recipe_of(recipe, flags, [*READING_FLAGS, "vocab", "vocab_size", "separator"])
-    given, schema = with_settings(given, {"data.held_out": 0.0}), schema_of(given.task.name)
+    given = with_settings(given, {"data.held_out": 0.0})
+    schema = schema_of(given.task.name)
     if isinstance(schema, Functions):
         raise UserError("For binaries, lmkiln asm extract shows what would be read.")
-    vocab, tokenizer = flags.get("vocab"), None
+    vocab = flags.get("vocab")
+    tokenizer = None
     if vocab and (isinstance(schema, Pairs) or given.vocab.kind in KINDS):
         request = TokenizerRequest(given.vocab, vocab_size_for_an_epoch)
         tokenizer = schema.open(data, None, given).tokenizer(request)
     elif vocab:
         tokenizer = load_tokenizer(given.vocab.kind, Listing(flags.get("separator")))
     corpus = Corpus(tuple(find_files(data)), given.data.reading)
-    whole, reports, errors = _Tally(tokenizer), [], []
+    whole = _CorpusCounts(tokenizer)
+    reports = []
+    errors = []
     for path in corpus.files:
         try:
             if isinstance(schema, Pairs):
@@ -77,10 +81,12 @@ def inspect(
     }
 
 
-class _Tally:
+class _CorpusCounts:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self._tokenizer, self.digest = tokenizer, hashlib.sha256()
-        self.counts, self.lengths = Counter[str](), Counter[int]()
+        self._tokenizer = tokenizer
+        self.digest = hashlib.sha256()
+        self.counts = Counter[str]()
+        self.lengths = Counter[int]()  # How many documents have each length in tokens.
         self.faults = list[Faults]()
 
     def add(self, documents: Documents) -> dict[str, Any]:
@@ -112,7 +118,7 @@ class _Tally:
         return self._end_file(documents.file, documents.faults, counts, lengths) | shown
 
     def add_rows(self, rows: Rows) -> dict[str, Any]:
-        """Of one file. A row counts as a document: its input, a tab and its output."""
+        """Of one file. A record counts as a document: its input, a tab and its output."""
         counts, lengths, preview = Counter[str](), Counter[int](), ""
         for batch in row_batches(("", row) for row in rows):
             texts = [f"{_spelt(row.input)}\t{_spelt(row.output)}" for _, row in batch]
@@ -122,10 +128,10 @@ class _Tally:
             if tokenizer := self._tokenizer:
                 ids, ends = encode_fields(tokenizer, [x for _, row in batch for x in row[:2]])
                 counts["unknown"] += int((ids == tokenizer.unk_id).sum())
-                lengths.update((np.diff(ends[1::2], prepend=0) - 2).tolist())  # Less their ends.
+                lengths.update((np.diff(ends[1::2], prepend=0) - 2).tolist())  # Without the EOS.
         file = examine(rows.corpus.files[0], rows.corpus.reading)
-        given, wanted, *_ = rows.names(file).values()
-        shown = {"input_field": given, "output_field": wanted, "preview": preview}
+        input_field, output_field, *_ = rows.names(file).values()
+        shown = {"input_field": input_field, "output_field": output_field, "preview": preview}
         return self._end_file(file, rows.faults[0], counts, lengths) | shown
 
     def _end_file(
@@ -152,11 +158,13 @@ class _Tally:
         }
         if self._tokenizer:
             tokens = sum(length * count for length, count in lengths.items())
-            shares = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
+            fractions = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
             report |= {
                 "tokens": tokens,
                 "unknown_rate": counts["unknown"] / max(1, tokens),
-                "lengths": {name: _quantile(lengths, share) for name, share in shares.items()},
+                "lengths": {
+                    name: _quantile(lengths, fraction) for name, fraction in fractions.items()
+                },
             }
         return report
 
@@ -165,8 +173,8 @@ def _spelt(field: Field) -> str:
     return field if isinstance(field, str) else " ".join(map(str, field))
 
 
-def _quantile(lengths: Counter[int], share: float) -> int:
-    left = math.ceil(share * lengths.total())
+def _quantile(lengths: Counter[int], fraction: float) -> int:
+    left = math.ceil(fraction * lengths.total())
     for length in sorted(lengths):
         left -= lengths[length]
         if left <= 0:

@@ -43,12 +43,11 @@ class LanguageModel:
     """Made by `lmkiln.load`."""
 
     def __init__(self, saved: SavedModel, backend: Backend) -> None:
-        self._model, self._tokenizer = saved.build().to(backend.device), saved.tokenizer
-        self._backend, self._objective, self._objectives = (
-            backend,
-            saved.objective,
-            saved.objectives,
-        )
+        self._model = saved.build().to(backend.device)
+        self._tokenizer = saved.tokenizer
+        self._backend = backend
+        self._objective = saved.objective
+        self._objectives = saved.objectives
         self._loaded = LoadedModel(self._model, self._tokenizer, backend)
         self._run = saved.run  # Its folder knows what the model was trained on.
 
@@ -80,7 +79,7 @@ class LanguageModel:
         key_field: str | None = None,
         **reading: Any,
     ) -> Iterator[dict[str, Any]]:
-        """For each row of `data` in turn, what `lmkiln predict --json` prints."""
+        """For each record of `data` in turn, what `lmkiln predict --json` prints."""
         search = values.decode(Search, vars(Search(beams, max_tokens, top_k, exclude_input)))
         if exclude_input and not top_k:
             raise UserError("--exclude-input leaves words out of a ranking. Pass --top-k too.")

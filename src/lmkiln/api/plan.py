@@ -28,7 +28,8 @@ from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.optim.parameters import count_weights
 from lmkiln.train.seeding import own_randomness
 
-_IMPORT_SECONDS, _YEAR = 2.0, 365 * 86_400
+_IMPORT_SECONDS = 2.0
+_YEAR = 365 * 86_400
 _PAGED_IN_BYTES = 55 * 2**20  # Of PyTorch's libraries once it computes, and small objects.
 
 
@@ -44,37 +45,43 @@ def plan(
 
     It tokenizes the data into the cache, and writes nothing to `out`.
     """
-    given, place = training_recipe(recipe, flags), Path(out or ".")
-    folder = RunFolder(place := place.expanduser())
+    given = training_recipe(recipe, flags)
+    folder = RunFolder(Path(out or ".").expanduser())
     if out is not None:
         folder.check_usable()
     if folder.is_run:
-        warn(f"{place} holds a run, which train would continue at its size. This plans a new one.")
+        warn(
+            f"{folder.path} holds a run, which train would continue at its size. "
+            "This plans a new one."
+        )
     building.begin()
-    dataset, program = open_data(data, val, given), memory.held_bytes() + _PAGED_IN_BYTES
+    dataset = open_data(data, val, given)
+    program = memory.held_bytes() + _PAGED_IN_BYTES
     alone = Backend.choose(given.train.device, given.train.precision)
     backend = replace(alone, ranks=Ranks(size=given.train.devices or 1))
     with own_randomness():
         # train will find the tokens in the cache.
         setup = set_up(given, dataset, backend, lambda: _IMPORT_SECONDS, checks=False)
         with torch.device("meta"):
-            outline = build_model(setup.config, setup.objective.head)
-        overview.show_plan(setup, outline, dataset, setup.training(outline, Ranks()))
+            meta_model = build_model(setup.config, setup.objective.head)
+        overview.show_plan(setup, meta_model, dataset, setup.training(meta_model, Ranks()))
         try:
-            setup.check_room(place)
+            setup.check_room(folder.path)
         except UserError as error:
             warn(f"lmkiln train would refuse this run. {error}")
             flops = alone.hardware(measured=True).measured_flops
             step = setup.cost.step_seconds(setup.plan.train.batch_size, flops)
-            fits, seconds = False, setup.plan.seconds or setup.plan.steps * step
+            fits = False
+            seconds = setup.plan.seconds or setup.plan.steps * step
         else:
-            fits, seconds = True, setup.plan.seconds or _seconds(setup, place)
-    parts = setup.resources.memory() | {"program": program * (backend.device.type == "cpu")}
+            fits = True
+            seconds = setup.plan.seconds or _seconds(setup, folder.path)
+    parts = setup.resources.memory() | {"program": program if backend.device.type == "cpu" else 0}
     result = {
         "corpus_tokens": round(setup.size.train.tokens(setup.config.context)),
         "vocab_size": len(setup.store.tokenizer),
         "model": setup.plan.model.config,
-        "parameters": count_weights(outline),
+        "parameters": count_weights(meta_model),
         "steps": setup.plan.steps,
         "tokens": setup.tokens,
         "epochs": setup.epochs,
@@ -88,9 +95,10 @@ def plan(
     return result
 
 
-def _seconds(setup: Setup, place: Path) -> float:
-    """One device makes all the passes here. GPUs would share them; CPU ranks share cores."""
-    plan, backend, began = setup.plan, setup.backend, time.perf_counter()
+def _seconds(setup: Setup, out: Path) -> float:
+    """A time estimate from trial steps on one device. More GPUs divide it; CPU ranks do not."""
+    plan, backend = setup.plan, setup.backend
+    began = time.perf_counter()
     with training_memory(replace(plan.train, shard=False), backend, setup.resources.total):
         model = setup.model()
         model.initialise()
@@ -100,8 +108,8 @@ def _seconds(setup: Setup, place: Path) -> float:
     work = (plan.steps - 1) * times.step + setup.validations * times.validation
     seconds = _IMPORT_SECONDS + startup + times.first_step + work / devices
     seconds += sampled_tokens(plan.steps) * times.sample_token
-    save = saving_seconds(setup.resources.checkpoint_bytes + setup.resources.model_bytes, place)
-    # All but the last go on behind the steps, which lose most of that time to them.
+    save = saving_seconds(setup.resources.checkpoint_bytes + setup.resources.model_bytes, out)
+    # All but the last save run in the background, where they still cost most of their time.
     saves = setup.saves(plan.steps * times.step / devices, save)
     return max(seconds + save * (1 + 0.75 * (saves - 1)), save * saves)
 
@@ -110,7 +118,9 @@ def _show(result: dict[str, Any], resources: Resources) -> None:
     parts = (f"{name} {size_text(size)}" for name, size in result["memory_bytes"].items() if size)
     checkpoint = size_text(resources.checkpoint_bytes)
     ranks = resources.cost.hardware.ranks
-    peak = size_text(result["peak_memory_bytes"]) + f" for each of {ranks} ranks" * (ranks > 1)
+    peak = size_text(result["peak_memory_bytes"])
+    if ranks > 1:
+        peak += f" for each of {ranks} ranks"
     seconds = round(result["seconds"])
     duration = timedelta(seconds=seconds) if seconds < _YEAR else f"{seconds / _YEAR:,.1f} years"
     say(f"Memory      about {peak}: {', '.join(parts)}")

@@ -1,4 +1,4 @@
-"""`lmkiln.prepare`: a vocabulary and a token store, without training and without torch."""
+"""`lmkiln.prepare`: a tokenizer and a token store, without training and without torch."""
 
 import os
 from pathlib import Path
@@ -30,7 +30,8 @@ def prepare(
 
     The keywords are the flags of `lmkiln prepare`. The same call again changes nothing.
     """
-    given, folder = recipe_of(recipe, flags, PREPARING_FLAGS), Path(out).expanduser()
+    given = recipe_of(recipe, flags, PREPARING_FLAGS)
+    folder = Path(out).expanduser()
     if not is_store(folder):
         check_vacant(folder, "a token store")
     dataset = schema_of(given.task.name).open(data, val, given)

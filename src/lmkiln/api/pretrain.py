@@ -61,7 +61,8 @@ def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) 
 
 
 def _start_ranks(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> Run:
-    count, launched = recipe.train.devices or 1, os.environ.get("WORLD_SIZE")
+    count = recipe.train.devices or 1
+    launched = os.environ.get("WORLD_SIZE")  # By torchrun.
     if launched and recipe.train.devices not in (None, int(launched)):
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
     if launched or count == 1:
@@ -72,7 +73,7 @@ def _start_ranks(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: f
                 folder.path, launch(partial(_train, recipe, dataset, folder, started), count)
             )
         except SmallerMicroBatchError as error:
-            warn(f"Out of device memory. Starting again at {error.micro_batch} row(s) a pass.")
+            warn(f"Out of device memory. Starting again with micro-batches of {error.micro_batch}.")
             recipe = with_settings(recipe, {"train.micro_batch": error.micro_batch})
 
 

@@ -42,7 +42,7 @@ _READING = _Reading()
 def extract(files: _Files, /, *, reading: _Reading = _READING, json: flags.Json = False) -> None:
     """Print a line for each function: its file, address, name and tokens."""
     found = lmkiln.extract(files, **vars(reading))
-    _print(found, json, lambda x: [[*_place(x), " ".join(x["tokens"])]])
+    _print(found, json, lambda x: [[*_location(x), " ".join(x["tokens"])]])
 
 
 def embed(
@@ -56,7 +56,7 @@ def embed(
 ) -> None:
     """Print a line for each function, with its vector."""
     found = loading.load(model).embed(files, **vars(reading))
-    _print(found, json, lambda x: [[*_place(x), " ".join(f"{y:.6g}" for y in x["embedding"])]])
+    _print(found, json, lambda x: [[*_location(x), " ".join(f"{y:.6g}" for y in x["embedding"])]])
 
 
 def compare(
@@ -84,7 +84,7 @@ def compare(
     """
     loaded = loading.load(model)
     found = loaded.compare(first, second, name=name, other_name=other_name, **vars(reading))
-    _print(found, json, lambda x: [[f"{x['score']:.6f}", *_place(x), *_place(x["match"])]])
+    _print(found, json, lambda x: [[f"{x['score']:.6f}", *_location(x), *_location(x["match"])]])
 
 
 def index(
@@ -135,11 +135,11 @@ def search(
     _print(
         found,
         json,
-        lambda x: [_place(x), *(["", f"{y['score']:.6f}", *_place(y)] for y in x["top"])],
+        lambda x: [_location(x), *(["", f"{y['score']:.6f}", *_location(y)] for y in x["top"])],
     )
 
 
-def _place(function: Mapping[str, Any]) -> list[str]:
+def _location(function: Mapping[str, Any]) -> list[str]:
     return [function["file"], hex(function["address"]), function["name"]]
 
 
@@ -149,5 +149,6 @@ def _print(
     for result in results:
         if json:
             flags.print_json(result)
-        for cells in () if json else lines(result):
-            flags.print_cells(cells)
+        else:
+            for cells in lines(result):
+                flags.print_cells(cells)

@@ -22,7 +22,7 @@ def prepare(
     set: flags.Set = None,
     json: flags.Json = False,
 ) -> None:
-    """Make a vocabulary and a token store, which train takes as its DATA.
+    """Build a tokenizer and a token store, which train takes as its DATA.
 
     Parameters
     ----------
@@ -54,9 +54,9 @@ def inspect(
     Parameters
     ----------
     recipe
-        A built-in recipe, or a TOML file, for how it reads. With seq2seq, a document is a row.
+        A built-in recipe, or a TOML file, for how it reads. With seq2seq, a document is a pair.
     vocab
-        A vocabulary, as for train, to count tokens with. By default they are not counted.
+        A tokenizer, as for train, to count tokens with. By default they are not counted.
     vocab_size
         The most tokens in a vocabulary that is built. By default it suits the corpus.
     separator

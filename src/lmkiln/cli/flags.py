@@ -29,12 +29,12 @@ Data = Annotated[list[str], Parameter(help="Files, folders and globs.")]
 Model = Annotated[str, Parameter(help="A run folder, a model folder, a checkpoint or a Hub name.")]
 OtherVocab = Annotated[
     list[str] | None,
-    Parameter(help="A vocabulary for a model that has none. May be repeated. By default its own."),
+    Parameter(help="A tokenizer for a model that has none. May be repeated. By default its own."),
 ]
-Beams = Annotated[int, Parameter(help="For rows: the width of the search. 1 is greedy.")]
+Beams = Annotated[int, Parameter(help="For seq2seq: the beam width. 1 is greedy.")]
 MostTokens = Annotated[
     int | None,
-    Parameter(help="For rows: the longest output. By default twice the longest trained on."),
+    Parameter(help="For seq2seq: the longest output. By default twice the longest trained on."),
 ]
 ExcludeInput = Annotated[bool, Parameter(help="Leave the words of the input out of a ranking.")]
 Set = Annotated[
@@ -76,7 +76,7 @@ class Loading:
     device
         auto, cpu, cuda or mps.
     precision
-        Of the model's matmuls: fp32, bf16, fp16, or auto for the device's quickest.
+        Of the model's matmuls: fp32, bf16, fp16, or auto for the device's fastest.
     """
 
     vocab: OtherVocab = None
@@ -101,7 +101,7 @@ def print_json(value: object) -> None:
 
 
 def print_cells(cells: Iterable[str]) -> None:
-    """One line, whatever they hold."""
+    """Prints one tab-separated line. Tabs and line ends in a cell are escaped."""
     show(["\t".join(map(_cell, cells))])
 
 

@@ -51,10 +51,12 @@ def _field(keyword: str, declared: dataclasses.Field[Any], choices: Any) -> tupl
     if choices:
         help += f" One of {', '.join(choices)}."
     if isinstance(default, bool):
-        name, kind, unset = "no_" * default + keyword, bool, False
+        name = f"no_{keyword}" if default else keyword
+        kind, unset = bool, False
         help = f"Sets this to false: {help}" if default else help
     else:
-        name, kind, unset = keyword, _parsed_type(declared.type) | None, None
+        name = keyword
+        kind, unset = _parsed_type(declared.type) | None, None
         help += "" if default in (None, ()) else f" By default {default}."
     parameter = Parameter(name=flag(name), help=help, **declared.metadata["parser_options"])
     return name, Annotated[kind, parameter], dataclasses.field(default=unset)
@@ -65,7 +67,7 @@ def _parsed_type(kind: Any) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         kinds = [_parsed_type(part) for part in arguments if part is not type(None)]
-        return kinds[-1]  # Of one value or several, it is several.
+        return kinds[-1]  # A flag that takes one value or several is parsed as a list.
     if origin is Annotated:
         return arguments[0]
     if origin is tuple:

@@ -36,7 +36,7 @@ def train(
     set: flags.Set = None,
     json: flags.Json = False,
 ) -> None:
-    """Train a language model. Give one budget; sizes and rates follow from it and the corpus.
+    """Train a language model. Give one budget; the model's size and learning rates follow from it.
 
     Parameters
     ----------

@@ -50,7 +50,7 @@ def predict(
     reading: flags.Reading = flags.READING,
     json: flags.Json = False,
 ) -> None:
-    """Print a line for each row: the output for its input, or the likeliest words.
+    """Print a line for each record: the output for its input, or the likeliest words.
 
     Parameters
     ----------
@@ -58,7 +58,7 @@ def predict(
         Give this many words that are likeliest to come first, with their probabilities. By default
         the whole output.
     key_field
-        A field to copy from each row to its result. By default none.
+        A field to copy from each record to its result. By default none.
     """
     results = loading.load(model).predict(
         data,
@@ -97,7 +97,7 @@ def evaluate(
     set: flags.Set = None,
     json: flags.Json = False,
 ) -> None:
-    """Score text by loss and bits per byte; or rows by exact match, BLEU, hit@10 and NDCG@10.
+    """Score text by loss and bits per byte; or pairs by exact match, BLEU, hit@10 and NDCG@10.
 
     For a model of functions, DATA is two builds: the queries, then the pool. It gives Recall@k and
     MRR, beside those of TF-IDF.

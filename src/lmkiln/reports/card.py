@@ -26,7 +26,7 @@ _PUBLIC_FACTS = re.compile(
     r"Data|Inputs|Outputs|Source \d+|Validation|Vocabulary|Model|Parameters|Dropout|Tables|Step"
     r"|Hardware"
 )
-# What the facts, which are told before training, say of the plan.
+# The facts are written before training, so these parts of them are plans and not results.
 _PLANNED_EPOCHS = r", [\d.]+ epochs"
 _PLANNED_VALIDATIONS = r"(?<=scored) [\d,]+ time\(s\)"
 _LICENCE = Licence()
@@ -45,7 +45,8 @@ def write_card(
     facts = _public_facts(history) | ({"Data hash": data_hash[:16]} if data_hash else {})
     scores_title = "Validation, on a sample" if is_sampled(history) else "Validation"
     lines = [
-        *("---", "library_name: transformers", *[f"pipeline_tag: {pipeline}"] * bool(pipeline)),
+        *("---", "library_name: transformers"),
+        *([f"pipeline_tag: {pipeline}"] if pipeline else []),
         *licence.front_matter(),
         *(OWN_TAGS, "---", "", f"# A {model_type} model, saved by lmkiln", ""),
         *("## Loading", "", "```python", "import lmkiln", "import transformers", ""),
@@ -68,7 +69,7 @@ def write_card(
 def copy_card(card: Path, folder: Path, tokenizer: str, licence: Licence, history: History) -> None:
     """Another author's card is copied as it is. One of lmkiln's keeps what its owner has added.
 
-    A model that had only ids may have been given a `vocabulary` since.
+    A model that had only ids may have been given a `tokenizer` since.
     """
     text = card.read_bytes().decode(errors="surrogateescape")
     if OWN_TAGS in text or "saved by lmkiln" in text:

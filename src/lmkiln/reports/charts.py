@@ -19,7 +19,7 @@ class Line:
     has_dots: bool = False
 
 
-def chart(title: str, across: str, lines: Sequence[Line], from_zero: bool = False) -> str:
+def chart(title: str, x_label: str, lines: Sequence[Line], from_zero: bool = False) -> str:
     """Unless it is `from_zero`, it leaves a loss's first plunge out, so that the rest shows."""
     points = [point for line in lines for point in line.points]
     longest = max(x for x, _ in points) or 1
@@ -30,24 +30,24 @@ def chart(title: str, across: str, lines: Sequence[Line], from_zero: bool = Fals
     highest = max(y for y in [*settled, min(y for _, y in points)] if from_zero or y <= sane)
     ys = _ticks(0 if from_zero else min(y for _, y in points), highest)
 
-    def place(x: float, y: float) -> tuple[float, float]:
+    def to_pixels(x: float, y: float) -> tuple[float, float]:
         height = (y - ys[0]) / (ys[-1] - ys[0])
         return _LEFT + (_RIGHT - _LEFT) * x / longest, _BOTTOM - (_BOTTOM - _TOP) * min(99, height)
 
     parts = []
     for y in ys:
-        level = place(0, y)[1]
+        level = to_pixels(0, y)[1]
         parts.append(f'<path d="M{_LEFT} {level:.1f}H{_RIGHT}" stroke="#8884"/>')
         parts.append(_text(_LEFT - 6, level + 4, short(y), "end"))
-    parts += [_text(place(x, 0)[0], _BOTTOM + 15, short(x)) for x in xs if x <= longest]
-    parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 5, across))
+    parts += [_text(to_pixels(x, 0)[0], _BOTTOM + 15, short(x)) for x in xs if x <= longest]
+    parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 5, x_label))
     for line in lines:
         style = f'stroke="{line.colour}" opacity="{0.45 if line.is_faint else 1}"'
-        path = " ".join("{:.1f},{:.1f}".format(*place(*point)) for point in line.points)
+        path = " ".join("{:.1f},{:.1f}".format(*to_pixels(*point)) for point in line.points)
         parts.append(f'<polyline points="{path}" fill="none" stroke-width="1.6" {style}/>')
         for x, y in line.points if line.has_dots or len(line.points) == 1 else ():
-            centre = 'cx="{:.1f}" cy="{:.1f}"'.format(*place(x, y))
-            tip = f"<title>{y:.4g} at {escape(across)} {x:,.0f}</title>"
+            centre = 'cx="{:.1f}" cy="{:.1f}"'.format(*to_pixels(x, y))
+            tip = f"<title>{y:.4g} at {escape(x_label)} {x:,.0f}</title>"
             parts.append(f'<circle {centre} r="2.4" fill="{line.colour}">{tip}</circle>')
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}" '

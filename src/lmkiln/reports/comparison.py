@@ -8,7 +8,7 @@ _FREE_OF_THE_TOKENIZER = "bits_per_byte", "recall@"
 
 @dataclass(frozen=True)
 class Basis:
-    """What a run's figures depend on, besides its weights. Only equality tells of each part."""
+    """What a run's figures depend on, besides its weights. The parts are only compared."""
 
     objective: Hashable = None
     tokenizer: Hashable = None

@@ -1,4 +1,4 @@
-"""What a run has done, at a size that does not grow with its steps."""
+"""A run's metrics over time, downsampled so that their size does not grow with its steps."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from typing import Literal
 from lmkiln.files import read_record
 
 FORMAT = 1
-PLACES = "step", "tokens", "seconds"  # Each point has these, as they were at its last step.
+X_AXES = "step", "tokens", "seconds"  # Each point has these, as they were at its last step.
 
 _MOST_POINTS = 400
 
@@ -32,11 +32,12 @@ class History:
     format: int = FORMAT
 
     def add_step(self, values: Mapping[str, float]) -> None:
-        point, before = finite(values), (int(values["step"]) - 1) % self.stride
+        point = finite(values)
+        before = (int(values["step"]) - 1) % self.stride  # Steps already in the last point.
         if before and self.points:
             old = self.points.pop()
             means = {k: x + (point.get(k, x) - x) / (before + 1) for k, x in old.items()}
-            point = point | means | {name: point[name] for name in PLACES}
+            point = point | means | {name: point[name] for name in X_AXES}
         self.points.append(point)
         if len(self.points) >= _MOST_POINTS and before + 1 == self.stride:
             self.stride *= 2
@@ -50,7 +51,7 @@ def finite(values: Mapping[str, float]) -> Point:
 def _merged(points: list[Point]) -> Point:
     names = dict.fromkeys(name for point in points for name in point)
     means = {name: statistics.fmean(x[name] for x in points if name in x) for name in names}
-    return means | {name: points[-1][name] for name in PLACES}
+    return means | {name: points[-1][name] for name in X_AXES}
 
 
 def read_history(path: Path) -> History:

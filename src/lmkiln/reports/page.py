@@ -9,13 +9,17 @@ from typing import NamedTuple
 from lmkiln.reports.card import is_sampled
 from lmkiln.reports.charts import COLOURS, Line, chart, short
 from lmkiln.reports.comparison import Basis, shares_unit
-from lmkiln.reports.history import PLACES, History, Point
+from lmkiln.reports.history import X_AXES, History, Point
 from lmkiln.terminal import printable
 
 OPENING = '<!DOCTYPE html>\n<html lang="en"><meta name="generator" content="lmkiln">'
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_OF_TRAINING = {"lr": "Learning rate", "speed": "Tokens a second", "gradient_norm": "Gradient norm"}
+_TRAINING_CHARTS = {
+    "lr": "Learning rate",
+    "speed": "Tokens a second",
+    "gradient_norm": "Gradient norm",
+}
 
 
 class _Run(NamedTuple):
@@ -42,9 +46,9 @@ def page(
         OPENING,
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta http-equiv="refresh" content="20">' * reloads,
+        '<meta http-equiv="refresh" content="20">' if reloads else "",
         f"<title>{title}</title><style>{style}</style>",
-        "<h1>Runs compared</h1>" * (len(runs) > 1),
+        "<h1>Runs compared</h1>" if len(runs) > 1 else "",
         *(f'<p class="notice">{_text(notice)}</p>' for notice in _notices(runs, metrics)),
         *(_headline(run, "h3" if runs[1:] else "h1", metrics) for run in runs),
         _grid(_figures(runs, metrics)),
@@ -82,25 +86,28 @@ def _notices(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[str]:
         has_one_objective = len({run.basis.objective for run in runs}) == 1
         cause = "tokenizers" if has_one_objective else "objectives, or other settings of one"
         has_bytes = has_one_objective and "bits_per_byte" in metrics
+        advice = ": compare them by bits per byte" if has_bytes else ""
         yield (
             f"These runs have different {cause}. Only figures in a unit that they share are shown"
-            f"{': compare them by bits per byte' * has_bytes}. Each run's own report has the rest."
+            f"{advice}. Each run's own report has the rest."
         )
 
 
 def _headline(run: _Run, tag: str, metrics: Sequence[str]) -> str:
-    history, tiles = run.history, {}
-    best, sample = _distinct(history.best), ", on a sample" * is_sampled(history)
+    history = run.history
+    best = _distinct(history.best)
+    sample = ", on a sample" if is_sampled(history) else ""
+    tiles = {}
     for name in metrics:
-        if name in best and name not in PLACES:
+        if name in best and name not in X_AXES:
             tiles[f"Validation {_label(name)}{sample}"] = f"{best[name]:.4f}"
     if history.points:
-        step, tokens, seconds = (history.points[-1][name] for name in PLACES)
+        step, tokens, seconds = (history.points[-1][name] for name in X_AXES)
         tiles["Steps"] = f"{step:,.0f}"
         if "tokens" in metrics:
             tiles["Tokens"] = short(float(f"{tokens:.3g}"))
         tiles["Time"] = str(timedelta(seconds=round(seconds)))
-    status = history.status + f" at {history.done:.0%}" * (history.done < 1)
+    status = f"{history.status} at {history.done:.0%}" if history.done < 1 else history.status
     if history.skipped_steps:
         tiles["Skipped steps"] = f"{history.skipped_steps:,}"
     cells = (f"<div><dt>{_text(k)}</dt><dd>{_text(x)}</dd></div>" for k, x in tiles.items())
@@ -112,23 +119,23 @@ def _headline(run: _Run, tag: str, metrics: Sequence[str]) -> str:
 
 def _figures(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[str]:
     """Runs may differ in their batches, so several are laid out by tokens, or else by time."""
-    across = "step" if len(runs) == 1 else "tokens" if "tokens" in metrics else "seconds"
-    scores = [name for name in metrics if name not in (*_OF_TRAINING, *PLACES)]
-    charts = [(name, across) for name in scores]
-    if across == "tokens" and scores:
+    x_axis = "step" if len(runs) == 1 else "tokens" if "tokens" in metrics else "seconds"
+    scores = [name for name in metrics if name not in (*_TRAINING_CHARTS, *X_AXES)]
+    charts = [(name, x_axis) for name in scores]
+    if x_axis == "tokens" and scores:
         charts.append((scores[0], "seconds"))
-    for name in _OF_TRAINING:
+    for name in _TRAINING_CHARTS:
         if name != "speed" or "tokens" in metrics:
-            charts.append((name, across))
+            charts.append((name, x_axis))
     for name, axis in charts:
         lines = []
         for _, history, colour, _ in runs:
-            held = _curve(history.validations, axis, name)
-            lines += [Line(_curve(history.points, axis, name), colour, is_faint=bool(held))]
-            lines += [Line(held, colour, has_dots=True)]
+            validations = _curve(history.validations, axis, name)
+            lines += [Line(_curve(history.points, axis, name), colour, is_faint=bool(validations))]
+            lines += [Line(validations, colour, has_dots=True)]
         if lines := [line for line in lines if line.points]:
-            title = _OF_TRAINING.get(name) or _label(name).capitalize()
-            drawing = chart(title, axis, lines, from_zero=name in _OF_TRAINING)
+            title = _TRAINING_CHARTS.get(name) or _label(name).capitalize()
+            drawing = chart(title, axis, lines, from_zero=name in _TRAINING_CHARTS)
             yield f"<figure><figcaption>{_text(title)}</figcaption>{drawing}</figure>"
 
 
@@ -137,8 +144,8 @@ def _distinct(point: Point) -> Point:
     return {k: x for k, x in point.items() if not (k.endswith("_loss") and x == point.get("loss"))}
 
 
-def _curve(points: Sequence[Point], across: str, name: str) -> list[tuple[float, float]]:
-    return [(point[across], point[name]) for point in points if name in point]
+def _curve(points: Sequence[Point], x_axis: str, name: str) -> list[tuple[float, float]]:
+    return [(point[x_axis], point[name]) for point in points if name in point]
 
 
 def _sample(run: _Run, step: int, text: str, named: bool) -> str:
@@ -148,10 +155,10 @@ def _sample(run: _Run, step: int, text: str, named: bool) -> str:
 
 def _facts(run: _Run, named: bool) -> str:
     rows = (f"<dt>{_text(k)}</dt><dd>{_text(x)}</dd>" for k, x in run.history.facts.items())
+    heading = f"<h3>{_name(run)}</h3>" if named else ""
     return (
-        f"<h3>{_name(run)}</h3>" * named
-        + f'<dl class="facts">{"".join(rows)}</dl>'
-        + f"<details><summary>Settings</summary><pre>{_text(run.history.settings)}</pre></details>"
+        f'{heading}<dl class="facts">{"".join(rows)}</dl>'
+        f"<details><summary>Settings</summary><pre>{_text(run.history.settings)}</pre></details>"
     )
 
 

@@ -8,9 +8,9 @@ from lmkiln.cache import fingerprint
 from lmkiln.files import read_json, remove, write_text
 from lmkiln.models.io.folder import CONFIG
 from lmkiln.models.io.licence import CARD, Licence, read_licence
-from lmkiln.run.folder import RunFolder
 from lmkiln.reports.card import OWN_TAGS, write_card
 from lmkiln.reports.history import History, read_history
+from lmkiln.run.folder import RunFolder
 
 _BASE = "base"  # In a run's folder: the licence of the model that it began from.
 

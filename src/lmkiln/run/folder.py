@@ -7,7 +7,7 @@ import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,22 @@ from typing import Any
 import tomli_w
 
 from lmkiln.cache import content_hashes, fingerprint
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import Recipe
+from lmkiln.config.values import encode
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, check_format, check_vacant, read_json, write_json, write_text
 from lmkiln.objectives.recipes import RECORD, stored_recipe
 from lmkiln.objectives.table import OBJECTIVES
-from lmkiln.config.plan import Plan
-from lmkiln.config.recipe import Recipe
 from lmkiln.readers.paths import OUTPUT_MARKER, is_store
-from lmkiln.config.values import encode
 
 FORMAT = 2
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
+    """What config.toml and data.json hold."""
+
     plan: Plan
     given: Recipe  # As the user gave it.
     data: Mapping[str, str]  # A fingerprint for each thing trained on, in order.
@@ -146,7 +148,7 @@ class RunFolder:
         return target
 
     def next_restart(self) -> str:
-        """A name for `keep_previous`, where the run begins again for want of a checkpoint."""
+        """A name for `keep_previous`, where the run begins again because it has no checkpoint."""
         names = (f"restart-{number}" for number in itertools.count(1))
         return next(name for name in names if not (self.previous / name).exists())
 
@@ -164,7 +166,7 @@ class RunFolder:
                 ) from error
             yield
 
-    def write(self, record: Record) -> None:
+    def write(self, record: RunRecord) -> None:
         """config.toml comes last: with it, the run exists."""
         write_json(self.path / "data.json", record.data)
         facts = {"format": record.format, "lmkiln": version("lmkiln"), **record.plan.numbers}
@@ -177,7 +179,7 @@ class RunFolder:
             facts |= {name: getattr(record, name) for name in _SINCE_FORMAT_2}
         write_text(self.config, tomli_w.dumps(settings | {RECORD: facts}))
 
-    def read(self) -> Record:
+    def read(self) -> RunRecord:
         try:
             tables = tomllib.loads(self.config.read_text(encoding="utf-8"))
             facts = tables.pop(RECORD)
@@ -191,7 +193,7 @@ class RunFolder:
             given = stored_recipe(facts["given"], str(self.config))
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.config}: damaged, or not a run's ({error}).") from error
-        return Record(plan, given, read_json(self.path / "data.json"), facts["format"], **rest)
+        return RunRecord(plan, given, read_json(self.path / "data.json"), facts["format"], **rest)
 
 
 def _lock(descriptor: int) -> None:

@@ -13,37 +13,36 @@ import torch
 from torch import nn
 
 from lmkiln import signals
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import Recipe
+from lmkiln.config.training import LEAST_TRAINING, TrainSettings
+from lmkiln.config.values import encode
 from lmkiln.errors import SmallerMicroBatchError, UserError
 from lmkiln.files import read_json, remove, write_json
-from lmkiln.ops.machine import hardware
-from lmkiln.ops.machine import memory
+from lmkiln.ops.machine import hardware, memory
 from lmkiln.ops.machine.compilation import TrainingCompiler
-from lmkiln.config.recipe import Recipe, with_settings
+from lmkiln.reports.history import History
+from lmkiln.run.folder import RunFolder
 from lmkiln.run.reporter import Reporter
 from lmkiln.run.restorer import Restorer
-from lmkiln.run.folder import RunFolder
-from lmkiln.config.plan import Plan
-from lmkiln.config.training import LEAST_TRAINING, TrainSettings
-from lmkiln.reports.history import History
-from lmkiln.config.values import encode
 from lmkiln.terminal import say, warn
 from lmkiln.train import loggers
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import Batch, Batches
 from lmkiln.train.checkpoint.checkpoints import Checkpoints
+from lmkiln.train.checkpoint.saver import Export, Saver
+from lmkiln.train.checkpoint.state import TrainingState
 from lmkiln.train.clock import Clock, DeadlineClock, StepClock
 from lmkiln.train.display import OverfitWarning, ProgressDisplay
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.divergence import DivergedError, DivergenceCheck
 from lmkiln.train.loop import Loop, Validation
 from lmkiln.train.optim.optimizers import build_optimizers
 from lmkiln.train.optim.parameters import count_weights
-from lmkiln.train.progress import Callback, EarlierBest, EarlyStopping, Progress, Stateful, Timing
-from lmkiln.train.distributed.ranks import Ranks
-from lmkiln.train.distributed.replica import Replica
-from lmkiln.train.checkpoint.saver import Export, Saver
-from lmkiln.train.checkpoint.state import TrainingState
-from lmkiln.train.task import Task
 from lmkiln.train.optim.updater import Updater
+from lmkiln.train.progress import Callback, EarlierBest, EarlyStopping, Progress, Stateful, Timing
+from lmkiln.train.task import Task
 
 _FULL_DISK = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 # Parts that a checkpoint may lack: a launch can turn the first two on, and format 1 lacks the last.
@@ -62,7 +61,7 @@ class Job(Generic[Batch]):
     export: Export
     callbacks: Mapping[str, Callback]  # By the names that their state has in a checkpoint.
     shapes_vary: bool = False  # From step to step, which matters to the compiler.
-    leaves_best_weights: bool = True  # Or else its user is left with the last.
+    leaves_best_weights: bool = True  # Otherwise the module keeps its last weights.
     started: float  # When the command began, by `time.monotonic`.
     flops_a_token: float = 0.0  # Where they are known.
     history: History = field(default_factory=History)  # With its facts. Training fills in the rest.
@@ -88,7 +87,9 @@ def in_planned_precision(backend: Backend, plan: Plan) -> Backend:
     return backend
 
 
-def training_memory(train: TrainSettings, backend: Backend, size: int) -> AbstractContextManager[None]:
+def training_memory(
+    train: TrainSettings, backend: Backend, size: int
+) -> AbstractContextManager[None]:
     """For all from building a model to the end of its run, which should take about `size` bytes."""
     expected = 2**28 + size if backend.device.type == "cpu" else 0
     return memory.keeping_freed(expected, frugal=train.shards_over(backend.ranks.size))
@@ -96,8 +97,10 @@ def training_memory(train: TrainSettings, backend: Backend, size: int) -> Abstra
 
 def fit(job: Job[Batch]) -> dict[str, Any]:
     """Returns the summary on every rank. A signal saves the run, and then ends the program."""
-    folder, ranks = job.folder, job.backend.ranks
-    earlier_best, resumed_from = EarlierBest(), None
+    folder = job.folder
+    ranks = job.backend.ranks
+    earlier_best = EarlierBest()
+    resumed_from = None
     loop, state = _build(job, earlier_best)
     if folder and loop.saver:
         resumed_from = Restorer(folder, loop, loop.saver, job.history).restore()
@@ -160,7 +163,9 @@ def updater_for(model: nn.Module, plan: Plan, backend: Backend, shapes_vary: boo
 
 def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], TrainingState]:
     plan, backend = job.plan, job.backend
-    train, progress, timing = plan.train, Progress(rank=backend.ranks.rank), Timing()
+    train = plan.train
+    progress = Progress(rank=backend.ranks.rank)
+    timing = Timing()
     gpus = torch.cuda.device_count()
     if train.device != "cpu" and backend.ranks.size == 1 < gpus:
         say(
@@ -168,7 +173,8 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
             f"train, or start your script with torchrun --nproc-per-node {gpus}."
         )
     updater = updater_for(job.model, plan, backend, job.shapes_vary)
-    replica, callbacks = updater.replica, _callbacks(job, timing, earlier_best)
+    replica = updater.replica
+    callbacks = _callbacks(job, timing, earlier_best)
     divergence = DivergenceCheck(replica, job.chance_loss)
     parts: dict[str, Stateful] = {"batches": job.batches, "updater": updater, **callbacks}
     parts["divergence"] = divergence
@@ -217,7 +223,9 @@ def _clock(job: Job[Batch]) -> Clock:
 
 def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> dict[str, Callback]:
     """By the names that their state has in a checkpoint."""
-    train, folder, named = job.plan.train, job.folder, dict[str, Callback]()
+    train = job.plan.train
+    folder = job.folder
+    named: dict[str, Callback] = {}
     if train.patience:
         named["early stopping"] = EarlyStopping(train.patience)
     if job.backend.ranks.is_first:
@@ -228,7 +236,9 @@ def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> di
             named["report"] = Reporter(folder, job.history, timing, earlier_best)
         if train.wandb:
             named["wandb"] = loggers.WandbLog(
-                train.wandb, folder.path if folder else None, _shareable_settings(job.plan.as_recipe())
+                train.wandb,
+                folder.path if folder else None,
+                _shareable_settings(job.plan.as_recipe()),
             )
         named |= {
             "display": ProgressDisplay(timing, _peak_tokens(job), job.plan.seconds),
@@ -238,7 +248,7 @@ def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> di
 
 
 def _settings_text(recipe: Recipe) -> str:
-    """Those of training. The others may name private paths, and the facts tell of them."""
+    """The training settings, as TOML. The other sections may name private paths."""
     sections = "budget", "train", "optimizer", "schedule"
     return tomli_w.dumps({name: encode(getattr(recipe, name)) for name in sections})
 
@@ -249,7 +259,8 @@ def _shareable_settings(recipe: Recipe) -> dict[str, Any]:
     def numbers(table: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in table.items() if isinstance(value, int | float)}
 
-    tables, config = encode(recipe), recipe.model.config or {}
+    tables = encode(recipe)
+    config = recipe.model.config or {}
     tables |= {name: numbers(tables[name]) for name in ("data", "vocab", "model")}
     if config:
         tables["model"]["config"] = numbers(config) | {"model_type": config["model_type"]}
@@ -257,7 +268,7 @@ def _shareable_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _peak_tokens(job: Job[Batch]) -> float | None:
-    """Tokens a second, if the devices did nothing but the model's matmuls at their peak rate."""
+    """Tokens a second, if the devices did nothing but the model's matmuls at peak FLOP/s."""
     peak = hardware.peak_flops(job.backend.device, job.backend.precision)
     return peak * job.backend.ranks.size / job.flops_a_token if peak and job.flops_a_token else None
 

@@ -70,11 +70,16 @@ def _start(rank: int, count: int, folder: Path) -> subprocess.Popen[bytes]:
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         defaults["GLOO_SOCKET_IFNAME"] = loopback
-    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
+    identity = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "lmkiln.run.launcher", str(folder / str(rank))],
         stdin=subprocess.PIPE,
-        env={**defaults, **os.environ, **place, "LMKILN_RENDEZVOUS": (folder / "store").as_uri()},
+        env={
+            **defaults,
+            **os.environ,
+            **identity,
+            "LMKILN_RENDEZVOUS": (folder / "store").as_uri(),
+        },
         process_group=0 if os.name == "posix" else None,  # So that Ctrl-C comes once, through us.
     )
 
@@ -101,7 +106,7 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int | None:
         time.sleep(0.02)
 
 
-def _be_rank(outcome_path: Path) -> None:
+def _run_rank(outcome_path: Path) -> None:
     def die_with_launcher() -> None:
         os.read(0, 1)
         os._exit(1)
@@ -114,7 +119,8 @@ def _be_rank(outcome_path: Path) -> None:
         work, log_level = pickle.load(sys.stdin.buffer)
         logger.setLevel(log_level)
         threading.Thread(target=die_with_launcher, daemon=True).start()
-        outcome, status = work(), 0
+        outcome = work()
+        status = 0
     except (UserError, OSError, KeyboardInterrupt, SystemExit) as error:
         outcome = error
     except RuntimeError as error:
@@ -129,4 +135,4 @@ def _be_rank(outcome_path: Path) -> None:
 
 
 if __name__ == "__main__":
-    _be_rank(Path(sys.argv[1]))
+    _run_rank(Path(sys.argv[1]))

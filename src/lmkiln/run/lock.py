@@ -6,19 +6,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lmkiln import cache
+from lmkiln.config.plan import Plan
+from lmkiln.config.recipe import Recipe, dotted, with_settings
+from lmkiln.config.values import encode
 from lmkiln.errors import UserError
 from lmkiln.files import check_format, remove, remove_drafts
 from lmkiln.objectives.recipes import given_keys
-from lmkiln.config.recipe import Recipe, dotted, with_settings
-from lmkiln.run.folder import FORMAT, Record, RunFolder
-from lmkiln.config.plan import Plan
 from lmkiln.readers.paths import names_of
-from lmkiln.config.values import encode
+from lmkiln.run.folder import FORMAT, RunFolder, RunRecord
 from lmkiln.terminal import say
 from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints
 
-# These say how a run is computed or kept, and not what it computes.
-_FREE = (
+# These may differ between launches: they say how a run is computed or saved, not what it computes.
+_MAY_CHANGE = (
     *("train.micro_batch", "train.compile", "train.device", "train.devices", "train.shard"),
     *("train.activation_checkpointing", "train.wandb", "train.patience", "checkpoint."),
 )
@@ -43,7 +43,7 @@ class ChangedRunError(UserError):
 
 @dataclass
 class RunLock:
-    """The first rank's hold on a run folder. `stack` keeps the lock."""
+    """Locks a run folder for rank 0, until `stack` closes, and checks that it is this run's."""
 
     folder: RunFolder
     given: Recipe
@@ -51,7 +51,7 @@ class RunLock:
     stack: ExitStack
     # Where lmkiln reads and splits the data: fits a plan to how it does so today.
     reread: Replan | None = field(default=None, kw_only=True)
-    # `Record.starting_files`, for those that are still there.
+    # `RunRecord.starting_files`, for those that are still there.
     starting_files: Callable[[], Mapping[str, str]] = field(default=dict, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -71,12 +71,12 @@ class RunLock:
         self._refuse_other_starting_files(record, starting_files)
         checkpoints = Checkpoints(self.folder.checkpoints)
         check_belonging(self.folder, record, [*checkpoints.all(), *checkpoints.earlier()])
-        free = {
+        changeable = {
             key: value
             for key, value in dotted(self.given).items()
-            if key.startswith(_FREE) and not (value is None and key in _KEPT_UNLESS_GIVEN)
+            if key.startswith(_MAY_CHANGE) and not (value is None and key in _KEPT_UNLESS_GIVEN)
         }
-        plan = record.plan.with_settings(free)
+        plan = record.plan.with_settings(changeable)
         if self.given.budget != plan.budget:
             wanted = replace(plan, budget=self.given.budget)
             plan = self._lengthen(plan, replan(wanted))
@@ -96,7 +96,7 @@ class RunLock:
         if self.folder.config.exists():
             raise UserError(f"{self.folder.path}: another process has just begun a run there.")
         write_more()
-        record = Record(plan, self.given, self.data, starting_files=self.starting_files())
+        record = RunRecord(plan, self.given, self.data, starting_files=self.starting_files())
         self.folder.write(self._identified(record))
 
     def _lock(self) -> None:
@@ -104,11 +104,11 @@ class RunLock:
         self.stack.enter_context(folder.locked())
         self._locked = True
         folder.checkpoints.mkdir(exist_ok=True)
-        places = folder.checkpoints, folder.model, folder.tokenizer, folder.previous
-        for place in (folder.path, *places):
-            remove_drafts(place)
+        subfolders = folder.checkpoints, folder.model, folder.tokenizer, folder.previous
+        for path in (folder.path, *subfolders):
+            remove_drafts(path)
 
-    def _identified(self, record: Record) -> Record:
+    def _identified(self, record: RunRecord) -> RunRecord:
         """With today's revision, and with the fingerprints that it lacks."""
         tokenizer = record.tokenizer or self.folder.tokenizer_fingerprint()
         parts = [*record.data.values(), *record.starting_files.values()]
@@ -121,12 +121,13 @@ class RunLock:
             tokenizer=tokenizer,
         )
 
-    def _is_reread(self, record: Record) -> bool:
+    def _is_reread(self, record: RunRecord) -> bool:
         """Whether the run's files were read or split in another way than they are today."""
         return self.reread is not None and record.revision != cache.REVISION
 
-    def _migrated(self, record: Record) -> Record:
-        plan, changed = record.plan, self._changed_defaults(record)
+    def _migrated(self, record: RunRecord) -> RunRecord:
+        plan = record.plan
+        changed = self._changed_defaults(record)
         notice = "An earlier lmkiln began this run. It goes on with its own tokenizer and settings"
         if self.reread and self._is_reread(record):
             reading = {key: value for key, value in changed.items() if key.startswith("data.")}
@@ -140,7 +141,7 @@ class RunLock:
         record = replace(record, plan=plan, given=given, data=self.data, format=FORMAT)
         return self._identified(record)
 
-    def _changed_defaults(self, record: Record) -> dict[str, Any]:
+    def _changed_defaults(self, record: RunRecord) -> dict[str, Any]:
         """Today's values of settings that differ from the record only by their default."""
         then, now = dotted(record.given), dotted(self.given)
         return {
@@ -149,10 +150,11 @@ class RunLock:
             if record.format == 1 and (then[key], now[key]) == defaults
         }
 
-    def _refuse_other_settings(self, record: Record, starting_files: Mapping[str, str]) -> None:
+    def _refuse_other_settings(self, record: RunRecord, starting_files: Mapping[str, str]) -> None:
         """Only those that the user gave, then or now, are compared: a default may change."""
-        now, given, resolved = map(dotted, (self.given, record.given, record.plan.as_recipe()))
-        given |= self._changed_defaults(record)
+        now = dotted(self.given)
+        given = dotted(record.given) | self._changed_defaults(record)
+        resolved = dotted(record.plan.as_recipe())
         compared = set(now) if record.format == 1 else {*record.given_keys, *given_keys(self.given)}
         moved = dict(starting_files.items() & record.starting_files.items())
         changes = [
@@ -161,14 +163,14 @@ class RunLock:
             if key in compared
             and key in given  # Another objective has other settings.
             and key not in moved
-            and not key.startswith((*_FREE, "budget."))
+            and not key.startswith((*_MAY_CHANGE, "budget."))
             and value != given[key]
             and (value is None or value != resolved[key])
         ]
         if changes:
             raise ChangedRunError(f"{self.folder.path} was begun with {'; '.join(changes)}")
 
-    def _refuse_other_data(self, record: Record) -> None:
+    def _refuse_other_data(self, record: RunRecord) -> None:
         old, new = record.data, self.data
         if self._is_reread(record):
             if record.revision > cache.REVISION:
@@ -180,7 +182,7 @@ class RunLock:
             change = _data_change(old, new)
             raise ChangedRunError(f"{self.folder.path} was begun on other data: {change}")
 
-    def _refuse_other_starting_files(self, record: Record, found: Mapping[str, str]) -> None:
+    def _refuse_other_starting_files(self, record: RunRecord, found: Mapping[str, str]) -> None:
         if record.first_format == 1:  # It did not record them.
             return
         for key in found:
@@ -201,8 +203,10 @@ class RunLock:
         else:
             growth = new.steps / (newest.step if old.seconds and newest else old.steps)
         if growth <= 1:
-            budget = {k: v for k, v in dotted(old.as_recipe()).items() if k.startswith("budget.") and v}
-            (key, value), *_ = budget.items()
+            budget = {
+                k: v for k, v in dotted(old.as_recipe()).items() if k.startswith("budget.") and v
+            }
+            key, value = next(iter(budget.items()))
             raise ChangedRunError(
                 f"{self.folder.path} was begun with {key} = {value}, and a budget can only grow"
             )
@@ -217,13 +221,14 @@ class RunLock:
 
     def _rewind(self, checkpoints: Checkpoints) -> None:
         """Goes back to before the decay, and keeps what the shorter run had come to."""
-        folder, kept = self.folder, checkpoints.all()
+        folder = self.folder
+        kept = checkpoints.all()
         stable = [c for c in kept if "stable" in c.tags() and not c.damage()]
         start = (stable or kept)[-1]
         if ending := folder.keep_previous(kept[-1].path.name):
             say(f"The budget has grown. The model and metrics so far are kept in {ending}.")
         if start is not kept[-1]:
-            say("The run goes back to before its rate fell, to let it fall at the new end.")
+            say("The run goes back to before its learning rate decayed, to decay at the new end.")
         folder.summary.unlink(missing_ok=True)
         best_step = kept[-1].state()["ranks"][0]["progress"]["best_step"]
         later = kept[kept.index(start) + 1 :]
@@ -235,7 +240,7 @@ class RunLock:
                 remove(checkpoint.path)
 
 
-def check_belonging(folder: RunFolder, record: Record, checkpoints: list[Checkpoint]) -> None:
+def check_belonging(folder: RunFolder, record: RunRecord, checkpoints: list[Checkpoint]) -> None:
     """Refuses a tokenizer or a checkpoint that has come into the folder from another run."""
     if record.tokenizer and folder.tokenizer_fingerprint() not in ("", record.tokenizer):
         raise UserError(
@@ -254,7 +259,7 @@ def check_belonging(folder: RunFolder, record: Record, checkpoints: list[Checkpo
             )
 
 
-def _other_owner(owner: Mapping[str, Any], record: Record) -> str | None:
+def _other_owner(owner: Mapping[str, Any], record: RunRecord) -> str | None:
     ours = record.owner
     if not owner:
         return None if record.first_format == 1 else "an earlier version of lmkiln"

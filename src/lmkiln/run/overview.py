@@ -26,15 +26,16 @@ def show_plan(
     about = f"{plan.budget.minutes:g} min: about " if plan.budget.minutes else ""
     amount = f"{plan.steps:,} steps, {setup.tokens:,} tokens, {setup.epochs:.2f} epochs"
     dropout = config.most_dropout
+    up_to = "up to " if plan.model.adaptive_dropout else ""
     lines = {
         "Files": _files(list(dataset.identity)),
         **setup.objective.describe_data(plan, config, store, training),
         **_sources(setup),
         "Validation": _validation(setup),
         **model_facts(config, count_weights(model), store.tokenizer),
-        "Dropout": dropout and f"{'up to ' * plan.model.adaptive_dropout}{dropout:g}",
+        "Dropout": dropout and f"{up_to}{dropout:g}",
         "Begun from": plan.model.start and _public_name(plan.model.start),
-        "Tables": _tables(setup),
+        "Tables": _sparse_embeddings(setup),
         "Budget": about + amount,
         "Step": _step(setup),
         "Hardware": _hardware(setup),
@@ -58,16 +59,20 @@ def model_facts(config: ModelConfig, parameters: int, tokenizer: Tokenizer) -> d
     }
 
 
-def _tables(setup: Setup) -> str:
+def _sparse_embeddings(setup: Setup) -> str:
     if not (samples := setup.plan.tables.samples):
         return ""
-    return f"sparse, in {setup.config.embedding_type}, with a softmax over {samples:,} sampled tokens"
+    return (
+        f"sparse, in {setup.config.embedding_type}, with a softmax over {samples:,} sampled tokens"
+    )
 
 
 def _step(setup: Setup) -> str:
-    plan, size, lr = setup.plan, setup.plan.train.batch_size, setup.plan.optimizer.lr
-    passes = math.ceil(size / setup.backend.ranks.size / plan.train.micro_batch)
-    rows = f"{size} rows" + f" in {passes} passes" * (passes > 1)
+    plan = setup.plan
+    size = plan.train.batch_size
+    lr = plan.optimizer.lr
+    micro_batches = math.ceil(size / setup.backend.ranks.size / plan.train.micro_batch)
+    rows = f"{size} rows in {micro_batches} passes" if micro_batches > 1 else f"{size} rows"
     floor = f" down to {plan.schedule.lowest * lr:g}" if plan.schedule.lowest else ""
     return f"{rows}, {plan.optimizer.name} at {lr:g}, {plan.schedule.name} schedule{floor}"
 
@@ -82,7 +87,8 @@ def _hardware(setup: Setup) -> str:
 def _files(paths: Sequence[str]) -> str:
     names = [Path(path).name for path in paths if not path.startswith("--val ")]
     shown = list(dict.fromkeys(names))[:5]
-    return ", ".join(shown) + f", and {len(names) - len(shown):,} more" * (shown != names)
+    more = f", and {len(names) - len(shown):,} more" if shown != names else ""
+    return ", ".join(shown) + more
 
 
 def _public_name(model: str) -> str:
@@ -93,7 +99,8 @@ def _public_name(model: str) -> str:
 def _sources(setup: Setup) -> dict[str, str]:
     if not (weights := setup.store.weights):
         return {}
-    lines, sources = {}, setup.objective.source_epochs(setup.plan, setup.store, setup.tokens)
+    lines = {}
+    sources = setup.objective.source_epochs(setup.plan, setup.store, setup.tokens)
     for number, (weight, (size, epochs)) in enumerate(zip(weights, sources, strict=True), start=1):
         fraction = weight / sum(weights)
         lines[f"Source {number}"] = (
@@ -105,7 +112,9 @@ def _sources(setup: Setup) -> dict[str, str]:
 def _validation(setup: Setup) -> str:
     if (held := setup.size.validation) is None:
         return "none"
-    when = "after each epoch" if setup.plan.checkpoint.every_epoch else f"{setup.validations} time(s)"
+    when = (
+        "after each epoch" if setup.plan.checkpoint.every_epoch else f"{setup.validations} time(s)"
+    )
     when = f"at the start and {when}" if setup.plan.model.start else when
     line = f"{held.tokens(setup.config.context):,.0f} tokens, scored {when}"
     if setup.samples_validation:

@@ -21,7 +21,14 @@ from lmkiln.reports.history import History
 from lmkiln.run import overview
 from lmkiln.run.card import finish_card, keep_licence, write_run_card
 from lmkiln.run.folder import RunFolder
-from lmkiln.run.job import Job, backend_for, finished_summary, fit, in_planned_precision, training_memory
+from lmkiln.run.job import (
+    Job,
+    backend_for,
+    finished_summary,
+    fit,
+    in_planned_precision,
+    training_memory,
+)
 from lmkiln.run.lock import RunLock
 from lmkiln.run.samples import Samples
 from lmkiln.run.saved_model import SavedModel, find_model
@@ -49,10 +56,13 @@ class _Start:
 
 def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> dict[str, Any]:
     """Returns the run's summary. `started` is when --minutes began, by `time.monotonic`."""
-    ranks, start = Ranks.join(), _Start()
+    ranks = Ranks.join()
+    start = _Start()
     backend = backend_for(recipe, ranks)
     with ExitStack() as stack, own_randomness():
-        plan = ranks.first(lambda: _prepare(folder, recipe, dataset, backend, started, start, stack))
+        plan = ranks.first(
+            lambda: _prepare(folder, recipe, dataset, backend, started, start, stack)
+        )
         if not isinstance(plan, Plan):
             return plan
         backend = in_planned_precision(backend, plan)
@@ -64,7 +74,7 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -
         setup = Setup(plan, store, backend, recipe)
         stack.enter_context(training_memory(recipe.train, backend, setup.resources.total))
         model = setup.model()
-        ranks.first(lambda: _fill(model, start, len(tokenizer)))
+        ranks.first(lambda: _set_initial_weights(model, start, len(tokenizer)))
         if ranks.is_first:
             stack.callback(finish_card, folder)
         summary = fit(_job(setup, folder, dataset, model, started))
@@ -107,9 +117,11 @@ def _prepare(
     if not (plan := lock.recorded_plan(replan)):
         setup = set_up(recipe, dataset, backend, lambda: time.monotonic() - started)
         setup.check_room(folder.path)
-        start.tokenizer, start.base, start.is_new = setup.store.tokenizer, setup.base, True
+        start.tokenizer = setup.store.tokenizer
+        start.base = setup.base
+        start.is_new = True
         licence = setup.base.licence() if setup.base else None
-        lock.begin(setup.plan, lambda: _write_beginning(folder, setup, licence))
+        lock.begin(setup.plan, lambda: _save_starting_files(folder, setup, licence))
         return setup.plan
     if folder.summary.exists() and folder.has_model:
         return finished_summary(folder)
@@ -120,7 +132,7 @@ def _prepare(
     return plan
 
 
-def _write_beginning(folder: RunFolder, setup: Setup, licence: Licence | None) -> None:
+def _save_starting_files(folder: RunFolder, setup: Setup, licence: Licence | None) -> None:
     """All that the run needs of its store and its base model, which may be gone later."""
     setup.store.tokenizer.save(folder.tokenizer)
     keep_licence(folder, licence)
@@ -130,24 +142,27 @@ def _write_beginning(folder: RunFolder, setup: Setup, licence: Licence | None) -
         (seen.union(earlier) if earlier else seen).save(folder.path)
 
 
-def _fill(model: Model[Any, Any], start: _Start, tokens: int) -> None:
+def _set_initial_weights(model: Model[Any, Any], start: _Start, tokens: int) -> None:
     if start.base:
         start.base.load_into(model, tokens)
     elif start.is_new:
         model.initialise()
-    start.base = None  # Its vocabulary may be large.
+    start.base = None  # Its tokenizer may be large.
 
 
 def _job(
     setup: Setup, folder: RunFolder, dataset: Dataset, model: Model[Any, Any], started: float
 ) -> Job[Any]:
-    plan, ranks, history = setup.plan, setup.backend.ranks, History()
-    training, validation = setup.training(model, ranks), None
+    plan = setup.plan
+    ranks = setup.backend.ranks
+    history = History()
+    training = setup.training(model, ranks)
+    validation = None
     if training.validation:
         validation = Validation(
             task=training.validation_task or training.task,
             batches=training.validation,
-            passes=plan.train.validations or 1,
+            times=plan.train.validations or 1,
             every_epoch=plan.checkpoint.every_epoch,
             sampled=setup.samples_validation,
         )

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from lmkiln.files import write_text
-from lmkiln.run.folder import RunFolder
 from lmkiln.reports.history import History, finite
 from lmkiln.reports.page import page
+from lmkiln.run.folder import RunFolder
 from lmkiln.train.progress import Callback, EarlierBest, Progress, Timing
 
 _INTERVAL_SECONDS = 10
-_PATIENCE = 500  # Times what writing took, where that is longer.
+_WAIT_FACTOR = 500  # The wait is at least this many times what the last write took.
 
 
 @dataclass
@@ -28,7 +28,9 @@ class Reporter(Callback):
     _due: float = 0.0
 
     def start(self, progress: Progress) -> None:
-        self._progress, self._tokens, self.history.status = progress, progress.tokens, "running"
+        self._progress = progress
+        self._tokens = progress.tokens
+        self.history.status = "running"
         if not (progress.step or self.history.validations):
             self._add_validation(progress)
         self._write()
@@ -36,7 +38,9 @@ class Reporter(Callback):
     def after_step(self, progress: Progress) -> None:
         history, timing = self.history, self.timing
         speed = {"speed": (progress.tokens - self._tokens) / pace} if (pace := timing.pace) else {}
-        history.add_step(self._place(progress) | progress.metrics | {"lr": progress.lr} | speed)
+        history.add_step(
+            self._coordinates(progress) | progress.metrics | {"lr": progress.lr} | speed
+        )
         self._tokens = progress.tokens
         self._add_validation(progress)
         if time.monotonic() >= self._due:
@@ -57,21 +61,25 @@ class Reporter(Callback):
         old = vars(msgspec.json.decode(state["history"], type=History))
         vars(self.history).update(old, facts=self.history.facts, settings=self.history.settings)
 
-    def _place(self, progress: Progress) -> dict[str, float]:
+    def _coordinates(self, progress: Progress) -> dict[str, float]:
         return {"step": progress.step, "tokens": progress.tokens, "seconds": self.timing.elapsed}
 
     def _add_validation(self, progress: Progress) -> None:
         if progress.validation:
-            self.history.validations.append(finite(self._place(progress) | progress.validation))
+            self.history.validations.append(
+                finite(self._coordinates(progress) | progress.validation)
+            )
         if progress.best_step == progress.step and not self.earlier_best.beats(progress):
             self.history.best = finite(progress.best | {"step": progress.step})
 
     def _write(self) -> None:
-        began, history = time.monotonic(), self.history
-        history.done, history.skipped_steps = self._progress.done, self._progress.skipped_steps
+        began = time.monotonic()
+        history = self.history
+        history.done = self._progress.done
+        history.skipped_steps = self._progress.skipped_steps
         with suppress(OSError):  # No run is lost for its report, which a browser may have locked.
             write_text(self.folder.history, msgspec.json.encode(history).decode())
             name = self.folder.path.resolve().name
             write_text(self.folder.report, page({name: history}, history.status == "running"))
         ended = time.monotonic()
-        self._due = ended + max(_INTERVAL_SECONDS, _PATIENCE * (ended - began))
+        self._due = ended + max(_INTERVAL_SECONDS, _WAIT_FACTOR * (ended - began))

@@ -1,17 +1,17 @@
-"""Puts a run back as its newest checkpoint has it, and its best weights back in `model/`."""
+"""Restores a run from its newest checkpoint, and writes its best weights to `model/` again."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from lmkiln.errors import UserError
-from lmkiln.run.folder import RunFolder
 from lmkiln.reports.history import History, finite
+from lmkiln.run.folder import RunFolder
 from lmkiln.terminal import warn
 from lmkiln.train.checkpoint.checkpoints import Checkpoint
-from lmkiln.train.loop import Loop
-from lmkiln.train.progress import EarlyStopping
 from lmkiln.train.checkpoint.saver import Saver
 from lmkiln.train.checkpoint.state import MODEL
+from lmkiln.train.loop import Loop
+from lmkiln.train.progress import EarlyStopping
 
 
 @dataclass
@@ -22,8 +22,10 @@ class Restorer:
     history: History
 
     def __post_init__(self) -> None:
-        self._state, self._checkpoints = self.saver.state, self.saver.checkpoints
-        self._ranks, self._progress = self._state.replica.ranks, self._state.progress
+        self._state = self.saver.state
+        self._checkpoints = self.saver.checkpoints
+        self._ranks = self._state.replica.ranks
+        self._progress = self._state.progress
 
     def restore(self) -> int | None:
         """Returns the step of the checkpoint, if there is one. Every rank calls it."""
@@ -73,8 +75,9 @@ class Restorer:
         return best if best == newest or not best.damage() else None
 
     def _best_set_aside(self) -> Checkpoint | None:
-        """Of those from shorter budgets. It is noted as the score to beat."""
-        earlier, best = self.saver.earlier_best, None
+        """The best checkpoint of the shorter budgets, which becomes the score to beat."""
+        earlier = self.saver.earlier_best
+        best = None
         for checkpoint in self._ranks.first(self._checkpoints.earlier):
             if self._ranks.first(checkpoint.damage):
                 continue
@@ -82,7 +85,9 @@ class Restorer:
             if self._has_old_scores(checkpoint):
                 scores = self._score(checkpoint)
             if scores and (best is None or scores["loss"] < earlier.scores["loss"]):
-                earlier.scores, earlier.step, best = scores, checkpoint.step, checkpoint
+                earlier.scores = scores
+                earlier.step = checkpoint.step
+                best = checkpoint
         return best
 
     def _has_old_scores(self, checkpoint: Checkpoint) -> bool:

@@ -15,7 +15,7 @@ _SAMPLES = 4
 
 
 def sampled_tokens(steps: int) -> int:
-    """In a whole run."""
+    """How many tokens are generated for samples in a whole run."""
     return min(steps, _SAMPLES) * _length(steps // _SAMPLES)
 
 
@@ -30,7 +30,7 @@ class Samples(Callback):
 
     model: nn.Module
     write: Callable[[int], str]  # With at most so many new tokens.
-    kept: History
+    history: History
     shown: int = 0
 
     def start(self, progress: Progress) -> None:
@@ -47,6 +47,6 @@ class Samples(Callback):
             return
         finally:
             self.model.train()
-        self.kept.samples.append((progress.step, text))
+        self.history.samples.append((progress.step, text))
         say(f"step {progress.step:,}  sample", style="cyan")
         say(textwrap.indent(text, "  | ", lambda line: True))

@@ -9,21 +9,19 @@ import torch
 
 from lmkiln import hub
 from lmkiln.errors import UserError
-from lmkiln.models.io import folder as layout
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
+from lmkiln.models.family import ModelConfig
+from lmkiln.models.io import folder as layout
+from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
 from lmkiln.models.model import Model
+from lmkiln.models.table import build_model, config_from_hf
 from lmkiln.objectives.objective import Objective
 from lmkiln.objectives.table import objective_of, objectives_for, settings_class
-from lmkiln.models.table import build_model, config_from_hf
-from lmkiln.models.family import ModelConfig
-from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
 from lmkiln.ops.machine import memory
+from lmkiln.readers.paths import Data, names_of
 from lmkiln.run.card import inherited_licence
 from lmkiln.run.folder import RunFolder
-from lmkiln.readers.paths import Data, names_of
 from lmkiln.terminal import say, warn
-from lmkiln.train.checkpoint.checkpoints import Checkpoint
-from lmkiln.train.checkpoint.state import MODEL
 from lmkiln.tokenizer.lists import number_list
 from lmkiln.tokenizer.load import (
     Listing,
@@ -34,12 +32,22 @@ from lmkiln.tokenizer.load import (
 )
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.tokenizer.words import WordList
+from lmkiln.train.checkpoint.checkpoints import Checkpoint
+from lmkiln.train.checkpoint.state import MODEL
 
 Location = str | os.PathLike[str]
 
 # A model may be continued with other values of these.
 _NOT_STRUCTURE = (
-    *("vocab_size", "context", "positions", "init", "isolate_documents", "dropout", "embedding_type"),
+    *(
+        "vocab_size",
+        "context",
+        "positions",
+        "init",
+        "isolate_documents",
+        "dropout",
+        "embedding_type",
+    ),
     *("objective", "truncation", "longest_output", "init_std"),
 )
 
@@ -56,20 +64,25 @@ class SavedModel:
         if names and isinstance(self.tokenizer, WordList):
             warn("The model has its own list of words, so --vocab has no effect.")
         elif names:
-            own, is_seq2seq = self.tokenizer, isinstance(config, EncoderDecoderConfig)
+            own = self.tokenizer
+            is_seq2seq = isinstance(config, EncoderDecoderConfig)
             rows = config.vocab_size if is_seq2seq and own.kind == "numbers" else None
             listing = Listing(words_only=config.kind != "decoder", t5_rows=rows)
             names = Path(names).expanduser().absolute() if isinstance(names, os.PathLike) else names
             saved = replace(self, tokenizer=load_tokenizer(names_of(names), listing))
             if own.kind != "numbers" and not saved.tokenizer.begins_with(own):
-                warn("--vocab takes the place of the model's own vocabulary, and has other ids.")
-            if isinstance(config, EncoderDecoderConfig) and rows and "sep" in saved.tokenizer.special:
-                truncation = config.truncation or "keep_last"  # It is the original's.
+                warn("--vocab takes the place of the model's own tokenizer, and has other ids.")
+            if (
+                isinstance(config, EncoderDecoderConfig)
+                and rows
+                and "sep" in saved.tokenizer.special
+            ):
+                truncation = config.truncation or "keep_last"  # As the original program did.
                 saved = replace(saved, config=replace(config, truncation=truncation))
         if len(saved.tokenizer) > config.vocab_size:
             raise UserError(
-                f"{self.path}: the vocabulary has {len(saved.tokenizer):,} tokens, and "
-                f"the model has only {config.vocab_size:,} rows."
+                f"{self.path}: the tokenizer has {len(saved.tokenizer):,} tokens, and "
+                f"the model's embedding matrix has only {config.vocab_size:,} rows."
             )
         return saved
 
@@ -104,7 +117,7 @@ class SavedModel:
 
     @torch.no_grad()
     def load_into(self, model: Model[Any, Any], tokens: int = 0) -> None:
-        """If there are now more `tokens`, each new one begins as the mean of the old."""
+        """If there are now more `tokens`, each new embedding starts as the mean of the old."""
         rows = self.config.vocab_size
         if isinstance(self.weights, Path):
             layout.load_weights(model, layout.stored_tensors(self.weights), rows, self.weights)
@@ -114,8 +127,10 @@ class SavedModel:
             weights = layout.first_rows(model, rows)
             self.weights.load_into({MODEL + name: x for name, x in weights.items()}, {})
         known = rows if self.tokenizer.kind == "numbers" else min(rows, len(self.tokenizer))
-        for table in model.token_matrices().values():
-            table[known:tokens] = table[rows:] = table[: known : 1 + known // 2**18].float().mean(0)
+        stride = 1 + known // 2**18  # A sample of a very large matrix is enough for its mean.
+        for matrix in model.token_matrices().values():
+            mean = matrix[:known:stride].float().mean(0)
+            matrix[known:tokens] = matrix[rows:] = mean
 
     @property
     def path(self) -> Path:

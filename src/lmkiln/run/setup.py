@@ -25,7 +25,7 @@ from lmkiln.objectives.table import OBJECTIVES, objective_of, objectives_for
 from lmkiln.ops.softmax import Sampler
 from lmkiln.planning.architecture import Architecture
 from lmkiln.planning.costs import SequenceCost
-from lmkiln.planning.dataset_size import DatasetSize, TokenizedSize
+from lmkiln.planning.dataset_size import TokenizedSize
 from lmkiln.planning.planner import Planner
 from lmkiln.planning.resources import Resources
 from lmkiln.run.folder import RunFolder
@@ -36,7 +36,7 @@ from lmkiln.train.checkpoint.saver import saves_by_clock
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.optim.sparse import make_sparse
 
-_WIDEST_SAMPLE = 10**6  # Each token of a sample takes a pass over the whole LM head.
+_MAX_SAMPLED_VOCAB = 10**6  # Each token of a sample needs a matmul with the whole LM head.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Setup:
     @cached_property
     def cost(self) -> SequenceCost:
         lengths = self.size.train.lengths(self.config.context)
-        samples, repeats = self.plan.tables.samples or None, self.objective.repeats_micro_batches
+        samples = self.plan.tables.samples or None
+        repeats = self.objective.repeats_micro_batches
         return SequenceCost(self.config, lengths, self.backend.hardware(), samples, repeats)
 
     @property
@@ -95,7 +96,7 @@ class Setup:
 
     @property
     def validation_tokens(self) -> float:
-        """That one validation scores."""
+        """How many tokens one validation scores."""
         if (held := self.size.validation) is None:
             return 0
         if self.samples_validation:
@@ -115,15 +116,15 @@ class Setup:
     def training(self, model: Model[Any, Any], ranks: Ranks) -> Training:
         training = self.objective.training(self.plan, model, self.store, ranks)
         tokenizer = self.store.tokenizer
-        is_readable = tokenizer.kind != "numbers" and len(tokenizer) < _WIDEST_SAMPLE
+        is_readable = tokenizer.kind != "numbers" and len(tokenizer) < _MAX_SAMPLED_VOCAB
         if ranks.is_first and is_readable and not self.plan.train.shards_over(ranks.size):
             return training
         return replace(training, write_sample=None)
 
     def saves(self, seconds: float, write_seconds: float = 0.0) -> int:
-        """In so many seconds of steps, if each validation is the best so far."""
+        """The number of saves in so many seconds, if each validation is the best so far."""
         steps, checkpoint = self.plan.steps, self.plan.checkpoint
-        by_epoch = checkpoint.every_epoch * int(self.epochs)
+        by_epoch = int(self.epochs) if checkpoint.every_epoch else 0
         every = checkpoint.every
         regular = steps // every if every else saves_by_clock(seconds, write_seconds)
         count = max(1, self.validations, regular, by_epoch) + (self.plan.schedule.name == "wsd")
@@ -155,7 +156,8 @@ def set_up(
     base = find_model(recipe.model.start, recipe.model.config) if recipe.model.start else None
     if base and recipe.model.config is None:
         recipe = with_settings(recipe, {"model.config": config_to_hf(base.config)})
-    objective, planner = objective_of(recipe.task), planner_for(recipe, backend)
+    objective = objective_of(recipe.task)
+    planner = planner_for(recipe, backend)
     architecture = planner.architecture
     request = TokenizerRequest(
         settings=recipe.vocab,
@@ -207,8 +209,9 @@ def _tokenized_size(objective: Objective[Any], store: TokenStore) -> TokenizedSi
 
 
 def _sampler(store: TokenStore, vocab_size: int, samples: int) -> Sampler:
-    """By how often each of the model's ids is a target."""
-    counts, ids = np.zeros(vocab_size, dtype=np.int64), store.splits["train"].ids
+    """For the sampled softmax: it draws ids by how often each is a target."""
+    ids = store.splits["train"].ids
+    counts = np.zeros(vocab_size, dtype=np.int64)
     for start in range(0, len(ids), 2**22):
         np.add.at(counts, ids[start : start + 2**22], 1)
     counts[store.tokenizer.sentinel_ids] = counts.max()  # The store has none of them.

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from lmkiln.cache import content_hashes, fingerprint
+from lmkiln.config.recipe import Recipe
 from lmkiln.errors import UserError
 from lmkiln.models.io import folder as layout
-from lmkiln.run.saved_model import SavedModel, find_model
-from lmkiln.config.recipe import Recipe
-from lmkiln.run.folder import RunFolder
 from lmkiln.readers.paths import names_of
+from lmkiln.run.folder import RunFolder
+from lmkiln.run.saved_model import SavedModel, find_model
 from lmkiln.tokenizer.build import KINDS
 
 # In a model's folder, these are no part of the tokenizer.
@@ -20,7 +20,7 @@ _OTHER_SUFFIXES = ".safetensors", ".bin", ".h5", ".gguf", ".md"
 def starting_fingerprints(recipe: Recipe, saved: SavedModel | None) -> dict[str, str]:
     """By the setting that names them. What is on the Hub, or has gone, has none.
 
-    `origin` is the model of --from, if it has been found already.
+    `saved` is the model of --from, if it has been found already.
     """
     files = {"model.start": _weight_files(recipe, saved), "vocab.kind": _tokenizer_files(recipe)}
     return {key: fingerprint(content_hashes(paths)) for key, paths in files.items() if paths}

@@ -8,11 +8,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from lmkiln.config.plan import Plan
 from lmkiln.files import nearest_existing
 from lmkiln.models.model import Model
 from lmkiln.run.job import updater_for
@@ -21,7 +20,8 @@ from lmkiln.train.checkpoint.checkpoints import seal
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.task import Tally
 
-_SECONDS, _MOST_PASSES = 3.0, 2
+_SECONDS = 3.0
+_MOST_MICRO_BATCHES = 2  # That are run in a step. The time of the rest is extrapolated.
 _PROBE_BYTES = 2**29  # A disk takes a short burst faster than it takes a checkpoint.
 
 
@@ -38,38 +38,44 @@ class Times:
 def time_steps(setup: Setup, model: Model[Any, Any]) -> Times:
     """On one device."""
     plan = setup.plan.with_settings({"train.shard": False})
-    backend, training = replace(setup.backend, ranks=Ranks()), setup.training(model, Ranks())
-    micro_batch, task = plan.train.micro_batch, training.task
+    backend = replace(setup.backend, ranks=Ranks())
+    training = setup.training(model, Ranks())
+    micro_batch = plan.train.micro_batch
+    task = training.task
     updater = updater_for(model, plan, backend, shapes_vary=not setup.objective.fills_context)
     steps: list[float] = []
-    replica, began = updater.replica, time.perf_counter()
+    replica = updater.replica
+    began = time.perf_counter()
     while len(steps) < 3 or time.perf_counter() - began - steps[0] < _SECONDS:
-        start, parts = time.perf_counter(), training.batches.at(len(steps), micro_batch)
+        start = time.perf_counter()
+        parts = training.batches.at(len(steps), micro_batch)
         replica.sparse.begin(len(steps))
-        some, fetched = parts[:_MOST_PASSES], time.perf_counter()
+        some = parts[:_MOST_MICRO_BATCHES]
+        fetched = time.perf_counter()
         Tally(task.accumulate(replica, some, task.count(some), updater.loss_scale))
         skipped = (time.perf_counter() - fetched) * (len(parts) / len(some) - 1)
-        updater.update(0.01).item()  # A share of the peak rate that needs no warm-up.
+        updater.update(0.01).item()  # A fraction of the learning rate that needs no warm-up.
         replica.clear_gradients()
         steps.append(time.perf_counter() - start + skipped)
     validation = 0.0
     if training.validation:
-        held_task = training.validation_task or task
+        validation_task = training.validation_task or task
         some = list(itertools.islice(training.validation.whole(micro_batch), 16))
-        validation = _timed(lambda: held_task.evaluate(replica, some))
-        validation *= max(1, setup.validation_tokens / held_task.count(some)["tokens"])
+        validation = _timed(lambda: validation_task.evaluate(replica, some))
+        validation *= max(1, setup.validation_tokens / validation_task.count(some)["tokens"])
     write = training.write_sample
     sample = _timed(lambda: write(8)) / 8 if write else 0.0
     return Times(steps[0], statistics.fmean(steps[1:]), validation, sample)
 
 
-def saving_seconds(size: int, place: Path) -> float:
-    """To write so many bytes near `place`, make them durable, and read them for their checksum.
+def saving_seconds(size: int, out: Path) -> float:
+    """To write so many bytes near `out`, make them durable, and read them for their checksum.
 
     It is the median of three probes, since a flush may also wait for what was written before it.
     """
-    existing = nearest_existing(place)
-    block, blocks = os.urandom(min(size, 2**22)), math.ceil(min(size, _PROBE_BYTES) / 2**22)
+    existing = nearest_existing(out)
+    block = os.urandom(min(size, 2**22))
+    blocks = math.ceil(min(size, _PROBE_BYTES) / 2**22)
     near = existing if os.access(existing, os.W_OK) else None
 
     def probe(path: Path) -> None:

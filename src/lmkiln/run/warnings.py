@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterator
 
+from lmkiln.config.recipe import dotted
 from lmkiln.ops.machine import native
 from lmkiln.ops.machine.hardware import best_precision
 from lmkiln.run.setup import Setup
-from lmkiln.config.recipe import Recipe, dotted
 
 _MANY_EPOCHS = 20
-_RARE_SHARE = 0.02  # Some rare instructions are always left unknown.
+_RARE_FRACTION = 0.02  # Some rare instructions are always left unknown.
 _OF_SOME_FAMILIES = "decoder_layers", "activation", "init", "isolate_documents"
 
 
@@ -39,7 +39,7 @@ def _of_budget(setup: Setup) -> Iterator[str]:
     if plan.schedule.units == "steps" and (plan.schedule.warmup or 0) > steps:
         yield (
             f"The warm-up takes {plan.schedule.warmup:,.0f} steps, so the run ends before the "
-            f"rate has risen. --set schedule.warmup={steps // 10} would suit it."
+            f"learning rate has peaked. --set schedule.warmup={steps // 10} would suit it."
         )
 
 
@@ -51,17 +51,19 @@ def _of_settings(setup: Setup) -> Iterator[str]:
 
 
 def _of_tokenizer(setup: Setup) -> Iterator[str]:
-    plan, tokenizer, rows = setup.plan, setup.store.tokenizer, setup.config.vocab_size
+    plan = setup.plan
+    tokenizer = setup.store.tokenizer
+    rows = setup.config.vocab_size
     if rows > len(tokenizer) and not (plan.model.start or setup.objective.trains_spare_ids):
         yield (
-            f"The model has {rows:,} rows for {len(tokenizer):,} tokens. "
+            f"The embedding matrix has {rows:,} rows for {len(tokenizer):,} tokens. "
             "To fit it to the vocabulary, remove vocab_size from --model-config."
         )
     columns = {f"{name} part": split for name, split in setup.store.splits.items()}
     for name, split in setup.store.splits.items():
         columns |= {f"{name} {column}": tokens for column, tokens in split.columns.items()}
     for name, part in columns.items():
-        if part.unknown > (0 if part.groups is None else _RARE_SHARE * len(part)):
+        if part.unknown > (0 if part.groups is None else _RARE_FRACTION * len(part)):
             what = {"char": "character", "words": "word"}.get(tokenizer.kind, "token")
             can_grow = plan.model.start and what != "token" and name.startswith("train")
             advice = f" --vocab {tokenizer.kind} adds them."

@@ -16,24 +16,29 @@ class AdaptiveDropout(Callback):
 
     def __init__(self, apply: Callable[[float], None], most: float) -> None:
         self._apply, self._most = apply, most
-        self._share, self._loss, self._steps = 0.0, 0.0, 0
+        self._dropout = 0.0
+        self._loss = 0.0  # The sum of the training losses since the last validation.
+        self._steps = 0
 
     def start(self, progress: Progress) -> None:
-        self._apply(self._share)
+        self._apply(self._dropout)
 
     def after_step(self, progress: Progress) -> None:
         if math.isfinite(loss := progress.metrics["loss"]):
             self._loss, self._steps = self._loss + loss, self._steps + 1
         if not (progress.validation and self._steps):
             return
-        training, held = self._loss / self._steps, progress.validation["loss"]
-        change = _CHANGE * ((held > 1.05 * training + 0.02) - (held < training))
-        self._share = min(self._most, max(0.0, round(self._share + change, 4)))
+        train_loss = self._loss / self._steps
+        val_loss = progress.validation["loss"]
+        is_overfitting = val_loss > 1.05 * train_loss + 0.02
+        is_underfitting = val_loss < train_loss
+        change = _CHANGE * (is_overfitting - is_underfitting)
+        self._dropout = min(self._most, max(0.0, round(self._dropout + change, 4)))
         self._loss, self._steps = 0.0, 0
-        self._apply(self._share)
+        self._apply(self._dropout)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"share": self._share, "loss": self._loss, "steps": self._steps}
+        return {"share": self._dropout, "loss": self._loss, "steps": self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._share, self._loss, self._steps = state["share"], state["loss"], state["steps"]
+        self._dropout, self._loss, self._steps = state["share"], state["loss"], state["steps"]

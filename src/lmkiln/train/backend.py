@@ -1,4 +1,4 @@
-"""Where a model computes, in which precision, and beside which other ranks."""
+"""The device, the precision and the ranks that a model computes with."""
 
 import itertools
 from collections.abc import Iterator
@@ -45,12 +45,13 @@ class Backend:
 
     @property
     def has_kernels(self) -> bool:
-        """Whether it computes with lmkiln's own, which leave nothing for the compiler to gain."""
+        """Whether it uses lmkiln's CPU kernels, beside which `torch.compile` gains nothing."""
         return self.device.type == "cpu" and self.precision != "fp16" and not native.obstacle()
 
     def hardware(self, measured: bool = False) -> Hardware:
         """As a value, for planning. `measured` times a matmul."""
-        device, size = self.device, 768 if self.device.type == "cpu" else 4096
+        device = self.device
+        size = 768 if device.type == "cpu" else 4096  # Of the matrices that are timed.
         return Hardware(
             device=device.type,
             precision=self.precision,
@@ -67,7 +68,7 @@ class Backend:
         return hardware.autocast(self.device, self.precision)
 
     def computed(self, results: Iterator[T]) -> Iterator[T]:
-        """In this precision, which must not reach the caller's code between results."""
+        """Computes each result under autocast, which is off while the caller's code runs."""
         while True:
             with self.autocast():
                 found = list(itertools.islice(results, 1))

@@ -1,4 +1,4 @@
-"""Cuts examples into steps, ranks and micro-batches. A step's rows depend on its number alone."""
+"""Cuts examples into steps, ranks and micro-batches. A batch depends only on its step."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,12 +11,12 @@ from lmkiln.train.progress import Stateful
 
 Batch_co = TypeVar("Batch_co", covariant=True)
 Batch = TypeVar("Batch")
-Row = TypeVar("Row")
+Example = TypeVar("Example")
 
 
 class MicroBatch(NamedTuple, Generic[Batch_co]):
     batch: Batch_co
-    real: bool = True  # A rank that has run out of rows keeps in step with ones that count nothing.
+    real: bool = True  # False for filler, which keeps a rank without examples in step with others.
 
 
 class Batches(Stateful, Generic[Batch_co]):
@@ -76,20 +76,20 @@ class SeekableBatches(Batches[Batch_co]):
         return self._parts(range(len(self.examples)), micro_batch)
 
     def _parts(self, positions: range, micro_batch: int) -> Iterator[MicroBatch[Batch_co]]:
-        share = self.ranks.shard(len(positions))
+        shard = self.ranks.shard(len(positions))
         most = -(-len(positions) // self.ranks.size)
-        own = positions[share.start : share.stop]
+        own = positions[shard.start : shard.stop]
         return micro_batches(own, most, micro_batch, positions[:2], self.examples.batch)
 
 
 def micro_batches(
-    own: Sequence[Row],
+    own: Sequence[Example],
     most: int,
     micro_batch: int,
-    filler: Sequence[Row],
-    collate: Callable[[Sequence[Row]], Batch],
+    filler: Sequence[Example],
+    collate: Callable[[Sequence[Example]], Batch],
 ) -> Iterator[MicroBatch[Batch]]:
-    """As many as the rank with the `most` rows has: under FSDP2, all take part in every pass."""
+    """As many as the rank with the `most` examples has, since FSDP2 needs all ranks in each."""
     for start in range(0, most, micro_batch):
-        rows = own[start : start + micro_batch]
-        yield MicroBatch(collate(rows or filler[:micro_batch]), real=bool(rows))
+        examples = own[start : start + micro_batch]
+        yield MicroBatch(collate(examples or filler[:micro_batch]), real=bool(examples))

@@ -10,7 +10,7 @@ _MOST_VALIDATION = 1 / 6  # Of the run. No plan gives a validation more.
 
 
 class Span(NamedTuple):
-    """A step's stretch of the run, which goes from 0 to 1; or of its steps, epochs or tokens."""
+    """Where a step starts and ends: as a fraction of the run, or in steps, epochs or tokens."""
 
     start: float
     end: float
@@ -27,7 +27,7 @@ class Clock(Protocol):
         """The part of a step's span that decides its learning rate."""
 
     def fraction_used(self, progress: Progress, timing: Timing) -> float:
-        """Places a run that began under another budget in this one."""
+        """How much of this budget a run has used that began under another."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class StepClock:
 
 @dataclass(frozen=True)
 class DeadlineClock:
-    """Shares what is left of the run among the steps that still fit, at the latest pace.
+    """Divides what is left of the run among the steps that still fit, at the latest pace.
 
     So the schedule never goes back, and is complete at the deadline whatever happens to the speed.
     """
@@ -58,7 +58,8 @@ class DeadlineClock:
     least_training: float = 0.0  # Seconds of steps that it has, even past the deadline.
 
     def next_span(self, progress: Progress, timing: Timing) -> Span:
-        left, start = self.seconds - timing.elapsed, progress.done
+        start = progress.done
+        left = self.seconds - timing.elapsed
         owed = self.least_training - timing.steps
         if pace := timing.pace:
             # Steps that are slower than planned need not mean that a validation is.

@@ -13,7 +13,7 @@ from lmkiln.terminal import console, say, shows_progress_bar, warn
 from lmkiln.train.progress import Callback, Progress, Timing
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
-# Smaller rises are noise: while the rate is high, and at the end.
+# Smaller rises are noise: while the learning rate is high, and at the end.
 _MARGIN, _LAST_MARGIN = 1.05, 1.01
 
 
@@ -33,7 +33,7 @@ class ProgressDisplay(Callback):
         self._live = shows_progress_bar()
         self._losses: deque[float] = deque(maxlen=20)
         self._due = 0.0
-        self._places: deque[tuple[int, float]] = deque(maxlen=16)  # Tokens and share done.
+        self._recent: deque[tuple[int, float]] = deque(maxlen=16)  # Tokens and fraction done.
 
     def start(self, progress: Progress) -> None:
         if progress.validation and not progress.step:
@@ -44,7 +44,7 @@ class ProgressDisplay(Callback):
     def after_step(self, progress: Progress) -> None:
         if math.isfinite(loss := progress.metrics["loss"]):
             self._losses.append(loss)
-        self._places.append((progress.tokens, progress.done))
+        self._recent.append((progress.tokens, progress.done))
         if time.monotonic() >= self._due or progress.done == 1:
             self._due = time.monotonic() + (_BAR_SECONDS if self._live else _LINE_SECONDS)
             status = self._status(progress)
@@ -65,15 +65,15 @@ class ProgressDisplay(Callback):
         loss = statistics.fmean(self._losses or [math.nan])
         status = f"{progress.done:4.0%}  epoch {progress.epoch:.2f}  step {progress.step:,}"
         status += f"  loss {loss:.3f}  lr {progress.lr:.2g}"
-        # Over several steps, since those of rows differ much in their tokens.
-        if seconds := (self._timing.pace or 0) * (len(self._places) - 1):
-            tokens, done = self._places[0]
+        # Over several steps, since sequences of varying length make their token counts differ.
+        if seconds := (self._timing.pace or 0) * (len(self._recent) - 1):
+            tokens, done = self._recent[0]
             left = seconds * (1 - progress.done) / (progress.done - done)
             if self._deadline and left:
                 left = max(0, self._deadline - self._timing.elapsed)
-            rate = (progress.tokens - tokens) / seconds
-            share = f" ({rate / self._peak_tokens:.0%} of peak FLOP/s)" if self._peak_tokens else ""
-            status += f"  {rate:,.0f} tokens/s{share}  {timedelta(seconds=round(left))} left"
+            speed = (progress.tokens - tokens) / seconds
+            mfu = f" ({speed / self._peak_tokens:.0%} of peak FLOP/s)" if self._peak_tokens else ""
+            status += f"  {speed:,.0f} tokens/s{mfu}  {timedelta(seconds=round(left))} left"
         return status
 
 
@@ -111,7 +111,8 @@ class OverfitWarning(Callback):
             self._loss_at_best = loss
         margin = _LAST_MARGIN if progress.done == 1 else _MARGIN
         rises = now > max(best * margin, loss) and loss < self._loss_at_best
-        is_lasting, self._has_risen = self._has_risen or progress.done == 1, rises
+        is_lasting = self._has_risen or progress.done == 1
+        self._has_risen = rises
         if rises and is_lasting and progress.epoch > 1:  # Before that, nothing was seen twice.
             self._warned = True
             warn(

@@ -31,11 +31,11 @@ class DivergenceCheck(Stateful):
         self._first_losses: list[float] = []
         self._last_losses: deque[float] = deque(maxlen=_LAST_STEPS)
         self._lr_sum = 0.0
-        self._first_size: float | None = None
+        self._first_rms: float | None = None
 
     def start(self) -> None:
-        if self._first_size is None:
-            self._first_size = self._weight_size()
+        if self._first_rms is None:
+            self._first_rms = self._weight_rms()
 
     def add_step(self, loss: float, lr: float) -> None:
         """A step moves a weight by about `lr` at most, so their sum bounds how far it has come."""
@@ -48,24 +48,25 @@ class DivergenceCheck(Stateful):
 
     def verdict(self, progress: Progress, failed_steps: int) -> str:
         """How the run diverged, or nothing. Every rank calls it, and gets the same answer."""
-        size = self._weight_size()
+        rms = self._weight_rms()
         if 2 * failed_steps > progress.step:
             return f"{failed_steps:,} of its {progress.step:,} steps were NaN or infinite"
-        if not self._first_losses or self._first_size is None:
+        if not self._first_losses or self._first_rms is None:
             return ""
-        if math.isfinite(self._first_size) and not math.isfinite(size):
+        if math.isfinite(self._first_rms) and not math.isfinite(rms):
             return "its weights are NaN or infinite"
         first = self._first_losses[0]
         last = statistics.median(list(self._last_losses)[-math.ceil(progress.step / 4) :])
-        has_grown = size > 2 * self._first_size
+        has_grown = rms > 2 * self._first_rms
         if self._is_far_above(last, self._first_losses, has_grown):
             return f"its loss rose from {first:.4g} to {last:.4g}"
         # Only validation sees the last update. Where training loss fell, a rise is overfitting.
         if progress.validation and last >= first:
-            held, before = progress.validation["loss"], progress.val_loss_before
+            val_loss = progress.validation["loss"]
+            before = progress.val_loss_before
             starts = self._first_losses if before is None else [before, *self._first_losses]
-            if self._is_far_above(held, starts, has_grown):
-                return f"its validation loss ended at {held:.4g}"
+            if self._is_far_above(val_loss, starts, has_grown):
+                return f"its validation loss ended at {val_loss:.4g}"
         return ""
 
     def _is_far_above(self, loss: float, starts: list[float], has_grown: bool) -> bool:
@@ -75,7 +76,7 @@ class DivergenceCheck(Stateful):
         start = max(starts)
         return has_grown and not loss <= start + 10 * max(abs(start), 1)
 
-    def _weight_size(self) -> float:
+    def _weight_rms(self) -> float:
         """The root mean square of the trainable weights."""
         weights = [local(weight) for weight in self._replica.weights.values()]
         norms = [
@@ -91,10 +92,10 @@ class DivergenceCheck(Stateful):
             "first_losses": self._first_losses,
             "last_losses": list(self._last_losses),
             "lr_sum": self._lr_sum,
-            "first_size": self._first_size,
+            "first_size": self._first_rms,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._first_losses = state["first_losses"]
         self._last_losses = deque(state["last_losses"], maxlen=_LAST_STEPS)
-        self._lr_sum, self._first_size = state["lr_sum"], state["first_size"]
+        self._lr_sum, self._first_rms = state["lr_sum"], state["first_size"]

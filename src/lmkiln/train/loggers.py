@@ -38,7 +38,7 @@ def _row(progress: Progress) -> dict[str, float]:
 
 
 class CsvLog(Callback):
-    """A row a step. Its state is its length, to which a resumed run cuts it back."""
+    """One row for each step. A resumed run truncates the file to its length at the checkpoint."""
 
     def __init__(self, path: Path, metrics: Sequence[str]) -> None:
         own = [column for name in metrics if name != "loss" for column in (name, f"val_{name}")]
@@ -56,12 +56,12 @@ class CsvLog(Callback):
             self._writer.writeheader()
 
     def after_step(self, progress: Progress) -> None:
-        place = {
+        counters = {
             "step": progress.step,
             "epoch": round(progress.epoch, 6),
             "tokens": progress.tokens,
         }
-        self._writer.writerow(place | _row(progress))
+        self._writer.writerow(counters | _row(progress))
         self._stream.flush()
 
     def state_dict(self) -> dict[str, Any]:

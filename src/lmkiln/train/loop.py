@@ -34,13 +34,13 @@ T = TypeVar("T")
 class Validation(Generic[Batch]):
     task: Task[Batch]
     batches: Batches[Batch]
-    passes: float  # Spread evenly over the run. There is always one at its end.
-    every_epoch: bool = False  # Besides.
+    times: float  # Spread evenly over the run. There is always one at its end.
+    every_epoch: bool = False  # In addition to those.
     sampled: bool = False  # Whether `batches` are a part of the validation data.
 
     def is_due(self, spans: Mapping[str, Span]) -> bool:
         ends_epoch = self.every_epoch and spans["epochs"].crosses_whole()
-        return ends_epoch or spans["run"].end == 1 or spans["run"].crosses_whole(self.passes)
+        return ends_epoch or spans["run"].end == 1 or spans["run"].crosses_whole(self.times)
 
 
 @dataclass(kw_only=True)
@@ -51,7 +51,7 @@ class Loop(Generic[Batch]):
     micro_batch: int
     validation: Validation[Batch] | None
     updater: Updater
-    lr: float  # The peak rate, as it is logged.
+    lr: float  # The peak learning rate, as it is logged.
     schedule: ScheduleSettings
     clock: Clock
     seed: int
@@ -64,7 +64,8 @@ class Loop(Generic[Batch]):
 
     def fit(self) -> int:
         """Returns the signal that stopped the run, or 0 if it finished. Raises if it diverged."""
-        progress, request = self.progress, signals.StopRequest()
+        progress = self.progress
+        request = signals.StopRequest()
         self.replica.model.train()
         with signals.handling(request):
             has_new_best = self._validate_start()
@@ -107,7 +108,8 @@ class Loop(Generic[Batch]):
         return bool(progress.best)
 
     def _train(self, request: signals.StopRequest) -> int:
-        progress, stopped_by = self.progress, 0
+        progress = self.progress
+        stopped_by = 0
         while not (self._finished or stopped_by):
             with self.timing.step():
                 mute_lost_streams()  # A user's module or dataset may print.
@@ -138,15 +140,17 @@ class Loop(Generic[Batch]):
         return self.progress.done == 1 or self.progress.stop
 
     def _vote(self, signal: int) -> tuple[int, bool]:
-        """What any rank wants, all do, so that none is left waiting."""
-        votes = signal, self.progress.stop, bool(self.saver and self.saver.wants_turn())
+        """If any rank wants to stop or save, all do, so that none is left waiting."""
+        votes = signal, self.progress.stop, bool(self.saver and self.saver.wants_to_save())
         agreed_signal, stop, save = self.replica.ranks.max(*votes)
         self.progress.stop = bool(stop)
         return int(agreed_signal), bool(save)
 
     def _step(self, span: Span) -> Mapping[str, Span]:
-        progress, ranks, step = self.progress, self.replica.ranks, self.progress.step
-        parts = functools.cache(functools.partial(self.batches.at, step))  # By micro-batch.
+        progress = self.progress
+        ranks = self.replica.ranks
+        step = progress.step
+        parts = functools.cache(functools.partial(self.batches.at, step))  # By micro-batch size.
         with self.timing.waiting():
             counts = ranks.sum(self.task.count(parts(self.micro_batch)))
         undo = self.replica.undo_point()
@@ -173,16 +177,20 @@ class Loop(Generic[Batch]):
         norm = self.updater.update(multiplier) if outputs else torch.zeros(())
         if self.replica.backend.device.type == "cuda":  # It is still at work on this step.
             self.batches.prefetch(step + 1, self.micro_batch)
-        metrics = self.task.metrics(Tally(outputs).over(ranks, counts))  # The first wait for it.
+        metrics = self.task.metrics(Tally(outputs).over(ranks, counts))  # Waits for the device.
         metrics["gradient_norm"] = norm.item()
         progress.skipped_steps += not (outputs and math.isfinite(metrics["gradient_norm"]))
         if not self.updater.review(step + 1, metrics["loss"], metrics["gradient_norm"]):
             undo()
         if outputs:
             self.divergence.add_step(metrics["loss"], self.lr * multiplier)
-        progress.step, progress.done, progress.epoch = step + 1, span.end, spans["epochs"].end
-        progress.tokens, progress.lr = int(spans["tokens"].end), self.lr * multiplier
-        progress.metrics, progress.validation = metrics, {}
+        progress.step = step + 1
+        progress.done = span.end
+        progress.epoch = spans["epochs"].end
+        progress.tokens = int(spans["tokens"].end)
+        progress.lr = self.lr * multiplier
+        progress.metrics = metrics
+        progress.validation = {}
         return spans
 
     def _validate(self, validation: Validation[Batch]) -> None:
@@ -191,23 +199,24 @@ class Loop(Generic[Batch]):
         if progress.validation["loss"] < progress.best.get("loss", math.inf):
             progress.best, progress.best_step = progress.validation, progress.step
 
-    def _within_memory(self, passes: Callable[[], T]) -> T:
-        """Repeats `passes` with half the micro-batch until the device has room for them."""
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        """Repeats `work`, halving the micro-batch size, until it fits in device memory."""
         while True:
             try:
-                return passes()
+                return work()
             except RuntimeError as error:
                 if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
                     raise
                 if self.micro_batch == 1:
                     raise UserError(
-                        "Out of device memory with one row a pass. Use a smaller model or context, "
-                        "train.activation_checkpointing, or train.shard over several devices."
+                        "Out of device memory at a micro-batch size of 1. Use a smaller model or "
+                        "context, train.activation_checkpointing, or train.shard over several "
+                        "devices."
                     ) from error
                 self.micro_batch = math.ceil(self.micro_batch / 2)
                 if self.replica.exchanging:
                     raise SmallerMicroBatchError(self.micro_batch) from error
-            warn(f"Out of device memory. The batch stays, at {self.micro_batch} row(s) a pass.")
+            warn(f"Out of device memory. The batch stays, in micro-batches of {self.micro_batch}.")
 
     def _started(self) -> ExitStack:
         with ExitStack() as stack:

@@ -15,7 +15,7 @@ class Progress:
     """The same on every rank, apart from `rank`. Callbacks set only `stop`."""
 
     step: int = 0  # Steps done.
-    done: float = 0.0  # The share of the budget used.
+    done: float = 0.0  # The fraction of the budget used.
     epoch: float = 0.0
     tokens: int = 0
     lr: float = 0.0
@@ -36,7 +36,7 @@ class EarlierBest:
     """The best validation under a shorter budget, from past the step that the run went back to.
 
     `model/` keeps its weights until they are beaten. It is apart from `Progress.best`, since a
-    run should not lose patience over a score that it can only reach once its rate has decayed.
+    run should not lose patience over a score that it can only reach after its decay.
     """
 
     scores: dict[str, float] = field(default_factory=dict)
@@ -67,7 +67,8 @@ class Timing:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Times a step, without any validation in it."""
-        began, before = time.perf_counter(), self.validations
+        began = time.perf_counter()
+        before = self.validations
         yield
         self.recent.append(time.perf_counter() - began - (self.validations - before))
         self.steps += self.recent[-1]
@@ -84,9 +85,9 @@ class Timing:
 
     @property
     def pace(self) -> float | None:
-        """Seconds a step, of late. The first step does not count: it compiles and allocates.
+        """Recent seconds per step. The first step does not count: it compiles and allocates.
 
-        It is a mean, since steps of long rows are few but slow. A stall counts for four steps.
+        It is a mean, since steps of long sequences are few but slow. A stall counts for four steps.
         """
         if not (recent := self.recent[max(1, len(self.recent) - 15) :]):
             return None
@@ -120,7 +121,8 @@ class EarlyStopping(Callback):
     """Finishes the run after `patience` validations in a row without a new lowest loss."""
 
     def __init__(self, patience: int) -> None:
-        self._patience, self.waited = patience, 0
+        self._patience = patience
+        self.waited = 0
 
     def after_step(self, progress: Progress) -> None:
         if progress.validation:

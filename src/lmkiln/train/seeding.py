@@ -1,4 +1,4 @@
-"""Random numbers as a function of where a run is, so that no generator's state needs saving."""
+"""Seeds derived from the run's seed and step, so that no generator's state needs saving."""
 
 import hashlib
 import random
@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 
-def seed_of(*place: int | str) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest())
+def seed_of(*key: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
 
 
-def reseed(*place: int | str, device: torch.device | None = None) -> None:
+def reseed(*key: int | str, device: torch.device | None = None) -> None:
     """Seeds the global generators of Python, NumPy and PyTorch, on the CPU and on `device`."""
-    seed = seed_of(*place)
+    seed = seed_of(*key)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -25,7 +25,7 @@ def reseed(*place: int | str, device: torch.device | None = None) -> None:
 
 @contextmanager
 def own_randomness() -> Iterator[None]:
-    """Gives the caller's generators back as they were, or all that it drew next would repeat."""
+    """Restores the global generators afterwards, so that the caller's draws are not reseeded."""
     python, numpy = random.getstate(), np.random.get_state()
     in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:

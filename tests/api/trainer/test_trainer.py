@@ -337,7 +337,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_batch(capsys, datase
     fit(None, model, dataset(), DATA, epochs=2, batch_size=12)
     assert capsys.readouterr().err.count("Out of device memory") == 2
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
-    with pytest.raises(UserError, match="with one row a pass"):
+    with pytest.raises(UserError, match="at a micro-batch size of 1"):
         fit(None, with_room_for(0))
 
 

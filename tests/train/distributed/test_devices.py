@@ -157,7 +157,7 @@ def test_sharded_ranks_start_again_with_smaller_micro_batches(
     flags = ["--devices=2", "--set=train.shard=true"]
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
     result = process("train", *arguments, *flags, env={"PYTHONPATH": path})
-    assert "Starting again at 2 row(s) a pass" in result.stderr
+    assert "Starting again with micro-batches of 2" in result.stderr
     agree(tmp_path / "run", one)
 
 

@@ -14,7 +14,7 @@ from lmkiln.train.optim.parameters import parameter_kinds
 
 
 def moves(weights, ours, theirs):
-    """How far each optimizer takes a copy of the weights, under changing rates and clipping."""
+    """How far each optimizer moves the weights, under changing learning rates and clipping."""
     mine, stock = copy.deepcopy(weights), copy.deepcopy(weights)
     ours, theirs = ours(dict(enumerate(mine))), theirs(stock)
     for step in range(1, 9):
@@ -99,7 +99,7 @@ def test_rectified_adam_and_its_schedule_follow_tensorflow_addons(reference):
     torch.testing.assert_close(path, torch.tensor(expected["parameters"]), atol=1e-5, rtol=0)
 
 
-def test_rectified_adam_decays_weights_at_the_full_rate():
+def test_rectified_adam_decays_weights_at_the_full_learning_rate():
     weight = torch.nn.Parameter(torch.ones(2))
     optimizer = RectifiedAdam({"w": weight}, 0.1, (0.9, 0.999), 1e-7, weight_decay=0.5)
     for _ in range(10):
@@ -108,7 +108,7 @@ def test_rectified_adam_decays_weights_at_the_full_rate():
     assert weight.tolist() == pytest.approx([0.95**10] * 2)
 
 
-def test_mixed_adam_trains_a_table_as_adam_trains_its_parts():
+def test_mixed_adam_trains_an_embedding_as_adam_trains_its_parts():
     mixing = Mixing([{"a": 3.0, "b": 4.0}, {"b": 1.0}, {"c": 2.0, "a": 2.0, "d": 1.0}])
     matrix = torch.tensor([[0.6, 0.8, 0, 0], [0, 1, 0, 0], [2 / 3, 0, 2 / 3, 1 / 3]])
     parts, target = torch.randn(4, 5, requires_grad=True), torch.randn(3, 5)

@@ -48,7 +48,7 @@ def test_schedules_are_those_of_transformers_without_a_first_step_at_zero(schedu
 
 @pytest.mark.parametrize("name", ["wsd", "cosine", "linear", "constant"])
 @pytest.mark.parametrize(("warmup", "decay", "steps"), [(0, 0, 5), (1, 1, 5), (0.5, 1, 1)])
-def test_every_step_has_a_rate_at_the_extremes(name, warmup, decay, steps):
+def test_every_step_has_a_learning_rate_at_the_extremes(name, warmup, decay, steps):
     assert all(
         0 < rate <= 1 for rate in rates(ScheduleSettings(name, warmup=warmup, decay=decay), steps)
     )

@@ -42,7 +42,7 @@ class TrainConfig:
     steps: int | None = None
     epochs: float | None = None
     minutes: float | None = None
-    batch_size: int = 32  # Rows a step, over all ranks.
+    batch_size: int = 32  # Examples in a step, over all ranks.
     micro_batch: int | None = None
     optimizer: str = "adamw"
     lr: float | None = None

@@ -28,7 +28,7 @@ UserBatches = MapBatches | StreamBatches
 _WEIGHTS, _LOSS = "the starting weights", "the loss"
 _INITIALISATION = "initialisation.json"  # In the folder of a run whose script set no seed.
 # For each module: the run that last trained it, that run's starting weights, and those it left.
-_left = weakref.WeakKeyDictionary[nn.Module, tuple[Path, str, str]]()
+_last_trained = weakref.WeakKeyDictionary[nn.Module, tuple[Path, str, str]]()
 
 
 class OtherWeightsError(ChangedRunError):
@@ -62,47 +62,49 @@ class RunIdentity:
     def __post_init__(self) -> None:
         folder = self.folder
         self._is_unseeded = random_init.is_unseeded()  # Reading examples will seed it.
-        self._outline: dict[str, str] = {}  # The part of `data` that every version has recorded.
+        self._basics: dict[str, str] = {}  # The part of `data` that every version has recorded.
         self._given_weights = ""
         self._recorded: dict[str, str] = self.ranks.first(
             lambda: dict(folder.read().data) if folder and _has_begun(folder) else {}
         )
 
     @property
-    def claimed(self) -> dict[str, str]:
+    def comparable(self) -> dict[str, str]:
         """As much of `data` as the folder's record can be compared with."""
-        return self._outline if self._has_only_outline else self.data
+        return self._basics if self._has_only_basics else self.data
 
     @property
-    def _has_only_outline(self) -> bool:
+    def _has_only_basics(self) -> bool:
         return bool(self._recorded) and _WEIGHTS not in self._recorded
 
-    def add_data(self, batches: UserBatches, held: UserBatches | None, collate: Collate) -> None:
+    def add_data(
+        self, batches: UserBatches, val_batches: UserBatches | None, collate: Collate
+    ) -> None:
         """Every rank calls it. They must agree."""
         data = {"the model": _shapes(self.model), "the training set": batches.identity}
         for name in ("shuffle", "drop_last"):
             data[name] = f"{name} = {getattr(self.config, name)}"
-        if held:
-            data["the validation set"] = f"{held.identity}, held out"
+        if val_batches:
+            data["the validation set"] = f"{val_batches.identity}, held out"
         for other in self.ranks.gather(lambda: data):
             if differing := [name for name in data | other if data.get(name) != other.get(name)]:
                 raise _disagreement(differing[0])
-        self._outline, self.data = data, dict(data)
+        self._basics, self.data = data, dict(data)
         if self.folder or self.ranks.size > 1:
             self._add_examples("the training examples", batches)
-            if held:
-                self._add_examples("the validation examples", held)
+            if val_batches:
+                self._add_examples("the validation examples", val_batches)
         if self.folder:
             self._add_collating(batches, collate)
 
     def add_weights_and_loss(self, loss: LossFunction | None) -> None:
-        """On the first rank, whose weights all take."""
+        """Called on rank 0, whose weights are broadcast to the others."""
         self._given_weights = module_weights.fingerprint(self.model, buffers=True)
         self.data[_WEIGHTS] = f"weights {self._given_weights}"
         self.data[_LOSS] = f"loss {loss_fingerprint(loss, self.model)}"
 
     def check_weights_and_loss(self) -> None:
-        """With the folder locked. Other changes are left for the claim to name."""
+        """With the folder locked. Other changes are left for `RunLock` to report."""
         folder, recorded = self.folder, self._recorded
         changed = [name for name, value in self.data.items() if recorded.get(name, value) != value]
         if not (folder and {_WEIGHTS, _LOSS} & set(changed)):
@@ -127,7 +129,7 @@ class RunIdentity:
         """Once the folder is known to be this run's: what its later launches will need."""
         folder = self.folder
         assert folder
-        if self._has_only_outline:
+        if self._has_only_basics:
             self._keep_given_weights(folder)
             if folder.summary.exists():
                 return
@@ -139,13 +141,14 @@ class RunIdentity:
         """However a launch ends, the module may go on with the run, even from an unsaved step."""
         if self.folder and self.ranks.is_first:
             now = module_weights.fingerprint(self.model)
-            _left[self.model] = self.folder.path.resolve(), self.data[_WEIGHTS], now
+            _last_trained[self.model] = self.folder.path.resolve(), self.data[_WEIGHTS], now
 
     def _may_replace_weights(self, folder: RunFolder) -> bool:
         if "weights" in self.config.resume_despite:
             return True
         now = module_weights.fingerprint(self.model)
-        was_left = _left.get(self.model) == (folder.path.resolve(), self._recorded[_WEIGHTS], now)
+        this_run = folder.path.resolve(), self._recorded[_WEIGHTS], now
+        was_left = _last_trained.get(self.model) == this_run
         if was_left or module_weights.are_saved_in(self.model, folder):
             return True
         if folder.summary.exists() or not self._is_another_draw(folder):
@@ -193,13 +196,15 @@ class RunIdentity:
             for key in first | second
             if first.get(key) != second.get(key)
         }
-        steady = [{key: x for key, x in fields.items() if key not in random} for fields in found]
-        if is_map and any(fields != steady[0] for fields in steady):
+        deterministic = [
+            {key: x for key, x in fields.items() if key not in random} for fields in found
+        ]
+        if is_map and any(fields != deterministic[0] for fields in deterministic):
             raise _disagreement(name)
-        self._excuse(name, label, steady[0] if is_map else _joined(steady))
+        self._accept_recorded(name, label, deterministic[0] if is_map else _joined(deterministic))
 
     def _add_collating(self, batches: UserBatches, collate: Collate) -> None:
-        """By what it makes of several examples at once, since that is when it pads."""
+        """Fingerprints `collate` by its output for several examples, which shows its padding."""
         name = "the collated batch"
 
         def read() -> Fields:
@@ -207,17 +212,18 @@ class RunIdentity:
             examples = batches.sample()
             try:
                 return example_fields([collate(examples)], list)
-            except Exception:  # With one row a micro-batch, it never has to join two.
+            except Exception:  # With micro-batches of one, it never has to join two examples.
                 return {}
 
         found, again = self.ranks.first(lambda: (read(), read()))
         self.data[name] = _text(name, found)
-        self._excuse(name, name, {key: x for key, x in found.items() if again.get(key) == x})
+        deterministic = {key: x for key, x in found.items() if again.get(key) == x}
+        self._accept_recorded(name, name, deterministic)
 
-    def _excuse(self, name: str, label: str, steady: Fields) -> None:
-        """Takes the recorded value, if it has the label and all the `steady` fields."""
+    def _accept_recorded(self, name: str, label: str, deterministic: Fields) -> None:
+        """Takes the recorded value, if it has the label and all the `deterministic` fields."""
         recorded_label, _, fields = self._recorded.get(name, "").partition(":")
-        if recorded_label == label and _words(steady) <= set(fields.split()):
+        if recorded_label == label and _words(deterministic) <= set(fields.split()):
             self.data[name] = self._recorded[name]
 
 
@@ -246,7 +252,7 @@ def _joined(by_rank: list[Fields]) -> Fields:
 def _disagreement(name: str) -> UserError:
     return UserError(
         f"The ranks disagree on {name}. Give each the whole of it, and seed any random split: "
-        "lmkiln shares out the rows."
+        "lmkiln shards the examples."
     )
 
 

@@ -1,7 +1,7 @@
 """Tells a new draw of a run's random initialisation from weights that a user has chosen.
 
-A script that sets no seed builds other weights at each launch. They hold no work, so its stopped
-run may replace them. Weights that were loaded, trained or edited must not pass for such a draw.
+A script that sets no seed builds other weights at each launch. Its stopped run may replace them,
+since nothing is lost. Weights that were loaded, trained or edited must not pass for such a draw.
 """
 
 import math

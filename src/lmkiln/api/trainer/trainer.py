@@ -18,7 +18,7 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.errors import UserError
 from lmkiln.models.io.folder import WEIGHTS
-from lmkiln.planning import learning_rates as rates
+from lmkiln.planning import learning_rates
 from lmkiln.planning.defaults import PlanningDefaults
 from lmkiln.reports.history import History
 from lmkiln.run.folder import RunFolder
@@ -35,7 +35,7 @@ from lmkiln.train.supervised.datasets import Loading, MapBatches
 from lmkiln.train.supervised.streams import StreamBatches
 from lmkiln.train.supervised.task import SupervisedTask
 
-_ASSUMED_WIDTH = 400  # For the sizing rule's rates. It gives AdamW 1e-3.
+_ASSUMED_WIDTH = 400  # For the default learning rates. It gives AdamW 1e-3.
 _VALIDATIONS = 10  # Where the budget is not in epochs.
 
 
@@ -61,9 +61,14 @@ class Trainer:
         collate: Callable[[list[Any]], Any] = default_collate,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self._model, self._train_set, self._val_set = model, train_set, val_set
-        self._config, self._collate, self._callbacks = config or TrainConfig(), collate, callbacks
-        self._recipe, self._loss = recipe_of(self._config), loss
+        self._model = model
+        self._train_set = train_set
+        self._val_set = val_set
+        self._config = config or TrainConfig()
+        self._recipe = recipe_of(self._config)
+        self._loss = loss
+        self._collate = collate
+        self._callbacks = callbacks
         if not any(weight.requires_grad for weight in model.parameters()):
             raise UserError("The model has no trainable parameters.")
 
@@ -72,20 +77,26 @@ class Trainer:
 
         The module is left with the weights that validated best; without validation, its last.
         """
-        started, recipe, ranks = time.monotonic(), self._recipe, Ranks.join()
-        out, train, backend = self._config.out, recipe.train, backend_for(recipe, ranks)
+        started = time.monotonic()
+        recipe = self._recipe
+        train = recipe.train
+        ranks = Ranks.join()
+        backend = backend_for(recipe, ranks)
+        out = self._config.out
         folder = None if out is None else RunFolder(Path(out).expanduser())
         best = module_weights.BestWeights(self._model)
         keeps_copy = self._leaves_best_weights and folder is None
         with ExitStack() as stack, own_randomness():
             identity = RunIdentity(self._model, self._config, folder, ranks)
-            batches, held = self._batches(ranks)
-            task = SupervisedTask(self._loss, isinstance(held, StreamBatches))
-            identity.add_data(batches, held, self._collate)
+            batches, val_batches = self._batches(ranks)
+            task = SupervisedTask(self._loss, isinstance(val_batches, StreamBatches))
+            identity.add_data(batches, val_batches, self._collate)
             plan = self._open(folder, identity, batches, backend, stack)
             stack.callback(identity.remember_weights)
-            passes = train.validations or plan.budget.epochs or _VALIDATIONS
-            when = passes, recipe.checkpoint.every_epoch
+            validation = None
+            if val_batches:
+                times = train.validations or plan.budget.epochs or _VALIDATIONS
+                validation = Validation(task, val_batches, times, recipe.checkpoint.every_epoch)
             size = 4 * sum(weight.nbytes for weight in self._model.parameters())
             stack.enter_context(training_memory(train, backend, size))
             job = Job(
@@ -95,7 +106,7 @@ class Trainer:
                 model=self._model,
                 task=task,
                 batches=batches,
-                validation=Validation(task, held, *when) if held else None,
+                validation=validation,
                 export=lambda weights: _export(folder, weights),
                 callbacks=_named([best, *self._callbacks] if keeps_copy else self._callbacks),
                 leaves_best_weights=self._leaves_best_weights,
@@ -171,7 +182,7 @@ class Trainer:
             if folder is None:
                 return plan_for(recipe)
             identity.add_weights_and_loss(self._loss)
-            lock = RunLock(folder, recipe, identity.claimed, stack)
+            lock = RunLock(folder, recipe, identity.comparable, stack)
             identity.check_weights_and_loss()
             if not (plan := lock.recorded_plan(lambda old: plan_for(old.as_recipe()))):
                 lock.begin(plan := plan_for(recipe))
@@ -182,7 +193,7 @@ class Trainer:
 
 
 def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """A checkpoint knows a user's callback by its class, and by its place among those of it."""
+    """A checkpoint knows a user's callback by its class, and by its number within that class."""
     kinds = [type(callback).__name__ for callback in callbacks]
     return {
         f"callback {kind} {kinds[: n + 1].count(kind)}": callbacks[n]
@@ -196,11 +207,11 @@ def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
     steps = budget.steps or math.ceil((budget.epochs or 0) * epoch_steps or 10 * seconds)
     if not steps:
         raise UserError("The training set is empty, or drop_last leaves nothing of it.")
-    rows = train.micro_batch or math.ceil((train.batch_size or 1) / backend.ranks.size)
+    micro_batch = train.micro_batch or math.ceil((train.batch_size or 1) / backend.ranks.size)
     recipe = with_settings(
-        recipe, {"train.micro_batch": rows, "train.precision": backend.precision}
+        recipe, {"train.micro_batch": micro_batch, "train.precision": backend.precision}
     )
-    recipe = rates.with_rates(recipe, _ASSUMED_WIDTH, steps, 1, PlanningDefaults())
+    recipe = learning_rates.with_rates(recipe, _ASSUMED_WIDTH, steps, 1, PlanningDefaults())
     return Plan.of(recipe, steps=steps, seconds=seconds, epoch_steps=epoch_steps)
 
 

@@ -37,7 +37,7 @@ class Checkpoint:
 
     @property
     def draft(self) -> Path:
-        """Where the ranks write. It has one name, so that they need not agree on one."""
+        """The temporary folder that the ranks write. Its name is fixed, so all ranks know it."""
         return self.path.with_name(f".{self.path.name}.tmp")
 
     def commit(self, state: Mapping[str, Any], checksums: Mapping[str, str]) -> None:
@@ -87,14 +87,14 @@ class Checkpoint:
     def check_tensors(
         self, tensors: Mapping[str, Tensor], first_rows: Mapping[str, int], others: str
     ) -> None:
-        """Refuses unless it holds just these, apart from names that begin with `others`."""
+        """Raises unless it holds exactly these, apart from names that begin with `others`."""
         shards = self._open()
         self._check_holds(shards, tensors, first_rows)
         stored = {name for shard in shards for name in shard if not name.startswith(others)}
         if unused := stored - tensors.keys():
-            raise self.misfit(f"holds the tensor {min(unused)}, which this run has no use for")
+            raise self.mismatch(f"holds the tensor {min(unused)}, which this run has no use for")
 
-    def misfit(self, fault: str) -> UserError:
+    def mismatch(self, fault: str) -> UserError:
         return UserError(
             f"{self.path}: {fault}. Use the model and callbacks that it was saved with, restore "
             "the checkpoint, or begin a new run in another folder."
@@ -102,7 +102,8 @@ class Checkpoint:
 
     def whole_tensors(self, prefix: str) -> dict[str, Tensor]:
         """Those whose names begin with `prefix`, named without it."""
-        shards, found = self._open(), {}
+        shards = self._open()
+        found = {}
         for name in sorted({name for shard in shards for name in shard if name.startswith(prefix)}):
             parts = [shard[name][:] for shard in shards if name in shard]
             found[name.removeprefix(prefix)] = torch.cat(parts) if parts[1:] else parts[0]
@@ -119,9 +120,9 @@ class Checkpoint:
         for name, tensor in tensors.items():
             if not shapes[name]:  # A tied weight is stored under one of its names.
                 if (tensor.data_ptr(), tensor.shape) not in filled:
-                    raise self.misfit(f"lacks the tensor {name}")
+                    raise self.mismatch(f"lacks the tensor {name}")
             elif not _fits(shapes[name], tensor, first_rows.get(name)):
-                raise self.misfit(f"its tensor {name} has another shape than the model's")
+                raise self.mismatch(f"its tensor {name} has another shape than the model's")
 
     def _shards(self) -> list[Path]:
         paths = self.path.glob("rank-*.safetensors")

@@ -28,7 +28,7 @@ Export = Callable[[Mapping[str, Tensor]], None]  # Writes the model for use, fro
 
 
 def saves_by_clock(seconds: float, write_seconds: float) -> int:
-    """In so many seconds of steps, with the one at their end."""
+    """How many timed saves fall in so many seconds of training, including the final one."""
     count, elapsed = 1, _interval(0, 0)
     while elapsed < min(seconds, 1e7):
         count, elapsed = count + 1, elapsed + _interval(elapsed, write_seconds)
@@ -56,7 +56,8 @@ class Saver:
         self._saving: Future[None] | None = None
         self._weights_free = threading.Event()
         self._weights_free.set()
-        self._saved_at, self._write_seconds = time.monotonic(), 0.0
+        self._saved_at = time.monotonic()
+        self._write_seconds = 0.0
 
     def start(self) -> None:
         """Finds what would keep a save from working now, rather than after minutes of training."""
@@ -72,15 +73,16 @@ class Saver:
         self._ranks.gather(check)
 
     def save_start(self) -> None:
-        """Saves the starting weights as the best. It is timed, to foresee the save at the end."""
-        began, timing = time.perf_counter(), self.state.timing
+        """Saves the starting weights as the best. It is timed, to estimate the save at the end."""
+        began = time.perf_counter()
+        timing = self.state.timing
         self._save([], export=not self.earlier_best.beats(self.state.progress))
         self.wait()
         timing.save = time.perf_counter() - began
         timing.startup += timing.save
 
-    def wants_turn(self) -> bool:
-        """Whether the clock calls for a save, or the last one failed and must be heard of."""
+    def wants_to_save(self) -> bool:
+        """Whether a timed save is due, or the last save failed and its error must be raised."""
         if self._saving and not self._saving.done():
             return False
         interval = _interval(self.state.timing.elapsed, self._write_seconds)
@@ -89,7 +91,8 @@ class Saver:
 
     def after_step(self, spans: Mapping[str, Span], now: bool, leaving: bool) -> None:
         """Saves if there is a reason to. Every rank passes the same arguments."""
-        progress, every = self.state.progress, self.settings.every
+        progress = self.state.progress
+        every = self.settings.every
         stable = schedules.stable_span(self.schedule, spans)
         tags = {
             "stable": stable is not None and stable.start < 1 - 1e-9,
@@ -101,8 +104,8 @@ class Saver:
         by_interval = now or (every and progress.step % every == 0)
         if by_interval or last or is_best or decay_is_next or tags["epoch"]:
             began = time.perf_counter()
-            goes_by_last = not (progress.best or self.earlier_best.scores or progress.diverged)
-            export = is_best or ((last or self.settings.with_model) and goes_by_last)
+            last_is_best = not (progress.best or self.earlier_best.scores or progress.diverged)
+            export = is_best or ((last or self.settings.with_model) and last_is_best)
             self._save([tag for tag in tags if tags[tag]], export)
             self.state.timing.steps += time.perf_counter() - began
 
@@ -152,7 +155,8 @@ class Saver:
         values: dict[str, Any],
         export: bool,
     ) -> None:
-        began, sharded = time.monotonic(), self.state.replica.sharded
+        began = time.monotonic()
+        sharded = self.state.replica.sharded
 
         def write_own() -> dict[str, str]:
             path = checkpoint.draft / f"rank-{self._ranks.rank}.safetensors"

@@ -74,27 +74,28 @@ class TrainingState:
 
     def load_values(self, checkpoint: Checkpoint, goes_on: bool) -> None:
         """Loads all but `tensors`, and checks that those are there. A run that `goes_on` must have
-        the same parts with state as before. A further rank takes the state of the first.
+        the same parts with state as before. An added rank takes the state of rank 0.
         """
         checkpoint.check_tensors(self.tensors(), self.first_rows(), others=OTHER)
-        saved, rank = checkpoint.state()["ranks"], self.replica.ranks.rank
-        rank = rank if rank < len(saved) else 0
-        values, prefix = saved[rank], f"{OTHER}{rank}."
+        saved = checkpoint.state()["ranks"]
+        rank = self.replica.ranks.rank if self.replica.ranks.rank < len(saved) else 0
+        values = saved[rank]
+        prefix = f"{OTHER}{rank}."
         tensors = checkpoint.whole_tensors(prefix)
         packed = {name: values["parts"][name] for name in self.parts if name in values["parts"]}
         try:
             states = {name: _unpack(state, tensors) for name, state in packed.items()}
             extra = _unpack(values["extra"], tensors)
         except KeyError as error:
-            raise checkpoint.misfit(f"lacks the tensor {prefix}{error.args[0]}") from error
+            raise checkpoint.mismatch(f"lacks the tensor {prefix}{error.args[0]}") from error
         needed = {name for name, part in self.parts.items() if _has_state(part)}
         missing = (needed - {*states, *self.optional}) | (self._extra().keys() - extra.keys())
         if missing and goes_on:
-            raise checkpoint.misfit(f"lacks the state of {min(missing)}")
+            raise checkpoint.mismatch(f"lacks the state of {min(missing)}")
         unused = {name for name, state in values["parts"].items() if state != _NO_STATE}
         unused -= {*self.parts, *self.optional}
         if unused and goes_on and rank == self.replica.ranks.rank:
-            raise checkpoint.misfit(f"holds the state of {min(unused)}, which this run lacks")
+            raise checkpoint.mismatch(f"holds the state of {min(unused)}, which this run lacks")
         vars(self.progress).update(values["progress"], rank=self.progress.rank)
         timing = dict(values["timing"])
         self.step_seconds = timing.pop("median")
@@ -106,7 +107,8 @@ class TrainingState:
 
     def _model(self) -> dict[str, Tensor]:
         """Each parameter and persistent buffer once, however many names it has."""
-        model, kept = self.replica.model, self.replica.model.state_dict().keys()
+        model = self.replica.model
+        kept = model.state_dict().keys()
         buffers = {stored_name(model, name): x for name, x in model.named_buffers() if name in kept}
         return stored_parameters(model) | buffers
 

@@ -1,4 +1,4 @@
-"""The processes of a run, and how they agree. With one process, every method is a plain call."""
+"""The processes of a run, and their collectives. With one process, every method is a plain call."""
 
 import atexit
 import functools
@@ -20,7 +20,7 @@ T = TypeVar("T")
 # A rank that dies closes its sockets, which the others notice at once. These bound a silent hang.
 _SETUP_TIMEOUT = timedelta(days=30)  # Tokenizing, or writing a checkpoint, may take any time.
 _STEP_TIMEOUT = timedelta(hours=1)
-_PARTING_SECONDS = 0.25
+_EXIT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Ranks:
             )
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         # Gloo's threads take the GIL to free the last collective's tensors. One that asks for it
-        # after Python has begun to shut down aborts the process, so they are given their turn.
-        atexit.register(time.sleep, _PARTING_SECONDS)
+        # after Python has begun to shut down aborts the process, so the exit waits for them.
+        atexit.register(time.sleep, _EXIT_SECONDS)
         timeouts = _STEP_TIMEOUT, _SETUP_TIMEOUT, _SETUP_TIMEOUT
         groups = [dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts]
         local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
@@ -126,7 +126,7 @@ class Ranks:
         return torch.cat(parts, dim).narrow(dim, 0, count)
 
     def concatenate(self, *parts: Tensor) -> list[Tensor]:
-        """All ranks' rows of each tensor. A rank's tensors have one length, which is its own."""
+        """All ranks' rows of each tensor. The number of rows may differ between ranks."""
         if self.size == 1:
             return list(parts)
         lengths = self.max(*(len(parts[0]) * (n == self.rank) for n in range(self.size)))

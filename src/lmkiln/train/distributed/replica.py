@@ -34,12 +34,16 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Replica:
-    """By default every rank has the whole model (DDP). With `shard`, it has its rows (FSDP2)."""
+    """By default every rank has the whole model (DDP). With `shard`, it has a shard of each
+    weight, gradient and optimizer state (FSDP2, after ZeRO: Rajbhandari et al., 2020).
+    """
 
     def __init__(
         self, model: nn.Module, backend: Backend, shard: bool = False, recompute: bool = False
     ) -> None:
-        self.model, self.backend, self.ranks = model.to(backend.device), backend, backend.ranks
+        self.model = model.to(backend.device)
+        self.backend = backend
+        self.ranks = backend.ranks
         self.sharded = shard and self.ranks.size > 1
         self.exchanging = False  # Whether other ranks may be part-way through a collective.
         for tensor in (*model.parameters(), *model.buffers()):
@@ -72,19 +76,19 @@ class Replica:
     def backward(
         self, forward: Callable[[nn.Module], Sums], scales: Mapping[str, float], last: bool
     ) -> Sums:
-        """Adds the gradient of Σ sum · scale. A step's `last` pass totals the ranks' gradients."""
+        """Adds the gradient of Σ sum · scale. The `last` micro-batch all-reduces gradients."""
         call = self._call
-        quiet = isinstance(call, DistributedDataParallel) and not last
+        skips_sync = isinstance(call, DistributedDataParallel) and not last
         self.exchanging = self.sharded
-        with call.no_sync() if quiet else nullcontext():  # type: ignore[operator]
+        with call.no_sync() if skips_sync else nullcontext():  # type: ignore[operator]
             with self.backend.autocast():
                 sums: Sums = call(forward)
             self.exchanging = self.sharded or (last and self.ranks.size > 1)
             # DDP and FSDP2 divide by the number of ranks.
             terms = [sums[name] * (scales[name] * self.ranks.size) for name in sums]
             loss = torch.stack(terms).sum()
-            # One that is not finite shows in every gradient. Passed to `backward`, this factor
-            # would have PyTorch import SymPy, for half a second.
+            # The factor is 1, or NaN if the loss is not finite, which then shows in every gradient.
+            # As the argument of `backward`, it would have PyTorch import SymPy, for half a second.
             (loss * (1 + 0 * loss.detach())).backward()
         return sums
 
@@ -119,7 +123,7 @@ class Replica:
         self.sparse.clear()
 
     def undo_point(self) -> Callable[[], None]:
-        """A function that undoes the passes made from now on, down to BatchNorm's statistics."""
+        """A function that undoes the micro-batches from now on, down to BatchNorm's statistics."""
         saved = [buffer.clone() for buffer in self._statistics]
 
         def undo() -> None:
@@ -163,6 +167,7 @@ def _blocks(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _recompute_activations(model: nn.Module) -> None:
+    """Activation checkpointing (Chen et al., 2016) of each block."""
     from torch.utils.checkpoint import checkpoint
 
     def run(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

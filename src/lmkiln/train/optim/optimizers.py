@@ -20,9 +20,9 @@ from lmkiln.train.optim.sparse import RowAdagrad
 
 class Optimizer(Protocol):
     def step(self, multiplier: float, divisor: Tensor) -> None:
-        """Updates at `multiplier` times the peak rate, with gradients over `divisor`.
+        """Updates at `multiplier` times the peak learning rate, with gradients over `divisor`.
 
-        If that is not finite, nothing changes.
+        If the divisor is not finite, nothing changes.
         """
 
     def state(self) -> dict[str, Tensor]:
@@ -32,17 +32,18 @@ class Optimizer(Protocol):
 def build_optimizers(replica: Replica, settings: OptimizerPlan) -> list[Optimizer]:
     kinds = parameter_kinds(replica.model)
     betas, eps, decay = settings.betas, settings.eps, settings.weight_decay
-    fading = settings.table_decay
+    embedding_decay = settings.table_decay  # Per step, whatever the learning rate.
     dtype = torch.bfloat16 if replica.backend.precision == "bf16" else torch.float32
     adam = RectifiedAdam if settings.name == "radam" else AdamW
     scales: Mapping[Tensor, float] = getattr(replica.model, "update_scales", dict)()
-    heads, mixed = output_weights(replica.model), list[Optimizer]()
-    for name, table in replica.model.named_modules():
-        if isinstance(table, TokenEmbedding) and table.mixing:
-            mixed.append(MixedAdam(table.weight, table.mixing, replica.ranks, settings))
+    heads = output_weights(replica.model)
+    mixed: list[Optimizer] = []
+    for name, module in replica.model.named_modules():
+        if isinstance(module, TokenEmbedding) and module.mixing:
+            mixed.append(MixedAdam(module.weight, module.mixing, replica.ranks, settings))
             for weights in kinds.values():
                 weights.pop(stored_name(replica.model, f"{name}.weight"), None)
-    row_rates = {
+    sparse_lrs = {
         name: settings.sparse_head_lr if x.weight in heads else settings.sparse_embedding_lr
         for name, x in replica.sparse.records.items()
     }
@@ -50,15 +51,23 @@ def build_optimizers(replica: Replica, settings: OptimizerPlan) -> list[Optimize
         Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, replica.ranks, scales)
         if settings.name == "muon"
         else adam(kinds["matrix"], settings.lr, betas, eps, decay),
-        adam(kinds["embedding"], settings.embedding_lr, betas, eps, fading / settings.embedding_lr),
-        adam(kinds["head"], settings.head_lr, betas, eps, fading / settings.head_lr),
+        adam(
+            kinds["embedding"],
+            settings.embedding_lr,
+            betas,
+            eps,
+            embedding_decay / settings.embedding_lr,
+        ),
+        adam(kinds["head"], settings.head_lr, betas, eps, embedding_decay / settings.head_lr),
         adam(kinds["vector"], settings.head_lr, betas, eps),
-        RowAdagrad(replica.sparse, row_rates, eps, fading),
+        RowAdagrad(replica.sparse, sparse_lrs, eps, embedding_decay),
         *mixed,
     ]
 
 
 class AdamW:
+    """Adam (Kingma and Ba, 2015) with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+
     def __init__(
         self,
         weights: Weights,
@@ -105,8 +114,8 @@ class AdamW:
 
 
 class RectifiedAdam(AdamW):
-    """As in TensorFlow Addons: Adam at a rate that is cut while its variance is uncertain, and
-    plain momentum until that variance is bounded.
+    """RAdam (Liu et al., 2020), as in TensorFlow Addons. It is plain momentum until the adaptive
+    learning rate has a finite variance, and then Adam with a rectified learning rate.
     """
 
     def _update(self, gradients: Weights, lr: float, decay: float, divisor: Tensor) -> None:
@@ -116,55 +125,59 @@ class RectifiedAdam(AdamW):
         steps = torch.stack([self.steps[name] for name in gradients]).tolist()
         for step, name in zip(steps, gradients, strict=True):
             by_step[step][name] = gradients[name]
-        (first, second), limit = self.betas, 2 / (1 - self.betas[1]) - 1
+        beta1, beta2 = self.betas
+        limit = 2 / (1 - beta2) - 1
         for step, group in by_step.items():
-            length = limit - 2 * step * second**step / (1 - second**step)  # Of the moving average.
+            length = limit - 2 * step * beta2**step / (1 - beta2**step)  # Of the moving average.
             if length >= 5:
-                cut = math.sqrt(
+                rectifier = math.sqrt(
                     (length - 4) * (length - 2) * limit / (limit - 4) / (limit - 2) / length
                 )
-                super()._update(group, lr * cut, decay / cut, divisor)
+                super()._update(group, lr * rectifier, decay / rectifier, divisor)
                 continue
             super()._update(group, 0.0, 0.0, divisor)  # The moments alone.
             weights = [local(self.weights[name]) for name in group]
             torch._foreach_mul_(weights, 1 - lr * decay)
             means = [self.means[name] for name in group]
-            torch._foreach_add_(weights, means, alpha=-lr / (1 - first**step))
+            torch._foreach_add_(weights, means, alpha=-lr / (1 - beta1**step))
 
 
 class MixedAdam:
-    """Adam for a table whose rows are mixed from shared parts.
+    """Adam for an embedding matrix whose rows are mixed from shared parts.
 
-    The mixing is linear, so the parts need not exist: their update is mixed and added to the table.
-    The model keeps a plain table, which is all that is saved and used.
+    The mixing is linear, so the parts need not exist: their update is mixed and added to the
+    matrix. The model keeps a plain matrix, which is all that is saved and used.
     """
 
     def __init__(
-        self, table: Tensor, mixing: Mixing, ranks: Ranks, settings: OptimizerPlan
+        self, weight: Tensor, mixing: Mixing, ranks: Ranks, settings: OptimizerPlan
     ) -> None:
-        self._table, self._mixing, self._ranks = table, mixing, ranks
-        self._change = local(table).new_zeros(mixing.parts, table.size(1))
-        rates = settings.embedding_lr, settings.betas, settings.eps
-        self._adam = AdamW({"parts": self._change}, *rates)
+        self._weight, self._mixing, self._ranks = weight, mixing, ranks
+        self._change = local(weight).new_zeros(mixing.parts, weight.size(1))
+        self._adam = AdamW(
+            {"parts": self._change}, settings.embedding_lr, settings.betas, settings.eps
+        )
 
     def step(self, multiplier: float, divisor: Tensor) -> None:
-        assert self._table.grad is not None
-        gradient, rows = local(self._table.grad), range(len(self._table))
-        if is_sharded(self._table):
+        assert self._weight.grad is not None
+        gradient = local(self._weight.grad)
+        rows = range(len(self._weight))
+        if is_sharded(self._weight):
             gradient = self._ranks.gather_shards(gradient, len(rows))
             rows = self._ranks.shard(len(rows))
         self._change.zero_().grad = self._mixing.collect(gradient)
         self._adam.step(multiplier, divisor)
-        local(self._table).add_(self._mixing.mix(self._change)[rows.start : rows.stop])
+        local(self._weight).add_(self._mixing.mix(self._change)[rows.start : rows.stop])
 
     def state(self) -> dict[str, Tensor]:
         return self._adam.state()
 
 
 class Muon:
-    """Nesterov momentum, orthogonalised. Matrices of one shape go through it as one stack.
+    """Muon (Jordan et al., 2024): Nesterov momentum, orthogonalised by Newton-Schulz iteration.
 
-    A sharded stack is made whole first. The ranks then divide its matrices among them.
+    Matrices of one shape go through it as one stack. A sharded stack is gathered first, and the
+    ranks then divide its matrices among them.
     """
 
     def __init__(
@@ -187,7 +200,8 @@ class Muon:
             self.stacks[weight.shape][name] = weight
 
     def step(self, multiplier: float, divisor: Tensor) -> None:
-        lr, taken = self.lr * multiplier, divisor.isfinite()
+        lr = self.lr * multiplier
+        taken = divisor.isfinite()  # On the device, so a skipped step needs no synchronisation.
         kept = 1 - lr * self.weight_decay * taken
         for shape, stack in self.stacks.items():
             gradients = {name: local(w.grad) for name, w in stack.items() if w.grad is not None}
@@ -202,12 +216,12 @@ class Muon:
             sharded = any(map(is_sharded, stack.values()))
             update = self._orthogonalise(update, shape[0], sharded).to(kept.dtype) * taken
             # A tall matrix spreads each input over more outputs, so it takes a longer step.
-            stretch = max(1, shape[0] / shape[1:].numel()) ** 0.5
+            shape_scale = max(1, shape[0] / shape[1:].numel()) ** 0.5
             if min(scales := [self.scales[name] for name in gradients]) != 1:
                 torch._foreach_mul_(update.unbind(), scales)
             if self.weight_decay:
                 torch._foreach_mul_(weights, kept)
-            torch._foreach_add_(weights, update.unbind(), alpha=-lr * stretch)
+            torch._foreach_add_(weights, update.unbind(), alpha=-lr * shape_scale)
 
     def _orthogonalise(self, stack: Tensor, rows: int, sharded: bool) -> Tensor:
         ranks = self.ranks

@@ -1,4 +1,4 @@
-"""Sorts parameters by what they are, never by their names."""
+"""Parameter groups, by the type of the module that owns each, never by its name."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 Kind = Literal["matrix", "embedding", "head", "vector"]
 Weights = dict[str, Tensor]
 
-_TABLES = nn.Embedding, nn.EmbeddingBag
+_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 _NORMS = nn.LayerNorm, nn.RMSNorm  # Their gains may have several dimensions.
 _CONVOLUTIONS = nn.modules.conv._ConvNd, nn.Bilinear
 
@@ -18,8 +18,8 @@ def stored_name(model: nn.Module, name: str) -> str:
 
 
 def stored_parameters(model: nn.Module) -> Weights:
-    """Each once. Those of a model that names them are in an order that its layout cannot change
-    either, since sums go by it: the embedding and the head, and then the rest.
+    """Each parameter once, by its stored name. If the model has stored names, the embedding and
+    the head come first: the order decides how sums round, so moving a module must not change it.
     """
     weights: Weights = {stored_name(model, name): x for name, x in model.named_parameters()}
     if not hasattr(model, "stored_name"):
@@ -31,9 +31,9 @@ def stored_parameters(model: nn.Module) -> Weights:
 def parameter_kinds(model: nn.Module) -> dict[Kind, Weights]:
     """The trainable ones, by name. A "matrix" is the weight of a hidden matmul or convolution."""
     heads = output_weights(model)
-    tables = {part.weight for part in model.modules() if isinstance(part, _TABLES)}
-    if heads & tables:  # A tied table has the scale of a head, and so have those added to it.
-        heads |= tables
+    embeddings = {part.weight for part in model.modules() if isinstance(part, _EMBEDDINGS)}
+    if heads & embeddings:  # A tied embedding has a head's scale, and so have those added to it.
+        heads |= embeddings
     matrices = {
         weight
         for part in model.modules()
@@ -46,7 +46,7 @@ def parameter_kinds(model: nn.Module) -> dict[Kind, Weights]:
             continue
         if weight in heads and weight.ndim > 1:
             kinds["head"][name] = weight
-        elif weight in tables:
+        elif weight in embeddings:
             kinds["embedding"][name] = weight
         else:
             kinds["matrix" if weight in matrices else "vector"][name] = weight
@@ -63,7 +63,7 @@ def output_weights(model: nn.Module) -> set[Tensor]:
 
 
 def _multiplies(owner: nn.Module, weight: Tensor) -> bool:
-    """A parameter that a module holds beside its layers is a position table or the like."""
+    """A parameter that a module holds beside its layers is a position embedding or the like."""
     if isinstance(owner, _CONVOLUTIONS):
         return weight.ndim > 1
     is_layer = isinstance(owner, nn.MultiheadAttention) or not any(True for _ in owner.children())

@@ -1,4 +1,4 @@
-"""Learning-rate schedules, as functions of the run's share, steps, epochs or tokens."""
+"""Learning-rate schedules, as functions of the fraction done, steps, epochs or tokens."""
 
 import math
 from collections.abc import Mapping
@@ -8,12 +8,17 @@ from lmkiln.train.clock import Span
 
 
 def multiplier(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
-    """The factor on the peak rate, for a step with these spans by unit.
+    """The factor on the peak learning rate, for a step with these spans by unit.
 
     Warm-up goes by a step's end and decay by its start, so that neither the first step nor the
-    last is wasted at a rate of zero.
+    last is wasted at a learning rate of zero.
+
+    "cosine" is from Loshchilov and Hutter (2017), without restarts. "wsd" is warmup-stable-decay
+    (Hu et al., 2024).
     """
-    span, warmup, floor = spans[schedule.units], schedule.warmup or 0.0, schedule.lowest
+    span = spans[schedule.units]
+    warmup = schedule.warmup or 0.0
+    floor = schedule.lowest
     if schedule.name == "ramp":  # UniASM's. It changes only at whole units.
         whole = int(span.start + 1e-9)
         falls = max(0.0, whole - warmup - schedule.sustain)
@@ -22,11 +27,11 @@ def multiplier(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
         fall = max(_length(schedule, spans) - warmup, span.end - span.start)
         fallen = min(1.0, (span.end - warmup) / fall)
         return span.end / warmup if span.end <= warmup else 1 + (floor - 1) * fallen
-    place = span.end if schedule.name == "token_cosine" else span.start
-    if place < warmup:
+    position = span.end if schedule.name == "token_cosine" else span.start
+    if position < warmup:
         return min(1.0, span.end / warmup)
     length = _length(schedule, spans)
-    fallen = min(1.0, (place - warmup) / (length - warmup)) if length > warmup else 1.0
+    fallen = min(1.0, (position - warmup) / (length - warmup)) if length > warmup else 1.0
     cosine = (1 + math.cos(math.pi * fallen)) / 2
     if schedule.name == "token_cosine":  # minGPT's. It is cut off at the floor, not scaled to it.
         return max(floor, cosine)
@@ -35,7 +40,7 @@ def multiplier(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
         "constant": 1.0,
         "linear": 1 - fallen,
         "cosine": cosine,
-        "wsd": min(1.0, max(0.0, length - place) / decay) if decay > 0 else 1.0,
+        "wsd": min(1.0, max(0.0, length - position) / decay) if decay > 0 else 1.0,
     }
     return floor + (1 - floor) * heights[schedule.name]
 
@@ -45,9 +50,9 @@ def stable_span(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> Span |
     stable = (1 - schedule.decay) * _length(schedule, spans)
     if schedule.name != "wsd" or stable <= 0:
         return None
-    return Span(*(place / stable for place in spans[schedule.units]))
+    return Span(*(position / stable for position in spans[schedule.units]))
 
 
 def _length(schedule: ScheduleSettings, spans: Mapping[str, Span]) -> float:
-    """Unless it is given, that of the run, going by the part so far."""
+    """The schedule's length in its units. By default the run's, extrapolated from this step."""
     return schedule.length or spans[schedule.units].end / spans["run"].end

@@ -1,4 +1,4 @@
-"""Trains token tables by the rows that a step touches, so a step costs the same at any size."""
+"""Sparse updates of the embedding matrix and LM head, whose cost does not grow with their size."""
 
 import math
 
@@ -14,7 +14,7 @@ from lmkiln.train.optim.parameters import stored_parameters
 
 
 def make_sparse(model: nn.Module, sampler: Sampler) -> None:
-    """Takes the token tables out of autograd, and gives the output layer a sampled softmax."""
+    """Takes the embedding matrix and LM head out of autograd, and samples the head's softmax."""
     records: dict[Tensor, SparseRows] = {}
     for part in model.modules():
         if isinstance(part, TokenEmbedding | OutputLayer):
@@ -25,7 +25,7 @@ def make_sparse(model: nn.Module, sampler: Sampler) -> None:
 
 
 class SparseEmbeddings:
-    """Those of a model. Every rank has them whole, and makes the same update."""
+    """A model's sparsely trained matrices. Every rank has them whole, and makes the same update."""
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -62,30 +62,34 @@ class SparseEmbeddings:
 
 
 class RowAdagrad:
-    """Adagrad with one sum of squares for each row.
+    """Row-wise Adagrad (Duchi et al., 2011): one sum of squares for each row.
 
-    Weight decay goes round the table. Each step gives one block what it owes for a whole round.
+    Weight decay visits one block of rows in each step, and applies a whole cycle's decay at once.
     """
 
     def __init__(
-        self, tables: SparseEmbeddings, rates: dict[str, float], eps: float, decay: float = 0.0
+        self, embeddings: SparseEmbeddings, lrs: dict[str, float], eps: float, decay: float = 0.0
     ) -> None:
-        self._tables, self._rates, self._eps, self._decay = tables, rates, eps, decay
+        self._embeddings = embeddings
+        self._lrs = lrs
+        self._eps = eps
+        self._decay = decay
         self._steps = torch.zeros((), dtype=torch.long)
         self._squares = {
             name: record.weight.new_zeros(len(record.weight), dtype=torch.float32)
-            for name, record in tables.records.items()
+            for name, record in embeddings.records.items()
         }
 
     def step(self, multiplier: float, divisor: Tensor) -> None:
-        if not (self._tables.gradients and divisor.isfinite()):
+        if not (self._embeddings.gradients and divisor.isfinite()):
             return
-        for name, (ids, gradient) in self._tables.gradients.items():
-            weight, gradient = self._tables.records[name].weight, gradient / divisor
+        for name, (ids, gradient) in self._embeddings.gradients.items():
+            weight = self._embeddings.records[name].weight
+            gradient = gradient / divisor
             squares = self._squares[name][ids] + gradient.square().mean(1)
             self._squares[name][ids] = squares
-            rates = multiplier * self._rates[name] / (squares.sqrt() + self._eps)
-            rows = weight[ids].float().addcmul_(gradient, rates[:, None], value=-1)
+            row_lrs = multiplier * self._lrs[name] / (squares.sqrt() + self._eps)
+            rows = weight[ids].float().addcmul_(gradient, row_lrs[:, None], value=-1)
             weight[ids] = self._stored(rows, weight)
             if self._decay:
                 blocks = math.ceil(len(weight) / DECAYED_ROWS)
@@ -95,8 +99,8 @@ class RowAdagrad:
         self._steps += 1
 
     def _stored(self, rows: Tensor, weight: Tensor) -> Tensor:
-        is_short = weight.dtype == torch.bfloat16
-        return rounded_at_random(rows, self._tables.generator) if is_short else rows
+        is_bf16 = weight.dtype == torch.bfloat16
+        return rounded_at_random(rows, self._embeddings.generator) if is_bf16 else rows
 
     def state(self) -> dict[str, Tensor]:
         state = {f"{name}:square": squares for name, squares in self._squares.items()}

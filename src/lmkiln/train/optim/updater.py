@@ -19,14 +19,14 @@ _FIRST_LOSS_SCALE, _GROWTH_STEPS = 2.0**16, 2000  # Those of PyTorch's GradScale
 
 
 class Updater(Stateful):
-    """In fp16 the loss is scaled, so that small gradients do not vanish. The scale is halved when
-    they overflow, which is expected now and then, and doubled after a long stretch without.
+    """In fp16 the loss is scaled (Micikevicius et al., 2018), so that small gradients do not
+    vanish. The scale is halved when they overflow, and doubled after many steps without overflow.
     """
 
     def __init__(self, replica: Replica, optimizers: Sequence[Optimizer], clip: float) -> None:
         self.replica, self.optimizers, self._clip = replica, optimizers, clip
-        self._scales = replica.backend.precision == "fp16"
-        self.loss_scale = _FIRST_LOSS_SCALE if self._scales else 1.0
+        self._scales_loss = replica.backend.precision == "fp16"
+        self.loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
         self._good_steps = self._bad_steps = 0  # In a row.
         self.failed_steps = 0  # Those skipped for any other reason than the loss scale.
 
@@ -55,7 +55,7 @@ class Updater(Stateful):
             return False
         self.replica.clear_gradients()
         self._good_steps, self._bad_steps = self._good_steps + 1, 0
-        if self._scales and self._good_steps % _GROWTH_STEPS == 0:
+        if self._scales_loss and self._good_steps % _GROWTH_STEPS == 0:
             self.loss_scale *= 2
         return True
 
@@ -80,6 +80,6 @@ class Updater(Stateful):
         return {"loss_scale": self.loss_scale, **steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.loss_scale = state["loss_scale"] if self._scales else 1.0
+        self.loss_scale = state["loss_scale"] if self._scales_loss else 1.0
         self._good_steps, self._bad_steps = state["good"], state["bad"]
         self.failed_steps = state.get("failed", 0)  # Version 1 did not count them.

@@ -39,8 +39,8 @@ class Loading:
     ranks: Ranks
     streams: Streams
 
-    def epoch_steps(self, rows: int, size: int) -> int:
-        return rows // size if self.drop_last else math.ceil(rows / size)
+    def epoch_steps(self, examples: int, size: int) -> int:
+        return examples // size if self.drop_last else math.ceil(examples / size)
 
     def fingerprint(self, read: Callable[[], list[Any]]) -> str | None:
         """A hash of some examples, read under a fixed seed; None if they differ each time."""
@@ -99,7 +99,8 @@ class _Steps(Dataset[Sequence[MicroBatch[Rows]]]):
 
 class MapBatches(Batches[Rows]):
     def __init__(self, dataset: Any, loading: Loading) -> None:
-        size, self._workers = loading.batch_size, loading.workers
+        size = loading.batch_size
+        self._workers = loading.workers
         self.epoch_steps = loading.epoch_steps(len(dataset), size)
         examples = _Examples(dataset, loading)
         self._batches = _EpochBatches(examples, size, loading.ranks, epoch_steps=self.epoch_steps)
@@ -110,8 +111,8 @@ class MapBatches(Batches[Rows]):
         self._expected: tuple[int, int] | None = None
 
     def sample(self) -> list[Any]:
-        places = sorted({n * (len(self._dataset) - 1) // 31 for n in range(32)})
-        return [self._dataset[n] for n in places]
+        indices = sorted({n * (len(self._dataset) - 1) // 31 for n in range(32)})
+        return [self._dataset[n] for n in indices]
 
     def fields(self) -> Fields:
         return dataset_fields(self._dataset, self._collate)
@@ -145,7 +146,7 @@ def in_workers(source: Dataset[Any], workers: int, **options: Any) -> Iterator[A
         None,
         num_workers=workers,
         collate_fn=_unchanged,
-        worker_init_fn=_leave_signals,
+        worker_init_fn=_ignore_stop_signals,
         **options,
     )
     return iter(loader)
@@ -155,7 +156,7 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _leave_signals(worker: int) -> None:
+def _ignore_stop_signals(worker: int) -> None:
     """A stop is for the main process, which still needs its workers for the step in hand.
 
     A terminal or a scheduler signals every process. Only the parent's SIGTERM ends a worker.

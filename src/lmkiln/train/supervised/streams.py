@@ -27,7 +27,7 @@ _MOST_EXAMPLES = 2**13  # That are read ahead, to tell a stream from another.
 _MOST_HELD = 2**10  # Of an iterator, whose examples must then be kept until their step.
 
 
-class _Place(NamedTuple):
+class _Cursor(NamedTuple):
     epoch: int = 0
     chunks: int = 0  # Read in this epoch.
     state: Any = None  # The dataset's own, after them.
@@ -42,9 +42,9 @@ class _Chunks:
     size: int
     loading: Loading
     first_state: Any
-    start: _Place
+    start: _Cursor
 
-    def __iter__(self) -> Iterator[tuple[list[Any], _Place]]:
+    def __iter__(self) -> Iterator[tuple[list[Any], _Cursor]]:
         stateful = self.first_state is not None
         epoch, number = self.start[:2] if stateful else (0, 0)
         if stateful:
@@ -56,7 +56,7 @@ class _Chunks:
             for rows in self._epoch(epoch, number):
                 number += 1
                 if (epoch, number) > self.start[:2]:
-                    yield rows, _Place(epoch, number, _state(self.dataset), len(rows) < self.size)
+                    yield rows, _Cursor(epoch, number, _state(self.dataset), len(rows) < self.size)
             epoch, number = epoch + 1, 0
 
     def _epoch(self, epoch: int, first: int) -> Iterator[list[Any]]:
@@ -96,58 +96,68 @@ class _TensorPickler(pickle.Pickler):
 
 
 class StreamBatches(Batches[Rows]):
-    """Where all ranks read the same stream, each keeps its share of every batch. Where they read
+    """Where all ranks read the same stream, each keeps its shard of every batch. Where they read
     different ones, each uses all of its own, and an epoch ends when the longest does.
     """
 
     def __init__(self, dataset: Any, loading: Loading) -> None:
-        ranks, self._loading, self._first_state = loading.ranks, loading, _state(dataset)
-        self._dataset, self._once = dataset, isinstance(dataset, Iterator) and not self._first_state
-        self._opening: list[Any] = []
-        if self._once:
+        ranks = loading.ranks
+        self._dataset = dataset
+        self._loading = loading
+        self._first_state = _state(dataset)
+        self._is_iterator = isinstance(dataset, Iterator) and not self._first_state  # Read once.
+        self._first_examples: list[Any] = []
+        if self._is_iterator:
             reseed("fingerprint")
-            self._opening = self._peek(4)
+            self._first_examples = self._peek(4)
         starts = ranks.gather(lambda: loading.fingerprint(self.sample))
         self._repeats = None not in starts
-        self._own = ranks.size > 1 and loading.streams == "per_rank"
+        self.is_per_rank = ranks.size > 1 and loading.streams == "per_rank"
         self._compares = False
         if ranks.size > 1 and loading.streams == "auto":
-            self._own = not self._repeats or len(set(starts)) > 1 or self._differs_further_on()
-            self._compares = not self._own
-            if self._own and ranks.is_first:
+            self.is_per_rank = (
+                not self._repeats or len(set(starts)) > 1 or self._differs_further_on()
+            )
+            self._compares = not self.is_per_rank
+            if self.is_per_rank and ranks.is_first:
                 say(
                     "The ranks' streams differ, so each is used whole, as that rank's part of the "
                     "data. If they are meant to be one stream, seed its shuffling."
                 )
         self.identity = f"a stream that begins with {list(dict.fromkeys(starts))}"
-        size = math.ceil(loading.batch_size / ranks.size) if self._own else loading.batch_size
-        self._chunks = _Chunks(self._dataset, size, loading, self._first_state, _Place())
-        self._reader: Iterator[tuple[list[Any], _Place]] | None = None
-        self._place, self._step, self._ended, self.epoch_steps = _Place(), -1, False, 0
+        size = loading.batch_size
+        if self.is_per_rank:
+            size = math.ceil(size / ranks.size)
+        self._chunks = _Chunks(self._dataset, size, loading, self._first_state, _Cursor())
+        self._reader: Iterator[tuple[list[Any], _Cursor]] | None = None
+        self._cursor = _Cursor()
+        self._step = -1
+        self._ended = False  # Whether this rank's stream has ended while another goes on.
+        self.epoch_steps = 0
         self._rows: list[Any] = []
         self._filler: list[Any] = []
         self._most = 0
 
-    @property
-    def is_per_rank(self) -> bool:
-        return self._own
-
     def sample(self) -> list[Any]:
-        return self._opening if self._once else list(itertools.islice(self._spare(), 4))
+        if self._is_iterator:
+            return self._first_examples
+        return list(itertools.islice(self._from_start(), 4))
 
     def fields(self) -> Fields:
         if not self._repeats:  # It may be using up a source that does not start again.
             return {}
-        examples = self._opening if self._once else itertools.islice(self._spare(), _MOST_EXAMPLES)
+        if self._is_iterator:
+            return example_fields(self._first_examples, self._loading.collate)
+        examples = itertools.islice(self._from_start(), _MOST_EXAMPLES)
         return example_fields(examples, self._loading.collate)
 
     def count_epoch_steps(self) -> int:
-        if self._once:
+        if self._is_iterator:
             raise UserError("An iterator can be read only once. Give the budget in steps.")
-        known = isinstance(self._dataset, Sized) and not self._own
+        known = isinstance(self._dataset, Sized) and not self.is_per_rank
         if not known and self._loading.ranks.is_first:
             say("Counting an epoch's examples. If they have no end, give steps or minutes instead.")
-        rows = len(self._dataset) if known else sum(1 for _ in self._spare())
+        rows = len(self._dataset) if known else sum(1 for _ in self._from_start())
         most = max(self._loading.ranks.gather(lambda: rows))
         return self._loading.epoch_steps(most, self._chunks.size)
 
@@ -158,13 +168,13 @@ class StreamBatches(Batches[Rows]):
         return list(self._parts(micro_batch))
 
     def epochs_after(self, steps: int) -> float:
-        return steps / self.epoch_steps if self.epoch_steps else self._place.epoch
+        return steps / self.epoch_steps if self.epoch_steps else self._cursor.epoch
 
     def whole(self, micro_batch: int) -> Iterator[MicroBatch[Rows]]:
-        if self._once:
+        if self._is_iterator:
             raise UserError("An iterator can be read only once. For validation, pass a list of it.")
         self.close()
-        self._place = _Place()
+        self._cursor = _Cursor()
         while self._advance():
             yield from self._parts(micro_batch)
         self.close()
@@ -173,30 +183,31 @@ class StreamBatches(Batches[Rows]):
         self._reader = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._place._asdict()
+        return self._cursor._asdict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._place = _Place(**state)
+        self._cursor = _Cursor(**state)
 
     def _advance(self) -> bool:
         """Reads the next step's rows. False, on all ranks together, at the end of an epoch."""
         if self._reader is None:
-            chunks = replace(self._chunks, start=self._place)
+            chunks = replace(self._chunks, start=self._cursor)
             self._reader = iter(chunks)
             if self._loading.workers:  # More than one would each read the whole stream.
                 self._reader = map(pickle.loads, in_workers(_AsBytes(chunks), 1))
-        self._rows, place = ([], None) if self._ended else next(self._reader)
-        if self._rows and place:
-            self._place, self._filler = place, self._rows[:2]
+        self._rows, cursor = ([], None) if self._ended else next(self._reader)
+        if self._rows and cursor:
+            self._cursor, self._filler = cursor, self._rows[:2]
         if self._compares:
             self._check_same_rows()
         (most,) = self._loading.ranks.max(len(self._rows))
-        self._most, self._ended = int(most), bool(most and not self._rows)
+        self._most = int(most)
+        self._ended = bool(most and not self._rows)
         return bool(most)
 
     def _differs_further_on(self) -> bool:
         def read() -> Fields:
-            if not self._once:
+            if not self._is_iterator:
                 return self.fields()
             return example_fields(self._peek(_MOST_HELD), self._loading.collate)
 
@@ -210,7 +221,7 @@ class StreamBatches(Batches[Rows]):
         highest, negated_lowest = self._loading.ranks.max(number, -number)
         if highest != -negated_lowest:
             raise UserError(
-                "The ranks' streams began alike, so they were shared out as one, but now they "
+                "The ranks' streams began alike, so they were sharded as one, but now they "
                 'differ. If each rank has its own, pass TrainConfig(streams="per_rank") and a new '
                 'out. If it is one stream, augmented at random, pass streams="shared".'
             )
@@ -223,24 +234,24 @@ class StreamBatches(Batches[Rows]):
 
     def _parts(self, micro_batch: int) -> Iterator[MicroBatch[Rows]]:
         rows, most, ranks = self._rows, self._most, self._loading.ranks
-        if not self._own:
-            share = ranks.shard(len(rows))
-            rows, most = rows[share.start : share.stop], math.ceil(most / ranks.size)
+        if not self.is_per_rank:
+            shard = ranks.shard(len(rows))
+            rows, most = rows[shard.start : shard.stop], math.ceil(most / ranks.size)
         if not self._filler:  # It has resumed after its own stream's end, or that is empty.
-            self._filler = list(itertools.islice(self._spare(), 2))
+            self._filler = list(itertools.islice(self._from_start(), 2))
         if not self._filler:
             raise UserError(f"The dataset has no examples at all on rank {ranks.rank}.")
         return micro_batches(rows, most, micro_batch, self._filler, self._loading.rows)
 
-    def _spare(self) -> Iterator[Any]:
-        """A pass from the start that leaves the dataset's place as it is."""
+    def _from_start(self) -> Iterator[Any]:
+        """A pass from the start that leaves the dataset's position as it is."""
         state = _state(self._dataset)
-        spare = copy.copy(self._dataset)
+        duplicate = copy.copy(self._dataset)
         if state is not None:
-            spare.load_state_dict(copy.deepcopy(self._first_state))
-        _set_epoch(spare, 0)
+            duplicate.load_state_dict(copy.deepcopy(self._first_state))
+        _set_epoch(duplicate, 0)
         try:
-            yield from spare
+            yield from duplicate
         finally:
             if state is not None:  # The copy is shallow.
                 self._dataset.load_state_dict(state)

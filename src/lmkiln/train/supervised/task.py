@@ -40,8 +40,9 @@ class SupervisedTask(Task[Rows]):
         self._counts_first = False  # It saves time, and changes no result.
 
     def counts(self, batch: Rows) -> Counts:
-        """Tokens are the integer targets that are not negative; where there are none, rows."""
-        targets, tokens = _targets(batch.data), batch.size
+        """Tokens are the integer targets that are not negative; without any, the examples."""
+        targets = _targets(batch.data)
+        tokens = batch.size
         if isinstance(targets, Tensor) and not targets.is_floating_point():
             tokens = int((targets >= 0).sum())
         return {"rows": batch.size, "tokens": tokens}
