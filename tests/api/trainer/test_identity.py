@@ -76,7 +76,7 @@ def test_the_runs_own_weights_go_on_with_it(tmp_path):
     assert fit(tmp_path, model)["resumed_from"] == 2
     loaded.load_state_dict(load_file(tmp_path / "model/model.safetensors"))
     longer = fit(tmp_path, loaded, steps=8)
-    assert (longer["resumed_from"], longer["steps"]) == (1, 8)  # The decay began after step 1.
+    assert (longer["resumed_from"], longer["steps"]) == (2, 8)  # The decay began in step 2.
 
 
 def test_an_unseeded_script_resumes_in_a_new_process(tmp_path):

@@ -1,0 +1,1 @@
+"""The run folder, and all that wires a plan into the training loop."""
