@@ -35,11 +35,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that two workers end together."""
+    slowest = "test_devices.py", "test_compilation.py", "test_trainer_ranks.py", "test_seq2seq.py"
+    items.sort(key=lambda item: item.path.name not in slowest)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LMKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("FORCE_COLOR", raising=False)
+        # Or each of the many processes that the tests start would compile lmkiln again.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
 
 

@@ -4,6 +4,7 @@ The names in `__all__` and `lmkiln.compat` are public. Every other submodule is 
 """
 
 import importlib
+import random
 from typing import TYPE_CHECKING
 
 from lmkiln.errors import UserError
@@ -64,7 +65,11 @@ else:
             return importlib.import_module("importlib.metadata").version("lmkiln")
         if name not in _MODULES:
             raise AttributeError(f"module 'lmkiln' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"lmkiln.{_MODULES[name]}"), name)
+        state = random.getstate()  # Importing rich draws from it.
+        try:
+            return getattr(importlib.import_module(f"lmkiln.{_MODULES[name]}"), name)
+        finally:
+            random.setstate(state)
 
     def __dir__() -> list[str]:
         return __all__

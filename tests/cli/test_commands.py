@@ -7,16 +7,18 @@ import sys
 from contextlib import suppress
 
 import pytest
+from cyclopts import Parameter
 
 import lmkiln
+from lmkiln.cli.app import app
 from lmkiln.cli.flags import print_cells
 
 LMKILN = [sys.executable, "-m", "lmkiln"]
 
 
 @pytest.mark.parametrize("name", [[], ["train"], ["generate"], ["eval"], ["demo"]])
-def test_help_answers_without_importing_torch(command, name):
-    result = command(*name, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+def test_help_answers_without_importing_torch(process, name):
+    result = process(*name, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "Usage" in result.stdout
     assert "cyclopts" in imported
@@ -83,13 +85,16 @@ def snapshot(folder):
         ("generate taken", "not a run folder or a model folder"),
     ],
 )
-def test_a_mistake_gets_status_2_and_changes_nothing(command, prose, tmp_path, arguments, message):
+def test_a_mistake_gets_status_2_and_changes_nothing(
+    command, prose, tmp_path, monkeypatch, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").mkdir()
     files = {"empty.txt": "", "blank.txt": " \n", "tiny.txt": "Hello, kiln.", "good.txt": prose(99)}
     for name, text in (files | {"bad.jsonl": '"a"\n{', "taken/thesis.txt": "years"}).items():
         (tmp_path / name).write_text(text, encoding="utf-8")
     before = snapshot(tmp_path)
-    result = command(*arguments.split(), status=2, cwd=tmp_path)
+    result = command(*arguments.split(), status=2)
     assert message in result.stderr
     assert not result.stdout
     assert snapshot(tmp_path) == before
@@ -139,3 +144,28 @@ def test_generation_streams_and_ends_quietly_when_its_reader_leaves(prose, tmp_p
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
+
+
+def commands(parent=app, words=()):
+    for name in (name for name in parent if not name.startswith("-")):
+        if parent[name].default_command:
+            found = parent[name].assemble_argument_collection(
+                default_parameter=Parameter.combine(
+                    app.default_parameter, parent.default_parameter
+                ),
+                parse_docstring=True,
+            )
+            yield " ".join([*words, name]), [argument for argument in found if argument.show]
+        yield from commands(parent[name], (*words, name))
+
+
+def test_every_flag_has_help_that_gives_its_default():
+    found = dict(commands())
+    assert "--steps" in [argument.name for argument in found["train"]]
+    assert "--top-k" in [argument.name for argument in found["asm search"]]
+    for name, arguments in found.items():
+        for argument in arguments:
+            text, default = argument.parameter.help or "", argument.field_info.default
+            is_unsaid = default is None and "default" not in text
+            assert text, (name, argument.name)
+            assert not is_unsaid, (name, argument.name)

@@ -65,6 +65,7 @@ def test_a_runs_page_has_its_curves_samples_and_data(trained, open_on_phone, col
 def test_text_from_the_corpus_and_names_stay_text(open_on_phone, tmp_path):
     (data := tmp_path / "&lt;b.txt").write_text((MARKUP + "\x1b" + "w" * 70 + "\x1b") * 200)
     options = {"vocab": "words", "separator": "\x1b", "context": 8, "steps": 8}
+    options["set"] = {"data.held_out": 0}  # It is one line over and over, which cannot be split.
     run = lmkiln.pretrain(data, out=tmp_path / "&amp;", **options)
     page = open_on_phone(run.path / "report.html")
     assert rf"\x1b{MARKUP}" in page.locator("section pre").last.inner_text()
@@ -74,10 +75,12 @@ def test_text_from_the_corpus_and_names_stay_text(open_on_phone, tmp_path):
 
 
 def test_runs_of_other_objectives_share_no_chart_of_scores(
-    trained, builds, command, open_on_phone, tmp_path
+    trained, builds, command, open_on_phone, tmp_path, monkeypatch
 ):
-    other = lmkiln.pretrain(builds, out=tmp_path / "run", recipe="similarity", steps=4)
-    command("report", trained.path, other.path, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    flags = {"recipe": "similarity", "steps": 4, "set": {"model.layers": 1, "model.width": 32}}
+    other = lmkiln.pretrain(builds, out=tmp_path / "run", **flags)
+    command("report", trained.path, other.path)
     page = open_on_phone(tmp_path / "report.html")
     assert {"Recall@1", "Recall@5", "Bits per byte"} <= set(charts(page))
     assert "similarity loss" not in page.locator("body").inner_text().lower()  # It is the loss.
@@ -132,7 +135,7 @@ def test_released_runs_are_compared_in_a_shared_unit(open_on_phone, tmp_path):
 
 def test_the_page_is_kept_current_and_a_resumed_run_keeps_its_past(tmp_path, monkeypatch):
     monkeypatch.setattr("lmkiln.run.reporter._INTERVAL_SECONDS", 0)
-    monkeypatch.setattr("lmkiln.run.reporter._PATIENCE", 0)
+    monkeypatch.setattr("lmkiln.run.reporter._WAIT_FACTOR", 0)
     pages, data = [], [(torch.ones(2) * n, torch.ones(1)) for n in range(8)]
 
     class Reader(lmkiln.Callback):

@@ -30,7 +30,7 @@ _PUBLIC_FACTS = re.compile(
     r"Data|Inputs|Outputs|Source \d+|Validation|Vocabulary|Model|Parameters|Dropout|Tables|Step"
     r"|Hardware"
 )
-# What the facts, which are told before training, say of the plan.
+# The facts are written before training, so these parts of them are plans and not results.
 _PLANNED_EPOCHS = r", [\d.]+ epochs"
 _PLANNED_VALIDATIONS = r"(?<=scored) [\d,]+ time\(s\)"
 _LICENCE = Licence()
@@ -47,9 +47,10 @@ def write_card(
     loader, pipeline = _USES[FAMILIES[model_type].config.kind]
     has_tokenizer = (folder / TOKENIZER).exists()
     facts = _public_facts(history) | ({"Data hash": data_hash[:16]} if data_hash else {})
-    scores_title = "Validation, on a sample" if is_sampled(history) else "Validation"
+    scores_title = "Validation, on a sample" if history.is_sampled else "Validation"
     lines = [
-        *("---", "library_name: transformers", *[f"pipeline_tag: {pipeline}"] * bool(pipeline)),
+        *("---", "library_name: transformers"),
+        *([f"pipeline_tag: {pipeline}"] if pipeline else []),
         *licence.front_matter(),
         *(OWN_TAGS, "---", "", f"# A {model_type} model, saved by lmkiln", ""),
         *("## Loading", "", "```python", "import lmkiln", "import transformers", ""),
@@ -72,7 +73,7 @@ def write_card(
 def copy_card(card: Path, folder: Path, tokenizer: str, licence: Licence, history: History) -> None:
     """Another author's card is copied as it is. One of lmkiln's keeps what its owner has added.
 
-    A model that had only ids may have been given a `vocabulary` since.
+    A model that had only ids may have been given a `tokenizer` since.
     """
     text = card.read_bytes().decode(errors="surrogateescape")
     if OWN_TAGS in text or "saved by lmkiln" in text:
@@ -86,11 +87,6 @@ def copy_card(card: Path, folder: Path, tokenizer: str, licence: Licence, histor
     licence.write_files(folder)
     with atomic(folder / CARD) as draft:
         draft.write_bytes(text.encode(errors="surrogateescape"))
-
-
-def is_sampled(history: History) -> bool:
-    """Whether its validations scored only some of the held-out data."""
-    return "sample" in history.facts.get("Validation", "")
 
 
 def _without_names_and_plans(card: str, history: History) -> str:
