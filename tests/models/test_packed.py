@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.distributed.utils import _to_kwargs
 
 from lmkiln.models.packed import Packed
 from lmkiln.models.table import FAMILIES
@@ -26,6 +27,14 @@ def test_sequences_lie_end_to_end_and_each_counts_its_own_positions():
     ids, slots = batch.padded()
     assert ids.tolist() == [[5, 6, 7], [8, 9, 0]]
     assert slots.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_the_lengths_stay_on_the_host_when_ddp_or_fsdp_moves_a_batch():
+    batch = Packed.of_sequences([np.arange(3), np.arange(2)])
+    inputs = (batch._replace(source=batch),)
+    ((moved,),), _ = _to_kwargs(inputs, {}, torch.device("meta"), False)
+    assert moved.ids.is_meta
+    assert moved.lengths.tolist() == moved.source.lengths.tolist() == [3, 2]
 
 
 def test_a_row_is_cut_where_a_sequence_begins():

@@ -14,7 +14,8 @@ class Packed(NamedTuple):
 
     ids: Tensor  # [N]
     positions: Tensor  # [N]: position ids.
-    ends: Tensor  # [B]: where each sequence ends. It stays on the host, so reading it never waits.
+    # [B]: where each sequence ends. Not a tensor, which DDP and FSDP would move to the device.
+    host_ends: NDArray[np.int64]
     rows: int = 1  # The tokens divide into this many equal rows, and no sequence crosses one.
     wanted: Tensor | None = None  # The tokens whose hidden states are returned. By default all.
     # For an encoder:
@@ -27,8 +28,8 @@ class Packed(NamedTuple):
     def of_lengths(cls, ids: NDArray[Any], lengths: NDArray[np.int64]) -> "Packed":
         ends = lengths.cumsum()
         positions = np.arange(len(ids)) - np.repeat(ends - lengths, lengths)
-        tensors = [torch.from_numpy(x.astype(np.int64)) for x in (ids, positions, ends)]
-        return cls(ids=tensors[0], positions=tensors[1], ends=tensors[2])
+        tensors = [torch.from_numpy(x.astype(np.int64)) for x in (ids, positions)]
+        return cls(ids=tensors[0], positions=tensors[1], host_ends=ends.astype(np.int64))
 
     @classmethod
     def of_sequences(cls, sequences: Sequence[NDArray[Any]]) -> "Packed":
@@ -42,12 +43,16 @@ class Packed(NamedTuple):
         rows, length = ids.shape
         columns = torch.arange(start, start + length, device=ids.device)
         if begins is None:
-            ends = torch.arange(length, rows * length + 1, length)
+            ends = length * np.arange(1, rows + 1, dtype=np.int64)
             return cls(ids.flatten(), columns.expand(rows, -1).flatten(), ends, rows)
         positions = (columns - (columns * begins).cummax(1).values).flatten()
-        starts = (positions == 0).nonzero().flatten().cpu()
-        ends = torch.cat([starts[1:], torch.tensor([len(positions)])])
-        return cls(ids.flatten(), positions, ends, rows)
+        starts = (positions == 0).nonzero().flatten().cpu().numpy()
+        return cls(ids.flatten(), positions, np.append(starts[1:], len(positions)), rows)
+
+    @property
+    def ends(self) -> Tensor:
+        """[B], on the host, so reading it never waits for the device."""
+        return torch.from_numpy(self.host_ends)
 
     @property
     def lengths(self) -> Tensor:
@@ -65,7 +70,7 @@ class Packed(NamedTuple):
         moved: dict[str, Any] = {
             name: value.to(device, non_blocking=True)
             for name, value in self._asdict().items()
-            if isinstance(value, Tensor) and name != "ends"
+            if isinstance(value, Tensor)
         }
         return self._replace(**moved, source=self.source and self.source.to(device))
 
