@@ -79,4 +79,8 @@ def test_the_objective_of_the_contributors_guide_trains(command, corpus, tmp_pat
         plain = first_loss("plain")
         focal = first_loss("focal", "--recipe", "focal", "--set", "task.gamma=3")
         assert command("generate", tmp_path / "focal", "--prompt", "The").stdout.startswith("The")
+        sparse = ["--set", "tables.sparse=true", "--set", "tables.samples=8"]
+        expected = first_loss("sampled", *sparse)
+        found = first_loss("sampled-focal", "--recipe", "focal", "--set", "task.gamma=0", *sparse)
+    assert found == pytest.approx(expected, rel=1e-4)
     assert focal == pytest.approx((1 - math.exp(-plain)) ** 3 * plain, rel=1e-3)  # A uniform guess.

@@ -66,7 +66,13 @@ class OutputLayer(Linear):
         )
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """[N]: the log-probability of each of [N] targets, or 0 for one that is ignored."""
+        """[N]: the log-probability of each of [N] targets, or 0 for one that is ignored.
+
+        In sparse training it is the sampled softmax's estimate.
+        """
+        if self.sparse_rows and self.sample and torch.is_grad_enabled():
+            losses = sampled_losses(hidden, targets.clamp(min=0), self.sparse_rows, self.sample)
+            return -losses * (targets != IGNORED)
         rows = chunk_rows(self.out_features, hidden.device.type)
         return _ChunkedLogProbs.apply(hidden, self.weight, self.bias, targets, rows)
 
