@@ -211,6 +211,7 @@ def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
         ({"lr": 0.01}, "optimizer.lr = 0.04, and now it is 0.01"),
         ({"seed": 1, "context": 8}, "model.context = 16, and now it is 8; train.seed = 0"),
         ({"dropout": None}, "model.dropout = 0.1, and now it is unset"),
+        ({"recipe": "span"}, "task.name = causal, and now it is span"),
         ({"steps": 100}, "budget.steps = 120, and a budget can only grow"),
     ],
 )

@@ -155,7 +155,8 @@ class RunLock:
         now = dotted(self.given)
         given = dotted(record.given) | self._changed_defaults(record)
         resolved = dotted(record.plan.as_recipe())
-        compared = set(now) if record.format == 1 else {*record.given_keys, *given_keys(self.given)}
+        either_gave = {"task.name", *record.given_keys, *given_keys(self.given)}
+        compared = set(now) if record.format == 1 else either_gave
         moved = dict(starting_files.items() & record.starting_files.items())
         changes = [
             _describe(key, given[key] if given[key] is not None else resolved[key], value)
