@@ -26,7 +26,8 @@ def errors_only():
     LOGGER.setLevel(level)
 
 
-def test_a_handler_gets_all_that_is_printed_with_its_level(train, monkeypatch, capfd):
+def test_a_handler_gets_all_that_is_printed_with_its_level(train, monkeypatch, capfd, caplog):
+    caplog.set_level(logging.INFO, "lmkiln")
     handler = BufferingHandler(capacity=1000)
     monkeypatch.setattr(LOGGER, "handlers", [*LOGGER.handlers, handler])
     train()
@@ -47,10 +48,13 @@ def test_the_level_error_silences_a_whole_run(train, errors_only, monkeypatch, c
     assert capfd.readouterr() == ("", "")
 
 
-def test_after_basic_config_each_message_is_printed_once_in_its_format(train, monkeypatch, capfd):
+@pytest.mark.parametrize("level", [logging.INFO, logging.WARNING])
+def test_after_basic_config_its_level_and_format_apply(train, monkeypatch, capfd, caplog, level):
+    caplog.set_level(level)  # It puts the root logger's level back afterwards.
     monkeypatch.setattr(logging.root, "handlers", [])  # With pytest's there, it would do nothing.
-    logging.basicConfig()
+    logging.basicConfig(level=level)
     train()
     printed = capfd.readouterr().err
-    assert printed.count("Trained 4 steps") == printed.count("INFO:lmkiln:Trained 4 steps") == 1
+    assert printed.count("Trained 4 steps") == printed.count("INFO:lmkiln:Trained 4 steps")
+    assert printed.count("Trained 4 steps") == (level == logging.INFO)
     assert printed.count("task.noise") == printed.count("WARNING:lmkiln:task.noise") == 1

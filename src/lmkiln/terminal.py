@@ -100,12 +100,20 @@ def _is_shown_elsewhere() -> bool:
 
 logger = logging.getLogger("lmkiln")
 logger.addHandler(_ConsoleHandler())
-if logger.level == logging.NOTSET:
-    logger.setLevel(logging.INFO)
+
+
+def is_verbose() -> bool:
+    """Progress is shown unless the program has set a level, or logs to the terminal itself."""
+    has_no_level = (logger.level, logging.root.level) == (logging.NOTSET, logging.WARNING)
+    is_default = has_no_level and not logging.root.manager.disable and not _is_shown_elsewhere()
+    return is_default or logger.isEnabledFor(logging.INFO)
 
 
 def say(message: str, style: str | None = None) -> None:
-    logger.info("%s", printable(message), extra={"style": style})
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("%s", printable(message), extra={"style": style})
+    elif is_verbose():
+        console.print(printable(message), style=style)
 
 
 def warn(message: str) -> None:
@@ -113,9 +121,7 @@ def warn(message: str) -> None:
 
 
 def shows_progress_bar() -> bool:
-    return (
-        console.is_interactive and logger.isEnabledFor(logging.INFO) and not _is_shown_elsewhere()
-    )
+    return console.is_interactive and is_verbose() and not _is_shown_elsewhere()
 
 
 def show(pieces: Iterable[str]) -> None:

@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import rich.style  # noqa: F401  It draws from Python's generator as it is imported.
 import torch
 
 import lmkiln

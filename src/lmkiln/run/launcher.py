@@ -5,6 +5,7 @@ when that closes, the launcher has died, and so does the rank.
 """
 
 import gc
+import logging
 import os
 import pickle
 import signal
@@ -20,7 +21,7 @@ from typing import TypeVar
 
 from lmkiln import signals
 from lmkiln.errors import UserError
-from lmkiln.terminal import logger
+from lmkiln.terminal import is_verbose, logger
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ _GRACE_SECONDS = 2  # For the other ranks to end by themselves, once one has fai
 
 def launch(work: Callable[[], T], count: int) -> T:
     """Calls `work` in `count` processes, and returns the first one's result."""
+    log_level = logging.INFO if is_verbose() else logger.getEffectiveLevel()
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as name, ExitStack() as stack:
         folder = Path(name)
         ranks = [stack.enter_context(_start(rank, count, folder)) for rank in range(count)]
@@ -43,7 +45,7 @@ def launch(work: Callable[[], T], count: int) -> T:
             for process in ranks:
                 assert process.stdin
                 with suppress(BrokenPipeError):
-                    pickle.dump((work, logger.getEffectiveLevel()), process.stdin)
+                    pickle.dump((work, log_level), process.stdin)
                     process.stdin.flush()
             failed = _wait(ranks)
         outcomes = {
