@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
 import lmkiln
+from lmkiln.data.store.store import open_store
 from lmkiln.train.checkpoint.checkpoints import seal
 
 RELEASED = Path(__file__).with_name("released")
@@ -50,6 +52,24 @@ def test_a_run_of_format_1_resumes_without_a_file_that_is_now_passed_over(stored
         lmkiln.pretrain(out="qwen3", **flags | {"data": ["text.txt", "rows.txt"]})
     assert lmkiln.pretrain(out="qwen3", **flags).summary["resumed_from"] == 4
     assert "without 1 of its files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["causal", "seq2seq", "similarity"])
+def test_a_stored_token_store_of_version_2_opens_whole_and_trains(recipe, tmp_path):
+    folder = RELEASED / "stores-2" / recipe
+    expected = json.loads((folder.parent / "expected.json").read_bytes())[recipe]
+    assert columns_of(folder) == expected
+    tiny = {"model.layers": 1, "model.width": 8, "model.heads": 2}
+    run = lmkiln.pretrain(folder, out=tmp_path, recipe=recipe, steps=2, batch_size=4, set=tiny)
+    assert run.summary["steps"] == 2
+
+
+def columns_of(folder):
+    """A checksum of each column's values, by split."""
+    return {
+        name: [zlib.crc32(x.ids[:].astype("<i8")) for x in (split, *split.columns.values())]
+        for name, split in open_store(folder).splits.items()
+    }
 
 
 def test_a_stored_index_is_searched_and_grows(stored):

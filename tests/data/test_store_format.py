@@ -259,6 +259,13 @@ def test_a_store_of_version_1_trains_as_one_of_version_2(tmp_path, outcome, reci
         lmkiln.pretrain(stores[1], out=tmp_path / "other", recipe=other, steps=1)
 
 
+def test_preparing_again_keeps_a_store_of_version_1_and_says_why(tmp_path):
+    folder = shutil.copytree(RELEASED / "store", tmp_path / "store")
+    with pytest.raises(UserError, match="its runs need it to resume"):
+        lmkiln.prepare(RELEASED / "text.txt", vocab="char", out=folder)
+    assert (folder / "store.json").read_bytes() == (RELEASED / "store/store.json").read_bytes()
+
+
 def test_the_released_store_of_version_1_holds_its_text_and_trains(tmp_path):
     store = open_store(RELEASED / "store")
     text = (RELEASED / "text.txt").read_text()

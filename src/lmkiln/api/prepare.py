@@ -8,8 +8,9 @@ from lmkiln.access import as_private_as
 from lmkiln.api.arguments import recipe_of
 from lmkiln.config.recipe import PREPARING_FLAGS
 from lmkiln.data.dataset import TokenizerRequest, tokenizer_files
-from lmkiln.data.store.index import read_index
+from lmkiln.data.store.index import FORMAT, read_index
 from lmkiln.data.store.store import open_store
+from lmkiln.errors import UserError
 from lmkiln.files import check_vacant
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.objectives.table import OBJECTIVES, schema_of
@@ -34,6 +35,11 @@ def prepare(
     folder = Path(out).expanduser()
     if not is_store(folder):
         check_vacant(folder, "a token store")
+    elif read_index(folder).format < FORMAT:
+        raise UserError(
+            f"{folder}: an earlier lmkiln prepared it. You can still train on it as it is, and its "
+            "runs need it to resume. To prepare the data again, choose a new folder for --out."
+        )
     dataset = schema_of(given.task.name).open(data, val, given)
     request = TokenizerRequest(
         settings=given.vocab,
