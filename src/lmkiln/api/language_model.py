@@ -81,7 +81,7 @@ class LanguageModel:
         **reading: Any,
     ) -> Iterator[dict[str, Any]]:
         """For each record of `data` in turn, what `lmkiln predict --json` prints."""
-        search = values.decode(Search, vars(Search(beams, max_tokens, top_k, exclude_input)))
+        search = values.decode(Search, vars(Search(beams, max_tokens, exclude_input, top_k)))
         if exclude_input and not top_k:
             raise UserError("--exclude-input leaves words out of a ranking. Pass --top-k too.")
         if top_k and (beams != 1 or max_tokens):
@@ -120,7 +120,7 @@ class LanguageModel:
             data=data,
             recipe=recipe,
             context=values.decode(_Scoring, {"context": context}).context,
-            search=values.decode(Search, vars(Search(beams, max_tokens, None, exclude_input))),
+            search=values.decode(Search, vars(Search(beams, max_tokens, exclude_input))),
             pool_size=pool_size,
             seen=(read_seen(self._run.path) if self._run else None) or Seen(),
         )

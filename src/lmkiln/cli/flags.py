@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.cli.options import option_group
-from lmkiln.config.generation import Sampling as SamplingSettings
+from lmkiln.config import generation
 from lmkiln.config.merging import parse_override
 from lmkiln.config.reading import Reading as ReadingSettings
 from lmkiln.config.recipe import DataSettings, ModelSettings, TokenizerSettings
@@ -31,12 +31,6 @@ OtherVocab = Annotated[
     list[str] | None,
     Parameter(help="A tokenizer for a model that has none. May be repeated. By default its own."),
 ]
-Beams = Annotated[int, Parameter(help="For seq2seq: the beam width. 1 is greedy.")]
-MostTokens = Annotated[
-    int | None,
-    Parameter(help="For seq2seq: the longest output. By default twice the longest trained on."),
-]
-ExcludeInput = Annotated[bool, Parameter(help="Leave the words of the input out of a ranking.")]
 Set = Annotated[
     list[str] | None,
     Parameter(help="Any other setting, as section.key=value. May be repeated. By default none."),
@@ -63,7 +57,9 @@ Preparing = option_group("Preparing", TokenizerSettings, DataSettings, without=R
 Training = option_group(
     "Training", Budget, ModelSettings, TrainSettings, OptimizerSettings, CheckpointSettings
 )
-Sampling = option_group("Sampling", SamplingSettings)
+Sampling = option_group("Sampling", generation.Sampling)
+Decoding = option_group("Decoding", generation.Decoding)
+Search = option_group("Decoding", generation.Search)
 
 
 @Parameter(name="*", group="Loading")
@@ -88,7 +84,7 @@ class Loading:
 
 
 READING, PREPARING, TRAINING = Reading(), Preparing(), Training()
-SAMPLING, LOADING = Sampling(), Loading()
+SAMPLING, DECODING, SEARCH, LOADING = Sampling(), Decoding(), Search(), Loading()
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:

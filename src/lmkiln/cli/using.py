@@ -1,7 +1,7 @@
 """The subcommands that use a model. Signatures are the flags and docstrings are the help."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -41,11 +41,8 @@ def predict(
     data: flags.Data,
     /,
     *,
-    beams: flags.Beams = 1,
-    max_tokens: flags.MostTokens = None,
-    top_k: int | None = None,
-    exclude_input: flags.ExcludeInput = False,
     key_field: str | None = None,
+    search: flags.Search = flags.SEARCH,
     loading: flags.Loading = flags.LOADING,
     reading: flags.Reading = flags.READING,
     json: flags.Json = False,
@@ -54,21 +51,10 @@ def predict(
 
     Parameters
     ----------
-    top_k
-        Give this many words that are likeliest to come first, with their probabilities. By default
-        the whole output.
     key_field
         A field to copy from each record to its result. By default none.
     """
-    results = loading.load(model).predict(
-        data,
-        beams=beams,
-        max_tokens=max_tokens,
-        top_k=top_k,
-        exclude_input=exclude_input,
-        key_field=key_field,
-        **keywords(reading),
-    )
+    results = loading.load(model).predict(data, key_field=key_field, **keywords(search, reading))
     for result in results:
         if json:
             flags.print_json(result)
@@ -76,7 +62,7 @@ def predict(
         cells = [str(result[key_field])] if key_field else []
         cells += (
             [f"{x['word']} {x['score']:.4g}" for x in result["top"]]
-            if top_k
+            if search.top_k
             else [result["output"]]
         )
         flags.print_cells(cells)
@@ -88,10 +74,8 @@ def evaluate(
     /,
     *,
     context: int | None = None,
-    beams: flags.Beams = 1,
-    max_tokens: flags.MostTokens = None,
-    exclude_input: flags.ExcludeInput = False,
     pool_size: int | None = None,
+    decoding: flags.Decoding = flags.DECODING,
     loading: flags.Loading = flags.LOADING,
     reading: flags.Reading = flags.READING,
     set: flags.Set = None,
@@ -110,15 +94,9 @@ def evaluate(
     pool_size
         For builds: search in random pools of this many functions. By default in all.
     """
-    loaded = loading.load(model)
-    search: dict[str, Any] = {
-        "context": context,
-        "beams": beams,
-        "max_tokens": max_tokens,
-        "exclude_input": exclude_input,
-        "pool_size": pool_size,
-    }
-    scores = loaded.evaluate(data, set=flags.overrides(set), **search | keywords(reading))
+    given = keywords(decoding, reading)
+    given.update(context=context, pool_size=pool_size)
+    scores = loading.load(model).evaluate(data, set=flags.overrides(set), **given)
     if json:
         flags.print_json(scores)
         return

@@ -26,8 +26,23 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Search:
-    beams: Count = 1
-    max_tokens: Count | None = None
-    top_k: Count | None = None
-    exclude_input: bool = False
+class Decoding:
+    beams: Count = setting(1, "For seq2seq: the beam width. 1 is greedy.", "beams")
+    max_tokens: Count | None = setting(
+        None,
+        "For seq2seq: the longest output. By default twice the longest trained on.",
+        "max_tokens",
+    )
+    exclude_input: bool = setting(
+        False, "Leave the words of the input out of a ranking.", "exclude_input"
+    )
+
+
+@dataclass(frozen=True)
+class Search(Decoding):
+    top_k: Count | None = setting(
+        None,
+        "Give this many words that are likeliest to come first, with their probabilities. By "
+        "default the whole output.",
+        "top_k",
+    )
