@@ -198,7 +198,7 @@ def test_bad_records_are_refused_by_their_number(records, tmp_path):
     rows = [row for _, row in file.records(file.faults(False))]
     options = records | {"data": tmp_path / "bad.tfrec", "out": tmp_path / "run", "set": SMALL}
     spoilt = {
-        "record 5: the next row is not the same two": rows[:5] + rows[6:],
+        "record 5: the next record is not the same two": rows[:5] + rows[6:],
         'record 1: it lacks .* "seg"': [{"id": row["id"]} for row in rows],
         "record 1: it holds the id": [row | {"id": row["id"] * 999} for row in rows],
         r"record 1: it is not \[CLS\] A": [row | {"seg": 1 - row["seg"]} for row in rows],

@@ -15,6 +15,7 @@ from lmkiln.config.recipe import READING_FLAGS, with_settings
 from lmkiln.data.counts import skip_notices
 from lmkiln.data.dataset import TokenizerRequest
 from lmkiln.data.encoding import encoded
+from lmkiln.data.schemas.documents import Documents as DocumentSchema
 from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.schemas.pairs import Pairs, row_batches
 from lmkiln.errors import UserError
@@ -50,6 +51,8 @@ def inspect(
     schema = schema_of(given.task.name)
     if isinstance(schema, Functions):
         raise UserError("For binaries, lmkiln asm extract shows what would be read.")
+    if not isinstance(schema, DocumentSchema | Pairs):
+        raise UserError(f"inspect reads documents and pairs, not the data of {given.task.name}.")
     vocab = flags.get("vocab")
     tokenizer = None
     if vocab and (isinstance(schema, Pairs) or given.vocab.kind in KINDS):

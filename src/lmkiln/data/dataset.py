@@ -71,7 +71,7 @@ class Schema(ABC):
     def check(self, settings: DataSettings) -> None:
         if (settings.input_field or settings.output_field) and not self.has_named_fields:
             raise UserError(
-                "--input-field and --output-field are for rows. Pass --recipe seq2seq too."
+                "--input-field and --output-field need --recipe seq2seq. Pass that too."
             )
 
     @abstractmethod

@@ -70,7 +70,7 @@ class EvalRequest:
 
     def refuse_search(self) -> None:
         if self.search != Search():
-            raise UserError("--beams, --max-tokens and --exclude-input are for rows, not for this.")
+            raise UserError("--beams, --max-tokens and --exclude-input are for seq2seq models.")
 
     def refuse_pool_size(self) -> None:
         if self.pool_size is not None:

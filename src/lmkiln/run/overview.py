@@ -34,8 +34,8 @@ def show_plan(
         "Validation": _validation(setup),
         **model_facts(config, count_weights(model), store.tokenizer),
         "Dropout": dropout and f"{up_to}{dropout:g}",
-        "Begun from": plan.model.start and _public_name(plan.model.start),
-        "Tables": _sparse_embeddings(setup),
+        "Base model": plan.model.start and _public_name(plan.model.start),
+        "Embeddings": _sparse_embeddings(setup),
         "Budget": about + amount,
         "Step": _step(setup),
         "Hardware": _hardware(setup),
@@ -72,9 +72,9 @@ def _step(setup: Setup) -> str:
     size = plan.train.batch_size
     lr = plan.optimizer.lr
     micro_batches = math.ceil(size / setup.backend.ranks.size / plan.train.micro_batch)
-    rows = f"{size} rows in {micro_batches} passes" if micro_batches > 1 else f"{size} rows"
+    batch = f"batch size {size}" + (f" in {micro_batches} micro-batches" * (micro_batches > 1))
     floor = f" down to {plan.schedule.lowest * lr:g}" if plan.schedule.lowest else ""
-    return f"{rows}, {plan.optimizer.name} at {lr:g}, {plan.schedule.name} schedule{floor}"
+    return f"{batch}, {plan.optimizer.name} at {lr:g}, {plan.schedule.name} schedule{floor}"
 
 
 def _hardware(setup: Setup) -> str:
@@ -104,7 +104,7 @@ def _sources(setup: Setup) -> dict[str, str]:
     for number, (weight, (size, epochs)) in enumerate(zip(weights, sources, strict=True), start=1):
         fraction = weight / sum(weights)
         lines[f"Source {number}"] = (
-            f"{size}, {fraction:.0%} of the rows, {fraction * epochs:.2f} epochs"
+            f"{size}, {fraction:.0%} of each batch, {fraction * epochs:.2f} epochs"
         )
     return lines
 

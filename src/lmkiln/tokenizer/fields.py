@@ -94,7 +94,7 @@ def _token_ids(field: Field, tokenizer: Tokenizer) -> Ids:
     ids = [int(item) for item in field]
     if bad := [number for number in ids if not 0 <= number < len(tokenizer)]:
         raise UserError(
-            f"A row holds the id {bad[0]}, and the vocabulary has {len(tokenizer):,} tokens. "
+            f"A record holds the id {bad[0]}, and the vocabulary has {len(tokenizer):,} tokens. "
             "If these are item ids rather than token ids, pass --vocab words."
         )
     while ids and ids[-1] in (tokenizer.eos_id, tokenizer.pad_id):

@@ -35,7 +35,7 @@ class PairRecords:
             )
         faults = file.faults(self.reading.skip_bad)
         waiting: tuple[int, tuple[Ids, Ids]] | None = None
-        lone = "the next row is not the same two functions in the other order."
+        lone = "the next record is not the same two functions in the other order."
         for number, record in file.records(faults, {"id", "seg"}):
             if isinstance(row := _functions(record, tokenizer), str):
                 faults.bad_record(number, row)

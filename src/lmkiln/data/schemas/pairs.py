@@ -57,7 +57,7 @@ class PairDataset(RecordDataset):
 
     @property
     def unit(self) -> str:
-        return "row"
+        return "example"
 
     def scan(self, key: str) -> CorpusStats:
         sources = self.sources
@@ -85,7 +85,7 @@ class PairDataset(RecordDataset):
         check_split(sources, split)
         if fraction != 0 and not split.held:
             raise UserError(
-                f"{sources.train[0]}: too few different inputs to hold any out. Give more rows, "
+                f"{sources.train[0]}: too few different inputs to hold any out. Give more data, "
                 "pass --val, or train without validation with --set data.held_out=0."
             )
         split = replace(split, seen=replace(split.seen, shape=shape))
@@ -98,9 +98,7 @@ class PairDataset(RecordDataset):
         rows = self._first_rows()
         texts = [field for row in rows for field in row[:2] if isinstance(field, str)]
         if given and texts and not any(given in text for text in texts):
-            warn(
-                f"The separator {given!r} is in none of the first rows, so each field is one word."
-            )
+            warn(f"The first records lack the separator {given!r}, so each field is one word.")
         return given or separator_of(rows)
 
     def passages(self, held_out_too: bool = False) -> Iterator[Passage]:
@@ -117,7 +115,7 @@ class PairDataset(RecordDataset):
             yield [word for field in fields for word in words_of(field, separator)]
 
     def write_columns(self, store: StoreWriter) -> None:
-        say(f"Tokenizing {self.stats.counts.documents:,} rows.")
+        say(f"Tokenizing {self.stats.counts.documents:,} examples.")
         routed: list[Iterable[tuple[str, Row]]] = list(self._routed())
         if validation := self.sources.validation:
             given = (("validation", row) for row in self.schema.rows(validation))

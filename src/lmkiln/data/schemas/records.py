@@ -131,7 +131,7 @@ class RecordDataset(RawDataset):
         if self.sources.train[0].reading.padding == "auto":
             for token, count in stats.counts.padding.items():
                 say(
-                    f"The id {token} pads the rows, and is left out {count:,} times. "
+                    f"The id {token} is padding, and is left out {count:,} times. "
                     "--set data.padding=none keeps it."
                 )
         if stats.duplicates:

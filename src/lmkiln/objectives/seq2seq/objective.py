@@ -96,19 +96,19 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
         assert isinstance(training.batches, PairBatches)
         pairs = TokenPairs.of(store.splits["train"])
         padding = training.batches.padding_fraction(plan.train.micro_batch)
-        lines = {"Data": f"{len(pairs):,} rows, {padding:.1%} padding"}
+        lines = {"Data": f"{len(pairs):,} examples, {padding:.1%} padding"}
         for name, side in zip(("Inputs", "Outputs"), pairs.sides(), strict=True):
             assert side.ends is not None
             truncated = (np.diff(side.ends, prepend=0) > config.context).mean()
             lines[name] = (
-                f"{len(side) / len(pairs):.1f} tokens a row, "
-                f"{side.unknown / max(1, len(side)):.2%} unknown, {truncated:.2%} of rows truncated"
+                f"{len(side) / len(pairs):.1f} tokens on average, "
+                f"{side.unknown / max(1, len(side)):.2%} unknown, {truncated:.2%} truncated"
             )
         return lines
 
     def source_epochs(self, plan: Plan, store: TokenStore, tokens: int) -> list[tuple[str, float]]:
         sizes = np.diff(TokenPairs.of(store.splits["train"]).source_ends(), prepend=0).tolist()
-        return [(f"{size:,} rows", plan.steps * plan.train.batch_size / size) for size in sizes]
+        return [(f"{size:,} examples", plan.steps * plan.train.batch_size / size) for size in sizes]
 
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
         request.refuse_pool_size()

@@ -153,7 +153,7 @@ class Predictor:
         for notice in skip_notices(rows.faults):
             warn(notice)
         if not self.counts["rows"]:
-            raise UserError(f"{rows.corpus}: has no rows.")
+            raise UserError(f"{rows.corpus}: has no records.")
         self.tell_losses()
 
     def tell_losses(self) -> None:

@@ -109,11 +109,11 @@ class Similarity(Objective[SimilaritySettings]):
         given, most = recipe.train.batch_size, self.size(store, "train").sequences(_CONTEXT)
         if given and (given % 2 or given < 4):
             raise UserError(
-                f"--batch-size {given}: rows come in pairs, and a pair needs others to be told "
-                "from. Give an even number of 4 or more."
+                f"--batch-size {given}: examples come in pairs, and each pair needs others as "
+                "negatives. Give an even number of 4 or more."
             )
         if given and given > most:
-            warn(f"There are only {most // 2} pairs, so a step has {most} rows.")
+            warn(f"There are only {most // 2} pairs, so the batch size is {most}.")
         check_targets_known(store)
 
     def check_model(self, config: ModelConfig, store: TokenStore) -> None:
@@ -165,7 +165,7 @@ class Similarity(Objective[SimilaritySettings]):
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
         request.refuse_search()
         if request.context:
-            raise UserError("--context is for text and rows, not for functions. Leave it out.")
+            raise UserError("--context does not apply to functions. Leave it out.")
         if request.pool_size is not None and request.pool_size < 2:
             request.refuse_pool_size()
         embedder = self.embedder(loaded, Extractor(skip_bad=request.recipe.data.skip_bad))

@@ -78,6 +78,6 @@ def _score_records(
     task = SimilarityTask(settings.spare_twins)
     loss = task.evaluate(Replica(embedder.model, backend), FunctionBatches(rows, size).whole(size))
     if left := tokens.documents - len(rows):
-        say(f"The last {left} rows do not fill a batch of {size}, and are left out.")
+        say(f"The last {left} examples do not fill a batch of {size}, and are left out.")
     trained = seen.fraction(function_units(records.functions(embedder.tokenizer)))
     return task.metrics(loss) | {"rows": len(rows), "trained_fraction": trained}
