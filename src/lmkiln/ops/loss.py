@@ -51,12 +51,11 @@ class OutputLayer(Linear):
         """The summed loss of [..., W] states against [...] targets."""
         hidden = hidden.flatten(0, -2)
         targets = targets.flatten()
-        real = targets != IGNORED
-        wanted = targets.clamp(min=0)
         if self.sparse_rows and self.sample and torch.is_grad_enabled():
-            return (sampled_losses(hidden, wanted, self.sparse_rows, self.sample) * real).sum()
+            return -self.log_probs(hidden, targets).sum()
         if self.out_features > _WIDEST_CHUNK and self.bias is None and not torch.is_grad_enabled():
-            return (exact_losses(hidden, wanted, self.weight) * real).sum()
+            losses = exact_losses(hidden, targets.clamp(min=0), self.weight)
+            return (losses * (targets != IGNORED)).sum()
         rows = chunk_rows(self.out_features, hidden.device.type)
         if matmul_dtype(hidden) == torch.float16:  # A chunk's summed gradient must stay in range.
             rows = min(rows, 2048)
