@@ -33,9 +33,10 @@ def prepare(
     """
     given = recipe_of(recipe, flags, PREPARING_FLAGS)
     folder = Path(out).expanduser()
-    if not is_store(folder):
+    existing = read_index(folder) if is_store(folder) else None
+    if existing is None:
         check_vacant(folder, "a token store")
-    elif read_index(folder).format < FORMAT:
+    elif existing.format < FORMAT:
         raise UserError(
             f"{folder}: an earlier lmkiln prepared it. You can still train on it as it is, and its "
             "runs need it to resume. To prepare the data again, choose a new folder for --out."
@@ -48,7 +49,7 @@ def prepare(
         needs_sentinels=OBJECTIVES[given.task.name].needs_sentinels,
     )
     tokenizer = dataset.tokenizer(request)
-    if not (is_store(folder) and read_index(folder).key == dataset.store_key(tokenizer)):
+    if existing is None or existing.key != dataset.store_key(tokenizer):
         check_vacant(folder, "a store of this data and these settings")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with as_private_as([*dataset.paths, *tokenizer_files(given.vocab)], folder):
