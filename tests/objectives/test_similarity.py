@@ -16,6 +16,7 @@ from lmkiln.data.store.store import open_store
 from lmkiln.objectives.recipes import read_recipe
 from lmkiln.readers.detection import examine
 from lmkiln.readers.formats.tfrecord import write_tfrecord
+from lmkiln.tokenizer.instructions import RESERVED
 from lmkiln.tokenizer.load import load_tokenizer
 
 SMALL = {"model.layers": 2, "model.width": 48, "model.heads": 2, "model.feed_forward": 64}
@@ -193,6 +194,36 @@ def test_a_converted_model_can_be_continued_on_builds(uniasm, builds, tmp_path):
     assert len({path.read_text() for path in words}) == 1
 
 
+def test_records_train_without_a_vocabulary_as_they_do_with_one(tmp_path, column, command):
+    functions = np.random.default_rng(0).integers(10, 40, (16, 2, 6)).tolist()
+    rows = [
+        {"id": np.array([1, *a, 2, *b, 2, 4]), "seg": np.array([0] * 8 + [1] * 7 + [0])}
+        for pair in functions
+        for a, b in (pair, pair[::-1])
+    ]
+    train, val, vocab = (tmp_path / name for name in ("train.tfrec", "val.tfrec", "vocab.txt"))
+    for path, content in {train: rows[:24], val: rows[24:]}.items():
+        with path.open("wb") as stream:
+            write_tfrecord(stream, content)
+    vocab.write_text("\n".join([*RESERVED, *(f"op_{n}" for n in range(30))]))
+    (tmp_path / "f").write_text(".name f\n.offset 0000000000000010\n.file a\n" + "op 7\n" * 10)
+
+    options = {"recipe": "uniasm", "val": val, "epochs": 1, "context": 16, "set": SMALL}
+    bare = lmkiln.pretrain(train, out=tmp_path / "bare", **options)
+    listed = lmkiln.pretrain(train, out=tmp_path / "listed", vocab=vocab, **options)
+    assert column(bare.path, "loss") == column(listed.path, "loss")
+    assert lmkiln.load(bare).evaluate(val) == lmkiln.load(listed).evaluate(val)
+    lmkiln.pretrain(train, out=tmp_path / "continued", from_=bare, **options)
+
+    with pytest.raises(lmkiln.UserError, match="lmkiln export MODEL --vocab"):
+        lmkiln.load(bare).embed(tmp_path / "f")
+    command("export", bare.path, "--vocab", vocab, "--out", tmp_path / "model")
+    ours, wanted = (
+        list(lmkiln.load(x).embed(tmp_path / "f")) for x in (tmp_path / "model", listed)
+    )
+    assert ours == wanted != []
+
+
 def test_bad_records_are_refused_by_their_number(records, tmp_path):
     file = examine(records["data"], Reading())
     rows = [row for _, row in file.records(file.faults(False))]
@@ -223,7 +254,6 @@ def test_mistakes_get_their_remedy(run, builds, records, corpus, tmp_path):
         "--recipe uniasm": lambda: train(records["data"], "causal"),
         "two different builds": lambda: train(tmp_path / "lone"),
         "even number": lambda: train(builds, batch_size=7),
-        "Pass --vocab": lambda: train(records["data"], "uniasm"),
         "--recipe similarity": lambda: train(corpus, "causal", from_=run),
         "Name two builds": lambda: model.evaluate(builds / "clay/O0"),
         "0 function": lambda: model.evaluate([builds / "clay/O0", builds / "kiln/O2"]),

@@ -20,7 +20,10 @@ def instruction_list(tokens: Iterable[str]) -> WordList:
 
 def checked(tokenizer: Tokenizer) -> WordList:
     if tokenizer.kind == "numbers":
-        raise UserError("The model has no tokenizer. Pass --vocab with its list of tokens.")
+        raise UserError(
+            "The model has no tokenizer, so it reads records of ids alone. Give it its list of "
+            "tokens: lmkiln export MODEL --vocab vocab.txt --out FOLDER."
+        )
     if not (isinstance(tokenizer, WordList) and {"[CLS]", "[SEP]"} <= tokenizer.special.keys()):
         raise UserError(
             "The tokenizer is not one of instructions. Expected a token a line, with [UNK], "
@@ -30,5 +33,7 @@ def checked(tokenizer: Tokenizer) -> WordList:
 
 
 def marks_of(tokenizer: Tokenizer) -> tuple[int, int]:
-    """The ids of [CLS] and [SEP]."""
+    """The ids of [CLS] and [SEP]. Ids that came without a tokenizer have UniASM's."""
+    if tokenizer.kind == "numbers":
+        return RESERVED.index("[CLS]"), RESERVED.index("[SEP]")
     return tokenizer.special["[CLS]"], tokenizer.special["[SEP]"]

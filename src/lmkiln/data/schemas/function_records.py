@@ -13,6 +13,7 @@ from lmkiln.errors import UserError
 from lmkiln.readers.detection import examine
 from lmkiln.readers.passages import Ids
 from lmkiln.terminal import warn
+from lmkiln.tokenizer.instructions import marks_of
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 Group = Sequence[Ids]  # The forms of one function.
@@ -66,7 +67,8 @@ def _functions(record: Any, tokenizer: Tokenizer) -> tuple[Ids, Ids] | str:
             f"{len(tokenizer):,} tokens. Pass --vocab with the one that the ids came from."
         )
     start, end = int(segments.argmax()), int(segments.argmax() + segments.sum())
-    marks = [tokenizer.special.get(name) for name in ("[CLS]", "[SEP]", "[SEP]")]
+    cls, sep = marks_of(tokenizer)
+    marks = [cls, sep, sep]
     is_one_run = np.array_equal(np.flatnonzero(segments), np.arange(start, end))
     if not (is_one_run and 2 < start < end - 1) or ids[[0, start - 1, end - 1]].tolist() != marks:
         return 'it is not [CLS] A [SEP] B [SEP] in this vocabulary, with "seg" 1 from B to its end.'

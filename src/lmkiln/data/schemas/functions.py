@@ -35,11 +35,13 @@ from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.extend import with_tokens
 from lmkiln.tokenizer.instructions import RESERVED, checked, instruction_list
+from lmkiln.tokenizer.lists import number_list
 from lmkiln.tokenizer.load import Listing, load_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 _LISTING = Listing(words_only=True)
 _FEWEST_FUNCTIONS = 2  # A token of fewer is unknown, so that the unknown token is trained too.
+_UNIASM_VOCAB_SIZE = 21_000
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class FunctionDataset(RawDataset):
             chosen: Tokenizer = checked(old)
         elif settings.kind not in KINDS:
             chosen = checked(load_tokenizer(settings.kind, _LISTING))
-        elif old is not None:
+        elif old is not None and isinstance(self, _Builds):
             raise UserError("--from: the model has no tokenizer. Pass --vocab with its tokens.")
         elif settings.kind not in ("words", "auto"):
             raise UserError(f"--vocab {settings.kind}: a token is an instruction. Leave it out.")
@@ -137,8 +139,8 @@ class FunctionDataset(RawDataset):
     @abstractmethod
     def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer | None) -> Findings: ...
 
-    def _built(self, size: int | None) -> Tokenizer:
-        raise UserError("These are records of ids. Pass --vocab with the file that they came from.")
+    @abstractmethod
+    def _built(self, size: int | None) -> Tokenizer: ...
 
 
 @dataclass(frozen=True)
@@ -153,8 +155,12 @@ class _Records(FunctionDataset):
 
     def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer | None) -> Findings:
         assert tokenizer
-        own = checked(load_tokenizer(self.listed, _LISTING) if self.listed else tokenizer)
-        if not self.listed:
+        if tokenizer.kind == "numbers":
+            own = tokenizer
+        elif self.listed:
+            own = checked(load_tokenizer(self.listed, _LISTING))
+        else:
+            own = checked(tokenizer)
             say("The records' ids are taken to be those of the model's own tokenizer.")
 
         def functions(records: PairRecords) -> Iterator[Named]:
@@ -165,6 +171,13 @@ class _Records(FunctionDataset):
 
         given = functions(self.validation) if self.validation else None
         return spool.scan(functions(self.train), given, self.settings.held_out, False)
+
+    def _built(self, size: int | None) -> Tokenizer:
+        say(
+            "These are ids without a tokenizer. Before the model can embed binaries, "
+            "give it one with lmkiln export --vocab."
+        )
+        return number_list(size or _UNIASM_VOCAB_SIZE, boundary=False)
 
 
 @dataclass(frozen=True)

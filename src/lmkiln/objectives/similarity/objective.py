@@ -121,7 +121,7 @@ class Similarity(Objective[SimilaritySettings]):
             raise UserError(f"A context of {config.context} has no room for two functions.")
 
     def transform(self, plan: Plan, model: Model[Any, Any], store: TokenStore) -> None:
-        if plan.tables.traits:
+        if plan.tables.traits and store.tokenizer.kind != "numbers":  # A bare id has no parts.
             tokens = [store.tokenizer.decode([n]) for n in range(len(store.tokenizer))]
             spare = (f"<row {n}>" for n in range(len(tokens), model.config.vocab_size))
             model.backbone.embedding.mixing = Mixing(map(traits, [*tokens, *spare]))
@@ -168,8 +168,7 @@ class Similarity(Objective[SimilaritySettings]):
             raise UserError("--context does not apply to functions. Leave it out.")
         if request.pool_size is not None and request.pool_size < 2:
             request.refuse_pool_size()
-        embedder = self.embedder(loaded, Extractor(skip_bad=request.recipe.data.skip_bad))
-        return score_functions(embedder, loaded.backend, request, self.settings)
+        return score_functions(loaded, request, self.settings)
 
     def embedder(self, loaded: LoadedModel, extractor: Extractor) -> Embedder:
         return Embedder(loaded.model, checked(loaded.tokenizer), extractor)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from lmkiln.asm.extraction import holds_code
+from lmkiln.asm.extraction import Extractor, holds_code
 from lmkiln.asm.function import Function
 from lmkiln.asm.matching import match
 from lmkiln.config.recipe import with_settings
@@ -12,7 +12,7 @@ from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.split.units import function_units
 from lmkiln.errors import UserError
 from lmkiln.evaluation.retrieval import scores_of, tf_idf
-from lmkiln.objectives.objective import EvalRequest
+from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.batches import FunctionBatches, FunctionRows
 from lmkiln.objectives.similarity.embedder import Embedder
 from lmkiln.objectives.similarity.loss import SCALE, SimilarityTask
@@ -20,22 +20,24 @@ from lmkiln.objectives.similarity.settings import SimilaritySettings
 from lmkiln.ops.order import shuffled
 from lmkiln.readers.paths import find_files, names_of
 from lmkiln.terminal import say
-from lmkiln.train.backend import Backend
+from lmkiln.tokenizer.instructions import checked
 from lmkiln.train.distributed.replica import Replica
 
 
 def score_functions(
-    embedder: Embedder, backend: Backend, request: EvalRequest, settings: SimilaritySettings
+    loaded: LoadedModel, request: EvalRequest, settings: SimilaritySettings
 ) -> dict[str, Any]:
     names = names_of(request.data)
     pool_size, seen = request.pool_size, request.seen
     if not any(map(holds_code, find_files(names, is_code=True))):
         if pool_size:
             raise UserError("--pool-size is for two builds, and these are not binaries.")
-        return _score_records(embedder, backend, request, settings)
+        return _score_records(loaded, request, settings)
     if len(names) != 2:
         raise UserError("Name two builds, the queries and then the pool: each a file or a folder.")
-    builds = [list(embedder.extractor.functions(name)) for name in names]
+    extractor = Extractor(skip_bad=request.recipe.data.skip_bad)
+    embedder = Embedder(loaded.model, checked(loaded.tokenizer), extractor)
+    builds = [list(extractor.functions(name)) for name in names]
     pairs = [(queries[0], pool[0]) for queries, pool in match(builds)]
     if len(pairs) < max(2, pool_size or 0):
         advice = "Are they built from one source, with symbols?"
@@ -65,19 +67,20 @@ def _score_pool(
 
 
 def _score_records(
-    embedder: Embedder, backend: Backend, request: EvalRequest, settings: SimilaritySettings
+    loaded: LoadedModel, request: EvalRequest, settings: SimilaritySettings
 ) -> dict[str, Any]:
     """As a run of the recipe validates on them."""
     recipe, seen = request.recipe, request.seen
     records = Functions().open(request.data, None, with_settings(recipe, {"data.held_out": 0.0}))
-    tokens = records.store(embedder.tokenizer).splits["train"]
+    tokens = records.store(loaded.tokenizer).splits["train"]
     train = recipe.train
     size = min(max(4, (train.batch_size or train.device_batch or 0) // 2 * 2), tokens.documents)
-    context = embedder.model.config.context
-    rows = FunctionRows(tokens, embedder.tokenizer, context, settings.generation, size, seed=None)
+    context = loaded.model.config.context
+    rows = FunctionRows(tokens, loaded.tokenizer, context, settings.generation, size, seed=None)
     task = SimilarityTask(settings.spare_twins)
-    loss = task.evaluate(Replica(embedder.model, backend), FunctionBatches(rows, size).whole(size))
+    replica = Replica(loaded.model, loaded.backend)
+    loss = task.evaluate(replica, FunctionBatches(rows, size).whole(size))
     if left := tokens.documents - len(rows):
         say(f"The last {left} examples do not fill a batch of {size}, and are left out.")
-    trained = seen.fraction(function_units(records.functions(embedder.tokenizer)))
+    trained = seen.fraction(function_units(records.functions(loaded.tokenizer)))
     return task.metrics(loss) | {"rows": len(rows), "trained_fraction": trained}
