@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -175,6 +176,16 @@ def test_a_report_replaces_only_a_report(trained, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems allow no such name.")
+def test_an_svg_file_gets_the_charts_and_other_types_are_refused(trained, tmp_path):
+    for _ in range(2):  # The second replaces the first.
+        root = ElementTree.parse(lmkiln.report(trained, out=tmp_path / "all.svg")).getroot()
+    assert root.tag == "{http://www.w3.org/2000/svg}svg"
+    assert {"Loss", "Learning rate", "■ run"} <= set(root.itertext())
+    assert root.findall(".//{*}polyline")
+    with pytest.raises(lmkiln.UserError, match=r"all\.png: a report is HTML or SVG"):
+        lmkiln.report(trained, out=tmp_path / "all.png")
+
+
 def test_a_file_name_that_is_not_utf_8_is_spelt_out(prose, tmp_path):
     (tmp_path / os.fsdecode(b"\xba\xec.txt")).write_text(prose(200), encoding="utf-8")
     run = lmkiln.pretrain(tmp_path, out=tmp_path / "run", steps=1)

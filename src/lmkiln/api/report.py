@@ -8,9 +8,10 @@ from lmkiln.access import as_private_as
 from lmkiln.errors import UserError
 from lmkiln.files import check_creatable, write_text
 from lmkiln.readers.paths import Data, names_of
+from lmkiln.reports.charts import SVG_OPENING
 from lmkiln.reports.comparison import Basis
 from lmkiln.reports.history import read_history
-from lmkiln.reports.page import OPENING, page
+from lmkiln.reports.page import OPENING, image, page
 from lmkiln.run.folder import RunFolder
 from lmkiln.terminal import say
 from lmkiln.tokenizer.load import saved_tokenizer
@@ -20,6 +21,7 @@ def report(runs: Data, *, out: str | os.PathLike[str] | None = None) -> Path:
     """Writes one page for a run, or for several side by side, and returns its path.
 
     By default that is the run's own report.html; for several, report.html in the working folder.
+    An `out` that ends in .svg gets the charts alone, as an image.
     """
     folders = [RunFolder(Path(name).expanduser()) for name in names_of(runs)]
     if not folders:
@@ -28,15 +30,19 @@ def report(runs: Data, *, out: str | os.PathLike[str] | None = None) -> Path:
         if not folder.history.is_file():
             raise UserError(f"{folder.path}: not a run folder, or its training has yet to begin.")
     target = Path(out or ("report.html" if folders[1:] else folders[0].report)).expanduser()
+    suffix = target.suffix.lower()
+    if suffix[1:].isalpha() and suffix not in (".html", ".htm", ".svg"):
+        raise UserError(f"--out {target}: a report is HTML or SVG. End its name in .html or .svg.")
     if target.exists() and not (target.is_file() and _is_report(target)):
         raise UserError(f"{target}: exists, and is not a report. Choose another --out.")
     check_creatable(target.parent)
-    histories = [read_history(folder.history) for folder in folders]
     names = _names(folders)
+    histories = {name: read_history(x.history) for name, x in zip(names, folders, strict=True)}
     bases = dict(zip(names, map(_basis, folders), strict=True)) if folders[1:] else None
+    text = image(histories, bases) if suffix == ".svg" else page(histories, bases=bases)
     target.parent.mkdir(parents=True, exist_ok=True)
     with as_private_as([folder.history for folder in folders], target):
-        write_text(target, page(dict(zip(names, histories, strict=True)), bases=bases))
+        write_text(target, text)
     say(f"The report is {target}.")
     return target
 
@@ -60,7 +66,8 @@ def _basis(folder: RunFolder) -> Basis:
 
 def _is_report(path: Path) -> bool:
     with path.open(encoding="utf-8", errors="replace") as stream:
-        return stream.read(len(OPENING)) in (OPENING, "")
+        start = stream.read(1024)
+    return not start or start.startswith((OPENING, SVG_OPENING))
 
 
 def _names(folders: Sequence[RunFolder]) -> list[str]:

@@ -1,13 +1,17 @@
 """Line charts as SVG. A plotting library would take a second from training to draw each page."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
 COLOURS = "#d9622b", "#2b7bd9", "#2a9d62", "#a35cd6", "#c49a00", "#d6457f", "#1aa3b0", "#808080"
+SVG_OPENING = '<svg xmlns="http://www.w3.org/2000/svg" class="lmkiln"'
 
 _WIDTH, _HEIGHT = 360, 220
+_COLUMNS = 2
+_LINE = 20  # The height of a line of text.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 346, 10, 184
 
 
@@ -52,6 +56,29 @@ def chart(title: str, x_label: str, lines: Sequence[Line], from_zero: bool = Fal
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}" '
         f'font-size="11" font-family="sans-serif">{"".join(parts)}</svg>'
+    )
+
+
+def sheet(charts: Sequence[tuple[str, str]], legend: Sequence[tuple[str, str]]) -> str:
+    """An SVG file of `charts`, each a title and its drawing, under a `legend` of coloured texts."""
+    lines = [(line, colour) for text, colour in legend for line in textwrap.wrap(text, 110)]
+    parts = [
+        f'<text x="12" y="{(number + 1) * _LINE}" fill="{colour}">{escape(line)}</text>'
+        for number, (line, colour) in enumerate(lines)
+    ]
+    top = (len(lines) + 1) * _LINE
+    cell_height = _LINE + _HEIGHT + _LINE // 2
+    for number, (title, drawing) in enumerate(charts):
+        row, column = divmod(number, _COLUMNS)
+        x, y = column * _WIDTH, top + row * cell_height
+        parts.append(f'<text x="{x + _LEFT}" y="{y + 14}" font-weight="600">{escape(title)}</text>')
+        parts.append(f'<svg x="{x}" y="{y + _LINE}" width="{_WIDTH}" height="{_HEIGHT}">')
+        parts.append(f"{drawing}</svg>")
+    height = top + math.ceil(len(charts) / _COLUMNS) * cell_height
+    return (
+        f'{SVG_OPENING} width="{_COLUMNS * _WIDTH}" height="{height}" font-size="12" '
+        f'font-family="sans-serif"><rect width="100%" height="100%" fill="white"/>'
+        f"{''.join(parts)}</svg>\n"
     )
 
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 from importlib import resources
 from typing import NamedTuple
 
-from lmkiln.reports.charts import COLOURS, Line, chart, short
+from lmkiln.reports.charts import COLOURS, Line, chart, sheet, short
 from lmkiln.reports.comparison import Basis, shares_unit
 from lmkiln.reports.history import X_AXES, History, Point
 from lmkiln.terminal import printable
@@ -14,6 +14,7 @@ from lmkiln.terminal import printable
 OPENING = '<!DOCTYPE html>\n<html lang="en"><meta name="generator" content="lmkiln">'
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_KEY = "Dots are validations. The faint line beside them is training."
 _TRAINING_CHARTS = {
     "lr": "Learning rate",
     "speed": "Tokens a second",
@@ -34,10 +35,7 @@ def page(
     bases: Mapping[str, Basis] | None = None,
 ) -> str:
     """Several runs need their `bases`, by the same names."""
-    runs = [
-        _Run(name, history, COLOURS[n % len(COLOURS)], bases[name] if bases else Basis())
-        for n, (name, history) in enumerate(histories.items())
-    ]
+    runs = _runs(histories, bases)
     metrics = _shared_metrics(runs)
     title = _text(", ".join(histories))
     style = (resources.files(__package__) / "page.css").read_text(encoding="utf-8")
@@ -50,13 +48,29 @@ def page(
         "<h1>Runs compared</h1>" if len(runs) > 1 else "",
         *(f'<p class="notice">{_text(notice)}</p>' for notice in _notices(runs, metrics)),
         *(_headline(run, "h3" if runs[1:] else "h1", metrics) for run in runs),
-        _grid(_figures(runs, metrics)),
-        "<p>Dots are validations. The faint line beside them is training.</p>",
+        _grid(_figure(*found) for found in _charts(runs, metrics)),
+        f"<p>{_KEY}</p>",
     ]
     if samples := [_sample(run, *x, bool(runs[1:])) for run in runs for x in run.history.samples]:
         parts += "<h2>Samples</h2>", _grid(samples)
     parts += "<h2>Data and model</h2>", *(_facts(run, bool(runs[1:])) for run in runs)
     return "\n".join(parts) + "\n</html>\n"
+
+
+def image(histories: Mapping[str, History], bases: Mapping[str, Basis] | None = None) -> str:
+    """The page's charts alone, as an SVG file."""
+    runs = _runs(histories, bases)
+    metrics = _shared_metrics(runs)
+    legend = [(f"■ {printable(run.name)}", run.colour) for run in runs]
+    legend += [(printable(note), "#555") for note in (*_notices(runs, metrics), _KEY)]
+    return sheet(list(_charts(runs, metrics)), legend)
+
+
+def _runs(histories: Mapping[str, History], bases: Mapping[str, Basis] | None) -> list[_Run]:
+    return [
+        _Run(name, history, COLOURS[n % len(COLOURS)], bases[name] if bases else Basis())
+        for n, (name, history) in enumerate(histories.items())
+    ]
 
 
 def _shared_metrics(runs: Sequence[_Run]) -> list[str]:
@@ -116,8 +130,8 @@ def _headline(run: _Run, tag: str, metrics: Sequence[str]) -> str:
     )
 
 
-def _figures(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[str]:
-    """Runs may differ in their batches, so several are laid out by tokens, or else by time."""
+def _charts(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[tuple[str, str]]:
+    """Titles and drawings. Runs may differ in their batches, so several go by tokens, or time."""
     x_axis = "step" if len(runs) == 1 else "tokens" if "tokens" in metrics else "seconds"
     scores = [name for name in metrics if name not in (*_TRAINING_CHARTS, *X_AXES)]
     charts = [(name, x_axis) for name in scores]
@@ -135,7 +149,11 @@ def _figures(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[str]:
         if lines := [line for line in lines if line.points]:
             title = _TRAINING_CHARTS.get(name) or _label(name).capitalize()
             drawing = chart(title, axis, lines, from_zero=name in _TRAINING_CHARTS)
-            yield f"<figure><figcaption>{_text(title)}</figcaption>{drawing}</figure>"
+            yield printable(title), drawing
+
+
+def _figure(title: str, drawing: str) -> str:
+    return f"<figure><figcaption>{_text(title)}</figcaption>{drawing}</figure>"
 
 
 def _distinct(point: Point) -> Point:
