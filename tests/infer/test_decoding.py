@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from lmkiln.config.generation import Sampling
 from lmkiln.infer.decoding import continuation
+from lmkiln.infer.generation import Generation, Prompt
 from lmkiln.infer.sampling import probabilities
 from lmkiln.tokenizer.build import build_characters
 
@@ -75,3 +76,15 @@ def test_padding_unknown_and_spare_rows_are_never_sampled(random_model, device):
 def test_the_end_of_a_document_ends_the_text(random_model):
     model = with_bias(random_model(20), torch.tensor([50] + [0] * 19))
     assert list(continuation(model, TOKENIZER, [], Sampling(seed=0))) == []
+
+
+@given(st.text("abc", max_size=12), st.lists(st.text("abc", min_size=1, max_size=3), max_size=2))
+def test_the_text_ends_before_the_first_stop_string_to_be_complete(text, stop):
+    ids = TOKENIZER.encode(text)
+    generation = Generation(Prompt(3, 0, "abc"), ids, TOKENIZER, len(ids), stop)
+    ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stop))]
+    read = text[: ends[0]] if ends else text
+    kept = min((read.index(x) for x in stop if x in read), default=len(text))
+    assert "".join(generation) == "abc" + text[:kept]
+    assert generation.finish_reason == ("stop" if ends else "length")
+    assert generation.tokens == len(read)

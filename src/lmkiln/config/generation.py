@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lmkiln.config.values import Count, Fraction, Natural, NonNegative, Positive, setting
+from lmkiln.config.values import Count, Fraction, Natural, NonNegative, Positive, Word, setting
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,12 @@ class Sampling:
     )
     seed: Natural | None = setting(
         None, "Makes the text repeatable. By default each call differs.", "seed"
+    )
+    stop: tuple[Word, ...] = setting(
+        (),
+        "End the new text just before this string. May be repeated. By default none.",
+        "stop",
+        allow_leading_hyphen=True,
     )
 
 

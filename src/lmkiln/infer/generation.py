@@ -20,7 +20,12 @@ class Generation:
     """Iterate for the prompt and then each new piece."""
 
     def __init__(
-        self, prompt: Prompt, new: Iterable[int], tokenizer: Tokenizer, cut_at: int | None
+        self,
+        prompt: Prompt,
+        new: Iterable[int],
+        tokenizer: Tokenizer,
+        cut_at: int | None,
+        stop: Sequence[str] = (),
     ) -> None:
         """If there are `cut_at` new ids, the limit ended the text, and not the model."""
         self.prompt_tokens = prompt.tokens
@@ -28,7 +33,7 @@ class Generation:
         self.tokens = 0  # New ones, so far.
         self.finish_reason: Literal["stop", "length"] | None = None  # None until the end.
         pieces = tokenizer.decode_stream(self._counted(new, cut_at), prompt.ids)
-        self._pieces = itertools.chain([prompt.text], pieces)
+        self._pieces = itertools.chain([prompt.text], self._until(stop, pieces))
 
     def __iter__(self) -> Iterator[str]:
         return self._pieces
@@ -39,8 +44,33 @@ class Generation:
             yield token
         self.finish_reason = "length" if self.tokens == cut_at else "stop"
 
+    def _until(self, stop: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
+        """Holds back text that may be the start of a stop string, until more of it is known."""
+        held = ""
+        for piece in pieces:
+            held += piece
+            if starts := [held.index(text) for text in stop if text in held]:
+                self.finish_reason = "stop"
+                yield held[: min(starts)]
+                return
+            safe = _safe_length(held, stop)
+            yield held[:safe]
+            held = held[safe:]
+        if held:
+            yield held
+
+
+def _safe_length(text: str, stop: Sequence[str]) -> int:
+    """How much of `text` no stop string can begin in, whatever follows."""
+    for start in range(len(text)):
+        if any(string.startswith(text[start:]) for string in stop):
+            return start
+    return len(text)
+
 
 def check_prompt(prompt: str) -> None:
+    if not isinstance(prompt, str):
+        raise UserError(f"A prompt is a string, not {type(prompt).__name__}.")
     try:
         prompt.encode()
     except UnicodeEncodeError as error:

@@ -115,4 +115,4 @@ class Causal(TextObjective[TaskSettings]):
         model, tokenizer = loaded.model, loaded.tokenizer
         encoded = encode_prompt(prompt, tokenizer, model.config.context)
         new = loaded.backend.computed(continuation(model, tokenizer, encoded.ids, sampling))
-        return Generation(encoded, new, tokenizer, sampling.max_tokens)
+        return Generation(encoded, new, tokenizer, sampling.max_tokens, sampling.stop)

@@ -57,7 +57,8 @@ class EncoderDecoderObjective(Objective[Settings]):
         """The prompt is the input, and the result is its greedy output alone."""
         check_prompt(prompt)
         predictor = Predictor.of(loaded, Search(max_tokens=max(1, sampling.max_tokens)))
-        if sampling != Sampling(sampling.max_tokens, seed=sampling.seed) and sampling.temperature:
+        usual = Sampling(sampling.max_tokens, seed=sampling.seed, stop=sampling.stop)
+        if sampling != usual and sampling.temperature:
             warn("A T5 gives its greedy output, so the settings for sampling have no effect.")
         inputs = predictor.tokens([prompt], "input")
         with loaded.backend.autocast():
@@ -67,7 +68,8 @@ class EncoderDecoderObjective(Objective[Settings]):
         encoded = Prompt(length - 1, max(0, length - predictor.config.context))
         new = output.ids[: sampling.max_tokens]
         is_whole = output.is_finished and new == output.ids
-        return Generation(encoded, new, loaded.tokenizer, None if is_whole else len(new))
+        cut_at = None if is_whole else len(new)
+        return Generation(encoded, new, loaded.tokenizer, cut_at, sampling.stop)
 
     def predict(self, loaded: LoadedModel, rows: Rows, search: Search) -> Iterator[dict[str, Any]]:
         return Predictor.of(loaded, search).predict(rows)
