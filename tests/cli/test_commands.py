@@ -53,6 +53,23 @@ def test_train_eval_and_generate_print_json_alone(command, corpus, prose, tmp_pa
     assert command("generate", run, *flags).stdout == generated["text"] + "\n"
 
 
+def test_several_prompts_get_what_each_gets_alone_up_to_a_stop_string(command, trained):
+    model, prompts = lmkiln.load(trained), ["The potter", "A baker. Her", "-The"]
+    whole = [model.generate(prompt, seed=3) for prompt in prompts]
+    assert model.generate(iter(prompts), seed=3) == whole
+    expected = [
+        prompt + re.split(r"e |\.", text[len(prompt) :])[0]
+        for prompt, text in zip(prompts, whole, strict=True)
+    ]
+    assert expected != whole
+    assert model.generate(prompts, seed=3, stop=["e ", "."]) == expected
+    words = [trained.path, *prompts[:2], "--prompt", "-The", "--seed", 3]
+    words += ["--stop", "e ", "--stop", "."]
+    assert command("generate", *words).stdout == "\n---\n".join(expected) + "\n"
+    lines = command("generate", *words, "--json").stdout.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == expected
+
+
 def test_a_cell_that_a_spreadsheet_would_compute_stays_text(capsys):
     texts = ["=1+1", "+1", "-1+1", "-x", "@SUM(A1)", '"=1"', "'a", " =1", "\uff1d1"]
     plain = ["-3", "-0.250000", "-1e-05", "007", "a=b", "0x1f", ""]

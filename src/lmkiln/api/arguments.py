@@ -4,10 +4,10 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lmkiln.config.recipe import FLAGS, Recipe
-from lmkiln.config.values import check_keywords
+from lmkiln.config.recipe import FLAGS, PREPARING_KEYS, Recipe
+from lmkiln.config.synonyms import check_keywords
 from lmkiln.data.dataset import Dataset, PreparedDataset, open_dataset
-from lmkiln.objectives.recipes import read_recipe
+from lmkiln.objectives.recipes import read_recipe, setting_types
 from lmkiln.objectives.table import schema_of
 from lmkiln.readers.paths import Data
 from lmkiln.terminal import warn
@@ -17,7 +17,9 @@ def recipe_of(
     name: str | os.PathLike[str], keywords: Mapping[str, Any], allowed: Collection[str]
 ) -> Recipe:
     """`keywords` may have those that are `allowed`, and `set`."""
-    check_keywords(keywords, [*allowed, "set"])
+    is_training = "steps" in allowed
+    keys = [key for key in setting_types() if is_training or key.startswith(PREPARING_KEYS)]
+    check_keywords(keywords, [*allowed, "set"], keys)
     flags = {keyword: value for keyword, value in keywords.items() if keyword != "set"}
     return read_recipe(name, flags, keywords.get("set") or {})
 

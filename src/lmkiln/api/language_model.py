@@ -1,16 +1,17 @@
 """`lmkiln.load`: a trained model, to generate, predict and score with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, overload
 
 from lmkiln.api.arguments import recipe_of
 from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
 from lmkiln.config.generation import Sampling, Search
 from lmkiln.config.merging import check_overrides
-from lmkiln.config.recipe import READING_FLAGS, DataSettings
+from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings
+from lmkiln.config.synonyms import check_keywords
 from lmkiln.config.training import TrainSettings
 from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.split.seen import Seen, read_seen
@@ -24,8 +25,6 @@ from lmkiln.readers.paths import Data, find_files
 from lmkiln.readers.rows import Rows
 from lmkiln.run.saved_model import Location, SavedModel, find_model
 from lmkiln.train.backend import Backend
-
-_SCORING_SETTINGS = "data.", "task.", "vocab.kind", "train.batch_size"
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,23 @@ class LanguageModel:
         size = f"{config.depth} layers, width {config.width}, {len(self._tokenizer):,} tokens"
         return f"<lmkiln.LanguageModel: {config.model_type}, {size}>"
 
-    def generate(self, prompt: str = "", **sampling: Any) -> str:
-        """The prompt and its continuation. The keywords are the flags of `lmkiln generate`.
+    @overload
+    def generate(self, prompt: str = "", **sampling: Any) -> str: ...
+    @overload
+    def generate(self, prompt: Iterable[str], **sampling: Any) -> list[str]: ...
+    def generate(self, prompt: str | Iterable[str] = "", **sampling: Any) -> str | list[str]:
+        """The prompt and its continuation; for several prompts, a list of those.
 
-        A T5 takes the prompt as its input, and gives its greedy output alone.
+        The keywords are the flags of `lmkiln generate`. A T5 takes the prompt as its input, and
+        gives its greedy output alone.
         """
-        return "".join(self.stream(prompt, **sampling))
+        if isinstance(prompt, str) or not isinstance(prompt, Iterable):
+            return "".join(self.stream(prompt, **sampling))
+        return ["".join(self.stream(each, **sampling)) for each in prompt]
 
     def stream(self, prompt: str = "", **sampling: Any) -> Generation:
-        """The same text, piece by piece. The other keys of `--json` are the result's attributes."""
-        values.check_keywords(sampling, values.flagged(Sampling))
+        """One prompt's text, piece by piece. The other keys of `--json` are its attributes."""
+        check_keywords(sampling, values.flagged(Sampling))
         return self._objective.generate(self._loaded, prompt, values.decode(Sampling, sampling))
 
     def predict(
@@ -86,7 +92,7 @@ class LanguageModel:
             raise UserError("--exclude-input leaves words out of a ranking. Pass --top-k too.")
         if top_k and (beams != 1 or max_tokens):
             raise UserError("--top-k ranks first words, so --beams and --max-tokens do not apply.")
-        values.check_keywords(reading, READING_FLAGS)
+        check_keywords(reading, READING_FLAGS)
         given = {name: value for name, value in reading.items() if value is not None}
         corpus = Corpus(tuple(find_files(data)), values.decode(DataSettings, given).reading)
         schema = schema_of(self._objectives[0])
@@ -109,7 +115,7 @@ class LanguageModel:
 
         For a model of functions, `data` is two builds: the queries, then the pool.
         """
-        check_overrides(flags.get("set") or {}, _SCORING_SETTINGS, "eval")
+        check_overrides(flags.get("set") or {}, SCORING_KEYS, "eval")
         name = self._objectives[0]
         if flags.get("input_field") or flags.get("output_field"):
             name = next((x for x in self._objectives if schema_of(x).has_named_fields), name)

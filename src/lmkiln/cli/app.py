@@ -7,9 +7,9 @@ import sys
 from importlib.metadata import version
 from typing import Literal, NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
-from lmkiln.cli import asm, data, training, using
+from lmkiln.cli import advice, asm, data, training, using
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import UserError
 from lmkiln.terminal import logger, printable
@@ -78,6 +78,10 @@ def main() -> None:
 def run_command(arguments: list[str]) -> None:
     try:
         app(arguments, exit_on_error=False, print_error=False)
+    except UnknownOptionError as error:
+        _fail(f"Error: {advice.for_unknown_flag(error, arguments)}", status=2)
+    except UnusedCliTokensError as error:
+        _fail(f"Error: {advice.for_unused_arguments(error)}", status=2)
     except (CycloptsError, UserError) as error:
         _fail(f"Error: {error}", status=2)
     except BrokenPipeError:  # The reader has all it wants, as with `| head`.

@@ -20,7 +20,7 @@ def demo(*, out: Path | None = None, minutes: float = 1.0) -> None:
     """
     from lmkiln.api.demo import PROMPT, train_demo
 
-    generate(str(train_demo(out, minutes).path), prompt=PROMPT, sampling=flags.Sampling(seed=0))
+    generate(str(train_demo(out, minutes).path), [PROMPT], sampling=flags.Sampling(seed=0))
 
 
 def train(
@@ -78,13 +78,14 @@ def plan(
 
 
 def report(runs: list[str], /, *, out: Path | None = None) -> None:
-    """Write the report of a run, or of several side by side, as one HTML file.
+    """Write the report of a run, or of several side by side, as one HTML or SVG file.
 
     Parameters
     ----------
     runs
         Run folders.
     out
-        The file. By default the run's own report.html; for several, report.html here.
+        An .html file, or an .svg file for the charts alone. By default the run's own report.html;
+        for several, report.html here.
     """
     lmkiln.report(runs, out=out)

@@ -8,14 +8,17 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.cli import flags
 from lmkiln.cli.options import keywords
+from lmkiln.config import values
+from lmkiln.config.generation import Sampling
 from lmkiln.terminal import show
 
 
 def generate(
     model: flags.Model,
+    prompts: list[str] | None = None,
     /,
     *,
-    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
+    prompt: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None,
     sampling: flags.Sampling = flags.SAMPLING,
     loading: flags.Loading = flags.LOADING,
     json: flags.Json = False,
@@ -24,15 +27,23 @@ def generate(
 
     Parameters
     ----------
+    prompts
+        The texts to continue, each in quotes. By default a new document begins.
     prompt
-        The text to continue. Without one, a new document begins.
+        A further prompt, which may start with a hyphen. May be repeated. By default none.
     """
-    generation = loading.load(model).stream(prompt, **keywords(sampling))
-    if json:
-        text = "".join(generation)
-        facts = "tokens", "prompt_tokens", "truncated_tokens", "finish_reason"
-        flags.print_json({"text": text} | {name: getattr(generation, name) for name in facts})
-    else:
+    options = keywords(sampling)
+    values.decode(Sampling, options)  # Before the model takes its time to load.
+    loaded = loading.load(model)
+    for number, given in enumerate([*(prompts or []), *(prompt or [])] or [""]):
+        generation = loaded.stream(given, **options)
+        if json:
+            text = "".join(generation)
+            facts = "tokens", "prompt_tokens", "truncated_tokens", "finish_reason"
+            flags.print_json({"text": text} | {name: getattr(generation, name) for name in facts})
+            continue
+        if number:
+            show(["---"])
         show(generation)
 
 

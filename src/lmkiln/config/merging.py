@@ -8,6 +8,7 @@ from typing import Any
 
 from lmkiln.config import values
 from lmkiln.config.recipe import FLAGS, SECTIONS, Recipe, TaskSettings
+from lmkiln.config.synonyms import key_for
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
 
@@ -78,8 +79,11 @@ def check_key(key: str, where: str, task: type[TaskSettings] = TaskSettings) -> 
     sections = SECTIONS | {"task": task}
     known = [f"{name}.{found.name}" for name, kind in sections.items() for found in fields(kind)]
     if key not in known:
-        misplaced = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-        raise UserError(f"{where}: no such setting. {suggest(key, misplaced or known)}")
+        name = key.split(".")[-1]
+        misplaced = [other for other in known if other.split(".")[-1] == name]
+        synonym = key_for(name, known)
+        candidates = misplaced or ([synonym] if synonym else known)
+        raise UserError(f"{where}: no such setting. {suggest(key, candidates)}")
 
 
 def check_overrides(overrides: Iterable[str], prefixes: tuple[str, ...], command: str) -> None:

@@ -161,6 +161,9 @@ FLAGS = {
 }
 READING_FLAGS = list(flagged(Reading))
 PREPARING_FLAGS = [*flagged(DataSettings), *flagged(TokenizerSettings)]
+# How the keys begin that `--set` takes in `eval`, and in `prepare` and `inspect`.
+SCORING_KEYS = "data.", "task.", "vocab.kind", "train.batch_size"
+PREPARING_KEYS = "data.", "vocab."
 
 
 def dotted(recipe: Recipe) -> dict[str, Any]:

@@ -3,14 +3,14 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 import numpy as np
 
-from lmkiln.errors import UserError, suggest
+from lmkiln.errors import UserError
 
 T = TypeVar("T")
 
@@ -52,12 +52,6 @@ def flagged(kind: type) -> dict[str, dataclasses.Field[Any]]:
     """The settings of a class that have a flag, by keyword."""
     fields = dataclasses.fields(kind)
     return {field.metadata["flag"]: field for field in fields if field.metadata.get("flag")}
-
-
-def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
-    if unknown := min(set(given) - set(known), default=None):
-        advice = suggest(unknown, known)
-        raise TypeError(f"got an unexpected keyword argument {unknown!r}. {advice}")
 
 
 def flag(key: str) -> str:

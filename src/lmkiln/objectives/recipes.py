@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.config.merging import Layer, flag_layer, merge, table_layer
-from lmkiln.config.recipe import Recipe, dotted
+from lmkiln.config.recipe import SECTIONS, Recipe, dotted
 from lmkiln.errors import UserError, suggest
 from lmkiln.objectives.table import OBJECTIVES, schema_of, settings_class
 from lmkiln.terminal import warn
@@ -52,6 +52,12 @@ def given_keys(recipe: Recipe) -> list[str]:
     """The settings that differ from the defaults of the recipe's objective."""
     defaults = dotted(read_recipe(recipe.task.name, {}, {}))
     return [key for key, value in dotted(recipe).items() if value != defaults[key]]
+
+
+def setting_types() -> dict[str, Any]:
+    """Of every setting of any objective, by its dotted key."""
+    classes = [*SECTIONS.items(), *(("task", settings_class(name)) for name in OBJECTIVES)]
+    return {f"{section}.{x.name}": x.type for section, kind in classes for x in fields(kind)}
 
 
 def recipe_summaries() -> dict[str, str]:
