@@ -5,6 +5,7 @@ import pickle
 import pytest
 from huggingface_hub import hf_hub_download
 from sentencepiece import SentencePieceProcessor
+from tokenizers import BertWordPieceTokenizer
 from transformers import AutoTokenizer
 
 from lmkiln import UserError
@@ -12,7 +13,7 @@ from lmkiln.data.encoding import encoded
 from lmkiln.readers.passages import Passage
 from lmkiln.tokenizer.build import build_bpe, build_characters, build_words
 from lmkiln.tokenizer.extend import with_tokens
-from lmkiln.tokenizer.load import load_tokenizer
+from lmkiln.tokenizer.load import find_tokenizer, load_tokenizer
 
 TEXT = "The kiln's unbelievably HOT, café 红楼梦 12345.\nNext line"
 
@@ -73,6 +74,47 @@ def test_a_list_of_words_has_the_ids_of_its_lines(tmp_path, stock_ids, capsys):
     assert ours.encode(text) == stock_ids(ours, text) == [0, 4, 5, 3, ours.unk_id]
     assert {ours.unk_id, ours.eos_id} == {6, 7}
     assert f"listed again, first '7' of {tmp_path}/words, line 2" in capsys.readouterr().err
+
+
+BERT_SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+CHARACTERS = list("那只灰猫在灶边睡觉，。")
+
+
+@pytest.mark.parametrize("longer", [[], ["……"]])
+def test_a_list_of_characters_may_have_a_few_longer_entries(tmp_path, stock_ids, longer):
+    tokens = [*BERT_SPECIAL, *CHARACTERS, *longer]
+    (tmp_path / "vocab.txt").write_text("\n".join(tokens), encoding="utf-8")
+    ours = load_tokenizer(str(tmp_path / "vocab.txt"))
+    parts = ["灰", "猫", *longer, "\n", "睡", "。"]
+    text, wanted = "".join(parts), [[*tokens, "\n"].index(part) for part in parts]
+    assert ours.encode(text) == stock_ids(ours, text) == wanted
+    assert ours.decode(wanted) == text
+    assert len(find_tokenizer(tmp_path)) == len(tokens)  # A model has no row for the line end.
+
+
+def test_a_list_with_many_longer_entries_is_of_words(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join(map(str, range(11))))
+    ours = load_tokenizer(str(tmp_path / "vocab.txt"))
+    assert ours.decode(ours.encode("1 0 10")) == "1 0 10"
+
+
+@pytest.mark.parametrize("file", ["vocab.txt", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "text",
+    ["那只灰猫，在灶边睡觉。", "灰猫 grey cats 在睡觉。", "那12只“灰猫”", "12 grey cats.", "한 국"],
+)
+def test_word_pieces_put_no_spaces_into_chinese(tmp_path, file, text):
+    tokens = [*BERT_SPECIAL, *CHARACTERS, *"“”.한국A", "grey", "cat", "##s", "1", "##2"]
+    (tmp_path / "vocab.txt").write_text("\n".join(tokens), encoding="utf-8")
+    theirs = BertWordPieceTokenizer(str(tmp_path / "vocab.txt"), lowercase=False)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ours = load_tokenizer(str(tmp_path / file))
+    ids = ours.encode(text)
+    assert ids == theirs.encode(text, add_special_tokens=False).ids
+    assert ours.decode(ids) == "".join(ours.decode_stream(ids)) == text
+    assert text[0] + "".join(ours.decode_stream(ids[1:], after=ids[:1])) == text
+    ours.save(tmp_path / "saved")
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").decode(ids) == text
 
 
 def test_the_characters_of_nano_gpt_load_but_no_code_runs(tmp_path, stock_ids):

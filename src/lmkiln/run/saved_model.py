@@ -67,7 +67,7 @@ class SavedModel:
             own = self.tokenizer
             is_seq2seq = isinstance(config, EncoderDecoderConfig)
             rows = config.vocab_size if is_seq2seq and own.kind == "numbers" else None
-            listing = Listing(words_only=config.kind != "decoder", t5_rows=rows)
+            listing = Listing(words_only=config.kind != "decoder", t5_rows=rows, may_grow=False)
             names = Path(names).expanduser().absolute() if isinstance(names, os.PathLike) else names
             saved = replace(self, tokenizer=load_tokenizer(names_of(names), listing))
             if own.kind != "numbers" and not saved.tokenizer.begins_with(own):

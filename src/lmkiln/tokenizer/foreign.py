@@ -4,18 +4,18 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as HfTokenizer
 
 from lmkiln.errors import UserError
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.fast import FastTokenizer, special_ids
 from lmkiln.tokenizer.lists import character_list, numbered
-from lmkiln.tokenizer.tokenizer import EOS, UNKNOWN, Tokenizer
+from lmkiln.tokenizer.tokenizer import EOS, UNKNOWN, Roles, Tokenizer
 
 _USUAL_TOKENS = {
     "bos_token": ["<|begin_of_text|>", "<s>", "<bos>", "[CLS]"],
@@ -24,6 +24,11 @@ _USUAL_TOKENS = {
     "unk_token": [UNKNOWN, "[UNK]", "<unk>"],
 }
 MASKS = "[MASK]", "<mask>"
+
+# Chinese and Japanese, with their punctuation, are written without spaces.
+_CJK = r"[\p{Han}\x{3000}-\x{30ff}\x{ff00}-\x{ffef}]"
+_NO_WORD = r"[\d\p{P}]"
+_CJK_SPACE = f"(?<={_CJK}) (?={_CJK}|{_NO_WORD})|(?<={_NO_WORD}) (?={_CJK})"
 
 
 def find_roles(tokens: Collection[str], config: Mapping[str, Any]) -> dict[str, str]:
@@ -57,7 +62,15 @@ def adopt(hf_tokenizer: HfTokenizer, config: Mapping[str, Any]) -> Tokenizer:
     hf_tokenizer.add_special_tokens([token for token in roles.values() if token not in special])
     if model.get("dropout"):
         hf_tokenizer.model.dropout = None
+    if isinstance(hf_tokenizer.decoder, decoders.WordPiece):
+        hf_tokenizer.decoder = _without_cjk_spaces(hf_tokenizer.decoder)
     return FastTokenizer(hf_tokenizer, "loaded", roles, config.get("chat_template"))
+
+
+def _without_cjk_spaces(word_pieces: decoders.WordPiece) -> decoders.Decoder:
+    """BERT takes each Chinese character for a word, so its decoder puts a space after each."""
+    steps = [word_pieces, decoders.Fuse(), decoders.Replace(Regex(_CJK_SPACE), "")]
+    return decoders.Sequence(steps)
 
 
 def guarded(hf_tokenizer: HfTokenizer) -> HfTokenizer:
@@ -108,22 +121,39 @@ def distinct(tokens: list[str], path: Path) -> list[str]:
     ]
 
 
-def from_tokens(tokens: list[str], config: Mapping[str, Any], pieces: bool) -> Tokenizer:
-    """BERT's word pieces, or else characters."""
-    listed = set(tokens)
-    roles = {"unk_token": UNKNOWN} | find_roles(listed, config)
-    special = list(dict.fromkeys([*roles.values(), *(mask for mask in MASKS if mask in listed)]))
-    tokens = tokens + [token for token in special if token not in listed]
-    if not pieces:
-        return character_list(tokens, roles, special)
+def from_characters(
+    tokens: list[str], config: Mapping[str, Any], longer: Sequence[str] = ()
+) -> Tokenizer:
+    """Each of `longer`, which are among the tokens, is one token wherever the text has it."""
+    tokens, roles, special = _with_special(tokens, config)
+    characters = character_list(tokens, roles, special)
+    if not (longer := [token for token in longer if token not in special]):
+        return characters
+    hf_tokenizer = characters.hf_tokenizer()
+    hf_tokenizer.add_tokens([AddedToken(token, normalized=False) for token in longer])
+    return FastTokenizer(hf_tokenizer, "loaded", roles)
+
+
+def from_word_pieces(tokens: list[str], config: Mapping[str, Any]) -> Tokenizer:
+    tokens, roles, special = _with_special(tokens, config)
     hf_tokenizer = HfTokenizer(models.WordPiece(numbered(tokens), unk_token="[UNK]"))
     has_capitals = any(re.fullmatch("[A-Z][a-z]*", token) for token in tokens)
     lower = bool(config.get("do_lower_case", not has_capitals))
     hf_tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lower)
     hf_tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    hf_tokenizer.decoder = decoders.WordPiece()
+    hf_tokenizer.decoder = _without_cjk_spaces(decoders.WordPiece())
     hf_tokenizer.add_special_tokens(special)
     return FastTokenizer(hf_tokenizer, "loaded", roles)
+
+
+def _with_special(
+    tokens: list[str], config: Mapping[str, Any]
+) -> tuple[list[str], Roles, list[str]]:
+    """Returns the tokens and then the special ones that they lack; the roles; all special ones."""
+    listed = set(tokens)
+    roles = {"unk_token": UNKNOWN} | find_roles(listed, config)
+    special = list(dict.fromkeys([*roles.values(), *(mask for mask in MASKS if mask in listed)]))
+    return tokens + [token for token in special if token not in listed], roles, special
 
 
 class _PlainData(pickle.Unpickler):

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from lmkiln.readers.paths import find_sources
 from lmkiln.terminal import say
 from lmkiln.tokenizer import foreign
 from lmkiln.tokenizer.build import KINDS
+from lmkiln.tokenizer.extend import with_tokens
 from lmkiln.tokenizer.fast import TOKENIZER_CONFIG, FastTokenizer, read_hf_tokenizer
 from lmkiln.tokenizer.tokenizer import PADDING, UNKNOWN, Tokenizer
 from lmkiln.tokenizer.word_files import (
@@ -33,6 +34,7 @@ _MAIN_FILES = (
 )
 _CONFIGS = "special_tokens_map.json", "tokenizer_config.json"
 _LONGEST_LIST = 2**22  # Bytes. A longer one is of words.
+_CHARACTERS_PER_LONGER = 10  # A list of characters has more than this for each longer entry.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Listing:
     reserved: Sequence[str] = ()  # Tokens to put before it, as the setting vocab.reserved.
     words_only: bool = False  # Even if each is one character.
     t5_rows: int | None = None  # Those of a T5 that came without a tokenizer.
+    may_grow: bool = True  # False for a trained model, which has no row for another token.
 
 
 def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -> Tokenizer:
@@ -103,7 +106,7 @@ def fetch_tokenizer(model: hub.Repository) -> Path:
 def find_tokenizer(folder: Path, listing: Listing | None = None) -> Tokenizer | None:
     """The tokenizer in a model's folder, as the model uses it."""
     path = next((folder / name for name in _MAIN_FILES if (folder / name).is_file()), None)
-    return _from_file(path, listing or Listing()) if path else None
+    return _from_file(path, listing or Listing(may_grow=False)) if path else None
 
 
 def _from_file(path: Path, listing: Listing) -> Tokenizer:
@@ -124,14 +127,24 @@ def _from_file(path: Path, listing: Listing) -> Tokenizer:
         case ".vocab" if path.with_suffix(".model").exists():
             raise UserError(f"{path}: only a listing. Pass --vocab {path.with_suffix('.model')}.")
         case ".pkl":
-            return foreign.from_tokens(foreign.nano_gpt_characters(path), {}, pieces=False)
-    if not (listing.separator or listing.reserved or path.stat().st_size > _LONGEST_LIST):
-        tokens = [line.strip(" \t") or line for line in read_lines(path).decode().split("\n")[:-1]]
-        plain = [token for token in tokens if not re.fullmatch(r"\[\w+\]|<.+>", token)]
-        pieces = "[UNK]" in tokens and any(re.match(r"##\w", token) for token in plain)
-        if pieces or (plain and not listing.words_only and all(len(token) <= 1 for token in plain)):
-            return foreign.from_tokens(foreign.distinct(tokens, path), config, pieces)
-    return _from_words([path], str(path), listing)
+            return foreign.from_characters(foreign.nano_gpt_characters(path), {})
+    if listing.separator or listing.reserved or path.stat().st_size > _LONGEST_LIST:
+        return _from_words([path], str(path), listing)
+    return _from_list(path, config, listing)
+
+
+def _from_list(path: Path, config: Mapping[str, Any], listing: Listing) -> Tokenizer:
+    """A token a line: word pieces, characters or words."""
+    tokens = [line.strip(" \t") or line for line in read_lines(path).decode().split("\n")[:-1]]
+    plain = [token for token in tokens if not re.fullmatch(r"\[\w+\]|<.+>", token)]
+    if "[UNK]" in tokens and any(re.match(r"##\w", token) for token in plain):
+        return foreign.from_word_pieces(foreign.distinct(tokens, path), config)
+    longer = [token for token in plain if len(token) > 1]
+    if listing.words_only or len(plain) - len(longer) <= _CHARACTERS_PER_LONGER * len(longer):
+        return _from_words([path], str(path), listing)
+    characters = foreign.from_characters(foreign.distinct(tokens, path), config, longer)
+    # No such file can list a line end.
+    return with_tokens(characters, ["\n"]) if listing.may_grow else characters
 
 
 def _from_words(paths: Sequence[Path], source: str, listing: Listing) -> WordList:
