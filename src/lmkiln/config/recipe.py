@@ -23,7 +23,9 @@ class DataSettings(Reading):
     named_splits: bool = setting(
         True, "Use files named for validation or testing as such, and do not train on them."
     )
-    deduplicate: bool = setting(False, "Keep one copy of each document.", "deduplicate")
+    deduplicate: bool = setting(
+        False, "Keep only the first of documents that are the same or nearly so.", "deduplicate"
+    )
     weights: tuple[Positive, ...] = setting(
         (),
         "For each source, its fraction of the training sequences. By default its size decides.",

@@ -1,6 +1,5 @@
 """What a corpus holds, and which of it is held out. It is worked out once and cached."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-import numpy as np
 
 from lmkiln.cache import content_hashes, writing
 from lmkiln.data.counts import Counts
+from lmkiln.data.dedup.duplicates import Duplicates
 from lmkiln.data.split.selection import Part, Split
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
@@ -62,28 +61,18 @@ class CorpusStats:
     key: str
     counts: Counts  # Of the training data, with the faults and ids of the validation data too.
     split: Split
-    copies: bytes = b""  # The numbers of the documents that --deduplicate drops, as sorted int64.
+    duplicates: Duplicates = field(default_factory=Duplicates)  # What --deduplicate drops.
     text_fields: list[str] = field(default_factory=list)
     has_words: bool = False  # Whether rows are of ids or commands, and not of prose.
 
-    @property
-    def duplicates(self) -> int:
-        return len(self.copies) // 8
 
-    def copying(self) -> Iterator[bool]:
-        """For each document in turn, whether it is dropped as a copy."""
-        after = 0
-        for number in map(int, np.frombuffer(self.copies, "<i8")):
-            yield from itertools.repeat(False, number - after)
-            yield True
-            after = number + 1
-        yield from itertools.repeat(False)
-
-
-def cached_record(path: Path, kind: type[T], find: Callable[[], T]) -> T:
-    """The value cached at `path`. If there is none, `find` computes it."""
+def cached_record(
+    path: Path, kind: type[T], find: Callable[[], T], is_sound: Callable[[T], bool] = lambda _: True
+) -> T:
+    """The value cached at `path`. If there is no sound one, `find` computes it."""
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.msgpack.decode(path.read_bytes(), type=kind)
+        if is_sound(cached := msgspec.msgpack.decode(path.read_bytes(), type=kind)):
+            return cached
     found = find()
     with writing(path), atomic(path) as draft:
         draft.write_bytes(msgspec.msgpack.encode(found))

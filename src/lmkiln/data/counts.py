@@ -1,38 +1,14 @@
-"""One pass over a corpus, which finds its size, its faults and its exact copies."""
+"""One pass over a corpus, which finds its size and its faults."""
 
-from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-
-import numpy as np
-import xxhash
 
 from lmkiln.errors import UserError
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.passages import Passage
 from lmkiln.readers.records import Faults
 from lmkiln.readers.rows import Field, Row, Rows
-
-
-class Digests:
-    """A hash of each document: 8 bytes, and twice as much again at the end."""
-
-    def __init__(self) -> None:
-        self._digests, self._hasher = array("Q"), xxhash.xxh3_64()
-
-    def add(self, data: bytes, ends_document: bool) -> None:
-        self._hasher.update(data)
-        if ends_document:
-            self._digests.append(self._hasher.intdigest())
-            self._hasher.reset()
-
-    def copies(self) -> bytes:
-        """The numbers of the documents that repeat an earlier one, as sorted int64."""
-        digests = np.asarray(self._digests)
-        order = digests.argsort(kind="stable")
-        ordered = digests[order]
-        return np.sort(order[1:][ordered[1:] == ordered[:-1]]).astype("<i8").tobytes()
 
 
 @dataclass
@@ -47,39 +23,35 @@ class Counts:
     padding: dict[int, int] = field(default_factory=dict)  # How often each id was left out as that.
     notices: list[str] = field(default_factory=list)
 
-    def count(self, corpus: Corpus, digests: Digests | None = None) -> Iterator[Passage]:
+    def count(self, corpus: Corpus) -> Iterator[Passage]:
         """Adds the passages of `corpus` as it yields them."""
         before = self.documents
         faults = []
         for path in corpus.files:
             documents = corpus.open(path)
             for passage in documents:
-                content, data = passage.content, passage.to_bytes()
+                content = passage.content
                 if isinstance(content, str):
                     self.characters += len(content)
-                    self.bytes += len(data)
+                    self.bytes += len(passage.to_bytes())
                 else:
                     self.ids += len(content)
                     if (largest := int(content.max(initial=0))) > self.largest_id:
                         self.largest_id = largest
                         self.largest_id_place = documents.faults.place(documents.number)
                 self.documents += passage.ends_document
-                if digests:
-                    digests.add(data, passage.ends_document)
                 yield passage
             faults.append(documents.faults)
             self.padding = dict(Counter(self.padding) + documents.padding_ids)
         self._end_corpus(corpus, faults, before)
 
-    def count_rows(self, rows: Rows, digests: Digests | None = None) -> Iterator[Row]:
+    def count_rows(self, rows: Rows) -> Iterator[Row]:
         before = self.documents
         for row in rows:
             given, wanted = _bytes_of(row.input), _bytes_of(row.output)
             self.documents += 1
             self.bytes += len(given) + len(wanted)
             self.characters += len(row.input) + len(row.output)
-            if digests:
-                digests.add(given + b"\0" + wanted, ends_document=True)
             yield row
         self._end_corpus(rows.corpus, rows.faults, before)
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.corpus_stats import CorpusStats, check_split
-from lmkiln.data.counts import Counts, Digests
+from lmkiln.data.counts import Counts
 from lmkiln.data.dataset import Schema
+from lmkiln.data.dedup.duplicates import duplicate_documents
 from lmkiln.data.schemas.records import RecordDataset, sources_of
 from lmkiln.data.split.selection import TEXT, Route, Router, choose_split
 from lmkiln.data.split.units import BLOCK, Units, text_units
@@ -48,6 +49,9 @@ class DocumentDataset(RecordDataset):
             if split.units >= _FEWEST_UNITS and not may_share_a_header:
                 break
         check_split(self.sources, split)
+        if self.sources.deduplicate:
+            passages = itertools.chain(*self.sources.train)
+            stats = replace(stats, duplicates=duplicate_documents(key, passages))
         if not holds_none:
             return stats
         if split.size < 2:
@@ -79,7 +83,7 @@ class DocumentDataset(RecordDataset):
         write_documents(store, sources.splits, routed, sources.packed)
 
     def _scan_in_blocks(self, key: str, block: int) -> CorpusStats:
-        sources, counts, digests = self.sources, Counts(), Digests()
+        sources, counts = self.sources, Counts()
         starts: list[int] = []  # Of the sources that have been counted.
         given = None
         if sources.validation:
@@ -89,7 +93,7 @@ class DocumentDataset(RecordDataset):
             counts.forget_sizes()
             for corpus in sources.train:
                 starts.append(counts.characters + counts.ids)
-                yield from counts.count(corpus, digests if sources.deduplicate else None)
+                yield from counts.count(corpus)
 
         def units() -> Iterator[Units]:
             passages = itertools.chain(*sources.train) if starts else counted()
@@ -99,11 +103,11 @@ class DocumentDataset(RecordDataset):
         split = choose_split(units, given, TEXT, sources.held_out_fraction, kept)
         split = replace(split, seen=replace(split.seen, block=block))
         fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
-        return CorpusStats(key, counts, split, digests.copies(), fields)
+        return CorpusStats(key, counts, split, text_fields=fields)
 
     def _routed(self) -> Iterator[Iterator[tuple[Route, Passage]]]:
         """For each source in turn, its passages with their splits."""
-        router, copying = Router(self.stats.split), self.stats.copying()
+        router, copying = Router(self.stats.split), self.stats.duplicates.flags()
 
         def routed(corpus: Corpus) -> Iterator[tuple[Route, Passage]]:
             begins, is_copy = True, False

@@ -10,8 +10,9 @@ from typing import ClassVar
 
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.corpus_stats import CorpusStats, check_split
-from lmkiln.data.counts import Counts, Digests
+from lmkiln.data.counts import Counts
 from lmkiln.data.dataset import Schema
+from lmkiln.data.dedup.duplicates import Duplicates, duplicate_pairs
 from lmkiln.data.encoding import batched
 from lmkiln.data.schemas.records import RecordDataset, sources_of
 from lmkiln.data.split.row_shape import SAMPLE_ROWS, Commands, separator_of, shape_of
@@ -63,7 +64,7 @@ class PairDataset(RecordDataset):
         sources = self.sources
         rows_of = self.schema.rows
         shape = shape_of(self._first_rows(), sources.separator)
-        counts, digests, commands = Counts(), Digests(), Commands()
+        counts, commands = Counts(), Commands()
         starts: list[int] = []  # Of the sources that have been counted.
         given = None
         if sources.validation:
@@ -73,7 +74,7 @@ class PairDataset(RecordDataset):
             counts.forget_sizes()
             for corpus in sources.train:
                 starts.append(counts.documents)
-                rows = counts.count_rows(rows_of(corpus), digests if sources.deduplicate else None)
+                rows = counts.count_rows(rows_of(corpus))
                 yield from rows if shape.has_ids else commands.watch(rows)
 
         def units() -> Iterator[Units]:
@@ -90,7 +91,11 @@ class PairDataset(RecordDataset):
             )
         split = replace(split, seen=replace(split.seen, shape=shape))
         has_words = shape.has_ids or commands.found
-        return CorpusStats(key, counts, split, digests.copies(), has_words=has_words)
+        duplicates = Duplicates()
+        if sources.deduplicate:
+            rows = itertools.chain(*map(rows_of, sources.train))
+            duplicates = duplicate_pairs(key, rows, shape.is_prose and not shape.history)
+        return CorpusStats(key, counts, split, duplicates, has_words=has_words)
 
     def separator(self, given: str | None) -> str | None:
         if given == " ":
@@ -136,7 +141,7 @@ class PairDataset(RecordDataset):
 
     def _routed(self) -> Iterator[Iterator[tuple[str, Row]]]:
         """For each source in turn, its rows with their splits."""
-        splits, copying = self.stats.split.parts(), self.stats.copying()
+        splits, copying = self.stats.split.parts(), self.stats.duplicates.flags()
 
         def routed(corpus: Corpus) -> Iterator[tuple[str, Row]]:
             for row, split, is_copy in zip(self.schema.rows(corpus), splits, copying, strict=False):

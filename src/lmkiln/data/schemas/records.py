@@ -54,7 +54,10 @@ class RecordDataset(RawDataset):
             [*sources.files.values(), reading, *options, sources.separator, self.schema.name]
         )
         return cached_record(
-            cache_folder(key) / "stats.msgpack", CorpusStats, lambda: self.scan(key)
+            cache_folder(key) / "stats.msgpack",
+            CorpusStats,
+            lambda: self.scan(key),
+            is_sound=lambda stats: stats.duplicates.is_intact,
         )
 
     def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
@@ -96,7 +99,7 @@ class RecordDataset(RawDataset):
         return {
             "documents": counts.documents,
             "skipped": counts.skipped,
-            "duplicates": self.stats.duplicates,
+            "duplicates": self.stats.duplicates.count,
         }
 
     def separator(self, given: str | None) -> str | None:
@@ -134,8 +137,8 @@ class RecordDataset(RawDataset):
                     f"The id {token} is padding, and is left out {count:,} times. "
                     "--set data.padding=none keeps it."
                 )
-        if stats.duplicates:
-            say(f"{stats.duplicates:,} duplicate document(s) are left out.")
+        if count := stats.duplicates.count:
+            say(f"{count:,} duplicate or near-duplicate document(s) are left out.")
         if dropped := stats.split.dropped:
             say(
                 f"{dropped:,} {self.unit}(s), {dropped / stats.split.size:.1%} of the data, "

@@ -72,7 +72,7 @@ def windows(data: bytes, lengths: Numbers) -> tuple[Marks, Marks]:
     Unrelated texts share a shingle now and then, and a passage only where one copies the other.
     """
     ends = np.cumsum(lengths)
-    lots = _sliding(data, "<u4") * np.uint32(0x9E3779B1)
+    lots = sliding(data, "<u4") * np.uint32(0x9E3779B1)
 
     def marks(length: int, every: int) -> Marks:
         indices = np.flatnonzero(lots < np.uint32(2**32 // every))
@@ -80,14 +80,14 @@ def windows(data: bytes, lengths: Numbers) -> tuple[Marks, Marks]:
         counts = (indices.searchsorted(ends - length, "right") - firsts).clip(min=0)
         owners, numbers = word_places(counts)
         indices = indices[firsts[owners] + numbers]
-        words = _sliding(data, f"V{length}")[indices].view("<u8").reshape(-1, length // 8)
-        hashes = _mixed(words @ _WEIGHTS[: length // 8])
+        words = sliding(data, f"V{length}")[indices].view("<u8").reshape(-1, length // 8)
+        hashes = mixed(words @ _WEIGHTS[: length // 8])
         return Marks(hashes, owners, indices - (ends - lengths)[owners])
 
     return marks(_SHINGLE, 4), marks(_PASSAGE, 16)
 
 
-def _sliding(data: bytes, kind: str) -> NDArray[Any]:
+def sliding(data: bytes, kind: str) -> NDArray[Any]:
     """The value that begins at each byte."""
     count = max(0, len(data) + 1 - np.dtype(kind).itemsize)
     return np.ndarray(count, kind, data, strides=1)
@@ -113,10 +113,10 @@ def word_grams(words: Hashes, indices: Numbers, counts: Numbers) -> Hashes:
     powers = np.cumprod(np.full(len(words), _MULTIPLIER))
     inverses = np.cumprod(np.full(len(words), pow(int(_MULTIPLIER), -1, 2**64), dtype=np.uint64))
     totals = np.append(np.uint64(0), np.cumsum(words * powers))
-    return _mixed((totals[indices + 1] - totals[indices + 1 - counts]) * inverses[indices])
+    return mixed((totals[indices + 1] - totals[indices + 1 - counts]) * inverses[indices])
 
 
-def _mixed(bits: Hashes) -> Hashes:
+def mixed(bits: Hashes) -> Hashes:
     """In place."""
     bits *= _MULTIPLIER
     bits ^= bits >> np.uint64(29)

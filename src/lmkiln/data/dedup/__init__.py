@@ -1,0 +1,1 @@
+"""`--deduplicate`: finds exact and near duplicates, in memory of a fixed size."""
