@@ -23,6 +23,7 @@ from lmkiln.compat.gpt2_sampling import script_device
 from lmkiln.models.decoder import Decoder
 from lmkiln.models.table import config_from_hf
 from lmkiln.objectives.recipes import read_recipe
+from lmkiln.readers.formats.tfrecord import write_tfrecord
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +170,37 @@ def test_the_scripts_train_then_generate(
     paths = {"model_path": model, "spm_model_path": small / "ch.model"}
     gpt2_chinese.generate(**paths, prefix="丨The", length=30, topk=1, n_ctx=10, samples=2)
     assert capsys.readouterr().out == 2 * f"{pieces.decode(ids)}\n"
+
+
+def test_training_where_the_original_left_a_model_overwrites_nothing(
+    tmp_path, monkeypatch, command, column
+):
+    monkeypatch.chdir(tmp_path)
+    model = Path("model")
+    model.mkdir()
+    config = {"vocab_size": 20, "n_positions": 8, "n_embd": 8, "n_head": 2, "n_layer": 1}
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "tf_model.h5").write_bytes(b"the original's weights")
+    with open("records.tfrecord", "wb") as stream:
+        write_tfrecord(stream, [{"ids": np.arange(1, 9)}] * 4)
+    flags = {"n_ctx": 8, "steps_per_epoch": 4, "lr": 0.1, "tfrecord_path": "records.tfrecord"}
+
+    def files():
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+    before = files()
+    gpt2_chinese.train(**flags, model_config=model / "config.json")
+    assert before.items() < files().items()
+
+    before = files()
+    gpt2_chinese.train(**flags, pretrained_model="model/")
+    assert column(model / "run-2")[0] < column(model / "run-1")[0] - 0.1
+    (model / "run-2/summary.json").unlink()  # As if it had been stopped.
+    gpt2_chinese.train(**flags, pretrained_model="model/")
+    assert not (model / "run-3").exists()
+    gpt2_chinese.train(**flags, pretrained_model="model/")
+    assert before.items() < files().items()
+    assert "run-3" in command("compat", "gpt2-generate", "--prefix=1", "--length=2").stderr
 
 
 def test_errors_name_the_scripts_own_flags(reference, small):

@@ -200,7 +200,7 @@ def train(
     steps_per_epoch
         See --epochs.
     output_dir
-        Receives the model, and all that resuming needs.
+        Receives the model, and all that resuming needs. If it has one, a subfolder run-N does.
     writer_dir
         Receives TensorBoard's events.
     save_interval
@@ -213,22 +213,22 @@ def train(
     import torch
 
     from lmkiln.api.pretrain import run_recipe
-    from lmkiln.compat.gpt2_folder import ScriptFolder
+    from lmkiln.compat.gpt2_folder import ScriptFolder, choose_run
     from lmkiln.objectives.recipes import read_recipe
 
     _check(n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size)
-    if pretrained_model and Path(pretrained_model).resolve() == output_dir.resolve():
-        raise UserError(
-            f"--output_dir {output_dir}: that is the model to start from. Choose another; or, to "
-            "train that run for longer, leave --pretrained_model out and raise --epochs."
-        )
+    pretrained = Path(pretrained_model) if pretrained_model else None
+    out, start = choose_run(output_dir, pretrained)
+    if out != output_dir:
+        say(f"What {output_dir} holds stays as it is. This run is in {out}.")
+        writer_dir /= out.name  # Beside earlier events, TensorBoard would hide those.
     built_in = model_config == _MODEL_CONFIG and not model_config.exists()
     gpus = 0 if "WORLD_SIZE" in os.environ else min(torch.cuda.device_count(), batch_size)
     flags = {
         "steps": epochs * steps_per_epoch,
         "context": n_ctx,
         "model_config": None if built_in or pretrained_model else model_config,
-        "from_": pretrained_model or None,
+        "from_": (pretrained_model or None) if start == pretrained else start,
         "vocab": spm_model_path and spm_model_path.absolute(),
         "batch_size": batch_size,
         "lr": lr,
@@ -236,7 +236,7 @@ def train(
         "devices": gpus or None,
     }
     recipe = read_recipe("gpt2-chinese", flags, {"data.padding": pad})
-    run_recipe(recipe, tfrecord_path, None, ScriptFolder(output_dir, writer_dir=writer_dir))
+    run_recipe(recipe, tfrecord_path, None, ScriptFolder(out, writer_dir=writer_dir))
 
 
 @_in_own_flags(
@@ -294,6 +294,7 @@ def generate(
     seed
         Not in the original: makes the samples repeatable. By default each call differs.
     """
+    from lmkiln.compat.gpt2_folder import newest_model
     from lmkiln.compat.gpt2_sampling import script_device, sliding_continuation
     from lmkiln.infer.generation import encode_prompt
     from lmkiln.models.decoder import Decoder
@@ -305,7 +306,9 @@ def generate(
     sampling = settings.decode(Sampling, vars(sampling))
     chosen_device = script_device(device)
     own = spm_model_path == _SPM_MODEL and not spm_model_path.exists()
-    saved = find_model(model_path).with_tokenizer(None if own else spm_model_path.absolute())
+    if (newest := newest_model(model_path)) != model_path:
+        say(f"Using {newest}, the newest model in {model_path}.")
+    saved = find_model(newest).with_tokenizer(None if own else spm_model_path.absolute())
     model = saved.build().to(chosen_device)
     tokenizer = saved.tokenizer
     if not isinstance(model.backbone, Decoder):
