@@ -107,7 +107,7 @@ def test_a_longer_list_keeps_old_ids_and_rows(run, data, tmp_path):
 
 
 @pytest.mark.parametrize("reserved", [3, 6])
-def test_a_checkpoint_of_the_original_opens_with_its_word_files(data, tmp_path, reserved):
+def test_a_checkpoint_of_the_original_opens_with_its_word_files(data, tmp_path, capsys, reserved):
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     config = {
         "model_type": "t5",
@@ -129,7 +129,9 @@ def test_a_checkpoint_of_the_original_opens_with_its_word_files(data, tmp_path, 
     odds = stock(ids, decoder_input_ids=torch.tensor([[0]])).logits[0, 0].softmax(0)[reserved:]
     (tmp_path / "more").write_text("new\nnewer\nnewest")
     options = {"recipe": "t5-words", "steps": 1, "lr": 1e-12, "vocab": files}
+    (tmp_path / "old/trainer_state.json").write_text('{"global_step": 40000}')
     again = lmkiln.pretrain(data, out=tmp_path / "run", from_=tmp_path / "old", **options)
+    assert "only the weights are taken" in capsys.readouterr().err
     card = lmkiln.export(tmp_path / "old", out=tmp_path / "ids") / "README.md"
     assert "tokens (numbers)" in card.read_text()
     card = lmkiln.export(card.parent, out=tmp_path / "words", vocab=files) / "README.md"

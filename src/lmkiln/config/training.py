@@ -92,6 +92,7 @@ class CheckpointSettings:
     keep: Count = setting(
         2, "How many of the newest to keep, besides the best and the last before the decay."
     )
+    keep_periodic: bool = setting(False, "Also keep all those that `every` asks for.")
     every_epoch: bool = setting(False, "Also validate, save and keep one after each epoch.")
     background: bool = setting(True, "Keep training while a checkpoint is written.")
     with_model: bool = setting(False, "Until there is a validation, also write `model/` each time.")

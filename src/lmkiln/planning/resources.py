@@ -75,6 +75,8 @@ class Resources:
         saves_start = bool(validations and self.architecture.settings.start)
         kept += validations + saves_start > 1  # The best may be an older one.
         kept += int(epochs) * settings.every_epoch
+        if settings.every and settings.keep_periodic:
+            kept += math.ceil(saves)
         checkpoints = math.ceil(min(saves + saves_start, kept))
         return checkpoints * self.checkpoint_bytes + 2 * self.model_bytes
 
@@ -98,11 +100,17 @@ class Resources:
         """`folder` has `held` bytes of checkpoints already, on a disk with so many `free`."""
         if (needed := self.disk(saves, epochs) - held) <= free:
             return
-        few = {"checkpoint.keep": 1, "checkpoint.every_epoch": False}
+        few = {
+            "checkpoint.keep": 1,
+            "checkpoint.every_epoch": False,
+            "checkpoint.keep_periodic": False,
+        }
         least = replace(self, recipe=with_settings(self.recipe, few)).disk(saves, epochs) - held
         flags = "--set checkpoint.keep=1"
         if self.recipe.checkpoint.every_epoch:
             flags += " --set checkpoint.every_epoch=false"
+        if self.recipe.checkpoint.every and self.recipe.checkpoint.keep_periodic:
+            flags += " --set checkpoint.keep_periodic=false"
         more = " more" if held else ""
         advice = flags if least <= free else "a smaller model"
         raise UserError(

@@ -144,11 +144,16 @@ class RunLock:
     def _changed_defaults(self, record: RunRecord) -> dict[str, Any]:
         """Today's values of settings that differ from the record only by their default."""
         then, now = dotted(record.given), dotted(self.given)
-        return {
+        changed = {
             key: now[key]
             for key, defaults in _DEFAULTS_THEN_AND_NOW.items()
             if record.format == 1 and (then[key], now[key]) == defaults
         }
+        # A recipe may now give for each device the batch size that it gave for all.
+        whole, per_device = "train.batch_size", "train.device_batch"
+        if then[whole] and then[whole] == (now[whole] or now[per_device]):
+            changed |= {whole: now[whole], per_device: now[per_device]}
+        return changed
 
     def _refuse_other_settings(self, record: RunRecord, starting_files: Mapping[str, str]) -> None:
         """Only those that the user gave, then or now, are compared: a default may change."""

@@ -133,6 +133,12 @@ class SavedModel:
             matrix[known:tokens] = matrix[rows:] = mean
 
     @property
+    def is_checkpoint(self) -> bool:
+        """Whether it comes with an optimizer's state: lmkiln's, or that of `transformers`."""
+        beside = (self.path.with_name(name) for name in ("optimizer.pt", "trainer_state.json"))
+        return isinstance(self.weights, Checkpoint) or any(map(Path.exists, beside))
+
+    @property
     def path(self) -> Path:
         return self.weights if isinstance(self.weights, Path) else self.weights.path
 

@@ -59,10 +59,7 @@ def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -
         if names[1:]:
             raise UserError(f"--vocab {name}: no such file. Only lists of words can be joined.")
         path = fetch_tokenizer(hub.Repository(name, say))
-    if not path.exists() and glob.escape(name) == name:
-        kinds = suggest(name, KINDS) if name.isalpha() else ""
-        parts = f"--vocab {name}: no such file or folder.", kinds, hub.prefix_advice(name)
-        raise UserError(" ".join(filter(None, parts)))
+    check_exists(names)
     found = None
     if len(names) == 1:
         found = _from_file(path, listing) if path.is_file() else None
@@ -74,6 +71,17 @@ def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -
     hf_tokenizer = found.hf_tokenizer()
     hf_tokenizer.post_processor = None
     return found.with_hf_tokenizer(hf_tokenizer)
+
+
+def check_exists(names: Sequence[str]) -> None:
+    """Refuses a name after --vocab that matches nothing here, unless it is the Hub's."""
+    for name in names:
+        path = Path(name).expanduser()
+        if path.exists() or hub.is_hub_name(name) or glob.glob(str(path), recursive=True):
+            continue
+        kinds = suggest(name, KINDS) if name.isalpha() else ""
+        parts = f"--vocab {name}: no such file or folder.", kinds, hub.prefix_advice(name)
+        raise UserError(" ".join(filter(None, parts)))
 
 
 def word_files(names: Sequence[str]) -> list[Path]:

@@ -19,6 +19,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from lmkiln.config.training import CheckpointSettings
 from lmkiln.errors import UserError
 from lmkiln.files import check_format, flush, read_json, remove, write_json
 from lmkiln.ops.tensor_files import StoredTensor, copy_rows, read_tensors
@@ -176,15 +177,16 @@ class Checkpoints:
             )
         return None
 
-    def prune(self, keep: int, best_step: int | None) -> None:
+    def prune(self, settings: CheckpointSettings, best_step: int | None) -> None:
         checkpoints = self.all()
         tags = {checkpoint: checkpoint.tags() for checkpoint in checkpoints}
         stable = [checkpoint for checkpoint in checkpoints if "stable" in tags[checkpoint]]
-        for checkpoint in checkpoints[:-keep]:
+        for checkpoint in checkpoints[: -settings.keep]:
             if not (
                 checkpoint.step == best_step
                 or checkpoint in stable[-1:]
                 or "epoch" in tags[checkpoint]
+                or (settings.keep_periodic and "periodic" in tags[checkpoint])
             ):
                 remove(checkpoint.path)
 

@@ -97,11 +97,12 @@ class Saver:
         tags = {
             "stable": stable is not None and stable.start < 1 - 1e-9,
             "epoch": self.settings.every_epoch and spans["epochs"].crosses_whole(),
+            "periodic": bool(every and progress.step % every == 0),
         }
         last = leaving or progress.stop or progress.done == 1
         is_best = progress.best_step == progress.step and not self.earlier_best.beats(progress)
         decay_is_next = tags["stable"] and stable is not None and stable.crosses_whole()
-        by_interval = now or (every and progress.step % every == 0)
+        by_interval = now or tags["periodic"]
         if by_interval or last or is_best or decay_is_next or tags["epoch"]:
             began = time.perf_counter()
             last_is_best = not (progress.best or self.earlier_best.scores or progress.diverged)
@@ -177,7 +178,7 @@ class Saver:
             checkpoint.commit(values, dict(item for part in files for item in part.items()))
             if export and sharded:
                 self.export(checkpoint.whole_tensors(MODEL))
-            self.checkpoints.prune(self.settings.keep, values["ranks"][0]["progress"]["best_step"])
+            self.checkpoints.prune(self.settings, values["ranks"][0]["progress"]["best_step"])
 
         try:
             files = self._ranks.gather(write_own, saving=True)
