@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -142,6 +143,19 @@ def test_any_dataset_resumes_to_the_bit_with_or_without_workers(
     summary = fit(tmp_path / "cut", workers=workers, **options())
     assert (summary["resumed_from"], summary["steps"], summary["tokens"]) == (step, 15, 69)
     assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_replaying_a_stream_shows_its_progress(tmp_path, monkeypatch, capsys, workers, is_terminal):
+    interrupt(7, tmp_path, data=Replayed(), steps=9)
+    monkeypatch.setattr("lmkiln.terminal.console.is_interactive", is_terminal)
+    monkeypatch.setattr("lmkiln.terminal.console._force_terminal", is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    fit(tmp_path, data=Replayed(), steps=9, workers=workers)
+    shown = capsys.readouterr().err
+    assert "its first 7 batches are replayed" in shown
+    assert re.search("replaying.*100%" if is_terminal else "replayed 7 of 7", shown)
 
 
 def test_a_stream_with_state_is_not_read_again(tmp_path):

@@ -21,6 +21,7 @@ from lmkiln.train.batches import Batches, MicroBatch, micro_batches
 from lmkiln.train.seeding import reseed, seed_of
 from lmkiln.train.supervised.datasets import Loading, in_workers
 from lmkiln.train.supervised.fingerprints import Fields, example_fields
+from lmkiln.train.supervised.replay import replay_progress
 from lmkiln.train.supervised.task import Rows
 
 _MOST_EXAMPLES = 2**13  # That are read ahead, to tell a stream from another.
@@ -34,9 +35,15 @@ class _Cursor(NamedTuple):
     exhausted: bool = False  # A short chunk has run into the end, where a dataset may reset itself.
 
 
+_Chunk = tuple[list[Any], _Cursor]
+
+
 @dataclass
 class _Chunks:
-    """Yields `size` examples at a time from `start`, for ever. An empty chunk ends an epoch."""
+    """Yields `size` examples at a time from `start`, for ever. An empty chunk ends an epoch.
+
+    Without a state to seek to, it reads all before `start` again, and yields None for each step.
+    """
 
     dataset: Any
     size: int
@@ -44,7 +51,7 @@ class _Chunks:
     first_state: Any
     start: _Cursor
 
-    def __iter__(self) -> Iterator[tuple[list[Any], _Cursor]]:
+    def __iter__(self) -> Iterator[_Chunk | None]:
         stateful = self.first_state is not None
         epoch, number = self.start[:2] if stateful else (0, 0)
         if stateful:
@@ -57,6 +64,8 @@ class _Chunks:
                 number += 1
                 if (epoch, number) > self.start[:2]:
                     yield rows, _Cursor(epoch, number, _state(self.dataset), len(rows) < self.size)
+                elif rows:
+                    yield None
             epoch, number = epoch + 1, 0
 
     def _epoch(self, epoch: int, first: int) -> Iterator[list[Any]]:
@@ -129,7 +138,7 @@ class StreamBatches(Batches[Rows]):
         if self.is_per_rank:
             size = math.ceil(size / ranks.size)
         self._chunks = _Chunks(self._dataset, size, loading, self._first_state, _Cursor())
-        self._reader: Iterator[tuple[list[Any], _Cursor]] | None = None
+        self._reader: Iterator[_Chunk] | None = None
         self._cursor = _Cursor()
         self._step = -1
         self._ended = False  # Whether this rank's stream has ended while another goes on.
@@ -162,7 +171,7 @@ class StreamBatches(Batches[Rows]):
         return self._loading.epoch_steps(most, self._chunks.size)
 
     def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Rows]]:
-        if step != self._step and not (self._advance() or self._advance()):
+        if step != self._step and not (self._advance(step) or self._advance(step)):
             raise UserError(f"The dataset ran out at step {step + 1:,}, and does not start again.")
         self._step = step
         return list(self._parts(micro_batch))
@@ -188,13 +197,10 @@ class StreamBatches(Batches[Rows]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._cursor = _Cursor(**state)
 
-    def _advance(self) -> bool:
+    def _advance(self, step: int = 0) -> bool:
         """Reads the next step's rows. False, on all ranks together, at the end of an epoch."""
         if self._reader is None:
-            chunks = replace(self._chunks, start=self._cursor)
-            self._reader = iter(chunks)
-            if self._loading.workers:  # More than one would each read the whole stream.
-                self._reader = map(pickle.loads, in_workers(_AsBytes(chunks), 1))
+            self._reader = self._read(step)
         self._rows, cursor = ([], None) if self._ended else next(self._reader)
         if self._rows and cursor:
             self._cursor, self._filler = cursor, self._rows[:2]
@@ -204,6 +210,19 @@ class StreamBatches(Batches[Rows]):
         self._most = int(most)
         self._ended = bool(most and not self._rows)
         return bool(most)
+
+    def _read(self, step: int) -> Iterator[_Chunk]:
+        """From the cursor, which is after so many steps."""
+        chunks = replace(self._chunks, start=self._cursor)
+        reader = iter(chunks)
+        if self._loading.workers:  # More than one would each read the whole stream.
+            reader = map(pickle.loads, in_workers(_AsBytes(chunks), 1))
+        if step and self._first_state is None:
+            with replay_progress(step, self._loading.ranks.is_first) as advance:
+                while (chunk := next(reader)) is None:
+                    advance()
+            reader = itertools.chain([chunk], reader)
+        return filter(None, reader)
 
     def _differs_further_on(self) -> bool:
         def read() -> Fields:
