@@ -172,7 +172,7 @@ class RunIdentity:
             return
         path = folder.path / "replaced" / f"{self._given_weights}.safetensors"
         tensors = module_weights.named_tensors(self.model)
-        module_weights.save({name: x.detach().cpu() for name, x in tensors.items()}, path)
+        module_weights.save(self.model, {k: x.detach().cpu() for k, x in tensors.items()}, path)
         say(
             f"An earlier lmkiln began {folder.path}, and did not record its starting weights. "
             f"The run's weights replace the module's, which are kept in {path}."

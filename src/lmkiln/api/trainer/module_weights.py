@@ -1,6 +1,6 @@
 """The weights in a user's module: hashing them, finding them in a run, and leaving the best."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.distributed.replica import is_sharded, local
 from lmkiln.train.progress import Callback, Progress
 from lmkiln.train.supervised.fingerprints import hash_of
+from lmkiln.train.supervised.wrappers import plain_name
 
 
 def fingerprint(model: nn.Module, buffers: bool = False) -> str:
@@ -30,15 +31,16 @@ def are_saved_in(model: nn.Module, folder: RunFolder) -> bool:
     """Whether the module's parameters are those of one of the run's models or checkpoints."""
     parameters = {name: local(weight) for name, weight in model.named_parameters()}
     return any(
-        all(name in saved and _same(saved[name], x) for name, x in parameters.items())
+        all(_same(saved.get(_key(model, name, saved)), x) for name, x in parameters.items())
         for saved in _saved_weights(folder)
     )
 
 
-def save(weights: Mapping[str, Tensor], path: Path) -> None:
+def save(model: nn.Module, weights: Mapping[str, Tensor], path: Path) -> None:
+    """Under the keys of the plain network, however the model is wrapped."""
     path.parent.mkdir(exist_ok=True)
     with atomic(path) as draft:
-        write_tensors(draft, weights)
+        write_tensors(draft, {plain_name(model, name): x for name, x in weights.items()})
 
 
 def load(model: nn.Module, path: Path, ranks: Ranks) -> None:
@@ -46,7 +48,7 @@ def load(model: nn.Module, path: Path, ranks: Ranks) -> None:
     saved = read_tensors(path)
     for name, tensor in named_tensors(model).items():
         first_row = ranks.shard(len(tensor)).start if is_sharded(tensor) else 0
-        copy_rows(local(tensor), saved[name], first_row)
+        copy_rows(local(tensor), saved[_key(model, name, saved)], first_row)
 
 
 class BestWeights(Callback):
@@ -81,8 +83,13 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **buffers}
 
 
-def _same(saved: Tensor, live: Tensor) -> bool:
-    return saved.dtype == live.dtype and torch.equal(saved, live.cpu())
+def _key(model: nn.Module, name: str, saved: Container[str]) -> str:
+    """A checkpoint, and a model that an earlier lmkiln saved, have the wrappers' names too."""
+    return name if name in saved else plain_name(model, name)
+
+
+def _same(saved: Tensor | None, live: Tensor) -> bool:
+    return saved is not None and saved.dtype == live.dtype and torch.equal(saved, live.cpu())
 
 
 def _saved_weights(folder: RunFolder) -> Iterator[Mapping[str, Tensor]]:

@@ -2,16 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import default_collate
 
-from lmkiln.api.trainer import module_weights
+from lmkiln.api.trainer import arguments, module_weights
+from lmkiln.api.trainer.callbacks import AfterStep, as_callbacks, named
 from lmkiln.api.trainer.config import TrainConfig, recipe_of
 from lmkiln.api.trainer.identity import RunIdentity, UserBatches
 from lmkiln.config.plan import Plan
@@ -45,7 +46,7 @@ class Trainer:
     An example is a tuple of arguments, a mapping of keywords or a tensor. The module returns a
     loss, `(logits, loss)` or something with a `loss`. Or else pass `loss(output, target)`, and the
     last item of each example, or its `"labels"`, is the target. `collate` turns a list of examples
-    into a batch.
+    into a batch. A callback may be a function, which gets the `Progress` after each step.
     """
 
     _leaves_best_weights = True
@@ -58,19 +59,20 @@ class Trainer:
         config: TrainConfig | None = None,
         *,
         loss: Callable[[Any, Any], Tensor] | None = None,
-        collate: Callable[[list[Any]], Any] = default_collate,
-        callbacks: Sequence[Callback] = (),
+        collate: Callable[[list[Any]], Any] | None = None,
+        callbacks: Sequence[Callback | AfterStep] = (),
     ) -> None:
+        self._config = config or TrainConfig()
+        arguments.check_model(model)
+        arguments.check_config(self._config)
+        arguments.check_loss(loss)
         self._model = model
         self._train_set = train_set
         self._val_set = val_set
-        self._config = config or TrainConfig()
         self._recipe = recipe_of(self._config)
         self._loss = loss
-        self._collate = collate
-        self._callbacks = callbacks
-        if not any(weight.requires_grad for weight in model.parameters()):
-            raise UserError("The model has no trainable parameters.")
+        self._collate = collate or default_collate
+        self._callbacks = as_callbacks(callbacks)
 
     def fit(self) -> dict[str, Any]:
         """Trains, or resumes the run in `out`, and returns what summary.json holds.
@@ -78,6 +80,7 @@ class Trainer:
         The module is left with the weights that validated best; without validation, its last.
         """
         started = time.monotonic()
+        arguments.check_initialised(self._model)
         recipe = self._recipe
         train = recipe.train
         ranks = Ranks.join()
@@ -107,8 +110,8 @@ class Trainer:
                 task=task,
                 batches=batches,
                 validation=validation,
-                export=lambda weights: _export(folder, weights),
-                callbacks=_named([best, *self._callbacks] if keeps_copy else self._callbacks),
+                export=lambda weights: _export(folder, self._model, weights),
+                callbacks=named([best, *self._callbacks] if keeps_copy else self._callbacks),
                 leaves_best_weights=self._leaves_best_weights,
                 validates_start=self._leaves_best_weights,
                 started=started,
@@ -192,15 +195,6 @@ class Trainer:
         return ranks.first(decide)
 
 
-def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """A checkpoint knows a user's callback by its class, and by its number within that class."""
-    kinds = [type(callback).__name__ for callback in callbacks]
-    return {
-        f"callback {kind} {kinds[: n + 1].count(kind)}": callbacks[n]
-        for n, kind in enumerate(kinds)
-    }
-
-
 def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
     budget, train = recipe.budget, recipe.train
     seconds = 60 * (budget.minutes or 0.0)
@@ -216,25 +210,14 @@ def _plan(recipe: Recipe, epoch_steps: int, backend: Backend) -> Plan:
 
 
 def _batches(name: str, dataset: Any, loading: Loading) -> UserBatches:
-    if isinstance(dataset, DataLoader):
-        raise UserError(
-            f"{name} is a DataLoader. Pass its dataset; TrainConfig has the batch size."
-        )
-    if isinstance(dataset, Sized) and not len(dataset):
-        raise UserError(f"{name} is empty.")
-    if (
-        isinstance(dataset, Sized)
-        and hasattr(dataset, "__getitem__")
-        and not isinstance(dataset, IterableDataset)
-    ):
-        if loading.drop_last and len(dataset) < loading.batch_size:
-            raise UserError(f"{name} is smaller than a batch, so drop_last leaves nothing of it.")
-        return MapBatches(dataset, loading)
-    if isinstance(dataset, Iterable):
+    arguments.check_dataset(name, dataset)
+    if not arguments.is_map_style(dataset):
         return StreamBatches(dataset, loading)
-    raise UserError(f"{name} needs __len__ and __getitem__, or __iter__.")
+    if loading.drop_last and len(dataset) < loading.batch_size:
+        raise UserError(f"{name} is smaller than a batch, so drop_last leaves nothing of it.")
+    return MapBatches(dataset, loading)
 
 
-def _export(folder: RunFolder | None, weights: Mapping[str, Tensor]) -> None:
+def _export(folder: RunFolder | None, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     assert folder
-    module_weights.save(weights, folder.model / WEIGHTS)
+    module_weights.save(model, weights, folder.model / WEIGHTS)

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -14,9 +15,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lmkiln import signals
+from lmkiln.errors import UserError
 from lmkiln.ops.order import shuffled
 from lmkiln.train.batches import Batches, MicroBatch, SeekableBatches
 from lmkiln.train.distributed.ranks import Ranks
@@ -26,6 +28,8 @@ from lmkiln.train.supervised.task import Rows
 
 Collate = Callable[[list[Any]], Any]
 Streams = Literal["auto", "shared", "per_rank"]
+
+_CANNOT_STACK = re.compile("equal size|not resizable|default_collate: batch must contain")
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,22 @@ class Loading:
         for _ in range(2):
             reseed("fingerprint")
             examples = read()
-            collated = [self.collate([example]) for example in examples]  # Sees into any object.
+            # Collating sees into any object.
+            collated = [self.rows([example]).data for example in examples]
             hashes.add(hashlib.sha256(b"\0".join(_content([examples, collated]))).hexdigest()[:16])
         return hashes.pop() if len(hashes) == 1 else None
 
     def rows(self, examples: Sequence[Any]) -> Rows:
-        return Rows(self.collate(list(examples)), len(examples))
+        try:
+            return Rows(self.collate(list(examples)), len(examples))
+        except (RuntimeError, TypeError) as error:
+            if self.collate is not default_collate or not _CANNOT_STACK.search(str(error)):
+                raise
+            raise UserError(
+                f"The examples cannot be stacked into a batch: {str(error).rstrip('.')}. Pass "
+                "collate=, a function that pads or converts a list of them. If the dataset is "
+                "(inputs, targets), pass torch.utils.data.TensorDataset(inputs, targets)."
+            ) from error
 
 
 @dataclass(frozen=True)

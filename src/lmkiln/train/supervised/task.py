@@ -15,10 +15,21 @@ from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.distributed.replica import Replica, Sums
 from lmkiln.train.seeding import own_randomness
 from lmkiln.train.supervised.reductions import ROWS, SUM, Reductions, Term, mean_name
+from lmkiln.train.supervised.signatures import mismatch
+from lmkiln.train.supervised.wrappers import unwrapped
 from lmkiln.train.task import Counts, Outputs, Task, Totals
 
 LossFunction = Callable[[Any, Any], Tensor]
 _Terms = Mapping[str, Term]  # Of one micro-batch.
+
+_WITHOUT_LOSS = (
+    "Without loss=, it gets the whole example and must return the loss. If it takes only the "
+    "inputs, pass a loss to the Trainer, such as loss=torch.nn.functional.cross_entropy."
+)
+_WITH_LOSS = (
+    'With loss=, it gets all of the example but its last item, or its "labels". '
+    "If it computes its own loss, leave loss= out."
+)
 
 
 class Rows(NamedTuple):
@@ -150,16 +161,14 @@ class SupervisedTask(Task[Rows]):
         if self._loss is None:
             reductions = Reductions(data)
             with reductions:
-                loss = _scalar(_returned_loss(_call(model, data)))
+                loss = _scalar(_returned_loss(_call(model, data, _WITHOUT_LOSS)))
             return reductions.terms(loss, batch.size)
         if (targets := _targets(data)) is None:
             raise UserError(
-                'With a loss function, an example is (*inputs, target) or has "labels".'
+                'With a loss function, an example is (*inputs, target) or has "labels". Where '
+                "they are two tensors, pass torch.utils.data.TensorDataset(inputs, targets)."
             )
-        if isinstance(data, Mapping):
-            output = model(**{name: value for name, value in data.items() if name != "labels"})
-        else:
-            output = model(*data[:-1])
+        output = _call(model, _inputs(data), _WITH_LOSS)
         reductions = Reductions([output, data])
         with reductions:
             loss = _scalar(self._loss(output, targets))
@@ -233,7 +242,14 @@ def _buffer_restorer(model: nn.Module) -> Callable[[], None]:
     return restore
 
 
-def _scalar(loss: Tensor) -> Tensor:
+def _scalar(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise UserError(f"The loss is a {type(loss).__name__}. Return a tensor, without .item().")
+    if torch.is_grad_enabled() and not loss.requires_grad:
+        raise UserError(
+            "The loss has no gradient. Compute it from the model's output, without argmax, "
+            "detach or NumPy on the way."
+        )
     return loss.float().mean() if loss.ndim else loss
 
 
@@ -243,10 +259,27 @@ def _targets(data: Any) -> Any:
     return data[-1] if isinstance(data, tuple | list) and len(data) > 1 else None
 
 
-def _call(model: nn.Module, data: Any) -> Any:
+def _inputs(data: Any) -> Any:
     if isinstance(data, Mapping):
-        return model(**data)
-    return model(*data) if isinstance(data, tuple | list) else model(data)
+        return {name: value for name, value in data.items() if name != "labels"}
+    return data[:-1]
+
+
+def _call(model: nn.Module, data: Any, advice: str) -> Any:
+    """`advice` is for a model that takes other arguments."""
+    arguments, keywords = [], {}
+    if isinstance(data, Mapping):
+        keywords = dict(data)
+    else:
+        arguments = list(data) if isinstance(data, tuple | list) else [data]
+    try:
+        return model(*arguments, **keywords)
+    except TypeError as error:
+        if not (reason := mismatch(model, *arguments, **keywords)):
+            raise
+        given = ", ".join(keywords) or f"{len(arguments)} argument(s)"
+        name = type(unwrapped(model)).__name__
+        raise UserError(f"{name}.forward cannot take {given} ({reason}). {advice}") from error
 
 
 def _returned_loss(output: Any) -> Tensor:
