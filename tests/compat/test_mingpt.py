@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from lmkiln import UserError
 from lmkiln.compat.mingpt import Trainer, TrainerConfig
 
 
@@ -177,6 +178,39 @@ def test_an_overfitted_model_keeps_its_last_weights_and_is_told_so(capsys, caplo
     loss = model(*torch.utils.data.default_collate(list(test)))[1].item()
     assert min(logged) < logged[-1] == pytest.approx(loss, rel=1e-5)
     assert "The last weights, not the best, are kept" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize(
+    ("given", "same"),
+    [
+        ({"grad_norm_clip": math.inf}, {"grad_norm_clip": 1e9}),
+        ({"learning_rate": torch.tensor(0.5)}, {"learning_rate": 0.5}),
+        ({"betas": torch.tensor([0.5, 0.75]).numpy()}, {"betas": (0.5, 0.75)}),
+        ({"lr_decay": True, "warmup_tokens": 0, "final_tokens": math.inf}, {}),
+        ({"lr_decay": True, "warmup_tokens": 0, "final_tokens": 0}, {"learning_rate": 3e-5}),
+        ({"lr_decay": True, "warmup_tokens": math.inf}, {"max_epochs": 0}),
+        ({"learning_rate": 0}, {"max_epochs": 0}),
+    ],
+)
+def test_it_takes_the_values_that_the_original_takes(given, same):
+    model, data = Model(), Seen(6)
+    expected = copy.deepcopy(model)
+    Trainer(model, data, [], TrainerConfig(**{"max_epochs": 2} | given)).train()
+    Trainer(expected, data, None, TrainerConfig(**{"max_epochs": 2} | same)).train()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("name", ["grad_norm_clip", "learning_rate", "num_workers", "betas"])
+def test_an_error_names_the_field_that_the_user_wrote(name):
+    with pytest.raises(UserError, match=f"^TrainerConfig.{name}: expected"):
+        Trainer(Model(), Seen(2), None, TrainerConfig(**{name: -1})).train()
+
+
+def test_a_parallel_model_is_saved_bare(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    model, config = Model(), TrainerConfig(max_epochs=1, ckpt_path=tmp_path / "m.pt")
+    Trainer(nn.DataParallel(model), Seen(2), None, config).train()
+    torch.testing.assert_close(torch.load(tmp_path / "m.pt"), model.state_dict())
 
 
 def test_idle_gpus_are_pointed_out(monkeypatch, capsys):

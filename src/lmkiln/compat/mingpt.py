@@ -4,8 +4,12 @@ import functools
 import hashlib
 import itertools
 import logging
+import math
 import os
 import weakref
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,7 @@ from torch import nn
 from lmkiln.api.trainer import module_weights, trainer
 from lmkiln.api.trainer.config import TrainConfig
 from lmkiln.api.trainer.identity import OtherWeightsError
+from lmkiln.errors import UserError
 from lmkiln.files import atomic, write_text
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.lock import ChangedRunError
@@ -22,6 +27,7 @@ from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.progress import Callback, Progress
+from lmkiln.train.supervised.wrappers import PARALLEL
 
 __all__ = ["Trainer", "TrainerConfig"]
 
@@ -30,6 +36,19 @@ _WRITTEN = "ckpt_path.hashes"
 _logger = logging.getLogger(__name__)
 # How often each model has been trained. As the seed, it gives each round an order of its own.
 _rounds = weakref.WeakKeyDictionary[nn.Module, int]()
+_NEVER = 1e18  # Tokens.
+_NO_LEARNING = 1e-300  # A learning rate must be above 0. In fp32, this one is 0.
+_OWN_NAMES = {
+    "TrainConfig.epochs": "max_epochs",
+    "TrainConfig.batch_size": "batch_size",
+    "TrainConfig.lr": "learning_rate",
+    "TrainConfig.weight_decay": "weight_decay",
+    "TrainConfig.workers": "num_workers",
+    'TrainConfig.set["optimizer.betas"]': "betas",
+    'TrainConfig.set["train.clip"]': "grad_norm_clip",
+    'TrainConfig.set["schedule.warmup"]': "warmup_tokens",
+    'TrainConfig.set["schedule.length"]': "final_tokens",
+}
 
 
 class TrainerConfig:
@@ -90,9 +109,10 @@ class Trainer:
             return
         path = Path(self.config.ckpt_path)
         written = _written(self._out)
+        bare = self.model.module if isinstance(self.model, PARALLEL) else self.model
         with atomic(path) as draft:
             with draft.open("wb") as stream:
-                torch.save(self.model.state_dict(), stream)
+                torch.save(bare.state_dict(), stream)
             checksum = _checksum(draft)
             if path.is_file() and _checksum(path) not in (checksum, *written):
                 aside = path.rename(_vacant(f"{path}.previous"))
@@ -107,29 +127,20 @@ class Trainer:
 
     def _fit(self, out: Path | None) -> None:
         config = self.config
-        settings = {"optimizer.betas": config.betas, "train.clip": config.grad_norm_clip or 0}
-        settings["schedule.warmup"] = config.warmup_tokens if config.lr_decay else 0
-        if config.lr_decay:
-            settings["schedule.length"] = config.final_tokens
         despite = getattr(config, "resume_despite", ())
         if out and self._ranks.first(
             lambda: module_weights.fingerprint(self.model) in _written(out)
         ):
             despite = ("weights",)  # They are the run's own, from `ckpt_path`.
-        translated = TrainConfig(
-            out=out,
-            epochs=config.max_epochs,
-            batch_size=config.batch_size,
-            lr=config.learning_rate,
-            weight_decay=config.weight_decay,
-            schedule="token_cosine" if config.lr_decay else "constant",
-            seed=_rounds.get(self.model, 0),
-            workers=config.num_workers,
-            resume_despite=despite,
-            set=settings,
-        )
-        sets = self.train_dataset, self.test_dataset
-        engine = _Engine(self.model, *sets, translated, callbacks=[_Epochs(self)])
+        rounds = _rounds.get(self.model, 0)
+        translated = replace(_translated(config), out=out, seed=rounds, resume_despite=despite)
+        test_set = self.test_dataset
+        if isinstance(test_set, Sized) and not len(test_set):  # The original logs a loss of NaN.
+            test_set = None
+        with _in_own_names():
+            engine = _Engine(
+                self.model, self.train_dataset, test_set, translated, callbacks=[_Epochs(self)]
+            )
         self.tokens = engine.fit()["tokens"]
 
 
@@ -147,6 +158,50 @@ class _Epochs(Callback):
             _logger.info("test loss: %f", progress.validation["loss"])
         if progress.epoch % 1 == 0:
             self._owner.save_checkpoint()
+
+
+def _translated(config: TrainerConfig) -> TrainConfig:
+    """It takes what the original does: tensors and arrays, infinity, and a learning rate of 0."""
+    clip = _plain(config.grad_norm_clip)
+    settings = {
+        "optimizer.betas": _plain(config.betas),
+        "train.clip": 0 if clip in (None, math.inf) else clip,
+        "schedule.warmup": _finite(config.warmup_tokens) if config.lr_decay else 0,
+    }
+    if config.lr_decay:
+        settings["schedule.length"] = _finite(config.final_tokens) or 1
+    lr = _plain(config.learning_rate)
+    return TrainConfig(
+        epochs=_plain(config.max_epochs),
+        batch_size=config.batch_size,
+        lr=_NO_LEARNING if lr == 0 else lr,
+        weight_decay=_plain(config.weight_decay),
+        schedule="token_cosine" if config.lr_decay else "constant",
+        workers=config.num_workers,
+        set=settings,
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _finite(tokens: Any) -> Any:
+    return _NEVER if tokens == math.inf else _plain(tokens)
+
+
+@contextmanager
+def _in_own_names() -> Iterator[None]:
+    """Errors name the fields of `TrainerConfig`, which is what the user wrote."""
+    try:
+        yield
+    except UserError as error:
+        ours, _, fault = str(error).partition(": ")
+        if ours not in _OWN_NAMES:
+            raise
+        raise UserError(f"TrainerConfig.{_OWN_NAMES[ours]}: {fault}") from error
 
 
 def _has_finished(out: Path, config: TrainerConfig) -> bool:
