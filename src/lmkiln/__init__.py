@@ -17,6 +17,8 @@ __all__ = [
     "TrainConfig",
     "Trainer",
     "UserError",
+    "cache_list",
+    "cache_prune",
     "export",
     "extract",
     "inspect",
@@ -28,6 +30,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from lmkiln.api.cache import cache_list, cache_prune
     from lmkiln.api.export import export
     from lmkiln.api.extract import extract
     from lmkiln.api.inspect import inspect
@@ -50,6 +53,8 @@ else:
         "Run": "api.pretrain",
         "TrainConfig": "api.trainer.config",
         "Trainer": "api.trainer.trainer",
+        "cache_list": "api.cache",
+        "cache_prune": "api.cache",
         "export": "api.export",
         "extract": "api.extract",
         "inspect": "api.inspect",

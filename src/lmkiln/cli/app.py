@@ -9,7 +9,7 @@ from typing import Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
-from lmkiln.cli import advice, asm, data, training, using
+from lmkiln.cli import advice, asm, cache, data, training, using
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import UserError
 from lmkiln.terminal import logger, printable
@@ -40,6 +40,11 @@ binaries.command(asm.compare, sort_key=2)
 binaries.command(asm.index, sort_key=3)
 binaries.command(asm.search, sort_key=4)
 app.command(binaries)
+
+cached = App(name="cache", help="Show and free the cache of prepared data.", sort_key=9)
+cached.command(cache.list_entries, name="list", sort_key=0)
+cached.command(cache.prune, sort_key=1)
+app.command(cached)
 
 compat = App(
     name="compat",

@@ -4,7 +4,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from lmkiln.cache import writing
+from lmkiln.cache import layout_folder, writing
+from lmkiln.cache.pruning import trim
 from lmkiln.data.split.seen import Seen
 from lmkiln.data.store.index import StoreIndex
 from lmkiln.data.store.store import TokenStore, open_store
@@ -27,6 +28,7 @@ def cached_store(folder: Path, tokenizer: Tokenizer, make: Callable[[], None]) -
             shutil.rmtree(folder)
     with writing(folder):
         make()
+    trim(layout_folder())  # The run may now last for days.
     return open_store(folder, tokenizer, damaged)
 
 

@@ -1,9 +1,9 @@
 """Where prepared data is kept between runs, and the hashes that it is kept under."""
 
+import atexit
 import hashlib
 import json
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +12,9 @@ from pathlib import Path
 import xxhash
 
 from lmkiln.access import GROUP, OTHERS, close, denying
+from lmkiln.cache import leases, pruning
+from lmkiln.cache.entries import ENTRY_NAME, layouts, user_id
+from lmkiln.cache.limit import size_limit
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json
 
@@ -20,28 +23,37 @@ REVISION = 2
 _SETTLED_SECONDS = 3  # A file changed more lately could change again within its clock's tick.
 _WORTH_REMEMBERING = 2**26  # Bytes.
 
+atexit.register(pruning.trim_at_exit)
+
 
 def fingerprint(parts: Iterable[object]) -> str:
     return hashlib.sha256(json.dumps(list(parts)).encode()).hexdigest()
 
 
 def cache_folder(key: str) -> Path:
+    """An entry of the cache, which may not exist yet. It is not pruned while this process lives."""
+    size_limit()  # A mistake in it is reported before any work is done.
+    name = key[:32] if ENTRY_NAME.fullmatch(key[:32]) else fingerprint([key])[:32]
+    own = layout_folder()
+    with suppress(OSError):  # Whoever needs to write there reports it.
+        if not own.exists():
+            _create(own)
+        leases.take(own, name)
+    return own / name
+
+
+def layout_folder() -> Path:
+    """The cache holds the corpus, so each user has a folder in it that no other can enter."""
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(os.environ.get("LMKILN_CACHE") or shared / "lmkiln")
-    return _own_folder(cache) / key[:32]
+    return cache.absolute() / f"layout-{REVISION}-{user_id()}"
 
 
-def _own_folder(cache: Path) -> Path:
-    """The cache holds the corpus, so each user has a folder in it that no other can enter."""
-    user = os.getuid() if sys.platform != "win32" else 0
-    own = cache / f"layout-{REVISION}-{user}"
-    if not own.exists():
-        with suppress(OSError):  # Whoever needs to write there reports it.
-            cache.mkdir(parents=True, exist_ok=True)
-            own.mkdir(mode=0o700)
-            for earlier in cache.glob("layout-*"):
-                close(earlier, GROUP | OTHERS)
-    return own
+def _create(own: Path) -> None:
+    own.parent.mkdir(parents=True, exist_ok=True)
+    own.mkdir(mode=0o700, exist_ok=True)
+    for layout in layouts(own):
+        close(layout, GROUP | OTHERS)
 
 
 def content_hashes(paths: Sequence[Path]) -> list[str]:
@@ -83,6 +95,6 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         if not os.path.exists(path):  # Otherwise another process has just written the same thing.
             raise UserError(
-                f"{path.parent}: cannot write the token store ({error.strerror}). "
-                "Set LMKILN_CACHE to a folder with room for it."
+                f"{path.parent}: cannot write to the cache ({error.strerror}). "
+                "Set LMKILN_CACHE to a folder with room, or free some with lmkiln cache prune."
             ) from error
