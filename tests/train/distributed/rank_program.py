@@ -9,6 +9,7 @@ from torch import nn
 
 import lmkiln
 from lmkiln.compat import mingpt
+from lmkiln.train.backend import Backend
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.distributed.replica import is_sharded
 
@@ -113,6 +114,16 @@ def main(folder, device):
     fit("masked-sharded", build=lambda: Masked(penalty=False), micro_batch=split, shard=True)
     fit("two-means", build=lambda: Masked(penalty=True), micro_batch=split)
     fit("two-means-sharded", build=lambda: Masked(penalty=True), micro_batch=split, shard=True)
+
+    def wrapped():
+        model = Masked(penalty=False)
+        if ranks.size == 1:
+            return model
+        where = Backend.choose(device, ranks=ranks).device
+        group = ranks.tensor_group(where)
+        return nn.parallel.DistributedDataParallel(model.to(where), process_group=group)
+
+    fit("wrapped", build=wrapped, micro_batch=split)
     fit("overfits", build=Overfitting, shard=True)
 
     try:

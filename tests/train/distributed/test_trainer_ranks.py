@@ -43,6 +43,7 @@ def several(tmp_path_factory, kind, need):
     [
         *("adamw", "adamw-sharded", "muon", "muon-sharded", "stream", "memory", "stopped"),
         *("mingpt.run", "masked", "masked-sharded", "two-means", "two-means-sharded"),
+        "wrapped",
     ],
 )
 def test_ranks_agree_with_one_process(one, several, column, name):

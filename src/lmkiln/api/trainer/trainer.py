@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import default_collate
 
 from lmkiln.api.trainer import arguments, module_weights
@@ -100,6 +101,9 @@ class Trainer:
             if val_batches:
                 times = train.validations or plan.budget.epochs or _VALIDATIONS
                 validation = Validation(task, val_batches, times, recipe.checkpoint.every_epoch)
+            for part in self._model.modules():
+                if isinstance(part, DistributedDataParallel):  # The loop reduces the gradients.
+                    stack.enter_context(part.no_sync())
             size = 4 * sum(weight.nbytes for weight in self._model.parameters())
             stack.enter_context(training_memory(train, backend, size))
             job = Job(
