@@ -211,6 +211,13 @@ def test_errors_name_the_scripts_own_flags(reference, small):
         gpt2_chinese.train(save_interval=0)
 
 
+def test_a_topp_outside_its_range_filters_nothing(reference, small, capsys):
+    paths = {"model_path": reference / "gpt2", "spm_model_path": small / "ch.model"}
+    for topp in (1.0, 0.0, -1.0, 1.5):
+        gpt2_chinese.generate(**paths, topp=topp, topk=0, length=8, samples=1, seed=0)
+    assert len(set(capsys.readouterr().out.splitlines())) == 1
+
+
 def test_the_scripts_folder_reaches_other_ranks_whole():
     folder = pickle.loads(pickle.dumps(ScriptFolder(Path("my model"), writer_dir=Path("logs"))))
     assert (folder.model, folder.tensorboard) == (Path("my model"), Path("logs"))

@@ -302,7 +302,8 @@ def generate(
 
     samples = int(not sys.stdout.isatty()) if samples is None else samples
     _check(n_ctx=n_ctx, samples=samples)
-    sampling = Sampling(length, temperature, topk, topp or 1.0, repetition_penalty, seed)
+    top_p = 1.0 if topp <= 0 or topp > 1 else topp  # In the original, these filter nothing.
+    sampling = Sampling(length, temperature, topk, top_p, repetition_penalty, seed)
     sampling = settings.decode(Sampling, vars(sampling))
     chosen_device = script_device(device)
     own = spm_model_path == _SPM_MODEL and not spm_model_path.exists()
