@@ -49,7 +49,9 @@ class Entry:
 
 
 def user_id() -> int:
-    return os.getuid() if sys.platform != "win32" else 0
+    if sys.platform == "win32":
+        return 0
+    return os.getuid()
 
 
 def layouts(own: Path) -> list[Path]:
