@@ -117,6 +117,13 @@ def test_documents_that_share_only_a_licence_stay_and_their_copies_go(shared, ow
     assert dropped([*texts, texts[7], f"{texts[0]} again"]) == [40, 41]
 
 
+def test_pages_that_fill_one_template_with_their_own_sentences_stay():
+    template = " {} ".join(words(200, seed=f"part {n}") for n in range(6))
+    pages = [template.format(*(words(15, f"{page} {n}") for n in range(5))) for page in range(30)]
+    assert jaccard(*pages[:2]) > 0.8
+    assert dropped(pages) == []
+
+
 def test_a_chain_of_small_edits_does_not_take_its_far_end_with_it():
     draw, versions = random.Random(0), [words(400, seed=0).split()]
     for _ in range(60):

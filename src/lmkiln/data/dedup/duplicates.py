@@ -20,9 +20,9 @@ from lmkiln.readers.rows import Row
 # Bytes, without white space. In anything shorter, one word or number may be all that matters.
 _SHORTEST_DOCUMENT = 128
 _SHORTEST_INPUT = 512
-# So many consecutive new bytes are content of its own: a text under a licence, or a question.
-_DOCUMENT_PASSAGE = 256
-_INPUT_PASSAGE = 24
+# So many bytes of new passages are content of its own: a text under a licence, or a question.
+_DOCUMENTS_OWN = 256
+_INPUTS_OWN = 24
 
 _NUMBER = struct.Struct("<Q")
 
@@ -77,10 +77,10 @@ def duplicate_documents(key: str, passages: Iterable[Passage]) -> Duplicates:
                 yield digest.intdigest()
                 digest.reset()
 
-    def own_passage(length: int) -> float:
-        return min(max(_DOCUMENT_PASSAGE, length / 100), length / 10)
+    def own_text(length: int) -> float:
+        return min(max(_DOCUMENTS_OWN, length / 100), length / 10)
 
-    return _found(key, digests, own_passage)
+    return _found(key, digests, own_text)
 
 
 def duplicate_pairs(key: str, rows: Iterable[Row], is_prose: bool) -> Duplicates:
@@ -98,7 +98,7 @@ def duplicate_pairs(key: str, rows: Iterable[Row], is_prose: bool) -> Duplicates
                 yield xxhash.xxh3_64_intdigest(repr(given).encode(), seed=group)
             spool.end_text(group)
 
-    return _found(key, digests, lambda _: _INPUT_PASSAGE)
+    return _found(key, digests, lambda _: _INPUTS_OWN)
 
 
 def _normalised(text: str) -> bytes:
@@ -107,11 +107,11 @@ def _normalised(text: str) -> bytes:
 
 
 def _found(
-    key: str, digests: Callable[[Spool], Iterator[int]], own_passage: Callable[[int], float]
+    key: str, digests: Callable[[Spool], Iterator[int]], own_text: Callable[[int], float]
 ) -> Duplicates:
     path = _path(key)
     with writing(path), Spool(path.parent) as spool:
-        numbers = find_duplicates(spool, digests(spool), own_passage, path.parent)
+        numbers = find_duplicates(spool, digests(spool), own_text, path.parent)
         with atomic(path) as draft, draft.open("wb") as stream:
             stream.writelines(map(_NUMBER.pack, numbers))
     return Duplicates(path.stat().st_size // _NUMBER.size, key, _checksum(path))

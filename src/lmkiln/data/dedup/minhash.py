@@ -90,10 +90,11 @@ class Shingles:
         shared = int(np.count_nonzero(other._has(own)))
         return shared / (len(own) + others - shared)
 
-    def longest_new_passage(self, other: "Shingles", length: int) -> int:
-        """The most consecutive bytes of this text that no shingle of `other` covers."""
+    def gaps(self, other: "Shingles", length: int) -> Numbers:
+        """The length of each run of this text's bytes that no shingle of `other` covers."""
         covered = np.concatenate([[-SHINGLE], self.offsets[other._has(self.hashes)], [length]])
-        return int((covered[1:] - covered[:-1]).max()) - SHINGLE
+        gaps: Numbers = np.diff(covered) - SHINGLE
+        return gaps.compress(gaps > 0)
 
     def _has(self, hashes: Hashes) -> NDArray[np.bool_]:
         found = self.distinct.take(self.distinct.searchsorted(hashes), mode="clip")

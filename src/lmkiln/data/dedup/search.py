@@ -20,17 +20,18 @@ from lmkiln.data.split.fingerprints import Hashes
 
 THRESHOLD = 0.7  # The least Jaccard similarity of near duplicates.
 
+_PASSAGE = 48  # Bytes, or about 10 words. Fewer new ones in a row are an edit.
 _BATCH = 2**12  # Numbers that are Python's objects at one time.
 
 Keyed = tuple[Hashes, Hashes]  # Keys, and the number of the text that has each.
 
 
 def find_duplicates(
-    spool: Spool, digests: Iterable[int], own_passage: Callable[[int], float], folder: Path
+    spool: Spool, digests: Iterable[int], own_text: Callable[[int], float], folder: Path
 ) -> Iterator[int]:
     """Their numbers, in order. Going through `digests`, one for each text, fills the `spool`.
 
-    A text of some length stays if it has `own_passage(length)` consecutive bytes that are new.
+    A text of some length stays if it has `own_text(length)` bytes in passages that are new.
     """
     for number, firsts in _repeats(_numbered(iter(digests)), folder):
         spool.mark_duplicate(number, min(firsts))
@@ -45,7 +46,9 @@ def find_duplicates(
         own, others = shingles(entry), shingles(earlier)
         if own is None or others is None or own.jaccard(others) < THRESHOLD:
             return False
-        return own.longest_new_passage(others, entry.length) < own_passage(entry.length)
+        enough, gaps = own_text(entry.length), own.gaps(others, entry.length)
+        shortest = min(enough, max(_PASSAGE, entry.length / 1000))  # Sampling leaves gaps too.
+        return bool(gaps[gaps >= shortest].sum() < enough)
 
     for number, firsts in _repeats(_bands(spool), folder):
         entry = spool[number]
