@@ -14,6 +14,8 @@ import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import xxhash
+
 from lmkiln.cache import cache_folder, fingerprint
 from lmkiln.files import atomic
 
@@ -51,18 +53,26 @@ def _build() -> Path | str:
         sources = [path.read_text(encoding="utf-8") for path in sorted(_SOURCES.iterdir())]
         library = cache_folder(fingerprint([command, processor, sources, os.getuid()]))
         library /= "kernels.so"
-        if not library.exists():
+        if library.exists() and library.stat().st_uid != os.getuid():
+            return f"{library} belongs to another user"  # In a shared cache, it could be any code.
+        if not _is_whole(library):
             library = _writable(library)
             with atomic(library) as draft:
                 arguments = [*command, str(_SOURCES / "all.cpp"), "-o", str(draft)]
                 subprocess.run(arguments, capture_output=True, check=True)
-        if library.stat().st_uid != os.getuid():  # In a shared cache, it could be any code.
-            return f"{library} belongs to another user"
+                code = draft.read_bytes()
+                draft.write_bytes(code + xxhash.xxh3_64_digest(code))
     except FileNotFoundError as error:
         return f"{error.filename} was not found"
     except (OSError, subprocess.CalledProcessError):
         return f"{command[0]} could not compile them"
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """It ends in its own checksum, which the loader ignores. A damaged one would crash Python."""
+    content = library.read_bytes() if library.exists() else b""
+    return content[-8:] == xxhash.xxh3_64_digest(content[:-8])
 
 
 def _writable(path: Path) -> Path:
