@@ -1,7 +1,9 @@
 """Writes and reads safetensors files, with no second copy of a large tensor in memory."""
 
+import json
+import os
+import re
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lmkiln.errors import UserError
 from lmkiln.ops.embeddings import row_blocks
+
+_WEIGHT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -21,32 +26,48 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
             {name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"}
         )
     except SafetensorError as error:
-        raise OSError(None, str(error), str(path)) from error
+        found = re.search(r"os error (\d+)", str(error))
+        code = int(found[1]) if found and os.name == "posix" else None
+        raise OSError(code, os.strerror(code) if code else str(error), str(path)) from error
     # safetensors makes its files private, whatever the umask; the folder's mode follows the umask.
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Its file is mapped only while some rows are read: mapped pages count as memory in use."""
+    """Its file is never mapped: a mapping counts as memory in use, and in full under `ulimit`."""
 
     path: Path
     name: str
     shape: torch.Size
-    file: Any  # An open one, for a small tensor: opening a file takes a millisecond.
+    offset: int  # Of its first byte in the file.
+    file: Any  # Opened by safetensors, which reads a whole tensor for any slice of it.
 
     def __getitem__(self, rows: slice) -> Tensor:
-        with nullcontext(self.file) if self.file else safe_open(self.path, "pt") as file:
-            return file.get_slice(self.name)[rows] if self.shape else file.get_tensor(self.name)
+        dtype = _WEIGHT_TYPES.get(self.file.get_slice(self.name).get_dtype())
+        if dtype is None or len(self.shape) < 2:
+            whole: Tensor = self.file.get_tensor(self.name)
+            return whole[rows] if self.shape else whole
+        wanted = range(self.shape[0])[rows]
+        tensor = torch.empty(len(wanted), *self.shape[1:], dtype=dtype, device="cpu")
+        with self.path.open("rb") as stream:
+            stream.seek(self.offset + wanted.start * self.shape[1:].numel() * dtype.itemsize)
+            size = stream.readinto(tensor.flatten().view(torch.uint8).numpy().data)
+        if size != tensor.nbytes:
+            raise UserError(f"{self.path}: was cut short while it was being read. Try again.")
+        return tensor
 
 
 def read_tensors(path: Path) -> dict[str, StoredTensor]:
-    file = safe_open(path, "pt")
-    shapes = {name: torch.Size(file.get_slice(name).get_shape()) for name in file.offset_keys()}
-    return {
-        name: StoredTensor(path, name, shape, file if shape.numel() < 2**20 else None)
-        for name, shape in shapes.items()
-    }
+    file = safe_open(path, "pt", backend="pread")  # It checks the header against the file.
+    with path.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start = stream.tell()
+    tensors = {}
+    for name in file.offset_keys():
+        shape, (offset, _) = header[name]["shape"], header[name]["data_offsets"]
+        tensors[name] = StoredTensor(path, name, torch.Size(shape), start + offset, file)
+    return tensors
 
 
 def copy_rows(target: Tensor, source: StoredTensor | Tensor, start: int = 0) -> None:
