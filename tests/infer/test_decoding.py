@@ -8,6 +8,7 @@ from lmkiln.config.generation import Sampling
 from lmkiln.infer.decoding import continuation
 from lmkiln.infer.generation import Generation, Prompt
 from lmkiln.infer.sampling import probabilities
+from lmkiln.models.kv_cache import KVCache
 from lmkiln.tokenizer.build import build_characters
 
 TOKENIZER = build_characters(["abcdefghijklmnopq"], None)
@@ -88,3 +89,10 @@ def test_the_text_ends_before_the_first_stop_string_to_be_complete(text, stop):
     assert "".join(generation) == "abc" + text[:kept]
     assert generation.finish_reason == ("stop" if ends else "length")
     assert generation.tokens == len(read)
+
+
+def test_the_cache_grows_with_the_text_and_keeps_what_it_held():
+    cache, keys = KVCache(capacity=10**12), torch.randn(2, 700, 3, 4)
+    for part in keys.split(100, dim=1):
+        held = cache.extend(part, -part)
+    torch.testing.assert_close(held, (keys, -keys), atol=0, rtol=0)

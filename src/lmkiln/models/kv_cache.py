@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+_LEAST_ROOM = 256  # Tokens.
+
 
 class KVCache:
     def __init__(self, capacity: int) -> None:
@@ -11,11 +13,10 @@ class KVCache:
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Appends [B, T, H, D] keys and values, and returns all so far."""
-        if not self._buffers:
-            shape = len(k), k.size(2), self.capacity, k.size(3)  # A head's keys lie together.
-            self._buffers = [x.new_empty(shape).transpose(1, 2) for x in (k, v)]
-        keys, values = self._buffers
         start = self.length
+        if not self._buffers or start + k.size(1) > self._buffers[0].size(1):
+            self._grow(k, v, start + k.size(1))
+        keys, values = self._buffers
         self.length += k.size(1)
         keys[:, start : self.length] = k
         values[:, start : self.length] = v
@@ -31,3 +32,12 @@ class KVCache:
         self._buffers = []
         self.length = 0
         self.extend(k, v)
+
+    def _grow(self, k: Tensor, v: Tensor, length: int) -> None:
+        """Memory follows the text, and not a limit that it may never reach."""
+        room = min(self.capacity, max(_LEAST_ROOM, 2 * length))
+        shape = len(k), k.size(2), room, k.size(3)  # A head's keys lie together.
+        grown = [x.new_empty(shape).transpose(1, 2) for x in (k, v)]
+        for new, old in zip(grown, self._buffers, strict=False):
+            new[:, : self.length] = old[:, : self.length]
+        self._buffers = grown
