@@ -22,6 +22,7 @@ from lmkiln.train.task import Tally
 
 _SECONDS = 3.0
 _MOST_MICRO_BATCHES = 2  # That are run in a step. The time of the rest is extrapolated.
+_MICRO_BATCH_SECONDS = 0.5  # A longer micro-batch is cut down.
 _PROBE_BYTES = 2**29  # A disk takes a short burst faster than it takes a checkpoint.
 
 
@@ -36,36 +37,56 @@ class Times:
 
 
 def time_steps(setup: Setup, model: Model[Any, Any]) -> Times:
-    """On one device."""
-    plan = setup.plan.with_settings({"train.shard": False})
+    """On one device, with a few small micro-batches. The rest of a step is extrapolated."""
+    micro_batch = _trial_micro_batch(setup)
+    batch_size = min(setup.plan.train.batch_size, 2 * _MOST_MICRO_BATCHES * micro_batch)
+    scale = setup.plan.train.batch_size / batch_size
+    plan = setup.plan.with_settings({"train.shard": False, "train.batch_size": batch_size})
     backend = replace(setup.backend, ranks=Ranks())
-    training = setup.training(model, Ranks())
-    micro_batch = plan.train.micro_batch
+    training = replace(setup, plan=plan).training(model, Ranks())
     task = training.task
     updater = updater_for(model, plan, backend, shapes_vary=not setup.objective.fills_context)
     steps: list[float] = []
     replica = updater.replica
-    began = time.perf_counter()
-    while len(steps) < 3 or time.perf_counter() - began - steps[0] < _SECONDS:
+    warm_since = math.inf
+    while len(steps) < 3 or time.perf_counter() - warm_since < _SECONDS:
         start = time.perf_counter()
         parts = training.batches.at(len(steps), micro_batch)
         replica.sparse.begin(len(steps))
         some = parts[:_MOST_MICRO_BATCHES]
         fetched = time.perf_counter()
         Tally(task.accumulate(replica, some, task.count(some), updater.loss_scale))
-        skipped = (time.perf_counter() - fetched) * (len(parts) / len(some) - 1)
+        computed = time.perf_counter()
+        whole = scale * (fetched - start + (computed - fetched) * len(parts) / len(some))
         updater.update(0.01).item()  # A fraction of the learning rate that needs no warm-up.
         replica.clear_gradients()
-        steps.append(time.perf_counter() - start + skipped)
+        steps.append(whole + time.perf_counter() - computed)
+        warm_since = min(warm_since, time.perf_counter())
     validation = 0.0
     if training.validation:
         validation_task = training.validation_task or task
-        some = list(itertools.islice(training.validation.whole(micro_batch), 16))
+        affordable = (
+            3 * _MICRO_BATCH_SECONDS * _MOST_MICRO_BATCHES / _seconds_of(setup, micro_batch)
+        )
+        count = max(1, min(16, int(affordable)))
+        some = list(itertools.islice(training.validation.whole(micro_batch), count))
         validation = _timed(lambda: validation_task.evaluate(replica, some))
         validation *= max(1, setup.validation_tokens / validation_task.count(some)["tokens"])
     write = training.write_sample
     sample = _timed(lambda: write(8)) / 8 if write else 0.0
     return Times(steps[0], statistics.fmean(steps[1:]), validation, sample)
+
+
+def _trial_micro_batch(setup: Setup) -> int:
+    size = setup.plan.train.micro_batch
+    while size > 1 and _seconds_of(setup, size) > _MICRO_BATCH_SECONDS:
+        size //= 2
+    return size
+
+
+def _seconds_of(setup: Setup, sequences: int) -> float:
+    """On one device, without a timer."""
+    return setup.cost.nominal_seconds(sequences) * setup.backend.ranks.size
 
 
 def saving_seconds(size: int, out: Path) -> float:
