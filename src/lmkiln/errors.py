@@ -1,9 +1,19 @@
 """Errors that the user can fix."""
 
+import errno
 import importlib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
+
+# How PyTorch, C++, the dynamic loader and Python's threads say so, with no type of their own.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|not enough memory|can(no|')t allocate memory|bad_alloc|ALLOC_FAILED"
+    "|failed to map segment|cannot map zero-fill pages|can't start new thread",
+    re.IGNORECASE,
+)
 
 
 class UserError(Exception):
@@ -42,8 +52,32 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def import_extra(module: str, purpose: str, packages: str | None = None) -> Any:
     """A package that lmkiln does not install by itself."""
     try:
-        return importlib.import_module(module)
+        with explaining_memory():
+            return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
             f"{purpose} needs more than lmkiln installs: pip install {packages or module}"
+        ) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    is_a_librarys = isinstance(error, RuntimeError | ImportError | OSError)
+    return is_a_librarys and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Turns running out of memory into a `UserError`. It is also a decorator."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = " ".join(str(error).partition("\n")[0].rpartition("Allocator:")[2].split())
+        raise UserError(
+            f"Out of memory{f' ({cause[:200]})' if cause else ''}. Use a smaller model, context or "
+            "batch, or fewer beams; or free some memory, or raise any limit on it (ulimit -d and "
+            "-v, or the container's). A run resumes from its last checkpoint."
         ) from error

@@ -1,14 +1,18 @@
 import itertools
 import json
 import re
+import resource
 import shutil
+import sys
 from functools import partial
 
 import pytest
+import torch
 
 import lmkiln
 from lmkiln.config.merging import parse_override
-from lmkiln.ops.machine import memory
+from lmkiln.objectives.causal import NextTokens
+from lmkiln.ops.machine import host, memory
 
 LARGE = {"model.layers": 40, "model.width": 8192}
 
@@ -76,7 +80,7 @@ def test_activations_that_cannot_fit_get_their_own_remedy(corpus, tmp_path, monk
 
 
 def test_a_micro_batch_counts_for_no_more_sequences_than_a_step_has(corpus, capsys, trained):
-    options = {"minutes": 1e13, "batch_size": 8, "context": 16, "out": trained}
+    options = {"minutes": 1e7, "batch_size": 8, "context": 16, "out": trained}
     plans = [lmkiln.plan(corpus, set={"train.micro_batch": n}, **options) for n in (8, 10**6)]
     assert plans[0]["memory_bytes"]["activations"] == plans[1]["memory_bytes"]["activations"]
     assert re.search(r"(?s)holds a run.*years", capsys.readouterr().err)
@@ -105,3 +109,51 @@ def test_a_longer_budget_needs_room_only_for_what_it_adds(corpus, tmp_path, monk
 def test_a_misspelt_keyword_is_named(corpus):
     with pytest.raises(TypeError, match=r"'minuts'.*minutes"):
         lmkiln.plan(corpus, minuts=1)
+
+
+def test_trial_steps_make_only_a_small_part_of_a_large_batch(corpus, monkeypatch):
+    sizes, batch = [], NextTokens.batch
+
+    def counted(examples, positions):
+        sizes.append(len(positions))
+        return batch(examples, positions)
+
+    monkeypatch.setattr(NextTokens, "batch", counted)
+    shape = {"model.layers": 1, "model.width": 16, "train.micro_batch": 2}
+    assert lmkiln.plan(corpus, steps=1, context=64, batch_size=2**16, set=shape)["fits"]
+    assert sum(sizes) < 100
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces these limits.")
+@pytest.mark.parametrize(("name", "flag"), [("RLIMIT_DATA", "-d"), ("RLIMIT_AS", "-v")])
+def test_a_run_is_refused_what_the_process_may_not_allocate(corpus, tmp_path, name, flag):
+    kind, shape = getattr(resource, name), {"model.layers": 12, "model.width": 1024}
+    before = resource.getrlimit(kind)
+    used = host.status_bytes("VmData" if flag == "-d" else "VmSize")
+    resource.setrlimit(kind, (used + 2**30, before[1]))
+    try:
+        with pytest.raises(lmkiln.UserError, match=f"ulimit {flag} allows .* What would fit"):
+            lmkiln.pretrain(corpus, out=tmp_path / "large", steps=1, device="cpu", set=shape)
+        run = lmkiln.pretrain(corpus, out=tmp_path / "small", steps=1, device="cpu")
+    finally:
+        resource.setrlimit(kind, before)
+    assert run.summary["steps"] == 1
+
+
+def test_saving_counts_the_copies_that_it_makes(corpus):
+    shape = {"model.family": "gpt2", "model.layers": 2, "model.width": 64}
+    plan = lmkiln.plan(corpus, minutes=1, device="cpu", set=shape | {"optimizer.name": "adamw"})
+    assert plan["memory_bytes"]["saving"] == 4 * 2 * 12 * 64**2  # Each matrix, transposed.
+
+
+@pytest.mark.parametrize("place", ["run.rank.save_model", "run.rank._set_initial_weights"])
+def test_a_failed_allocation_in_a_run_is_a_message(corpus, tmp_path, monkeypatch, place):
+    monkeypatch.setattr(f"lmkiln.{place}", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(lmkiln.UserError, match=r"Out of memory .*ulimit"):
+        lmkiln.pretrain(corpus, out=tmp_path / "run", steps=1)
+
+
+def test_a_failed_allocation_in_generation_is_a_message(trained_once, monkeypatch):
+    monkeypatch.setattr("lmkiln.infer.decoding.next_logits", lambda *_: bytes(2**60))
+    with pytest.raises(lmkiln.UserError, match="Out of memory"):
+        lmkiln.load(trained_once("qwen3", "bpe")).generate("The")

@@ -6,6 +6,7 @@ from typing import Any
 
 from lmkiln.config.recipe import FLAGS, PREPARING_KEYS, Recipe
 from lmkiln.config.synonyms import check_keywords
+from lmkiln.config.values import Exempt, none_exempt
 from lmkiln.data.dataset import Dataset, PreparedDataset, open_dataset
 from lmkiln.objectives.recipes import read_recipe, setting_types
 from lmkiln.objectives.table import schema_of
@@ -14,18 +15,23 @@ from lmkiln.terminal import warn
 
 
 def recipe_of(
-    name: str | os.PathLike[str], keywords: Mapping[str, Any], allowed: Collection[str]
+    name: str | os.PathLike[str],
+    keywords: Mapping[str, Any],
+    allowed: Collection[str],
+    exempt: Exempt = none_exempt,
 ) -> Recipe:
     """`keywords` may have those that are `allowed`, and `set`."""
     is_training = "steps" in allowed
     keys = [key for key in setting_types() if is_training or key.startswith(PREPARING_KEYS)]
     check_keywords(keywords, [*allowed, "set"], keys)
     flags = {keyword: value for keyword, value in keywords.items() if keyword != "set"}
-    return read_recipe(name, flags, keywords.get("set") or {})
+    return read_recipe(name, flags, keywords.get("set") or {}, exempt)
 
 
-def training_recipe(name: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Recipe:
-    return recipe_of(name, keywords, FLAGS)
+def training_recipe(
+    name: str | os.PathLike[str], keywords: Mapping[str, Any], exempt: Exempt = none_exempt
+) -> Recipe:
+    return recipe_of(name, keywords, FLAGS, exempt)
 
 
 def open_data(data: Data, val: Data | None, recipe: Recipe) -> Dataset:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from lmkiln.access import as_private_as
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant, read_json
 from lmkiln.models.io.folder import WEIGHT_FILES, save_model
 from lmkiln.models.io.gguf import check_gguf, save_gguf
@@ -20,6 +20,7 @@ from lmkiln.train.checkpoint.checkpoints import Checkpoint
 from lmkiln.train.optim.parameters import count_weights
 
 
+@explaining_memory()
 def export(
     model: Location,
     *,

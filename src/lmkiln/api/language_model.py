@@ -1,21 +1,21 @@
 """`lmkiln.load`: a trained model, to generate, predict and score with."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
 from lmkiln.api.arguments import recipe_of
 from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
-from lmkiln.config.generation import Sampling, Search
+from lmkiln.config.generation import Sampling, Scoring, Search
 from lmkiln.config.merging import check_overrides
 from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings
 from lmkiln.config.synonyms import check_keywords
 from lmkiln.config.training import TrainSettings
 from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.split.seen import Seen, read_seen
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, explaining_memory
 from lmkiln.infer.generation import Generation
 from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
@@ -25,11 +25,6 @@ from lmkiln.readers.paths import Data, find_files
 from lmkiln.readers.rows import Rows
 from lmkiln.run.saved_model import Location, SavedModel, find_model
 from lmkiln.train.backend import Backend
-
-
-@dataclass(frozen=True)
-class _Scoring:
-    context: values.Count | None
 
 
 class CodeFlags(TypedDict, total=False):
@@ -100,6 +95,7 @@ class LanguageModel:
         rows = replace(rows, with_output=False, key_field=key_field)
         return self._backend.computed(self._objective.predict(self._loaded, rows, search))
 
+    @explaining_memory()
     def evaluate(
         self,
         data: Data,
@@ -122,12 +118,13 @@ class LanguageModel:
         recipe = recipe_of(OBJECTIVES[name].eval_recipe or name, flags, READING_FLAGS)
         if recipe.task.name not in self._objectives:
             raise UserError(f"--set task.name: this model cannot be scored by {recipe.task.name}.")
+        scoring = values.decode(Scoring, {"context": context, "pool_size": pool_size})
         request = EvalRequest(
             data=data,
             recipe=recipe,
-            context=values.decode(_Scoring, {"context": context}).context,
+            context=scoring.context,
             search=values.decode(Search, vars(Search(beams, max_tokens, exclude_input))),
-            pool_size=pool_size,
+            pool_size=scoring.pool_size,
             seen=(read_seen(self._run.path) if self._run else None) or Seen(),
         )
         with self._backend.autocast():
@@ -151,6 +148,7 @@ class LanguageModel:
             self._embedder(**reading).compare(first, second, name, other_name)
         )
 
+    @explaining_memory()
     def index(self, data: Data, index: Location, **reading: Unpack[CodeFlags]) -> dict[str, int]:
         """Adds the functions of `data` to the folder `index`, and returns how many there are."""
         with self._backend.autocast():
@@ -174,6 +172,7 @@ class LanguageModel:
         return self._objective.embedder(self._loaded, Extractor(**reading))
 
 
+@explaining_memory()
 def load(
     model: Location, *, vocab: Data | None = None, device: str = "auto", precision: str = "fp32"
 ) -> LanguageModel:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lmkiln.api.arguments import open_data, training_recipe
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, explaining_memory
 from lmkiln.models.table import build_model
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, memory
@@ -33,6 +33,7 @@ _YEAR = 365 * 86_400
 _PAGED_IN_BYTES = 55 * 2**20  # Of PyTorch's libraries once it computes, and small objects.
 
 
+@explaining_memory()
 def plan(
     data: Data,
     *,

@@ -6,11 +6,12 @@ from typing import Any
 
 from lmkiln.access import as_private_as
 from lmkiln.api.arguments import recipe_of
-from lmkiln.config.recipe import PREPARING_FLAGS
+from lmkiln.config.recipe import PREPARING_FLAGS, TokenizerSettings
+from lmkiln.config.values import check
 from lmkiln.data.dataset import TokenizerRequest, tokenizer_files
 from lmkiln.data.store.index import FORMAT, read_index
 from lmkiln.data.store.store import open_store
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.objectives.table import OBJECTIVES, schema_of
@@ -19,6 +20,7 @@ from lmkiln.readers.paths import Data, is_store
 from lmkiln.terminal import say, warn
 
 
+@explaining_memory()
 def prepare(
     data: Data,
     *,
@@ -32,6 +34,8 @@ def prepare(
     The keywords are the flags of `lmkiln prepare`. The same call again changes nothing.
     """
     given = recipe_of(recipe, flags, PREPARING_FLAGS)
+    model_size = {"size": (given.model.config or {}).get("vocab_size")}
+    model_size = check(TokenizerSettings, model_size, lambda _: "model.config, vocab_size")
     folder = Path(out).expanduser()
     existing = read_index(folder) if is_store(folder) else None
     if existing is None:
@@ -45,7 +49,7 @@ def prepare(
     request = TokenizerRequest(
         settings=given.vocab,
         size_for=sizing.vocab_size_for_an_epoch,
-        model_size=(given.model.config or {}).get("vocab_size"),
+        model_size=model_size["size"],
         needs_sentinels=OBJECTIVES[given.task.name].needs_sentinels,
     )
     tokenizer = dataset.tokenizer(request)

@@ -10,15 +10,16 @@ from typing import Any
 
 from lmkiln.access import as_private_as
 from lmkiln.api.arguments import open_data, training_recipe
+from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.data.dataset import Dataset, tokenizer_files
-from lmkiln.errors import SmallerMicroBatchError, UserError
+from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
 from lmkiln.objectives.recipes import DEFAULT
-from lmkiln.ops.machine import building
+from lmkiln.ops.machine import building, host
 from lmkiln.readers.paths import Data
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.launcher import launch
-from lmkiln.terminal import warn
+from lmkiln.terminal import size_text, warn
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,11 @@ def pretrain(
     The same call again resumes the run, or returns it if it has finished.
     Raises `lmkiln.UserError` for bad data or settings, before anything is written to `out`.
     """
-    return run_recipe(training_recipe(recipe, flags), data, val, RunFolder(Path(out).expanduser()))
+    folder = RunFolder(Path(out).expanduser())
+    return run_recipe(training_recipe(recipe, flags, folder.has_setting), data, val, folder)
 
 
+@explaining_memory()
 def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) -> Run:
     started = time.monotonic()
     folder.check_usable()
@@ -67,6 +70,11 @@ def _start_ranks(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: f
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
     if launched or count == 1:
         return Run(folder.path, _train(recipe, dataset, folder, started))
+    if (memory := host.total_bytes()) and count * PROGRAM_BYTES > memory:
+        raise UserError(
+            f"--devices {count}: each is a process of over {size_text(PROGRAM_BYTES)}, and this "
+            f"machine has {size_text(memory)}. Give fewer, or start several machines with torchrun."
+        )
     while True:
         try:
             return Run(

@@ -15,6 +15,7 @@ from lmkiln.asm.function import FEWEST_INSTRUCTIONS, Function
 from lmkiln.asm.listing import is_listing, read_listing
 from lmkiln.asm.tokens import normalise
 from lmkiln.cache import cache_folder, content_hashes, fingerprint, keep
+from lmkiln.config.values import Count, check, setting
 from lmkiln.errors import MissingExtraError, UserError
 from lmkiln.readers.paths import Data, find_files, names_of
 from lmkiln.terminal import say, warn
@@ -49,14 +50,15 @@ def code_files(data: Data) -> list[Path]:
 
 @dataclass
 class Extractor:
-    min_instructions: int = FEWEST_INSTRUCTIONS
+    min_instructions: Count = setting(
+        FEWEST_INSTRUCTIONS, "Shorter functions of a binary are left out.", "min_instructions"
+    )
     skip_bad: bool = False
     _counts: Counter[str] = field(default_factory=Counter)
     _remarks: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.min_instructions < 1:
-            raise UserError(f"--min-instructions: expected 1 or more, not {self.min_instructions}.")
+        check(Extractor, {"min_instructions": self.min_instructions})
 
     def functions(self, data: Data) -> Iterator[Function]:
         """Of all the files. It is an error if there are none."""

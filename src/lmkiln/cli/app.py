@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCl
 
 from lmkiln.cli import advice, asm, cache, data, training, using
 from lmkiln.compat import gpt2_chinese
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, explaining_memory
 from lmkiln.terminal import logger, printable
 
 app = App(
@@ -82,7 +82,8 @@ def main() -> None:
 
 def run_command(arguments: list[str]) -> None:
     try:
-        app(arguments, exit_on_error=False, print_error=False)
+        with explaining_memory():
+            app(arguments, exit_on_error=False, print_error=False)
     except UnknownOptionError as error:
         _fail(f"Error: {advice.for_unknown_flag(error, arguments)}", status=2)
     except UnusedCliTokensError as error:

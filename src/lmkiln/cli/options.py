@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from cyclopts import Parameter
 
-from lmkiln.config.values import flag, flagged
+from lmkiln.config.values import flag, flagged, limit_of
 
 Options = Any  # An instance of a class that `option_group` made.
 
@@ -50,6 +50,8 @@ def _field(keyword: str, declared: dataclasses.Field[Any], choices: Any) -> tupl
         choices = get_args(declared.type)
     if choices:
         help += f" One of {', '.join(choices)}."
+    if limit := limit_of(declared.type):
+        help += f" At most {limit.most:,}."
     if isinstance(default, bool):
         name = f"no_{keyword}" if default else keyword
         kind, unset = bool, False

@@ -15,6 +15,7 @@ import numpy as np
 
 from lmkiln.config import values as settings
 from lmkiln.config.generation import Sampling
+from lmkiln.config.ranges import BatchSize, Context, TokenId
 from lmkiln.config.values import Count, Natural
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
@@ -28,17 +29,20 @@ _MODEL_CONFIG = Path("configs/gpt2/model_config_small.json")
 
 
 @dataclass(frozen=True)
-class _Numbers:
-    n_ctx: Count
+class Numbers:
+    """The flags that are checked here. The others are passed on as lmkiln's own."""
+
+    n_ctx: Context
     epochs: Count = 1
     steps_per_epoch: Count = 1
-    batch_size: Count = 1
-    pad: Natural = 0
+    batch_size: BatchSize = 1
+    pad: TokenId = 0
+    min_length: Natural = 0
     samples: Natural = 0
 
 
 def _check(**numbers: int) -> None:
-    settings.decode(_Numbers, numbers, where=lambda key: f"--{key}")
+    settings.decode(Numbers, numbers, where=lambda key: f"--{key}")
 
 
 Flags = ParamSpec("Flags")
@@ -104,7 +108,9 @@ def prepare(
     from lmkiln.readers.formats.tfrecord import write_tfrecord
     from lmkiln.readers.paths import find_files
 
-    _check(n_ctx=n_ctx, epochs=epochs, pad=pad, batch_size=batch_size)
+    _check(
+        n_ctx=n_ctx, epochs=epochs, pad=pad, batch_size=batch_size, min_length=max(0, min_length)
+    )
     try:
         pieces = SentencePieceProcessor(model_proto=spm_model_path.read_bytes())
     except RuntimeError as error:
@@ -216,7 +222,9 @@ def train(
     from lmkiln.compat.gpt2_folder import ScriptFolder, choose_run
     from lmkiln.objectives.recipes import read_recipe
 
-    _check(n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size)
+    _check(
+        n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size, pad=pad
+    )
     pretrained = Path(pretrained_model) if pretrained_model else None
     out, start = choose_run(output_dir, pretrained)
     if out != output_dir:
@@ -235,8 +243,9 @@ def train(
         "save_every": save_interval,
         "devices": gpus or None,
     }
-    recipe = read_recipe("gpt2-chinese", flags, {"data.padding": pad})
-    run_recipe(recipe, tfrecord_path, None, ScriptFolder(out, writer_dir=writer_dir))
+    folder = ScriptFolder(out, writer_dir=writer_dir)
+    recipe = read_recipe("gpt2-chinese", flags, {"data.padding": pad}, folder.has_setting)
+    run_recipe(recipe, tfrecord_path, None, folder)
 
 
 @_in_own_flags(

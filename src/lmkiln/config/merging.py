@@ -47,8 +47,12 @@ def parse_override(text: str) -> tuple[str, Any]:
         return key.strip(), value.strip()
 
 
-def merge(layers: Iterable[Layer], task: type[TaskSettings] = TaskSettings) -> Recipe:
-    """`task` is the class of the objective's settings."""
+def merge(
+    layers: Iterable[Layer],
+    task: type[TaskSettings] = TaskSettings,
+    exempt: values.Exempt = values.none_exempt,
+) -> Recipe:
+    """`task` is the class of the objective's settings. `exempt` takes dotted keys."""
     merged: Layer = {}
     for layer in layers:
         if budgets := [where for key, (_, where) in layer.items() if _is_budget(key)]:
@@ -61,7 +65,9 @@ def merge(layers: Iterable[Layer], task: type[TaskSettings] = TaskSettings) -> R
     sections = SECTIONS | {"task": task}
     for key, (_, where) in merged.items():
         check_key(key, where, task)
-    recipe = Recipe(**{name: _section(name, kind, merged) for name, kind in sections.items()})
+    recipe = Recipe(
+        **{name: _section(name, kind, merged, exempt) for name, kind in sections.items()}
+    )
     if not any(vars(recipe.budget).values()):
         raise UserError("The budget is unset. Give steps, epochs, tokens or minutes.")
     if recipe.vocab.separator and "\n" in recipe.vocab.separator:
@@ -94,14 +100,19 @@ def check_overrides(overrides: Iterable[str], prefixes: tuple[str, ...], command
             raise UserError(f"--set {key}: has no effect on {command}. Leave it out.")
 
 
-def _section(name: str, kind: type, merged: Layer) -> Any:
+def _section(name: str, kind: type, merged: Layer, exempt: values.Exempt) -> Any:
     prefix = f"{name}."
     table = {
         key.removeprefix(prefix): _without_nulls(value)
         for key, (value, _) in merged.items()
         if key.startswith(prefix)
     }
-    return values.decode(kind, table, where=lambda key: merged[prefix + key][1])
+    return values.decode(
+        kind,
+        table,
+        where=lambda key: merged[prefix + key][1],
+        exempt=lambda key, value: exempt(prefix + key, value),
+    )
 
 
 def _without_nulls(value: Any) -> Any:

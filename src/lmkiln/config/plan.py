@@ -21,6 +21,21 @@ from lmkiln.config.training import (
     TrainSettings,
 )
 
+PROGRAM_BYTES = 300 * 2**20  # Of Python and PyTorch's CPU build, in each rank.
+
+
+@dataclass(frozen=True)
+class ProcessLimit:
+    """On the memory that one process may allocate, whether or not it touches it."""
+
+    name: str  # The command that sets it.
+    size: int
+    used: int  # Already.
+
+    @property
+    def free(self) -> int:
+        return max(0, self.size - self.used)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
@@ -30,6 +45,7 @@ class Hardware:
     threads: int = 2  # Of each rank, on a CPU.
     has_kernels: bool = False  # Whether lmkiln's CPU kernels are in use.
     memory_bytes: int | None = None  # Of one device.
+    process_limit: ProcessLimit | None = None  # Of each rank, on a CPU.
     nominal_flops: float  # FLOP/s of one GPU or of two cores, estimated without a timer.
     measured_flops: float = 0.0  # FLOP/s of one rank. Only a budget in minutes uses it.
     compiler_obstacle: str | None = None  # Why torch.compile cannot run, if it cannot.

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from lmkiln.config.ranges import Context, FeedForward, Heads, Layers, VocabSize, Width
 from lmkiln.config.reading import Reading
 from lmkiln.config.training import (
     Budget,
@@ -12,7 +13,7 @@ from lmkiln.config.training import (
     ScheduleSettings,
     TrainSettings,
 )
-from lmkiln.config.values import BelowOne, Count, Positive, Word, flagged, setting
+from lmkiln.config.values import BelowOne, Positive, Word, flagged, setting
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class TokenizerSettings:
         "or a Hub name to load one. Several files of words are joined in the order given.",
         "vocab",
     )
-    size: Count | None = setting(
+    size: VocabSize | None = setting(
         None, "The largest vocabulary to train. By default it suits the model.", "vocab_size"
     )
     separator: Word | None = setting(
@@ -87,7 +88,7 @@ class EmbeddingSettings:
         "Update only the embedding rows that a step reads, with a sampled softmax. By default for "
         "long word lists.",
     )
-    samples: Count | None = setting(None, "Tokens in a step's sampled softmax.")
+    samples: VocabSize | None = setting(None, "Tokens in a step's sampled softmax.")
     type: Literal["fp32", "bf16"] | None = setting(
         None, "The type of sparse embedding matrices. By default bf16 from 1 GiB on."
     )
@@ -105,13 +106,13 @@ class ModelSettings:
         "from_",
     )
     family: Word | None = setting(None, "The model family. By default the objective's usual one.")
-    layers: Count | None = setting(None, "The number of blocks; in a T5, of the encoder's.")
-    decoder_layers: Count | None = setting(None, "For T5. By default as many as `layers`.")
-    width: Count | None = setting(None, "The hidden size.")
-    heads: Count | None = setting(None, "The number of attention heads.")
-    feed_forward: Count | None = setting(None, "The intermediate size of the MLP.")
+    layers: Layers | None = setting(None, "The number of blocks; in a T5, of the encoder's.")
+    decoder_layers: Layers | None = setting(None, "For T5. By default as many as `layers`.")
+    width: Width | None = setting(None, "The hidden size.")
+    heads: Heads | None = setting(None, "The number of attention heads.")
+    feed_forward: FeedForward | None = setting(None, "The intermediate size of the MLP.")
     activation: Literal["relu", "gated-gelu"] | None = setting(None, "For T5. By default `relu`.")
-    context: Count | None = setting(
+    context: Context | None = setting(
         None, "The sequence length. By default it suits the budget, or fits the pairs.", "context"
     )
     dropout: BelowOne | None = setting(

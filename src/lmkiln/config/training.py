@@ -3,12 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lmkiln.config.ranges import (
+    BatchSize,
+    Devices,
+    Epochs,
+    Epsilon,
+    Minutes,
+    Seed,
+    TokenCount,
+    WeightDecay,
+)
 from lmkiln.config.values import (
     BelowOne,
     Betas,
     Count,
     Fraction,
-    Natural,
     NonNegative,
     Positive,
     setting,
@@ -22,7 +31,7 @@ LEAST_TRAINING = 0.25  # The fraction of --minutes that goes to training, howeve
 class Budget:
     """One of these is set."""
 
-    minutes: Positive | None = setting(
+    minutes: Minutes | None = setting(
         None,
         "The budget, in time for the whole command. By default 10, or the recipe's.",
         "minutes",
@@ -30,21 +39,21 @@ class Budget:
     steps: Count | None = setting(
         None, "The budget, in optimizer steps. By default it is in minutes.", "steps"
     )
-    epochs: Positive | None = setting(
+    epochs: Epochs | None = setting(
         None, "The budget, in passes over the data. By default it is in minutes.", "epochs"
     )
-    tokens: Count | None = setting(
+    tokens: TokenCount | None = setting(
         None, "The budget, in training tokens. By default it is in minutes.", "tokens"
     )
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    batch_size: Count | None = setting(
+    batch_size: BatchSize | None = setting(
         None, "Sequences a step, over all ranks. By default it suits the budget.", "batch_size"
     )
-    device_batch: Count | None = setting(None, "Sequences a rank, if `batch_size` is unset.")
-    micro_batch: Count | None = setting(
+    device_batch: BatchSize | None = setting(None, "Sequences a rank, if `batch_size` is unset.")
+    micro_batch: BatchSize | None = setting(
         None, "Sequences a forward pass. It does not change the gradient. By default what fits."
     )
     validations: Count | None = setting(
@@ -54,7 +63,7 @@ class TrainSettings:
         None, "Stop after this many validations with no new lowest loss. By default it never does."
     )
     clip: NonNegative = setting(1.0, "The largest gradient norm; 0 turns clipping off.")
-    seed: Natural = setting(
+    seed: Seed = setting(
         0, "Decides the initial weights, the order of examples and dropout.", "seed"
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = setting(
@@ -69,7 +78,7 @@ class TrainSettings:
     compile: bool | None = setting(
         None, "Use `torch.compile`, in place of the CPU kernels. It needs a C++ compiler."
     )
-    devices: Count | None = setting(
+    devices: Devices | None = setting(
         None, "Processes to start: one on each GPU, or else on the CPU. By default 1.", "devices"
     )
     shard: bool = setting(False, "Use FSDP2 instead of DDP.")
@@ -125,8 +134,8 @@ class OptimizerSettings:
     sparse_head_lr: Positive | None = setting(None, "Row-wise Adagrad's, for a sparse LM head.")
     momentum: BelowOne = setting(0.9, "Muon's momentum.")
     betas: Betas | None = setting(None, "Adam's betas.")
-    eps: Positive = setting(1e-8, "Adam's and Adagrad's epsilon.")
-    weight_decay: NonNegative | None = setting(None, "The weight decay of the blocks' matrices.")
+    eps: Epsilon = setting(1e-8, "Adam's and Adagrad's epsilon.")
+    weight_decay: WeightDecay | None = setting(None, "The weight decay of the blocks' matrices.")
     table_decay: Fraction | None = setting(
         None, "The fraction that a step at the peak takes off the embeddings and the LM head."
     )

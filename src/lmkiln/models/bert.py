@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from lmkiln.config.values import BelowOne, Count, Positive
+from lmkiln.config.ranges import Context, Deviation, Epsilon
+from lmkiln.config.values import BelowOne
 from lmkiln.errors import UserError
 from lmkiln.models.family import Backbone, Lengths, ModelConfig
 from lmkiln.models.packed import Packed
@@ -48,14 +49,14 @@ class BertConfig(ModelConfig):
     dropouts: ClassVar[tuple[str, ...]] = ("attention_dropout", "hidden_dropout")
     learned_positions: ClassVar[bool] = True
 
-    positions: Count
+    positions: Context
     tied: bool = True
-    norm_eps: Positive = 1e-12
+    norm_eps: Epsilon = 1e-12
     attention_dropout: BelowOne = 0.0
     hidden_dropout: BelowOne = 0.0
     init: Literal["scaled", "truncated"] | None = None
     # Two models that differ only in this compute alike.
-    init_std: Positive | None = field(default=None, compare=False)
+    init_std: Deviation | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.width % self.heads:

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from lmkiln.config.values import BelowOne, Count
+from lmkiln.config.ranges import Context
+from lmkiln.config.values import BelowOne
 from lmkiln.models.family import Backbone, Lengths, ModelConfig
 from lmkiln.models.kv_cache import KVCache
 from lmkiln.models.packed import Packed
@@ -24,7 +25,7 @@ class DecoderConfig(ModelConfig):
         "embedding_dropout",
     )
 
-    positions: Count  # The longest sequence that the architecture takes.
+    positions: Context  # The longest sequence that the architecture takes.
     attention_dropout: BelowOne
     residual_dropout: BelowOne
     embedding_dropout: BelowOne

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from lmkiln.config.values import Count, Natural
+from lmkiln.config.ranges import Context, TokenId
 from lmkiln.models.family import Backbone, ModelConfig
 from lmkiln.models.kv_cache import KVCache
 from lmkiln.models.packed import Packed
@@ -24,10 +24,10 @@ class EncoderDecoderConfig(ModelConfig):
     }
     pads_batches: ClassVar[bool] = True
 
-    context: Count = 512  # Of an input, and of an output.
-    start_id: Natural = 0
+    context: Context = 512  # Of an input, and of an output.
+    start_id: TokenId = 0
     truncation: Literal["keep_first", "keep_last"] | None = None
-    longest_output: Count | None = None
+    longest_output: Context | None = None
 
 
 class Memory(NamedTuple):

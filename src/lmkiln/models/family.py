@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from lmkiln.config.values import Count, Positive
+from lmkiln.config.ranges import Context, Epsilon, FeedForward, Heads, Layers, VocabSize, Width
 from lmkiln.models.packed import Packed
 from lmkiln.ops.embeddings import TokenEmbedding, fill_normal
 
@@ -44,14 +44,14 @@ class ModelConfig(ABC):
     pads_batches: ClassVar[bool] = False  # Whether it computes on padding, up to the longest.
     saves_transposed: ClassVar[bool] = False  # Whether saving copies its matrices.
 
-    vocab_size: Count
-    context: Count  # The longest sequence that it is trained on, and so used with.
-    layers: Count
-    width: Count
-    heads: Count
-    feed_forward: Count | None
+    vocab_size: VocabSize
+    context: Context  # The longest sequence that it is trained on, and so used with.
+    layers: Layers
+    width: Width
+    heads: Heads
+    feed_forward: FeedForward | None
     tied: bool
-    norm_eps: Positive
+    norm_eps: Epsilon
     embedding_type: Literal["fp32", "bf16"] | None = None  # Of the embeddings and the LM head.
     objective: str | None = None  # The one that lmkiln last trained it with.
 

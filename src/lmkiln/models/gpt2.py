@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from lmkiln.config.values import BelowOne, Count, Positive
+from lmkiln.config.ranges import Deviation, Epsilon, FeedForward
+from lmkiln.config.values import BelowOne
 from lmkiln.errors import UserError
 from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
 from lmkiln.models.kv_cache import KVCache
@@ -53,11 +54,11 @@ class GPT2Config(DecoderConfig):
     learned_positions: ClassVar[bool] = True
     saves_transposed: ClassVar[bool] = True
 
-    feed_forward: Count | None = None
+    feed_forward: FeedForward | None = None
     tied: bool = True
-    norm_eps: Positive = 1e-5
+    norm_eps: Epsilon = 1e-5
     activation: Literal["gelu_new", "gelu_pytorch_tanh", "gelu"] = "gelu_new"
-    init_std: Positive = 0.02
+    init_std: Deviation = 0.02
     init: Literal["scaled", "truncated"] | None = None
     attention_dropout: BelowOne = 0.1
     residual_dropout: BelowOne = 0.1

@@ -8,9 +8,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lmkiln.config.ranges import Context
+from lmkiln.config.values import NonNegative, Positive, check
 from lmkiln.errors import UserError
 from lmkiln.models.io.config_keys import LLAMA3_ROPE
 from lmkiln.models.qwen3 import Qwen3Config
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: Positive
+    low_freq_factor: NonNegative
+    high_freq_factor: Positive
+    original_max_position_embeddings: Context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +40,12 @@ class LlamaConfig(Qwen3Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.rope_scaling and not (
-            self.rope_scaling.get("rope_type") == "llama3"
-            and all(isinstance(self.rope_scaling.get(key), int | float) for key in LLAMA3_ROPE)
-        ):
-            raise UserError(f"lmkiln has only the llama3 rope_scaling, not {self.rope_scaling}.")
+        if not (scaling := self.rope_scaling):
+            return
+        if scaling.get("rope_type") != "llama3" or not all(key in scaling for key in LLAMA3_ROPE):
+            raise UserError(f"lmkiln has only the llama3 rope_scaling, not {scaling}.")
+        factors = {key: scaling[key] for key in LLAMA3_ROPE}
+        check(Llama3Scaling, factors, lambda key: f"config.json, rope_scaling.{key}")
 
     @classmethod
     def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from lmkiln.config.values import BelowOne, Count, Positive
+from lmkiln.config.ranges import Deviation, Epsilon, Heads, Width
+from lmkiln.config.values import BelowOne, Positive
 from lmkiln.errors import UserError
 from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
 from lmkiln.models.family import even_head_size
@@ -59,13 +60,13 @@ class Qwen3Config(DecoderConfig):
     new_model_fields: ClassVar[Mapping[str, Any]] = {"rope_theta": 1e6}
     qk_norm: ClassVar[bool] = True
 
-    kv_heads: Count
-    head_size: Count
+    kv_heads: Heads
+    head_size: Width
     tied: bool = False
-    norm_eps: Positive = 1e-6
+    norm_eps: Epsilon = 1e-6
     rope_theta: Positive = 10_000.0
     # Unset, lmkiln's own initialisation serves. Two models that differ only in this compute alike.
-    init_std: Positive | None = field(default=None, compare=False)
+    init_std: Deviation | None = field(default=None, compare=False)
     attention_dropout: BelowOne = 0.0
     residual_dropout: BelowOne = 0.0
     embedding_dropout: BelowOne = 0.0

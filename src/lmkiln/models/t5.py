@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from lmkiln.config.values import BelowOne, Count, Positive
+from lmkiln.config.ranges import Buckets, Context, Epsilon, Layers, Width
+from lmkiln.config.values import BelowOne
 from lmkiln.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig, Memory
 from lmkiln.models.family import Lengths, even_head_size
 from lmkiln.models.kv_cache import KVCache
@@ -55,14 +56,14 @@ class T5Config(EncoderDecoderConfig):
     }
     dropouts: ClassVar[tuple[str, ...]] = ("dropout",)
 
-    decoder_layers: Count
-    head_size: Count
+    decoder_layers: Layers
+    head_size: Width
     activation: Literal["relu", "gated-gelu"] = "relu"
-    buckets: Count = 32
-    farthest: Count = 128
+    buckets: Buckets = 32
+    farthest: Context = 128
     tied: bool = True
     scaled: bool  # Whether the last states are divided by √width, as they are in a tied T5.
-    norm_eps: Positive = 1e-6
+    norm_eps: Epsilon = 1e-6
     dropout: BelowOne = 0.1
     own_decoder_embedding: bool | None = None  # Otherwise the decoder uses the encoder's.
 

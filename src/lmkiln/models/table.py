@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from lmkiln.config.values import check, encode
+from lmkiln.config.values import Exempt, all_exempt, check, encode
 from lmkiln.errors import UserError, suggest
 from lmkiln.models.bert import Bert, BertConfig
 from lmkiln.models.family import Backbone, ModelConfig
@@ -40,11 +40,12 @@ def build_model(config: ModelConfig, head: type[Head] | None = None) -> Model[An
 
 
 def fields_from_hf(
-    hf: Mapping[str, Any], source: str, strict: bool
+    hf: Mapping[str, Any], source: str, strict: bool, exempt: Exempt = all_exempt
 ) -> tuple[type[ModelConfig], dict[str, Any]]:
     """The family that a config.json names, and the fields that it sets, checked.
 
     `strict` is for --model-config: it also refuses the keys that `transformers` would ignore.
+    A run's own config is exempt from limits, so they apply only where a user's comes in.
     """
     is_bert = "hidden_act" in hf and "rms_norm_eps" not in hf
     # The configs of the Chinese GPT-2 and of UniASM have no model_type.
@@ -55,11 +56,15 @@ def fields_from_hf(
     family = FAMILIES[model_type].config
     hf = checked_keys(family, hf, source, strict)
     fields = {field: hf[key] for field, key in family.hf_names.items() if key in hf}
-    return family, check(family, fields, lambda field: f"{source}, {family.hf_names[field]}")
+    return family, check(
+        family, fields, lambda field: f"{source}, {family.hf_names[field]}", exempt
+    )
 
 
-def config_from_hf(hf: Mapping[str, Any], source: str, strict: bool = False) -> ModelConfig:
-    family, fields = fields_from_hf(hf, source, strict)
+def config_from_hf(
+    hf: Mapping[str, Any], source: str, strict: bool = False, exempt: Exempt = all_exempt
+) -> ModelConfig:
+    family, fields = fields_from_hf(hf, source, strict, exempt)
     fields = family.implied(fields) | fields
     if "positions" in fields:
         fields["context"] = min(fields["positions"], fields.get("context", LONGEST_IMPLIED_CONTEXT))

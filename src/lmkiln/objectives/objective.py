@@ -74,7 +74,7 @@ class EvalRequest:
 
     def refuse_pool_size(self) -> None:
         if self.pool_size is not None:
-            raise UserError("--pool-size is for a model of functions, and is 2 or more.")
+            raise UserError("--pool-size is for a model of functions. Leave it out.")
 
 
 class Objective(PlanningDefaults, ABC, Generic[Settings]):

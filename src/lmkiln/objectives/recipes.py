@@ -13,6 +13,7 @@ from typing import Any
 
 from lmkiln.config.merging import Layer, flag_layer, merge, table_layer
 from lmkiln.config.recipe import SECTIONS, Recipe, dotted
+from lmkiln.config.values import Exempt, all_exempt, none_exempt
 from lmkiln.errors import UserError, suggest
 from lmkiln.objectives.table import OBJECTIVES, schema_of, settings_class
 from lmkiln.terminal import warn
@@ -22,7 +23,10 @@ RECORD = "run"  # The table of a run's config.toml that holds facts instead of s
 
 
 def read_recipe(
-    name: str | os.PathLike[str], flags: Mapping[str, Any], overrides: Mapping[str, Any]
+    name: str | os.PathLike[str],
+    flags: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    exempt: Exempt = none_exempt,
 ) -> Recipe:
     """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys."""
     named = _read_file(os.fspath(name))
@@ -30,7 +34,7 @@ def read_recipe(
     objective = _objective_in(named | given)
     layers = [_read_file(DEFAULT), _read_file(objective), named, given]
     own_layers = [_without_others_settings(layer, objective, warns=True) for layer in layers]
-    recipe = merge(own_layers, settings_class(objective))
+    recipe = merge(own_layers, settings_class(objective), exempt)
     values = dotted(recipe)
     for other, entry in OBJECTIVES.items():
         for key in set(entry.own_keys) - set(OBJECTIVES[objective].own_keys):
@@ -45,7 +49,7 @@ def stored_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
     layer = table_layer(tables, source)
     objective = _objective_in(layer)
     own = _without_others_settings(layer, objective, warns=False)
-    return merge([own], settings_class(objective))
+    return merge([own], settings_class(objective), all_exempt)
 
 
 def given_keys(recipe: Recipe) -> list[str]:

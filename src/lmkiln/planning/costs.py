@@ -86,7 +86,9 @@ class SequenceCost:
         else:
             budget = 2**27 * max(2, hardware.threads)  # Beyond this, a CPU gains nothing,
             if self.repeats_micro_batches:  # unless each further micro-batch costs double.
-                budget = max(budget, memory // 8 // hardware.ranks)
+                limit = hardware.process_limit
+                own = min(memory // hardware.ranks, limit.size if limit else memory)
+                budget = max(budget, own // 8)
         return max(1, int(budget // (self.activation_bytes + sampled_logits)))
 
     def micro_batch(self, sequences: int) -> int:

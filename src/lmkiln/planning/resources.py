@@ -6,8 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.errors import UserError
+from lmkiln.models.family import Lengths
 from lmkiln.ops.loss import chunk_rows
 from lmkiln.planning import sizing
 from lmkiln.planning.architecture import Architecture
@@ -15,7 +17,8 @@ from lmkiln.planning.costs import SequenceCost
 from lmkiln.terminal import size_text
 
 _WORD_BYTES = 46  # The list with its index, the sampler's probabilities, and Adagrad's sums.
-_PROGRAM_BYTES = 300 * 2**20  # Python and PyTorch's CPU build.
+_ID_BYTES = 32  # For each token of a step: its id, its position and its target, as they are made.
+_THREAD_BYTES = 2**26  # The address space of a thread's stack and arena.
 _SLACK = 1.4  # For the backward pass's own tensors, and for gaps between freed ones.
 _SAFE_FRACTION = 0.8  # Of the memory, for what is advised.
 
@@ -33,8 +36,8 @@ class Resources:
         ranks, is_cpu = cost.hardware.ranks, cost.hardware.is_cpu
         shards = ranks if train.shard else 1
         sequences = train.micro_batch or 1
-        if train.batch_size:
-            sequences = min(sequences, math.ceil(train.batch_size / ranks))
+        own_batch = math.ceil(train.batch_size / ranks) if train.batch_size else sequences
+        sequences = min(sequences, own_batch)
         activations = sequences * cost.activation_bytes * _SLACK
         if train.activation_checkpointing:  # One block's, and each block's input.
             inputs = 4 * sequences * sum(cost.lengths) * config.depth * config.width
@@ -42,16 +45,16 @@ class Resources:
         scratch = 0.0
         if self.recipe.optimizer.name == "muon":  # It makes four copies of up to half the matrices.
             scratch = 8 * config.hidden_weights
-        if config.saves_transposed and is_cpu:
-            scratch = max(scratch, 4 * config.hidden_weights)
         parts = {
             "weights": cost.sparse_bytes + 4 * cost.dense_weights / shards,
             "gradients": 4 * cost.dense_weights / shards,
             "optimizer": self._moment_bytes / shards + scratch,
             "activations": activations,
             "loss": self._loss_bytes(sequences * cost.lengths.outputs),
+            "batch": _ID_BYTES * own_batch * sum(cost.lengths) if is_cpu else 0,
+            "saving": max(0, self._saving_bytes - scratch),  # No update runs while it is in use.
             "words": _WORD_BYTES * config.vocab_size if cost.samples and is_cpu else 0,
-            "program": _PROGRAM_BYTES if is_cpu else 0,
+            "program": PROGRAM_BYTES if is_cpu else 0,
         }
         return {name: round(size) for name, size in parts.items()}
 
@@ -81,19 +84,19 @@ class Resources:
         return checkpoints * self.checkpoint_bytes + 2 * self.model_bytes
 
     def check_memory(self) -> None:
-        config = self.cost.config
-        if not (total := self.cost.hardware.memory_bytes) or self._needed <= total:
+        if not (shortage := self._shortage(1.0)):
             return
+        config = self.cost.config
         fitting = (
-            next((flags for flags, other in kind if other._needed <= _SAFE_FRACTION * total), None)
+            next((flags for flags, other in kind if not other._shortage(_SAFE_FRACTION)), None)
             for kind in self._remedies()
         )
-        largest = max(parts := self.memory(), key=parts.__getitem__)
-        advice = "; or ".join(filter(None, fitting)) or "a smaller model or vocabulary"
+        advice = "; or ".join(filter(None, fitting)) or "a smaller model, vocabulary or context"
+        if (limit := self.cost.hardware.process_limit) and limit.name in shortage:
+            advice += f"; or a higher {limit.name}"
         raise UserError(
             f"A model of {config.layers} layers, width {config.width} and {config.vocab_size:,} "
-            f"tokens needs about {size_text(self._needed)}, most of all for its {largest}, and the "
-            f"device has {size_text(total)}. What would fit: {advice}."
+            f"tokens, at a context of {config.context:,}, {shortage}. What would fit: {advice}."
         )
 
     def check_disk(self, folder: Path, held: int, free: int, saves: float, epochs: float) -> None:
@@ -120,11 +123,32 @@ class Resources:
             f"What would fit: another --out, or {advice}."
         )
 
+    def _shortage(self, fraction: float) -> str | None:
+        """What is lacking, if the run may take only this fraction of the memory."""
+        hardware = self.cost.hardware
+        parts = self.memory()
+        largest = f"most of all for its {max(parts, key=parts.__getitem__)}"
+        # CPU ranks share one memory, if they are on one machine.
+        needed = self.total * ((hardware.is_cpu and self.recipe.train.devices) or 1)
+        if hardware.memory_bytes and needed > fraction * hardware.memory_bytes:
+            has = size_text(hardware.memory_bytes)
+            return f"needs about {size_text(needed)}, {largest}, and the device has {has}"
+        if limit := hardware.process_limit:
+            more = self.total - parts["program"] + _THREAD_BYTES
+            if more > fraction * limit.free:
+                allowed = f"{limit.name} allows {size_text(limit.size)}"
+                return f"needs about {size_text(limit.used + more)}, {largest}, and {allowed}"
+        return None
+
     @property
-    def _needed(self) -> int:
-        """CPU ranks share one memory, if they are on one machine."""
-        is_shared = self.cost.hardware.is_cpu
-        return self.total * ((is_shared and self.recipe.train.devices) or 1)
+    def _saving_bytes(self) -> int:
+        """Tensors are written from where they are, unless the model's files need them otherwise."""
+        cost = self.cost
+        if not cost.hardware.is_cpu:  # Any copies are on the host.
+            return 0
+        transposed = 4 * cost.config.hidden_weights if cost.config.saves_transposed else 0
+        joined = self.model_bytes if self.recipe.train.shards_over(cost.hardware.ranks) else 0
+        return transposed + joined
 
     @property
     def _moment_bytes(self) -> int:
@@ -163,9 +187,21 @@ class Resources:
                     flags = f"--set model.layers={layers} --set model.width={width}"
                     yield flags, replace(self, cost=replace(cost, config=made))
 
+        def shorter() -> Iterator[tuple[str, Resources]]:
+            for shift in range(1, config.context.bit_length() - 3):
+                context = config.context >> shift
+                lengths = Lengths(*(length / 2**shift for length in cost.lengths))
+                cut = replace(cost, config=replace(config, context=context), lengths=lengths)
+                yield f"--context {context}", replace(self, cost=cut)
+
         recomputing = "train.activation_checkpointing"
         yield [("--set train.micro_batch=1", changed("train.micro_batch", 1))]
+        if batch_size := self.recipe.train.batch_size:
+            halves = (batch_size >> shift for shift in range(1, batch_size.bit_length()))
+            yield ((f"--batch-size {n}", changed("train.batch_size", n)) for n in halves)
         yield [(f"--set {recomputing}=true", changed(recomputing, True))]
+        if self.architecture.defaults.fills_context:
+            yield shorter()
         if cost.hardware.device == "cuda":
             yield ((f"--devices {n} --set train.shard=true", sharded(n)) for n in (2, 4, 8))
         if not self.architecture.settings.start:

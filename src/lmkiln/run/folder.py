@@ -16,7 +16,7 @@ import tomli_w
 
 from lmkiln.cache import content_hashes, fingerprint
 from lmkiln.config.plan import Plan
-from lmkiln.config.recipe import Recipe
+from lmkiln.config.recipe import Recipe, dotted
 from lmkiln.config.values import encode
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, check_format, check_vacant, read_json, write_json, write_text
@@ -122,6 +122,13 @@ class RunFolder:
                 f"{self.path}: has trained weights but no {self.config.name}, which says what they "
                 "were trained on. Restore that file to resume, or choose another --out."
             )
+
+    def has_setting(self, key: str, value: Any) -> bool:
+        """Whether it holds a run with that value, which may be over today's limit."""
+        if not (self.is_run and self.config.is_file()):
+            return False
+        record = self.read()
+        return value in (dotted(record.given).get(key), dotted(record.plan.as_recipe()).get(key))
 
     def try_command(self, task: str) -> str:
         """What follows `lmkiln` in a command that uses the model."""

@@ -17,7 +17,7 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe
 from lmkiln.config.training import LEAST_TRAINING, TrainSettings
 from lmkiln.config.values import encode
-from lmkiln.errors import SmallerMicroBatchError, UserError
+from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
 from lmkiln.files import read_json, remove, write_json
 from lmkiln.ops.machine import hardware, memory
 from lmkiln.ops.machine.compilation import TrainingCompiler
@@ -95,6 +95,7 @@ def training_memory(
     return memory.keeping_freed(expected, frugal=train.shards_over(backend.ranks.size))
 
 
+@explaining_memory()
 def fit(job: Job[Batch]) -> dict[str, Any]:
     """Returns the summary on every rank. A signal saves the run, and then ends the program."""
     folder = job.folder

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lmkiln import signals
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, explaining_memory
 from lmkiln.terminal import is_verbose, logger
 
 T = TypeVar("T")
@@ -121,7 +121,8 @@ def _run_rank(outcome_path: Path) -> None:
         work, log_level = pickle.load(sys.stdin.buffer)
         logger.setLevel(log_level)
         threading.Thread(target=die_with_launcher, daemon=True).start()
-        outcome = work()
+        with explaining_memory():
+            outcome = work()
         status = 0
     except (UserError, OSError, KeyboardInterrupt, SystemExit) as error:
         outcome = error

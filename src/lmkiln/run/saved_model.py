@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lmkiln import hub
+from lmkiln.config.values import all_exempt, none_exempt
 from lmkiln.errors import UserError
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
@@ -17,11 +18,11 @@ from lmkiln.models.model import Model
 from lmkiln.models.table import build_model, config_from_hf
 from lmkiln.objectives.objective import Objective
 from lmkiln.objectives.table import objective_of, objectives_for, settings_class
-from lmkiln.ops.machine import memory
+from lmkiln.ops.machine import host, memory
 from lmkiln.readers.paths import Data, names_of
 from lmkiln.run.card import inherited_licence
 from lmkiln.run.folder import RunFolder
-from lmkiln.terminal import say, warn
+from lmkiln.terminal import say, size_text, warn
 from lmkiln.tokenizer.lists import number_list
 from lmkiln.tokenizer.load import (
     Listing,
@@ -98,11 +99,28 @@ class SavedModel:
         return objective_of(settings_class(name)(name))
 
     def build(self) -> Model[Any, Any]:
+        self._check_memory()
         with torch.random.fork_rng(devices=[]):
             model = build_model(self.config, self.objective.head)
         memory.move_to_huge_pages(model.parameters())
         self.load_into(model)
         return model.eval()
+
+    def _check_memory(self) -> None:
+        config = self.config
+        needed = 4 * config.hidden_weights
+        needed += config.embedding_dtype.itemsize * config.embedding_weights
+        limit = host.process_limit()
+        if limit and needed > limit.free:
+            shortage = f"{limit.name} leaves {size_text(limit.free)}. Raise that limit"
+        elif (total := host.total_bytes()) and needed > total:
+            shortage = f"this machine has {size_text(total)}. Use a larger one"
+        else:
+            return
+        raise UserError(
+            f"{self.path}: a model of {config.layers:,} layers and width {config.width:,} needs "
+            f"{size_text(needed)} of memory, and {shortage}, or check its config.json."
+        )
 
     def check_fits(self, config: ModelConfig) -> None:
         if config.learned_positions and config.context > (most := vars(self.config)["positions"]):
@@ -194,7 +212,9 @@ def find_model(
         raise UserError(
             f"{folder}: has no config.json. Pass --model-config, to lmkiln export or train."
         )
-    found = config_from_hf(config, source, strict=source == "--model-config")
+    is_given = source == "--model-config"
+    exempt = all_exempt if "lmkiln_format" in config and not is_given else none_exempt
+    found = config_from_hf(config, source, strict=is_given, exempt=exempt)
     found = layout.as_stored(found, weights)
     tokenizer = find_tokenizer(folder) or number_list(found.vocab_size, boundary=False)
     return SavedModel(found, tokenizer, weights)

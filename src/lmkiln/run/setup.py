@@ -13,13 +13,14 @@ import numpy as np
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.data.dataset import Dataset, RawDataset, TokenizerRequest
+from lmkiln.config.values import none_exempt
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.files import nearest_existing
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.model import Model
-from lmkiln.models.table import build_model, config_from_hf, config_to_hf
+from lmkiln.models.table import build_model, config_from_hf, config_to_hf, fields_from_hf
 from lmkiln.objectives.objective import Objective, Training
 from lmkiln.objectives.table import OBJECTIVES, objective_of, objectives_for
 from lmkiln.ops.softmax import Sampler
@@ -156,6 +157,8 @@ def set_up(
 
     `spent` tells how many seconds of --minutes have gone.
     """
+    if recipe.model.config:
+        fields_from_hf(recipe.model.config, "--model-config", strict=True, exempt=none_exempt)
     base = find_model(recipe.model.start, recipe.model.config) if recipe.model.start else None
     if base and base.is_checkpoint:
         say(

@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 
 from lmkiln.config.plan import Hardware
-from lmkiln.errors import UserError
-from lmkiln.ops.machine import compilation, hardware, memory, native
+from lmkiln.errors import UserError, explaining_memory
+from lmkiln.ops.machine import compilation, hardware, host, memory, native
 from lmkiln.train.distributed.ranks import Ranks
 
 T = TypeVar("T")
@@ -59,6 +59,7 @@ class Backend:
             threads=torch.get_num_threads(),
             has_kernels=self.has_kernels,
             memory_bytes=memory.total_bytes(device),
+            process_limit=host.process_limit() if device.type == "cpu" else None,
             nominal_flops=hardware.nominal_flops(device, self.precision),
             measured_flops=hardware.measure_flops(device, self.precision, size) if measured else 0,
             compiler_obstacle=compilation.obstacle(device),
@@ -70,7 +71,7 @@ class Backend:
     def computed(self, results: Iterator[T]) -> Iterator[T]:
         """Computes each result under autocast, which is off while the caller's code runs."""
         while True:
-            with self.autocast():
+            with explaining_memory(), self.autocast():
                 found = list(itertools.islice(results, 1))
             if not found:
                 return

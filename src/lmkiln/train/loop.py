@@ -13,7 +13,7 @@ import torch
 
 from lmkiln import signals
 from lmkiln.config.training import ScheduleSettings
-from lmkiln.errors import SmallerMicroBatchError, UserError
+from lmkiln.errors import SmallerMicroBatchError, UserError, is_out_of_memory
 from lmkiln.ops.machine import cores
 from lmkiln.terminal import mute_lost_streams, warn
 from lmkiln.train.batches import Batch, Batches
@@ -204,8 +204,8 @@ class Loop(Generic[Batch]):
         while True:
             try:
                 return work()
-            except RuntimeError as error:
-                if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+            except (RuntimeError, MemoryError) as error:
+                if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
                     raise
                 if self.micro_batch == 1:
                     raise UserError(

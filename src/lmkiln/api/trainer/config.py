@@ -3,13 +3,15 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from lmkiln.config import values as settings
 from lmkiln.config.merging import Layer, merge
+from lmkiln.config.ranges import Workers
 from lmkiln.config.recipe import Recipe
-from lmkiln.config.values import Natural
 from lmkiln.errors import UserError
+from lmkiln.run.folder import RunFolder
 from lmkiln.train.supervised.datasets import Streams
 
 _KEYS = {
@@ -53,7 +55,7 @@ class TrainConfig:
     seed: int = 0
     shuffle: bool = True
     drop_last: bool = False  # Leaves out an epoch's last step, if it is short.
-    workers: Natural = 0
+    workers: Workers = 0
     streams: Streams = "auto"  # Whether all ranks read one iterable, or each its own.
     save_every: int | None = None
     # What may differ from the run in `out`, which is resumed all the same.
@@ -73,4 +75,7 @@ def recipe_of(config: TrainConfig) -> Recipe:
         given[key] = value, f'TrainConfig.set["{key}"]'
         if key.startswith(_ONLY_FOR_TEXT):
             raise UserError(f"{given[key][1]}: this is a setting of lmkiln.pretrain alone.")
-    return merge([{"budget.epochs": (1, "")}, given])
+    exempt: settings.Exempt = settings.none_exempt
+    if config.out is not None:
+        exempt = RunFolder(Path(config.out).expanduser()).has_setting
+    return merge([{"budget.epochs": (1, "")}, given], exempt=exempt)

@@ -16,7 +16,7 @@ from torch import Tensor
 from lmkiln.config.generation import Search
 from lmkiln.data.counts import skip_notices
 from lmkiln.data.store.store import Tokens
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, explaining_memory
 from lmkiln.infer.beams import Seq2SeqLM, beam_search, first_words
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig, Memory
 from lmkiln.objectives.objective import LoadedModel
@@ -28,6 +28,7 @@ from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.backend import Backend
 
 _CHUNK_ROWS = 2048  # Read at a time, and sorted by length.
+_CHUNK_WORDS = 2**21  # In the rankings of those rows.
 BATCH_ROWS, BATCH_TOKENS = 256, 4096
 _NOTES = "input_tokens", "truncated_tokens", "finish_reason"  # Keys that a result has after a cut.
 
@@ -102,6 +103,7 @@ class Predictor:
         return Tokens(ids, len(ends), 0, unknown, ends)
 
     @torch.no_grad()
+    @explaining_memory()
     def outputs(self, inputs: Tokens, rows: NDArray[np.int64]) -> list[Output]:
         """The search takes one step more than an output may have tokens, for the EOS."""
         beams, most = self.search.beams, self.max_tokens
@@ -147,7 +149,9 @@ class Predictor:
 
     def chunks(self, rows: Rows) -> Iterable[list[Row]]:
         reading = iter(rows)
-        while chunk := list(itertools.islice(reading, _CHUNK_ROWS)):
+        words = min(self.search.top_k or 1, len(self.tokenizer))
+        size = max(1, min(_CHUNK_ROWS, _CHUNK_WORDS // words))
+        while chunk := list(itertools.islice(reading, size)):
             self.counts["rows"] += len(chunk)
             yield chunk
         for notice in skip_notices(rows.faults):

@@ -166,8 +166,6 @@ class Similarity(Objective[SimilaritySettings]):
         request.refuse_search()
         if request.context:
             raise UserError("--context does not apply to functions. Leave it out.")
-        if request.pool_size is not None and request.pool_size < 2:
-            request.refuse_pool_size()
         return score_functions(loaded, request, self.settings)
 
     def embedder(self, loaded: LoadedModel, extractor: Extractor) -> Embedder:

@@ -3,15 +3,16 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from lmkiln.config.ranges import BatchSize
 from lmkiln.config.recipe import TaskSettings
-from lmkiln.config.values import BelowOne, Count, setting
+from lmkiln.config.values import BelowOne, setting
 
 
 @dataclass(frozen=True)
 class SimilaritySettings(TaskSettings):
     generation: bool = setting(False, "Also learn to generate a function's other form.")
     spare_twins: bool = setting(True, "Do not use identical functions as negatives.")
-    neighbours: Count = setting(
+    neighbours: BatchSize = setting(
         1, "How many functions in the order of their names share a batch, as hard negatives."
     )
     thinning: BelowOne = setting(

@@ -2,21 +2,19 @@
 
 import ctypes
 import mmap
-import os
 import platform
-import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import torch
+
+from lmkiln.ops.machine import host
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 _MADV_HUGEPAGE = 14
 # Where glibc's own thresholds end up, once it has seen large blocks.
 _USUAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 @contextmanager
@@ -30,6 +28,8 @@ def keeping_freed(expected_bytes: int, frugal: bool = False) -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc":
         yield
         return
+    if (limit := host.process_limit()) and 2 * expected_bytes > limit.free:
+        frugal = True  # The limit counts all that the heap has kept.
     libc = ctypes.CDLL(None)
     options = {_M_MMAP_THRESHOLD: 2**23} if frugal else {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
     for option, value in options.items():
@@ -53,20 +53,14 @@ def total_bytes(device: torch.device) -> int | None:
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    if sys.platform == "win32":
-        return None
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # It is absent, or says "max".
-            limits.append(int(Path(path).read_text(encoding="ascii")))
-    return min(limits)
+    return host.total_bytes()
 
 
 def move_to_huge_pages(weights: Iterable[torch.Tensor]) -> None:
     """For weights that are yet to be filled. Generation reads them all for each token, which is
     quicker with fewer TLB misses. They become views of one block, and the allocator is left alone.
     """
-    if sys.platform != "linux":
+    if sys.platform != "linux" or host.process_limit():  # It would count both places.
         return
     tensors = list(weights)
     sizes = [-(-tensor.nbytes // 64) * 64 for tensor in tensors]
@@ -82,7 +76,7 @@ def peak_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "linux":  # Linux's getrusage would count the parent process's peak too.
-        return _status("VmHWM")
+        return host.status_bytes("VmHWM")
     if sys.platform == "darwin":
         import resource
 
@@ -92,9 +86,4 @@ def peak_bytes(device: torch.device) -> int | None:
 
 def held_bytes() -> int:
     """By this process, now; where the system does not say, what one with PyTorch usually holds."""
-    return (_status("VmRSS") if sys.platform == "linux" else None) or 250 * 2**20
-
-
-def _status(key: str) -> int | None:
-    match = re.search(rf"{key}:\s*(\d+) kB".encode(), Path("/proc/self/status").read_bytes())
-    return int(match[1]) * 1024 if match else None
+    return (host.status_bytes("VmRSS") if sys.platform == "linux" else None) or 250 * 2**20

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, explaining_memory
 
 T = TypeVar("T")
 
@@ -80,7 +80,8 @@ class Ranks:
             return [work()]
         outcome: tuple[T | None, Exception | None]
         try:
-            outcome = work(), None
+            with explaining_memory():
+                outcome = work(), None
         except (UserError, OSError) as error:
             outcome = None, error
         outcomes: list[Any] = [None] * self.size
