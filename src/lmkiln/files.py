@@ -1,5 +1,6 @@
 """Atomic writes of files and folders, and reads of small JSON files."""
 
+import errno
 import json
 import os
 import shutil
@@ -15,6 +16,21 @@ from lmkiln.errors import UserError
 
 T = TypeVar("T")
 
+_NO_ROOM = "the disk is full", "Free some space"
+_NO_PERMISSION = "writing is not allowed", "Change its permissions"
+_WRITE_FAULTS = {  # The cause and the remedy.
+    errno.ENOSPC: _NO_ROOM,
+    errno.EDQUOT: _NO_ROOM,
+    errno.EFBIG: (
+        "a file would be larger than `ulimit -f` or the disk allows",
+        "Raise that limit, or move to a disk with space for larger files",
+    ),
+    errno.EACCES: _NO_PERMISSION,
+    errno.EPERM: _NO_PERMISSION,
+    errno.EROFS: ("its disk is read-only", "Make that writable"),
+    errno.ENOTEMPTY: ("another process has written there meanwhile", "Remove what it wrote"),
+}
+
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
@@ -29,8 +45,70 @@ def atomic(target: Path) -> Iterator[Path]:
             flush(path)
         draft.replace(target)
         flush(target.parent)
+    except OSError as error:
+        if error.errno is None:
+            _repeat_write(draft)
+        raise
     finally:
         _discard(draft)
+
+
+def _repeat_write(draft: Path) -> None:
+    """Raises the cause of a write that has just failed. NumPy says only how much it wrote."""
+    for path in filter(Path.is_file, [draft, *draft.glob("*")]):
+        with path.open("ab") as stream:
+            stream.write(bytes(2**20))
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """As `atomic`, for a folder that is absent or empty. It yields an empty one.
+
+    The working folder and a mount point cannot be replaced, so the files move into those.
+    """
+    folder = folder.resolve()
+    is_fixed = (
+        folder == Path.cwd() or os.path.ismount(folder) or not os.access(folder.parent, os.W_OK)
+    )
+    if not (folder.exists() and is_fixed):
+        with atomic(folder) as draft:
+            draft.mkdir()
+            yield draft
+            if folder.exists():
+                shutil.copymode(folder, draft)
+        return
+    draft = _draft_of(folder / "files")
+    try:
+        draft.mkdir()
+        yield draft
+        for path in sorted(draft.iterdir()):
+            path.rename(folder / path.name)
+        flush(folder)
+    finally:
+        _discard(draft)
+
+
+@contextmanager
+def explaining_writes(
+    target: Path, afterwards: str = "Nothing was changed. Run it again, or choose another --out."
+) -> Iterator[None]:
+    """Turns a failed write to `target`, or into it, into a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _WRITE_FAULTS:
+            raise
+        cause, remedy = _WRITE_FAULTS[error.errno]
+        path = Path(str(error.filename or target))
+        is_draft = any(part.endswith(".tmp") for part in path.parts)
+        is_own = is_draft or path.absolute().is_relative_to(target.absolute())
+        is_above = target.absolute().is_relative_to(path.absolute())
+        if (cause, remedy) == _NO_PERMISSION and not (is_own or is_above):  # It may be a read.
+            raise
+        place = target if is_draft else path
+        raise UserError(
+            f"{place}: {cause} ({os.strerror(error.errno)}). {remedy}. {afterwards}"
+        ) from error
 
 
 def flush(path: Path) -> None:

@@ -198,7 +198,7 @@ def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
         status=2,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     )
-    assert "the disk is full" in result.stderr
+    assert "larger than `ulimit -f` or the disk allows" in result.stderr
     assert sorted(copied.glob("checkpoints/*")) == kept
     steps = [int(path.name.removeprefix("step-")) for path in kept]
     assert train(copied).summary["resumed_from"] == max(steps)

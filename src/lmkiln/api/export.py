@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lmkiln.access import as_private_as
 from lmkiln.errors import UserError, explaining_memory
-from lmkiln.files import check_vacant, read_json
+from lmkiln.files import check_vacant, explaining_writes, filling, read_json
 from lmkiln.models.io.folder import WEIGHT_FILES, save_model
 from lmkiln.models.io.gguf import check_gguf, save_gguf
 from lmkiln.models.io.licence import CARD, Licence
@@ -45,13 +45,15 @@ def export(
     tokens = check_gguf(saved.config, saved.tokenizer) if format == "gguf" else None
     licence = saved.licence()
     built = saved.build()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with as_private_as([saved.path, *map(Path, names_of(vocab or ()))], target):
-        if tokens:
-            save_gguf(target, built, tokens, licence)
-        else:
-            save_model(target, built, saved.tokenizer)
-            _add_card(target, saved, licence, count_weights(built))
+    with explaining_writes(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with as_private_as([saved.path, *map(Path, names_of(vocab or ()))], target):
+            if tokens:
+                save_gguf(target, built, tokens, licence)
+            else:
+                with filling(target) as draft:
+                    save_model(draft, built, saved.tokenizer)
+                    _add_card(draft, saved, licence, count_weights(built))
     if saved.tokenizer.kind == "numbers":
         say("The model has no tokenizer, so its tokens are the ids. --vocab gives it one.")
     say(f"The model is in {target}.")

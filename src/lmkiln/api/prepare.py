@@ -1,5 +1,6 @@
 """`lmkiln.prepare`: a tokenizer and a token store, without training and without torch."""
 
+import errno
 import os
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,17 @@ from lmkiln.access import as_private_as
 from lmkiln.api.arguments import recipe_of
 from lmkiln.config.recipe import PREPARING_FLAGS, TokenizerSettings
 from lmkiln.config.values import check
-from lmkiln.data.dataset import TokenizerRequest, tokenizer_files
+from lmkiln.data.dataset import RawDataset, TokenizerRequest, tokenizer_files
 from lmkiln.data.store.index import FORMAT, read_index
 from lmkiln.data.store.store import open_store
 from lmkiln.errors import UserError, explaining_memory
-from lmkiln.files import check_vacant
+from lmkiln.files import check_vacant, explaining_writes, filling
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.objectives.table import OBJECTIVES, schema_of
 from lmkiln.planning import sizing
 from lmkiln.readers.paths import Data, is_store
 from lmkiln.terminal import say, warn
+from lmkiln.tokenizer.tokenizer import Tokenizer
 
 
 @explaining_memory()
@@ -53,11 +55,12 @@ def prepare(
         needs_sentinels=OBJECTIVES[given.task.name].needs_sentinels,
     )
     tokenizer = dataset.tokenizer(request)
-    if existing is None or existing.key != dataset.store_key(tokenizer):
+    if not is_store(folder) or read_index(folder).key != dataset.store_key(tokenizer):
         check_vacant(folder, "a store of this data and these settings")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with as_private_as([*dataset.paths, *tokenizer_files(given.vocab)], folder):
-            dataset.write_store(folder, tokenizer)
+        with explaining_writes(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with as_private_as([*dataset.paths, *tokenizer_files(given.vocab)], folder):
+                _write_store(dataset, folder, tokenizer)
     store = open_store(folder, tokenizer)
     columns = {name: [split, *split.columns.values()] for name, split in store.splits.items()}
     tokens = {name: sum(map(len, own)) for name, own in columns.items()}
@@ -73,3 +76,18 @@ def prepare(
         warn(f"{result['unknown_tokens']:,} of the tokens are the unknown token.")
     say(f"{result['tokens']:,} tokens, of a vocabulary of {len(tokenizer):,}, are in {folder}.")
     return result
+
+
+def _write_store(dataset: RawDataset, folder: Path, tokenizer: Tokenizer) -> None:
+    """Of two processes that share a folder, the first to finish keeps it."""
+    try:
+        with filling(folder) as draft:
+            dataset.write_store(draft, tokenizer)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or not is_store(folder):
+            raise
+        if read_index(folder).key != dataset.store_key(tokenizer):
+            raise UserError(
+                f"{folder}: another process has meanwhile prepared other data or settings there, "
+                "and its store is kept. Choose another --out."
+            ) from error

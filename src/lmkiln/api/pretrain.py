@@ -59,7 +59,8 @@ def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) 
     building.begin()
     dataset = open_data(data, val, recipe)
     base = [Path(recipe.model.start).expanduser()] if recipe.model.start else []
-    with as_private_as([*dataset.paths, *tokenizer_files(recipe.vocab), *base], folder.path):
+    sources = [*dataset.paths, *tokenizer_files(recipe.vocab), *base]
+    with folder.writing(), as_private_as(sources, folder.path):
         return _start_ranks(recipe, dataset, folder, started)
 
 

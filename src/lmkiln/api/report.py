@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lmkiln.access import as_private_as
 from lmkiln.errors import UserError
-from lmkiln.files import check_creatable, write_text
+from lmkiln.files import check_creatable, explaining_writes, write_text
 from lmkiln.readers.paths import Data, names_of
 from lmkiln.reports.charts import SVG_OPENING
 from lmkiln.reports.comparison import Basis
@@ -40,9 +40,10 @@ def report(runs: Data, *, out: str | os.PathLike[str] | None = None) -> Path:
     histories = {name: read_history(x.history) for name, x in zip(names, folders, strict=True)}
     bases = dict(zip(names, map(_basis, folders), strict=True)) if folders[1:] else None
     text = image(histories, bases) if suffix == ".svg" else page(histories, bases=bases)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with as_private_as([folder.history for folder in folders], target):
-        write_text(target, text)
+    with explaining_writes(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with as_private_as([folder.history for folder in folders], target):
+            write_text(target, text)
     say(f"The report is {target}.")
     return target
 

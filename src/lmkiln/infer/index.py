@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError
-from lmkiln.files import atomic, check_format, check_vacant, read_json, write_json
+from lmkiln.files import atomic, check_format, check_vacant, filling, read_json, write_json
 from lmkiln.ops.linear import linear
 from lmkiln.terminal import printable
 
@@ -88,8 +88,7 @@ class Index:
         facts = {"lmkiln_index": FORMAT, "model": self.model}
         if not self.exists:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(self.folder.resolve()) as draft:
-                draft.mkdir()
+            with filling(self.folder) as draft:
                 write_json(draft / _INDEX, facts)
         elif read_json(self.folder / _INDEX) != facts:
             write_json(self.folder / _INDEX, facts)

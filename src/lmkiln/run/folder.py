@@ -6,7 +6,7 @@ import shutil
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +19,15 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, dotted
 from lmkiln.config.values import encode
 from lmkiln.errors import UserError
-from lmkiln.files import atomic, check_format, check_vacant, read_json, write_json, write_text
+from lmkiln.files import (
+    atomic,
+    check_format,
+    check_vacant,
+    explaining_writes,
+    read_json,
+    write_json,
+    write_text,
+)
 from lmkiln.objectives.recipes import RECORD, stored_recipe
 from lmkiln.objectives.table import OBJECTIVES
 from lmkiln.readers.paths import OUTPUT_MARKER, is_store
@@ -73,6 +81,10 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def model_checksums(self) -> Path:
+        return self.path / "model-checksums.json"
 
     @property
     def has_model(self) -> bool:
@@ -158,6 +170,11 @@ class RunFolder:
         """A name for `keep_previous`, where the run begins again because it has no checkpoint."""
         names = (f"restart-{number}" for number in itertools.count(1))
         return next(name for name in names if not (self.previous / name).exists())
+
+    def writing(self) -> AbstractContextManager[None]:
+        return explaining_writes(
+            self.path, "The checkpoints already saved are whole, so run it again to resume."
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

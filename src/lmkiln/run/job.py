@@ -1,10 +1,8 @@
 """Runs a plan, for any model and task: builds the loop, resumes it, and writes the summary."""
 
-import errno
-import os
 import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
@@ -17,7 +15,7 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe
 from lmkiln.config.training import LEAST_TRAINING, TrainSettings
 from lmkiln.config.values import encode
-from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
+from lmkiln.errors import SmallerMicroBatchError, explaining_memory
 from lmkiln.files import read_json, remove, write_json
 from lmkiln.ops.machine import hardware, memory
 from lmkiln.ops.machine.compilation import TrainingCompiler
@@ -44,7 +42,6 @@ from lmkiln.train.optim.updater import Updater
 from lmkiln.train.progress import Callback, EarlierBest, EarlyStopping, Progress, Stateful, Timing
 from lmkiln.train.task import Task
 
-_FULL_DISK = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 # Parts that a checkpoint may lack: a launch can turn the first two on, and format 1 lacks the last.
 _OPTIONAL_PARTS = "early stopping", "wandb", "divergence"
 
@@ -98,6 +95,11 @@ def training_memory(
 @explaining_memory()
 def fit(job: Job[Batch]) -> dict[str, Any]:
     """Returns the summary on every rank. A signal saves the run, and then ends the program."""
+    with job.folder.writing() if job.folder else nullcontext():
+        return _fit(job)
+
+
+def _fit(job: Job[Batch]) -> dict[str, Any]:
     folder = job.folder
     ranks = job.backend.ranks
     earlier_best = EarlierBest()
@@ -131,13 +133,6 @@ def fit(job: Job[Batch]) -> dict[str, Any]:
         if folder:
             plan = job.plan.with_settings({"train.micro_batch": error.micro_batch})
             folder.write(replace(folder.read(), plan=plan))
-        raise
-    except OSError as error:
-        if folder and (cause := next((text for text in _FULL_DISK if text in str(error)), None)):
-            raise UserError(
-                f"{folder.path}: the disk is full ({cause}). The checkpoints already saved are "
-                "whole. Free some space, then run it again to resume."
-            ) from error
         raise
     return summary
 

@@ -236,6 +236,7 @@ class RunLock:
         if start is not kept[-1]:
             say("The run goes back to before its learning rate decayed, to decay at the new end.")
         folder.summary.unlink(missing_ok=True)
+        folder.model_checksums.unlink(missing_ok=True)
         best_step = kept[-1].state()["ranks"][0]["progress"]["best_step"]
         later = kept[kept.index(start) + 1 :]
         for checkpoint in later:  # First, since the newest is what names it.

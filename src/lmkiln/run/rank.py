@@ -30,6 +30,7 @@ from lmkiln.run.job import (
     training_memory,
 )
 from lmkiln.run.lock import RunLock
+from lmkiln.run.model_damage import record_checksums, set_aside_if_damaged
 from lmkiln.run.samples import Samples
 from lmkiln.run.saved_model import SavedModel, find_model
 from lmkiln.run.setup import Setup, planner_for, set_up
@@ -78,6 +79,7 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -
         if ranks.is_first:
             stack.callback(finish_card, folder)
         summary = fit(_job(setup, folder, dataset, model, started))
+        ranks.first(lambda: record_checksums(folder))
     if ranks.is_first:
         overview.show_summary(summary, folder, recipe.task.name)
     return summary
@@ -123,6 +125,7 @@ def _prepare(
         licence = setup.base.licence() if setup.base else None
         lock.begin(setup.plan, lambda: _save_starting_files(folder, setup, licence))
         return setup.plan
+    set_aside_if_damaged(folder)
     if folder.summary.exists() and folder.has_model:
         return finished_summary(folder)
     # Once there is a checkpoint, the model that the run began from may go.

@@ -1,6 +1,8 @@
 """Finds a saved model: a run, a checkpoint, a model folder, a file of weights or a Hub name."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.io import folder as layout
 from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
+from lmkiln.models.io.resaved_words import resaved_word_list
 from lmkiln.models.model import Model
 from lmkiln.models.table import build_model, config_from_hf
 from lmkiln.objectives.objective import Objective
@@ -33,7 +36,7 @@ from lmkiln.tokenizer.load import (
 )
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.tokenizer.words import WordList
-from lmkiln.train.checkpoint.checkpoints import Checkpoint
+from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints
 from lmkiln.train.checkpoint.state import MODEL
 
 Location = str | os.PathLike[str]
@@ -138,7 +141,9 @@ class SavedModel:
         """If there are now more `tokens`, each new embedding starts as the mean of the old."""
         rows = self.config.vocab_size
         if isinstance(self.weights, Path):
-            layout.load_weights(model, layout.stored_tensors(self.weights), rows, self.weights)
+            with _advising_rebuild(self.weights.parent):
+                tensors = layout.stored_tensors(self.weights)
+            layout.load_weights(model, tensors, rows, self.weights)
         elif damage := self.weights.damage():
             raise UserError(f"{self.weights.path} is damaged: {damage}.")
         else:
@@ -205,6 +210,25 @@ def find_model(
         raise UserError(f"{path}: this run has no model yet. One is saved at its first validation.")
     if weights is None:
         raise UserError(f"{path}: not a run folder or a model folder: it has no {layout.WEIGHTS}.")
+    with _advising_rebuild(folder):
+        return _saved_model(weights, config, insist)
+
+
+@contextmanager
+def _advising_rebuild(folder: Path) -> Iterator[None]:
+    """For errors in reading a model's folder, which may be a run's."""
+    try:
+        yield
+    except UserError as error:
+        run = RunFolder(folder.parent)
+        if folder != run.model or not Checkpoints(run.checkpoints).all():
+            raise
+        advice = "If the model is damaged, its train command writes it again from a checkpoint."
+        raise UserError(f"{error} {advice}") from error
+
+
+def _saved_model(weights: Path, config: dict[str, Any] | None, insist: bool) -> SavedModel:
+    folder = weights.parent
     source = "--model-config"
     if (folder / layout.CONFIG).is_file() and not (insist and config):
         config, source = layout.read_config(folder / layout.CONFIG), str(folder / layout.CONFIG)
@@ -216,8 +240,8 @@ def find_model(
     exempt = all_exempt if "lmkiln_format" in config and not is_given else none_exempt
     found = config_from_hf(config, source, strict=is_given, exempt=exempt)
     found = layout.as_stored(found, weights)
-    tokenizer = find_tokenizer(folder) or number_list(found.vocab_size, boundary=False)
-    return SavedModel(found, tokenizer, weights)
+    tokenizer = resaved_word_list(folder) or find_tokenizer(folder)
+    return SavedModel(found, tokenizer or number_list(found.vocab_size, boundary=False), weights)
 
 
 def _fetch(model: hub.Repository) -> Path:

@@ -12,8 +12,8 @@ import numpy as np
 
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, with_settings
-from lmkiln.data.dataset import Dataset, RawDataset, TokenizerRequest
 from lmkiln.config.values import none_exempt
+from lmkiln.data.dataset import Dataset, RawDataset, TokenizerRequest
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.files import nearest_existing

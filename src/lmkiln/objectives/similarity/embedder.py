@@ -20,6 +20,7 @@ from lmkiln.asm.function import Function
 from lmkiln.asm.matching import source_name
 from lmkiln.cache import content_hashes
 from lmkiln.errors import UserError, suggest
+from lmkiln.files import explaining_writes
 from lmkiln.infer.index import Index, Source
 from lmkiln.models.model import Model
 from lmkiln.objectives.similarity.batches import function_batch, longest_function
@@ -60,7 +61,8 @@ class Embedder:
         index = Index(folder, self._digest())
         index.check_writable()
         files = code_files(data)
-        with as_private_as(files, folder):
+        afterwards = "What is in the index already is whole, so run it again to add the rest."
+        with explaining_writes(folder, afterwards), as_private_as(files, folder):
             return self._add_files(index, files, data)
 
     def _add_files(self, index: Index, files: Sequence[Path], data: Data) -> dict[str, int]:

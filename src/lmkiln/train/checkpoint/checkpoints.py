@@ -67,7 +67,7 @@ class Checkpoint:
         try:
             checksums = read_json(self.path / "checksums.json")
             for name in {*checksums, "state.json", *(path.name for path in self._shards())}:
-                if _checksum(self.path / name) != checksums.get(name):
+                if checksum(self.path / name) != checksums.get(name):
                     return f"{name} does not match its checksum"
         except (UserError, FileNotFoundError):
             return "a file is missing or cannot be read"
@@ -204,12 +204,13 @@ def _fits(shapes: Collection[torch.Size], tensor: Tensor, first_row: int | None)
 def seal(path: Path) -> str:
     """Makes a file durable, and returns its checksum."""
     flush(path)
-    return _checksum(path)
+    return checksum(path)
 
 
-def _checksum(path: Path) -> str:
-    checksum, block = xxhash.xxh3_64(), memoryview(bytearray(2**22))
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    block = memoryview(bytearray(2**22))
     with path.open("rb", buffering=0) as stream:
         while size := stream.readinto(block):
-            checksum.update(block[:size])
-    return checksum.hexdigest()
+            digest.update(block[:size])
+    return digest.hexdigest()
