@@ -342,6 +342,19 @@ def with_room_for(rows, in_backward=False):
     return model
 
 
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty])
+def test_a_failed_allocation_on_a_cpu_halves_the_micro_batch(capsys, allocate):
+    def check(module, inputs):
+        allocate(2**58 if len(inputs[0]) > 3 else 1)
+
+    model, expected = network(), network()
+    model.register_forward_pre_hook(check)
+    fit(None, expected, batch_size=12)
+    fit(None, model, batch_size=12)
+    assert "micro-batches of 3" in capsys.readouterr().err
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("dataset", [Augmented, Seekable])
