@@ -20,6 +20,7 @@ from transformers import BertConfig, BertForPreTraining
 from lmkiln.config.reading import Reading
 from lmkiln.ops.machine.memory import peak_bytes
 from lmkiln.readers.detection import examine
+from lmkiln.readers.sources.source import Source
 
 
 class UniASM(torch.nn.Module):
@@ -50,7 +51,7 @@ def main(
     attention: str = "sdpa",
 ) -> dict[str, object]:
     torch.manual_seed(0)
-    file, model = examine(Path(records), Reading()), UniASM(attention).train()
+    file, model = examine(Source.of(Path(records)), Reading()), UniASM(attention).train()
     rows = np.array([[x["id"], x["seg"]] for _, x in file.records(file.faults(False))])
     pairs = torch.from_numpy(rows).unflatten(0, (-1, 2))
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, eps=1.25e-7, weight_decay=0, fused=True)

@@ -15,12 +15,14 @@ from pathlib import Path
 import harness
 
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.sources.source import Source
 
 _SEARCH = """
 import json, pathlib, sys
 from lmkiln.data.dedup.duplicates import duplicate_documents
 from lmkiln.readers.corpus import Corpus
-found = duplicate_documents("benchmark", Corpus((pathlib.Path(sys.argv[1]),)))
+from lmkiln.readers.sources.source import Source
+found = duplicate_documents("benchmark", Corpus((Source.of(pathlib.Path(sys.argv[1])),)))
 peak = int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 print(json.dumps({"duplicates": found.count, "peak_memory_bytes": 1024 * peak}))
 """
@@ -64,7 +66,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=10**6, help="of one text; 0 for none")
     arguments = parser.parse_args()
     print(harness.machine(), end="\n\n")
-    texts, draw = list(Corpus((arguments.data,)).texts()), random.Random(0)
+    texts, draw = list(Corpus((Source.of(arguments.data),)).texts()), random.Random(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         once = write_corpus(folder / "once.jsonl", texts)

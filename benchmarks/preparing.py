@@ -24,6 +24,7 @@ from lmkiln.data.corpus_stats import Sources
 from lmkiln.data.counts import Counts
 from lmkiln.data.schemas.documents import DocumentDataset, Documents
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.sources.source import Source
 
 _BPE = "--vocab-size", 16_384
 _PEER = """
@@ -94,9 +95,12 @@ def split_cost(data: Path, rounds: int) -> None:
     runners = {
         "prepare": partial(prepare, data),
         "statistics": partial(
-            timed, lambda: DocumentDataset(Documents(), Sources((Corpus((data,)),))).stats
+            timed,
+            lambda: DocumentDataset(Documents(), Sources((Corpus((Source.of(data),)),))).stats,
         ),
-        "count": partial(timed, lambda: deque(Counts().count(Corpus((data,))), maxlen=0)),
+        "count": partial(
+            timed, lambda: deque(Counts().count(Corpus((Source.of(data),))), maxlen=0)
+        ),
     }
     results = harness.alternate(runners, rounds).values()
     whole, scanning, counting = (harness.median(runs, "process_seconds") for runs in results)
@@ -150,7 +154,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, megabytes = Path(name), arguments.megabytes
         split_cost(arguments.data, 2 * arguments.rounds + 1)
-        scaling(folder, list(Corpus((arguments.data,)).texts()), megabytes)
+        scaling(folder, list(Corpus((Source.of(arguments.data),)).texts()), megabytes)
         prepare(arguments.data, *_BPE, out=folder / "store")
         data, tokenizer = folder / f"{megabytes // 10}.jsonl", folder / "store/tokenizer.json"
         against_datasets(data, tokenizer, arguments.rounds)

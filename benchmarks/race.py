@@ -20,10 +20,11 @@ import numpy as np
 from step_speed import SHAPES
 
 import lmkiln
+from lmkiln.config.reading import Reading
 from lmkiln.data.store.store import open_store
 from lmkiln.ops.machine.hardware import has_bf16
 from lmkiln.readers.corpus import Corpus
-from lmkiln.readers.paths import find_files
+from lmkiln.readers.sources.discovery import find_sources
 from lmkiln.reports.charts import COLOURS, Line, chart
 from lmkiln.tokenizer.load import saved_tokenizer
 
@@ -39,7 +40,7 @@ def kept(path: Path, work: Callable[[], harness.Result]) -> harness.Result:
 
 def split(corpus: str, folder: Path) -> tuple[Path, Path]:
     """Holds out every 25th document; or where there are few, the last 25th of each."""
-    texts = list(Corpus(tuple(find_files(corpus))).texts())
+    texts = list(Corpus(tuple(find_sources(corpus, Reading()))).texts())
     parts = [x for n, x in enumerate(texts) if n % 25 != 12], texts[12::25]
     if len(texts) < 100:
         parts = [x[: -len(x) // 25] for x in texts], [x[-len(x) // 25 :] for x in texts]

@@ -20,7 +20,7 @@ import torch
 from torch.nn import functional as F
 
 import lmkiln
-from lmkiln.infer.index import Index, Source
+from lmkiln.infer.index import Index, IndexedFile
 from lmkiln.ops.machine.hardware import has_bf16
 
 AUTHORS = {1: (9.564, 1.932, 9.282, 1.868), 10: (5.987, 0.35, 6.805, 0.622)}
@@ -91,7 +91,9 @@ def search(arguments: argparse.Namespace, folder: Path) -> None:
         for number in range(-(-(10**6) // size)):
             places = [{"file": f"{number}.so", "name": f"f{n}", "address": n} for n in range(size)]
             vectors = F.normalize(torch.randn(size, width))
-            Index(folder / str(width), "").add([Source(str(number), "", size)], places, vectors)
+            Index(folder / str(width), "").add(
+                [IndexedFile(str(number), "", size)], places, vectors
+            )
         seconds = {1: list[float](), 256: []}
         for count in [1] * 15 + [256] * 3:
             start = time.perf_counter()

@@ -23,6 +23,7 @@ from typing import Any
 from lmkiln.readers.compression import open_bytes
 from lmkiln.readers.formats.tfrecord import read_tfrecord
 from lmkiln.readers.records import Faults
+from lmkiln.readers.sources.source import Source
 
 
 def id_examples(text: bytes) -> Iterator[dict[str, Any]]:
@@ -73,8 +74,8 @@ def write_files(corpus: Path, folder: Path) -> None:
 
 
 def read_ours(path: Path, compression: str | None, name: str, kind: str) -> Iterator[Any]:
-    with open_bytes(path, compression) as stream:
-        for _, row in read_tfrecord(stream, Faults(path, "record"), [name]):
+    with open_bytes(Source.of(path), compression) as stream:
+        for _, row in read_tfrecord(stream, Faults(str(path), "record"), [name]):
             yield row[name]
 
 

@@ -40,7 +40,8 @@ def test_a_stored_run_loads_and_resumes(stored, column, family, capsys):
     assert tokenizer == {path: path.read_bytes() for path in Path(family, "vocabulary").iterdir()}
     longer = lmkiln.pretrain(out=family, **expected["flags"] | {"steps": 10})
     assert (longer.summary["resumed_from"], longer.summary["steps"]) == (8, 10)
-    assert capsys.readouterr().err.count("An earlier lmkiln began this run") == is_first
+    is_reread = is_first or expected["flags"]["data"] != "store"
+    assert capsys.readouterr().err.count("An earlier lmkiln began this run") == is_reread
 
 
 @pytest.mark.parametrize("stored", [RELEASED / "set-1"], indirect=True)

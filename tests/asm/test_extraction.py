@@ -1,6 +1,7 @@
 import json
 import random
 import re
+import shutil
 import subprocess
 import sys
 
@@ -212,3 +213,16 @@ def test_code_that_cannot_be_read_is_told_of(gcc, c_source, tmp_path, capsys):
     for remark, path in remarks.items():
         assert texts([tmp_path / "in", path]) == texts(good)
         assert remark in capsys.readouterr().err
+
+
+def test_builds_are_read_from_an_archive_as_from_their_folder(builds, tmp_path):
+    archive = shutil.make_archive(tmp_path / "builds", "zip", builds.parent, builds.name)
+    packed, plain = (
+        [(x["name"], x["tokens"]) for x in lmkiln.extract(y)] for y in (archive, builds)
+    )
+    assert packed == plain
+    stores = [
+        lmkiln.prepare(data, out=tmp_path / name, recipe="similarity")
+        for name, data in {"a": archive, "b": builds}.items()
+    ]
+    assert stores[0] == stores[1]

@@ -48,7 +48,11 @@ def test_a_compilers_own_statics_and_clones_are_matched(gcc, tmp_path):
     """
     sources = {f"{n}.c": source.format(n) for n in (101, 203)}
     programs = (gcc(tmp_path / level, sources, level, "-shared") for level in ("-O0", "-O2"))
-    found = [x for x in match([Extractor().read(x) for x in programs]) if x[0][0].name == "work"]
+    found = [
+        x
+        for x in match([list(Extractor().functions(x)) for x in programs])
+        if x[0][0].name == "work"
+    ]
     assert [
         (x.name, n in x.tokens)
         for builds, n in zip(found, ("101", "203"), strict=True)

@@ -87,7 +87,10 @@ def snapshot(folder):
     [
         ("train nope.txt --out run", "nope.txt: no such file"),
         ("train empty.txt --out run", "empty.txt: the file is empty"),
-        ("train blank.txt --out run", "blank.txt: empty, apart from white space"),
+        (
+            "train blank.txt --out run",
+            "blank.txt: no documents: it is empty, apart from white space",
+        ),
         ("train tiny.txt --out run --steps 1", "too small to split"),
         ("train tiny.txt --out run --steps 1 --val good.txt", "do not fill one sequence"),
         ("train good.txt --out run --val bad.jsonl", "bad.jsonl, line 2"),

@@ -186,3 +186,9 @@ def test_a_source_that_is_all_duplicates_is_refused_by_name(corpus, tmp_path):
     with pytest.raises(lmkiln.UserError, match=r"again\.jsonl: all of it is a duplicate"):
         lmkiln.prepare(sources, out=tmp_path / "store", weights=[1, 1], deduplicate=True)
     assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_huge_vocabulary_size_is_only_a_limit(corpus, tmp_path, kind):
+    found = lmkiln.prepare(corpus, out=tmp_path / "store", vocab=kind, vocab_size=2**28)
+    assert 256 < found["vocab_size"] < 1000

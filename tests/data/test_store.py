@@ -12,10 +12,11 @@ from lmkiln.data.schemas.documents import DocumentDataset, Documents
 from lmkiln.data.tokenizer_training import train_tokenizer
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.passages import passages
+from lmkiln.readers.sources.source import Source
 
 
 def prepare(path, kind="bpe", size=400, **options):
-    dataset = DocumentDataset(Documents(), Sources((Corpus((path,)),), **options))
+    dataset = DocumentDataset(Documents(), Sources((Corpus((Source.of(path),)),), **options))
     return dataset.store(train_tokenizer(dataset, kind, size))
 
 

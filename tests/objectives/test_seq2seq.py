@@ -265,10 +265,11 @@ def test_a_list_that_does_not_suit_the_rows_or_has_changed_is_refused(data, tmp_
 
 
 def test_inspect_shows_a_row_as_its_input_and_output(tmp_path, command):
-    (path := tmp_path / "a.csv").write_text("input,output\nx#y#z,w\nx,y\nx#new,\n")
+    (path := tmp_path / "a.csv").write_text("input,output\nx#y#z,w\nx,y\nx#new,z\nx,\n")
     (tmp_path / "words.txt").write_text("w\nx\ny\nz\n")
     found = lmkiln.inspect(path, recipe="seq2seq", vocab=tmp_path / "words.txt")
-    assert (found["documents"], found["tokens"], found["unknown_rate"]) == (3, 8, 1 / 8)
+    assert (found["documents"], found["tokens"], found["unknown_rate"]) == (3, 9, 1 / 9)
+    assert found["empty"] == 1
     shown = command("inspect", path, "--recipe", "seq2seq").stdout
     assert 'field "input", field "output"' in shown
     assert "x#y#z → w" in shown
@@ -291,3 +292,25 @@ def test_bf16_predicts_and_scores_nearly_as_fp32_does(run, tmp_path):
         assert not torch.is_autocast_enabled("cpu")
         assert found["top"][0]["score"] == pytest.approx(wanted["top"][0]["score"], abs=0.03)
     assert 0 < abs(rough.evaluate(path)["loss"] - exact.evaluate(path)["loss"]) < 0.01
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_model_remembers_its_fields_and_predict_honours_the_reading_flags(tmp_path, is_prepared):
+    records = [{"en": f"a{n % 9} b", "de": f"b a{n % 9}", "note": "b " * 9} for n in range(99)]
+    data, flags = records, {"input_field": "en", "output_field": "de", "vocab": "words"}
+    if is_prepared:
+        lmkiln.prepare(records, out=tmp_path / "store", recipe="seq2seq", **flags)
+        data, flags = tmp_path / "store", {}
+    run = lmkiln.pretrain(data, out=tmp_path / "run", recipe="seq2seq", steps=1, **flags)
+    model = lmkiln.load(run.path / "model")
+
+    def predicted(data, **reading):
+        return list(model.predict(data, top_k=2, **reading))
+
+    expected = predicted(["a0 b", "a1 b"])
+    assert expected != predicted(["b " * 9] * 2) == predicted(records[:2], text_field="note")
+    assert predicted(records[:2]) == predicted([{"prompt": "a0 b"}, {"prompt": "a1 b"}]) == expected
+    (path := tmp_path / "new.txt").write_text("a0\nb\n\na1 b\n")
+    assert predicted(path, documents="paragraphs") == expected
+    assert [len(predicted(path)), len(predicted(path, documents="file"))] == [4, 1]
+    assert model.evaluate(records, max_tokens=1)["rows"] == 99

@@ -16,6 +16,7 @@ from lmkiln.data.store.store import open_store
 from lmkiln.objectives.recipes import read_recipe
 from lmkiln.readers.detection import examine
 from lmkiln.readers.formats.tfrecord import write_tfrecord
+from lmkiln.readers.sources.source import Source
 from lmkiln.tokenizer.instructions import RESERVED
 from lmkiln.tokenizer.load import load_tokenizer
 
@@ -225,7 +226,7 @@ def test_records_train_without_a_vocabulary_as_they_do_with_one(tmp_path, column
 
 
 def test_bad_records_are_refused_by_their_number(records, tmp_path):
-    file = examine(records["data"], Reading())
+    file = examine(Source.of(records["data"]), Reading())
     rows = [row for _, row in file.records(file.faults(False))]
     options = records | {"data": tmp_path / "bad.tfrec", "out": tmp_path / "run", "set": SMALL}
     spoilt = {

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyarrow import parquet
+from pyarrow import ipc, parquet
 from tfrecord import TFRecordWriter, example_pb2
 
 from lmkiln import UserError
@@ -33,6 +33,13 @@ def columns(texts):
     stream = io.BytesIO()
     rows = pa.table({"id": list(range(len(texts))), "text": pa.array(texts, pa.string())})
     parquet.write_table(rows, stream, row_group_size=3, write_page_checksum=True)
+    return stream.getvalue()
+
+
+def arrow(texts, new_writer):
+    stream, rows = io.BytesIO(), pa.table({"id": list(range(len(texts))), "text": texts})
+    with new_writer(stream, rows.schema) as writer:
+        writer.write_table(rows, max_chunksize=3)
     return stream.getvalue()
 
 
@@ -66,6 +73,8 @@ WRITERS = {
     "semicolons.csv": lambda texts: table(texts, delimiter=";"),
     "a.tsv": lambda texts: table(texts, delimiter="\t"),
     "a.parquet": columns,
+    "a.arrow": lambda texts: arrow(texts, ipc.new_stream),
+    "a.feather": lambda texts: arrow(texts, ipc.new_file),
     "a.tfrecord": examples,
 }
 PACKERS = {
@@ -87,15 +96,15 @@ any_text = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_f
 @settings(max_examples=25)
 @given(texts=st.lists(any_text, min_size=1, max_size=8))
 def test_a_format_gives_back_every_document_that_is_not_blank(read, name, texts):
-    found = read(name, WRITERS[name](texts), encoding=("*=utf-8",))
-    assert found == [text for text in texts if text.strip()]
+    found = read(name, WRITERS[name]([*texts, "last"]), encoding=("*=utf-8",))
+    assert found == [text for text in [*texts, "last"] if text.strip()]
 
 
 @pytest.mark.parametrize("packing", PACKERS)
 @pytest.mark.parametrize("name", WRITERS)
 def test_compression_is_found_by_content_and_streams_may_be_joined(read, name, packing):
-    if (name, packing) == ("a.parquet", "zz"):
-        pytest.skip("Parquet is read from its end, and a bare zlib stream cannot seek.")
+    if name in ("a.parquet", "a.feather") and packing == "zz":
+        pytest.skip("It is read from its end, and a bare zlib stream cannot seek.")
     data = WRITERS[name](TEXTS * 20)
     packed = PACKERS[packing](data[:-9]) + PACKERS[packing](data[-9:])
     assert read(f"{name}.{packing}", packed) == read(name, packed) == TEXTS * 20
@@ -109,9 +118,7 @@ def test_a_cut_compressed_file_is_never_taken_for_whole(read, name, packing):
         read(name, packed[:-3], format="text" if name == "a.txt" else None)
 
 
-@pytest.mark.parametrize(
-    "name", ["a.jsonl", "strings.json", "objects.json", "a.parquet", "a.tfrecord"]
-)
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "arrays.jsonl"])
 def test_a_part_without_a_suffix_is_known_by_its_content(read, name):
     assert read("part-00000", WRITERS[name](TEXTS)) == TEXTS
 
@@ -131,22 +138,18 @@ def test_encodings_and_line_ends_do_not_change_the_documents(read, encoding, lin
     assert read("a.txt", TEXTS[1].replace("\n", line_end).encode(encoding)) == [TEXTS[1]]
 
 
-def test_an_ambiguous_encoding_is_asked_for(read):
+def test_an_encoding_may_be_named_for_all_files_or_for_some(read):
     data = "紅樓夢".encode("big5")
-    with pytest.raises(UserError, match=r"a\.txt.*(ambiguous|not valid).*--encoding"):
-        read("a.txt", data)
     assert read("a.txt", data, encoding=("big5",)) == ["紅樓夢"]
     assert read("a.txt", data, encoding=("a.*=big5", "b.txt=cp1252", "gbk")) == ["紅樓夢"]
+    assert read("a.txt", "紅樓夢".encode("utf-16-be"), encoding=("utf-16-be",)) == ["紅樓夢"]
     with pytest.raises(UserError, match="no such encoding"):
         read("a.txt", data, encoding=("base64",))
 
 
-def test_a_named_encoding_leaves_plain_unicode_alone_and_is_doubted_aloud(read, capsys):
+def test_a_named_encoding_leaves_plain_unicode_alone(read):
     for encoding in ("utf-8", "utf-16", "utf-16-le", "gbk"):
         assert read("a.txt", TEXTS[1].encode(encoding), encoding=("gbk",)) == [TEXTS[1]]
-    assert not capsys.readouterr().err
-    read("a.txt", TEXTS[1].encode("gbk"), encoding=("latin-1",))
-    assert "looks like gb18030" in capsys.readouterr().err
 
 
 @given(st.lists(st.text("ab \n", max_size=9), max_size=9), st.integers(1, 6))

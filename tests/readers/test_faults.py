@@ -19,13 +19,12 @@ def lines(*records):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"title": "x", "body": "a long text"}', r"found: title, body\). Pass --text-field body"),
-        (b'{"text": null}', "holds null"),
+        (b'{"text": {"a": 1}}', "holds an object"),
         (b'{"text": "cut', "not valid JSON"),
         (b"1", "expected a string, or an object"),
         (b'{"text": [1, -2]}', "-2 is not a token id"),
         (b'"\\ud800"', "surrogate"),
-        (b'{"text": "a \xff\xfe b"}', "not valid UTF-8"),
+        (b'{"text": "' + "é".encode() * 9000 + b'\xff\xfe b"}', "not valid UTF-8"),
         pytest.param(b'{"a":' * 200_000, "nested too deeply", id="deep"),
         pytest.param(b'{"text": "a", "b":' + b"[" * 256 + b"]" * 256 + b"}", "256", id="limit"),
     ],
@@ -41,6 +40,7 @@ def test_a_bad_record_is_named_by_file_and_line_or_skipped(read, line, message):
 @pytest.mark.parametrize(
     ("name", "content", "message", "kept"),
     [
+        ("a.arrow", b"ARROW1\0\0 and no more", "Arrow file is cut short", []),
         ("a.json", '["a", 3, "b"]', "record 2: expected a string", ["a", "b"]),
         ("a.json", '["a", "b" "c"]', "record 3: not valid JSON", ["a", "b"]),
         ("a.json", '["a", "b"', "record 3: not valid JSON", ["a", "b"]),
@@ -48,15 +48,16 @@ def test_a_bad_record_is_named_by_file_and_line_or_skipped(read, line, message):
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: its quotes.*to line 4", ["a"]),
         (
             "a.txt",
-            "红楼梦\n".encode() * 9 + b"\xb0\nz",
-            "line 10: not valid",
-            ["红楼梦\n" * 9 + "z"],
+            "红楼梦\n".encode() * 999 + b"\xb0\nz",
+            "line 1000: not valid",
+            ["红楼梦\n" * 999 + "z"],
         ),
         ("a.bin", b"\5\0\6\0\7", "cut short after 2 ids", [[5, 6]]),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(99), "neither a format", []),
         ("a.parquet", b"PAR1\x15 and no more", "Parquet file is cut short", []),
         ("a.tfrecord", b"not a record at all", "record 1", []),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_each_format_names_its_fault_and_can_pass_over_it(read, name, content, message, kept):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
@@ -101,7 +102,7 @@ def test_a_false_shape_allocates_nothing_of_its_size(read, tmp_path, shape):
     ],
 )
 def test_a_record_over_the_limit_is_refused(read, monkeypatch, name, form, kept):
-    for module in ("records", "formats.json_records", "formats.delimited"):
+    for module in ("records", "formats.json_stream", "formats.delimited"):
         monkeypatch.setattr(f"lmkiln.readers.{module}.LARGEST_RECORD", 1000)
     assert len(read(name, form.format("x" * 990))) == 3
     with pytest.raises(UserError, match=r"(line|record) [23]: it is too large"):
@@ -118,11 +119,11 @@ values = st.recursive(
 )
 
 
-@given(st.lists(values, max_size=5), st.integers(1, 40), st.sampled_from([None, 2]))
+@given(st.lists(values, min_size=1, max_size=5), st.integers(1, 40), st.sampled_from([None, 2]))
 def test_an_array_streams_through_a_buffer_of_any_size(read, others, block, indent):
     records = [{"other": other, "text": f"é {n}"} for n, other in enumerate(others)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lmkiln.readers.formats.json_records._BLOCK", block)
+        patch.setattr("lmkiln.readers.formats.json_stream._BLOCK", block)
         assert read("a.json", json.dumps(records, indent=indent)) == [r["text"] for r in records]
 
 
@@ -145,7 +146,7 @@ def test_the_text_field_is_found_where_it_is_plain(read, record):
 
 @pytest.mark.parametrize(
     "record",
-    [{"english": LONG, "german": LONG}, {"content": "html", "a": LONG, "b": LONG}, {"a": 1}],
+    [{"english": LONG, "german": LONG}, {"content": "html", "a": LONG, "b": LONG}],
 )
 def test_a_text_field_that_is_not_plain_is_asked_for(read, record):
     with pytest.raises(UserError, match=f"found: {', '.join(record)}.*--text-field"):
@@ -190,18 +191,13 @@ def test_a_table_without_a_header_does_not_lose_its_first_row(read):
         {"id": "abc", "messages": [{"role": "user", "content": "Good morning to you"}]},
         {"url": "a.org/b", "page": {"text": "Good morning to you"}},
         {"title": "Dawn", "verses": ["Good morning", "to you"]},
-        {"source": "web", "tokens": [5, 6, 7, 8, 9]},
-        {"index": [0, 1], "data": [[1, "Good morning"], [2, "to you"]]},
+        {"site": "The Web", "tokens": [5, 6, 7, 8, 9, 10, 11, 12]},
+        {"index": [0], "data": [["Good morning"], ["to you"]]},
     ],
 )
 def test_a_label_beside_nested_content_is_not_taken_for_the_text(read, record):
     with pytest.raises(UserError, match=f"not plain.*--text-field {list(record)[1]}"):
         read("a.jsonl", lines(record, record))
-
-
-def test_a_record_without_fields_is_not_blamed_on_the_flag(read):
-    with pytest.raises(UserError, match=r'line 2: no "text" field in it\. --skip-bad'):
-        read("a.jsonl", lines({"text": "fine"}, {}))
 
 
 def test_a_table_with_escaped_quotes_keeps_its_other_backslashes(read):
@@ -234,6 +230,7 @@ def test_a_broken_first_line_costs_json_lines_that_line_alone(read):
 
 def test_spaces_after_a_delimiter_are_not_text(read):
     assert read("a.csv", 'id, text\n1, "Go, he said."\n') == ["Go, he said."]
+    assert read("a.csv", 'id, text\n"a ""b"", c", Go.\n') == ["Go."]
 
 
 @pytest.mark.parametrize("name", ["idna", "rot13", "punycode", "undefined"])

@@ -11,6 +11,7 @@ from lmkiln.config.reading import Reading
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.formats.tfrecord import write_tfrecord
 from lmkiln.readers.rows import Rows
+from lmkiln.readers.sources.source import Source
 from lmkiln.tokenizer.fields import words_of
 
 BIG = 2**63 - 1
@@ -25,7 +26,9 @@ def written(write):
 def rows(tmp_path):
     def read(name, content, with_output=True, key=None, **reading):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(Rows(Corpus((tmp_path / name,), Reading(**reading)), with_output, key))
+        return list(
+            Rows(Corpus((Source.of(tmp_path / name),), Reading(**reading)), with_output, key)
+        )
 
     return read
 
@@ -95,9 +98,42 @@ def test_inputs_alone_may_be_lines(rows):
         rows("a.txt", "a b\nc\n")
 
 
-@pytest.mark.parametrize("bad", ['{"input": "a"}', '{"input": [1e19], "output": 1}', "{}", "7"])
+@pytest.mark.parametrize(
+    "bad", ['{"input": {"a": 1}, "output": 1}', '{"input": [1e19], "output": 1}', "7"]
+)
 def test_a_bad_row_is_named_or_skipped(rows, bad):
-    content = f'{{"input": "a", "output": "b"}}\n{bad}\n{{"input": null, "output": "b"}}\n'
+    content = f'{{"input": "a", "output": "b"}}\n{bad}\n'
     with pytest.raises(UserError, match=r"a\.jsonl, line 2: "):
         rows("a.jsonl", content)
     assert rows("a.jsonl", content, skip_bad=True) == [("a", "b", None)]
+
+
+@pytest.mark.parametrize(
+    "empty", ['{"input": "a"}', '{"input": null, "output": "b"}', "{}", "null"]
+)
+def test_a_pair_with_a_null_is_passed_over_but_keeps_its_line_in_predictions(rows, empty):
+    content = f'{empty}\n{{"input": "c", "output": "d"}}\n'
+    assert rows("a.jsonl", content) == [("c", "d", None)]
+    assert len(rows("a.jsonl", content, with_output=False)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Help desk, 2026\n\nID,Question,Answer\n1,Why?,So.\n2,How?,\n3,Who?,Me.\n"),
+        ("a.txt", "question\tanswer\nWhy?\tSo.\nWho?\tMe.\n"),
+        ("a.json", '{"prompt": ["Why?", "Who?"], "completion": ["So.", "Me."]}'),
+        (
+            "a.json",
+            '{"v": 1, "rows": [{"src": "Why?", "tgt": "So."}, {"src": "Who?", "tgt": "Me."}]}',
+        ),
+    ],
+)
+def test_pairs_are_read_in_the_shapes_that_documents_are(rows, name, content):
+    assert rows(name, content) == [("Why?", "So.", None), ("Who?", "Me.", None)]
+
+
+def test_an_input_alone_may_be_the_text_field(rows):
+    content = '{"title": "A day", "review": "It came late, and it was broken."}\n'
+    assert rows("a.jsonl", content, with_output=False, text_field="title")[0].input == "A day"
+    assert rows("a.jsonl", '{"id": 1, "text": "Hi"}\n', with_output=False)[0].input == "Hi"

@@ -3,7 +3,6 @@ import io
 import random
 import struct
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,7 +67,7 @@ def comparable(value):
 
 
 def read(data, fields=None, skip_bad=False):
-    faults = Faults(Path("a.tfrecord"), "record", skip_bad)
+    faults = Faults("a.tfrecord", "record", skip_bad)
     records = read_tfrecord(io.BytesIO(data) if isinstance(data, bytes) else data, faults, fields)
     rows = {n: {name: comparable(value) for name, value in row.items()} for n, row in records}
     return rows, faults
@@ -133,7 +132,7 @@ def test_a_record_may_span_many_blocks():
     stream = io.BytesIO()
     write_tfrecord(stream, [{"ids": np.arange(size)} for size in (3, 100_000, 3)])
     stream.seek(0)
-    rows = [row["ids"] for _, row in read_tfrecord(stream, Faults(Path("a")))]
+    rows = [row["ids"] for _, row in read_tfrecord(stream, Faults("a"))]
     assert [row.tolist() for row in rows] == [list(range(size)) for size in (3, 100_000, 3)]
 
 
@@ -161,12 +160,12 @@ def test_a_real_file_of_other_messages_is_refused(shared_data, fields):
     data = (shared_data / "tfrecord/ranking_elwc.tfrecord").read_bytes()
     rows, faults = read(data, fields, skip_bad=True)
     assert (rows, faults.skipped) == ({}, 10)
-    assert "record 1: it is not a tf.train.Example" in faults.first
+    assert "record 1: it is not a tf.train.Example" in faults.first_bad
 
 
 def test_writing_gives_the_bytes_that_tensorflow_wrote(shared_data):
     data = (shared_data.parent / "reference/gpt2/news.tfrecord").read_bytes()
-    rows = (row for _, row in read_tfrecord(io.BytesIO(data), Faults(Path("news"))))
+    rows = (row for _, row in read_tfrecord(io.BytesIO(data), Faults("news")))
     assert write_tfrecord(stream := io.BytesIO(), rows) == 58
     assert stream.getvalue() == data
 
@@ -204,7 +203,7 @@ def test_other_files_are_not_taken_for_tfrecord(head):
 )
 def test_a_bad_record_is_named_or_skipped(record, reason):
     data = frame(GOOD) + record + frame(GOOD)
-    records = read_tfrecord(io.BytesIO(data), Faults(Path("a"), "record"))
+    records = read_tfrecord(io.BytesIO(data), Faults("a", "record"))
     assert next(records) == (1, ROW)
     with pytest.raises(UserError, match=f"a, record 2: {reason}"):
         next(records)
@@ -252,7 +251,7 @@ def test_a_file_cut_anywhere_keeps_its_whole_records():
 
 def test_records_come_before_the_error_of_a_cut_gzip_stream():
     stream = gzip.open(io.BytesIO(gzip.compress(frame(GOOD) * 3)[:-8]))  # noqa: SIM115
-    records = read_tfrecord(stream, Faults(Path("a")))
+    records = read_tfrecord(stream, Faults("a"))
     assert [next(records) for _ in range(3)] == [(1, ROW), (2, ROW), (3, ROW)]
     with pytest.raises(EOFError):
         next(records)

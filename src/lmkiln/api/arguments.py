@@ -10,7 +10,7 @@ from lmkiln.config.values import Exempt, none_exempt
 from lmkiln.data.dataset import Dataset, PreparedDataset, open_dataset
 from lmkiln.objectives.recipes import read_recipe, setting_types
 from lmkiln.objectives.table import schema_of
-from lmkiln.readers.paths import Data
+from lmkiln.readers.sources.inputs import Data
 from lmkiln.terminal import warn
 
 

@@ -9,7 +9,7 @@ from lmkiln.files import check_vacant, explaining_writes, filling, read_json
 from lmkiln.models.io.folder import WEIGHT_FILES, save_model
 from lmkiln.models.io.gguf import check_gguf, save_gguf
 from lmkiln.models.io.licence import CARD, Licence
-from lmkiln.readers.paths import Data, names_of
+from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.reports.card import copy_card, write_card
 from lmkiln.reports.history import History, read_history
 from lmkiln.run.card import write_run_card
@@ -26,7 +26,7 @@ def export(
     *,
     out: Location,
     format: str = "hf",
-    vocab: Data | None = None,
+    vocab: Paths | None = None,
     model_config: Location | None = None,
 ) -> Path:
     """The keywords are the flags of `lmkiln export`. Returns the folder or the file written."""

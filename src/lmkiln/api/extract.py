@@ -5,7 +5,7 @@ from typing import Any
 
 from lmkiln.asm.extraction import Extractor
 from lmkiln.asm.function import FEWEST_INSTRUCTIONS
-from lmkiln.readers.paths import Data
+from lmkiln.readers.sources.inputs import Data
 
 
 def extract(

@@ -12,8 +12,9 @@ import numpy as np
 from lmkiln.api.arguments import recipe_of
 from lmkiln.config.merging import check_overrides
 from lmkiln.config.recipe import READING_FLAGS, with_settings
-from lmkiln.data.counts import skip_notices
-from lmkiln.data.dataset import TokenizerRequest
+from lmkiln.data.counts import nothing_read
+from lmkiln.data.dataset import TokenizerRequest, tokenizer_files
+from lmkiln.data.decimal_ids import with_decimal_ids
 from lmkiln.data.encoding import encoded
 from lmkiln.data.schemas.documents import Documents as DocumentSchema
 from lmkiln.data.schemas.functions import Functions
@@ -23,11 +24,12 @@ from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.objectives.table import schema_of
 from lmkiln.planning.sizing import vocab_size_for_an_epoch
 from lmkiln.readers.corpus import Corpus, Documents
-from lmkiln.readers.detection import DataFile, examine
+from lmkiln.readers.detection import DataFile
 from lmkiln.readers.passages import Passage
-from lmkiln.readers.paths import Data, find_files
-from lmkiln.readers.records import Faults
+from lmkiln.readers.records import Faults, notices
 from lmkiln.readers.rows import Field, Rows
+from lmkiln.readers.sources.discovery import find_sources, without_files
+from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.fields import encode_fields
@@ -54,29 +56,36 @@ def inspect(
     if not isinstance(schema, DocumentSchema | Pairs):
         raise UserError(f"inspect reads documents and pairs, not the data of {given.task.name}.")
     vocab = flags.get("vocab")
+    inputs, reading = inputs_of(data), given.data.reading
     tokenizer = None
     if vocab and (isinstance(schema, Pairs) or given.vocab.kind in KINDS):
         request = TokenizerRequest(given.vocab, vocab_size_for_an_epoch)
-        tokenizer = schema.open(data, None, given).tokenizer(request)
+        tokenizer = schema.open(inputs, None, given).tokenizer(request)
     elif vocab:
         tokenizer = load_tokenizer(given.vocab.kind, Listing(flags.get("separator")))
-    corpus = Corpus(tuple(find_files(data)), given.data.reading)
+    found = find_sources(inputs, reading, "records" if isinstance(schema, Pairs) else "documents")
+    (files,) = without_files([found], tokenizer_files(given.vocab))
+    if not isinstance(schema, Pairs):
+        files = with_decimal_ids(files, reading, lambda: tokenizer)
     whole = _CorpusCounts(tokenizer)
     reports = []
     errors = []
-    for path in corpus.files:
+    for source in files:
+        corpus = Corpus((source,), reading)
         try:
             if isinstance(schema, Pairs):
-                reports.append(whole.add_rows(schema.rows(Corpus((path,), corpus.reading))))
+                reports.append(whole.add_rows(schema.rows(corpus)))
             else:
-                reports.append(whole.add(corpus.open(path)))
+                reports.append(whole.add(corpus.open(source)))
         except UserError as error:  # All are told at once, to be mended at once.
             errors.append(str(error))
             if len(errors) == _MOST_ERRORS:
                 break
     if errors:
         raise UserError("\n".join(dict.fromkeys(errors)))
-    for notice in skip_notices(whole.faults):
+    if not whole.counts["documents"]:
+        raise nothing_read(Corpus(tuple(files)), whole.faults)
+    for notice in notices(whole.faults):
         warn(notice)
     return whole.report(whole.counts, whole.lengths) | {
         "sha256": whole.digest.hexdigest(),
@@ -117,7 +126,10 @@ class _CorpusCounts:
         else:
             for _ in counted():
                 pass
-        shown = {"text_field": documents.text_field, "preview": "".join(previews)}
+        shown = {
+            "text_field": documents.text_field and documents.text_field.name,
+            "preview": "".join(previews),
+        }
         return self._end_file(documents.file, documents.faults, counts, lengths) | shown
 
     def add_rows(self, rows: Rows) -> dict[str, Any]:
@@ -132,7 +144,7 @@ class _CorpusCounts:
                 ids, ends = encode_fields(tokenizer, [x for _, row in batch for x in row[:2]])
                 counts["unknown"] += int((ids == tokenizer.unk_id).sum())
                 lengths.update((np.diff(ends[1::2], prepend=0) - 2).tolist())  # Without the EOS.
-        file = examine(rows.corpus.files[0], rows.corpus.reading)
+        file = rows.corpus.examine(rows.corpus.files[0])
         input_field, output_field, *_ = rows.names(file).values()
         shown = {"input_field": input_field, "output_field": output_field, "preview": preview}
         return self._end_file(file, rows.faults[0], counts, lengths) | shown
@@ -140,12 +152,12 @@ class _CorpusCounts:
     def _end_file(
         self, file: DataFile, faults: Faults, counts: Counter[str], lengths: Counter[int]
     ) -> dict[str, Any]:
-        counts["skipped"] = faults.skipped
+        counts.update(skipped=faults.skipped, empty=faults.empty)
         self.counts += counts
         self.lengths += lengths
         self.faults.append(faults)
         facts = {name: getattr(file, name) for name in ("format", "compression", "encoding")}
-        return {"path": str(file.path), **facts, **self.report(counts, lengths)}
+        return {"path": file.source.name, **facts, **self.report(counts, lengths)}
 
     def _preview(self, passage: Passage) -> str:
         start, tokenizer = passage.content[:_PREVIEW], self._tokenizer
@@ -157,7 +169,7 @@ class _CorpusCounts:
 
     def report(self, counts: Counter[str], lengths: Counter[int]) -> dict[str, Any]:
         report: dict[str, Any] = {
-            name: counts[name] for name in ("documents", "characters", "ids", "skipped")
+            name: counts[name] for name in ("documents", "characters", "ids", "skipped", "empty")
         }
         if self._tokenizer:
             tokens = sum(length * count for length, count in lengths.items())

@@ -1,6 +1,7 @@
 """`lmkiln.load`: a trained model, to generate, predict and score with."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
@@ -10,9 +11,10 @@ from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
 from lmkiln.config.generation import Sampling, Scoring, Search
 from lmkiln.config.merging import check_overrides
-from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings
+from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings, TokenizerSettings
 from lmkiln.config.synonyms import check_keywords
 from lmkiln.config.training import TrainSettings
+from lmkiln.data.dataset import tokenizer_files
 from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.split.seen import Seen, read_seen
 from lmkiln.errors import UserError, explaining_memory
@@ -21,8 +23,10 @@ from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
 from lmkiln.objectives.table import OBJECTIVES, objective_of, schema_of
 from lmkiln.readers.corpus import Corpus
-from lmkiln.readers.paths import Data, find_files
 from lmkiln.readers.rows import Rows
+from lmkiln.readers.sources.discovery import find_sources, without_files
+from lmkiln.readers.sources.inputs import Data, inputs_of
+from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.run.saved_model import Location, SavedModel, find_model
 from lmkiln.train.backend import Backend
 
@@ -37,7 +41,7 @@ class CodeFlags(TypedDict, total=False):
 class LanguageModel:
     """Made by `lmkiln.load`."""
 
-    def __init__(self, saved: SavedModel, backend: Backend) -> None:
+    def __init__(self, saved: SavedModel, backend: Backend, vocab: Paths | None = None) -> None:
         self._model = saved.build().to(backend.device)
         self._tokenizer = saved.tokenizer
         self._backend = backend
@@ -45,6 +49,7 @@ class LanguageModel:
         self._objectives = saved.objectives
         self._loaded = LoadedModel(self._model, self._tokenizer, backend)
         self._run = saved.run  # Its folder knows what the model was trained on.
+        self._vocab = vocab
 
     def __repr__(self) -> str:
         config = self._model.config
@@ -89,10 +94,13 @@ class LanguageModel:
             raise UserError("--top-k ranks first words, so --beams and --max-tokens do not apply.")
         check_keywords(reading, READING_FLAGS)
         given = {name: value for name, value in reading.items() if value is not None}
-        corpus = Corpus(tuple(find_files(data)), values.decode(DataSettings, given).reading)
+        settings = values.decode(DataSettings, given).reading
+        (files,) = without_files([find_sources(data, settings, "records")], self._vocab_files())
+        corpus = Corpus(tuple(files), settings)
         schema = schema_of(self._objectives[0])
         rows = schema.rows(corpus) if isinstance(schema, Pairs) else Rows(corpus)
-        rows = replace(rows, with_output=False, key_field=key_field)
+        by_line = given.get("documents", "lines") == "lines"
+        rows = replace(rows, with_output=False, key_field=key_field, by_line=by_line)
         return self._backend.computed(self._objective.predict(self._loaded, rows, search))
 
     @explaining_memory()
@@ -120,12 +128,13 @@ class LanguageModel:
             raise UserError(f"--set task.name: this model cannot be scored by {recipe.task.name}.")
         scoring = values.decode(Scoring, {"context": context, "pool_size": pool_size})
         request = EvalRequest(
-            data=data,
+            data=inputs_of(data),
             recipe=recipe,
             context=scoring.context,
             search=values.decode(Search, vars(Search(beams, max_tokens, exclude_input))),
             pool_size=scoring.pool_size,
             seen=(read_seen(self._run.path) if self._run else None) or Seen(),
+            vocab_files=self._vocab_files(),
         )
         with self._backend.autocast():
             return objective_of(recipe.task).evaluate(self._loaded, request)
@@ -168,13 +177,21 @@ class LanguageModel:
         folder = Path(index).expanduser()
         return self._backend.computed(self._embedder(**reading).search(data, folder, name, top_k))
 
+    def _vocab_files(self) -> set[Path]:
+        """Those that it was loaded or trained with, which may lie in the data's folder."""
+        if self._vocab:
+            return tokenizer_files(TokenizerSettings(kind=tuple(names_of(self._vocab))))
+        with suppress(UserError):
+            return tokenizer_files(self._run.read().given.vocab) if self._run else set()
+        return set()
+
     def _embedder(self, **reading: Unpack[CodeFlags]) -> Embedder:
         return self._objective.embedder(self._loaded, Extractor(**reading))
 
 
 @explaining_memory()
 def load(
-    model: Location, *, vocab: Data | None = None, device: str = "auto", precision: str = "fp32"
+    model: Location, *, vocab: Paths | None = None, device: str = "auto", precision: str = "fp32"
 ) -> LanguageModel:
     """Opens a run, a model folder, a checkpoint or a Hub name. `vocab` is for one that has none.
 
@@ -182,4 +199,4 @@ def load(
     """
     chosen = values.decode(TrainSettings, {"device": device, "precision": precision})
     backend = Backend.choose(chosen.device, chosen.precision)
-    return LanguageModel(find_model(model).with_tokenizer(vocab), backend)
+    return LanguageModel(find_model(model).with_tokenizer(vocab), backend, vocab)

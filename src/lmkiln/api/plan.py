@@ -15,7 +15,7 @@ from lmkiln.models.table import build_model
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, memory
 from lmkiln.planning.resources import Resources
-from lmkiln.readers.paths import Data
+from lmkiln.readers.sources.inputs import Data
 from lmkiln.run import overview
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.job import training_memory

@@ -17,7 +17,8 @@ from lmkiln.files import check_vacant, explaining_writes, filling
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.objectives.table import OBJECTIVES, schema_of
 from lmkiln.planning import sizing
-from lmkiln.readers.paths import Data, is_store
+from lmkiln.readers.sources.inputs import Data
+from lmkiln.readers.sources.paths import is_store
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.tokenizer import Tokenizer
 

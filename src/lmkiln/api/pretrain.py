@@ -16,7 +16,7 @@ from lmkiln.data.dataset import Dataset, tokenizer_files
 from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, host
-from lmkiln.readers.paths import Data
+from lmkiln.readers.sources.inputs import Data
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.launcher import launch
 from lmkiln.terminal import size_text, warn

@@ -7,7 +7,7 @@ from pathlib import Path
 from lmkiln.access import as_private_as
 from lmkiln.errors import UserError
 from lmkiln.files import check_creatable, explaining_writes, write_text
-from lmkiln.readers.paths import Data, names_of
+from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.reports.charts import SVG_OPENING
 from lmkiln.reports.comparison import Basis
 from lmkiln.reports.history import read_history
@@ -17,7 +17,7 @@ from lmkiln.terminal import say
 from lmkiln.tokenizer.load import saved_tokenizer
 
 
-def report(runs: Data, *, out: str | os.PathLike[str] | None = None) -> Path:
+def report(runs: Paths, *, out: str | os.PathLike[str] | None = None) -> Path:
     """Writes one page for a run, or for several side by side, and returns its path.
 
     By default that is the run's own report.html; for several, report.html in the working folder.

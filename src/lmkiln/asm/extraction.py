@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import msgspec
 
@@ -14,10 +13,13 @@ from lmkiln.asm.disassembly import instructions
 from lmkiln.asm.function import FEWEST_INSTRUCTIONS, Function
 from lmkiln.asm.listing import is_listing, read_listing
 from lmkiln.asm.tokens import normalise
-from lmkiln.cache import cache_folder, content_hashes, fingerprint, keep
+from lmkiln.cache import cache_folder, fingerprint, keep
+from lmkiln.config.reading import Reading
 from lmkiln.config.values import Count, check, setting
 from lmkiln.errors import MissingExtraError, UserError
-from lmkiln.readers.paths import Data, find_files, names_of
+from lmkiln.readers.sources.discovery import find_sources
+from lmkiln.readers.sources.inputs import Data, Inputs, describe, inputs_of
+from lmkiln.readers.sources.source import Source, fingerprints
 from lmkiln.terminal import say, warn
 
 _FOREIGN = {
@@ -31,20 +33,17 @@ _CACHED_BYTES = 2**16  # A smaller binary is read again more quickly than it is 
 _Found = tuple[list[Function], dict[str, int], list[tuple[str, str]]]
 
 
-def holds_code(path: Path) -> bool:
-    head = _head(path)
+def holds_code(file: Source) -> bool:
+    head = _head(file)
     return head.startswith((elf.MAGIC, archive.MAGIC, archive.THIN_MAGIC)) or is_listing(head)
 
 
-def code_files(data: Data) -> list[Path]:
+def code_files(data: Data, reading: Reading) -> list[Source]:
     """A folder may hold other files too. One that is named must be a binary or a listing."""
-    files = find_files(data, is_code=True)
-    named = {Path(name).expanduser() for name in names_of(data)}
-    found = [path for path in files if path in named or holds_code(path)]
+    inputs = inputs_of(data)
+    found = [x for x in find_sources(inputs, reading, "code") if x.is_named or holds_code(x)]
     if not found:
-        raise UserError(
-            f"{', '.join(names_of(data))}: holds no x86-64 ELF file, archive or UniASM listing."
-        )
+        raise UserError(f"{describe(inputs)}: holds no x86-64 ELF file, archive or UniASM listing.")
     return found
 
 
@@ -60,38 +59,41 @@ class Extractor:
     def __post_init__(self) -> None:
         check(Extractor, {"min_instructions": self.min_instructions})
 
+    def files(self, data: Data) -> list[Source]:
+        return code_files(data, Reading(skip_bad=self.skip_bad))
+
     def functions(self, data: Data) -> Iterator[Function]:
         """Of all the files. It is an error if there are none."""
-        found = 0
-        for path in code_files(data):
-            functions = self.read(path) or []
+        inputs, found = inputs_of(data), 0
+        for file in self.files(inputs):
+            functions = self.read(file) or []
             found += len(functions)
             yield from functions
         if not found:
-            raise self.nothing_in(data)
+            raise self.nothing_in(inputs)
         self.tell_losses()
 
-    def read(self, path: Path) -> list[Function] | None:
+    def read(self, file: Source) -> list[Function] | None:
         """None if the file is bad, and is skipped."""
         try:
-            if is_listing(_head(path)):
-                return list(read_listing(path))
-            functions, counts, remarks = self._cached(path)
+            if is_listing(_head(file)):
+                return list(read_listing(file))
+            functions, counts, remarks = self._cached(file)
         except UserError as error:
             if not self.skip_bad or isinstance(error, MissingExtraError):
                 raise
-            warn(f"{error} All of {path.name} is skipped.")
+            warn(f"{error} All of {file.base_name} is skipped.")
             return None
         self._counts.update(counts)
         if not (functions or counts or remarks):
             remarks = [("", "has no code with a symbol or an unwind entry")]
-        self._remarks += [f"{path}{member}: {remark}." for member, remark in remarks]
-        return [function._replace(file=f"{path}{function.file}") for function in functions]
+        self._remarks += [f"{file}{member}: {remark}." for member, remark in remarks]
+        return [function._replace(file=f"{file}{function.file}") for function in functions]
 
-    def nothing_in(self, data: Data) -> UserError:
+    def nothing_in(self, data: Inputs) -> UserError:
         advice = "--min-instructions lowers that limit." if self._counts["short"] else ""
         causes = filter(None, [self._first_remark(), self._left_out(), advice])
-        return UserError(" ".join([f"{', '.join(names_of(data))}: found no functions.", *causes]))
+        return UserError(" ".join([f"{describe(data)}: found no functions.", *causes]))
 
     def tell_losses(self) -> None:
         if remark := self._first_remark():
@@ -114,27 +116,27 @@ class Extractor:
         parts = [f"{n:,} {reasons[why]}" for why in reasons if (n := self._counts[why])]
         return f"Of the functions, {' and '.join(parts)}, and are left out." if parts else ""
 
-    def _cached(self, path: Path) -> _Found:
-        if path.stat().st_size < _CACHED_BYTES:
-            return self._disassemble(path)
-        key = fingerprint(["functions", *content_hashes([path]), self.min_instructions])
+    def _cached(self, file: Source) -> _Found:
+        if file.size < _CACHED_BYTES:
+            return self._disassemble(file)
+        key = fingerprint(["functions", *fingerprints([file]), self.min_instructions])
         kept = cache_folder(key) / "functions.msgpack"
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.msgpack.decode(kept.read_bytes(), type=_Found)
-        found = self._disassemble(path)
+        found = self._disassemble(file)
         keep(kept, msgspec.msgpack.encode(found))
         return found
 
-    def _disassemble(self, path: Path) -> _Found:
+    def _disassemble(self, file: Source) -> _Found:
         """A function's `file` is only what follows the path."""
         functions = []
         counts = Counter[str]()
         remarks = []
-        for member, content in _objects(path):
+        for member, content in _objects(file):
             if not content.startswith(elf.MAGIC):
                 remarks += [(member, f"is {kind}") for kind in _kinds(content)]
                 continue
-            found, remark = elf.function_code(content, f"{path}{member}")
+            found, remark = elf.function_code(content, f"{file}{member}")
             remarks += [(member, remark)] if remark else []
             for code in found:
                 lines = instructions(code.content, code.loaded_at)
@@ -146,14 +148,15 @@ class Extractor:
         return functions, counts, remarks
 
 
-def _objects(path: Path) -> list[tuple[str, bytes]]:
-    if not holds_code(path):
-        what = "".join(f"{kind}, " for kind in _kinds(_head(path)))
-        raise UserError(f"{path}: {what}not an x86-64 ELF file, an archive or a UniASM listing.")
-    content = path.read_bytes()
+def _objects(file: Source) -> list[tuple[str, bytes]]:
+    if not holds_code(file):
+        what = "".join(f"{kind}, " for kind in _kinds(_head(file)))
+        raise UserError(f"{file}: {what}not an x86-64 ELF file, an archive or a UniASM listing.")
+    with file.open() as stream:
+        content = stream.read()
     if content.startswith(elf.MAGIC):
         return [("", content)]
-    return [(f"({name})", body) for name, body in archive.members(content, str(path))]
+    return [(f"({name})", body) for name, body in archive.members(content, file.name)]
 
 
 def _kinds(head: bytes) -> list[str]:
@@ -161,6 +164,6 @@ def _kinds(head: bytes) -> list[str]:
     return [name for magic, name in _FOREIGN.items() if re.match(magic, head)]
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as stream:
+def _head(file: Source) -> bytes:
+    with file.open() as stream:
         return stream.read(256)

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from lmkiln.asm.function import Function
 from lmkiln.asm.tokens import normalise
 from lmkiln.config.reading import Reading
 from lmkiln.errors import UserError
 from lmkiln.readers.detection import examine
+from lmkiln.readers.sources.source import Source
 
 _START = re.compile(rb"\W*\.name\s")
 _LABEL = re.compile(r"(?i)label\d+:")
@@ -19,14 +19,14 @@ def is_listing(head: bytes) -> bool:
     return bool(_START.match(head.replace(b"\0", b"")))  # PowerShell writes UTF-16.
 
 
-def read_listing(path: Path) -> Iterator[Function]:
+def read_listing(source: Source) -> Iterator[Function]:
     """One function, or as many as there are in listings that were joined."""
     functions: list[tuple[dict[str, str], list[str]]] = []
-    try:
-        with examine(path, Reading(format="text")).text() as stream:
-            lines = [line.strip() for line in stream]
-    except UnicodeError as error:
-        raise UserError(f"{path}: begins as a listing, but is not text.") from error
+    file = examine(source, Reading(format="text"))
+    if file.fault:
+        raise UserError(f"{source}: begins as a listing, but is not text.")
+    with file.text() as stream:
+        lines = [line.strip() for line in stream]
     for number, line in enumerate(lines, start=1):
         key, value = [*line.split(maxsplit=1), "", ""][:2]
         if key == ".name":
@@ -38,12 +38,12 @@ def read_listing(path: Path) -> Iterator[Function]:
         elif functions and _INSTRUCTION.fullmatch(line):
             functions[-1][1].append(normalise(line))
         else:
-            raise UserError(f"{path}, line {number:,}: not an instruction, a label or a header.")
+            raise UserError(f"{source}, line {number:,}: not an instruction, a label or a header.")
     for headers, tokens in functions:
         name = re.sub(r"^(dbg|sym)\.", "", headers[".name"])
         offset = headers.get(".offset", "")
         if not re.fullmatch(r"(0x)?[0-9a-fA-F]{1,16}", offset):
-            raise UserError(f"{path}: {name} has no .offset with its address in hexadecimal.")
+            raise UserError(f"{source}: {name} has no .offset with its address in hexadecimal.")
         if not tokens:
-            raise UserError(f"{path}: {name} has no instructions.")
-        yield Function(str(path), name, int(offset, 16), " ".join(tokens))
+            raise UserError(f"{source}: {name} has no instructions.")
+        yield Function(source.name, name, int(offset, 16), " ".join(tokens))

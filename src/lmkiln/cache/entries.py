@@ -28,6 +28,7 @@ _KINDS = {  # By the names that an entry holds.
     "download": ["downloads"],
     "copy of input": ["input"],
     "unpacked archive": ["unpacked"],
+    "extracted text": ["text.txt"],
     "unfinished write": [".*.tmp"],
 }
 

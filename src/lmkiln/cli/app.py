@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 from importlib.metadata import version
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
@@ -80,10 +80,18 @@ def main() -> None:
     run_command(sys.argv[1:])
 
 
+class _Dash(str):
+    """A lone "-" is a value, such as standard input. cyclopts would take it for a flag."""
+
+    def startswith(self, *_: Any) -> bool:
+        return False
+
+
 def run_command(arguments: list[str]) -> None:
     try:
+        tokens = [_Dash(token) if token == "-" else token for token in arguments]
         with explaining_memory():
-            app(arguments, exit_on_error=False, print_error=False)
+            app(tokens, exit_on_error=False, print_error=False)
     except UnknownOptionError as error:
         _fail(f"Error: {advice.for_unknown_flag(error, arguments)}", status=2)
     except UnusedCliTokensError as error:

@@ -25,7 +25,9 @@ _NOT_TEXT = re.compile(r"""[\t\r]|\s*[=+\-@"'\uff1d\uff0b\uff0d\uff20]""")
 _NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 Json = Annotated[bool, Parameter(help="Print the result as JSON, alone on standard output.")]
-Data = Annotated[list[str], Parameter(help="Files, folders and globs.")]
+Data = Annotated[
+    list[str], Parameter(help="Files, folders, globs, archives and URLs. - is standard input.")
+]
 Model = Annotated[str, Parameter(help="A run folder, a model folder, a checkpoint or a Hub name.")]
 OtherVocab = Annotated[
     list[str] | None,

@@ -106,7 +106,7 @@ def prepare(
     from lmkiln.ops.order import shuffled
     from lmkiln.readers.corpus import Corpus
     from lmkiln.readers.formats.tfrecord import write_tfrecord
-    from lmkiln.readers.paths import find_files
+    from lmkiln.readers.sources.discovery import find_sources
 
     _check(
         n_ctx=n_ctx, epochs=epochs, pad=pad, batch_size=batch_size, min_length=max(0, min_length)
@@ -117,7 +117,8 @@ def prepare(
         raise UserError(f"{spm_model_path}: not a SentencePiece model.") from error
     if pad >= len(pieces):
         raise UserError(f"--pad {pad}: {spm_model_path} has only {len(pieces):,} pieces.")
-    corpus = Corpus(tuple(find_files(raw_data_path)), Reading(format="jsonl", text_field="0"))
+    reading = Reading(format="jsonl", text_field="0")
+    corpus = Corpus(tuple(find_sources(raw_data_path, reading)), reading)
     articles = (f"{_MARKER}{text}{_MARKER}" for text in corpus.texts())
     kept = (article for article in articles if len(article) > min_length)
     with tempfile.TemporaryFile() as spool:  # So that shuffling holds no text in memory.

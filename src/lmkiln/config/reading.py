@@ -25,6 +25,21 @@ class Reading:
         "For pairs: the output's field. By default `output` or a similar name.",
         "output_field",
     )
+    records_key: str | None = setting(
+        None,
+        "The key of a JSON object that its records are under. By default it is detected.",
+        "records_key",
+    )
+    include: tuple[str, ...] = setting(
+        (),
+        "Of a folder, an archive or a workbook, read only what matches this glob. By default all.",
+        "include",
+    )
+    exclude: tuple[str, ...] = setting(
+        (),
+        "Of a folder, an archive or a workbook, leave out what matches this glob. By default none.",
+        "exclude",
+    )
     documents: Literal["file", "lines", "paragraphs"] = setting(
         "file", "What one document is in a text file.", "documents"
     )

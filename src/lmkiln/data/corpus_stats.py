@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from lmkiln.cache import content_hashes, writing
+from lmkiln.cache import writing
 from lmkiln.data.counts import Counts
 from lmkiln.data.dedup.duplicates import Duplicates
 from lmkiln.data.split.selection import Part, Split
@@ -17,7 +17,8 @@ from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.decoding import named_encoding
-from lmkiln.readers.detection import named_format
+from lmkiln.readers.formats.table import named_format
+from lmkiln.readers.sources.source import Source, fingerprints
 
 T = TypeVar("T")
 
@@ -50,10 +51,10 @@ class Sources:
         return ["train", "validation"] if self.validation or self.held_out != 0 else ["train"]
 
 
-def _identities(corpus: Corpus) -> Iterator[tuple[Path, str]]:
-    for path, digest in zip(corpus.files, content_hashes(corpus.files), strict=True):
-        encoding = named_encoding(path, corpus.reading.encoding)
-        yield path, f"{digest} {named_format(path)} {encoding[0]}"
+def _identities(corpus: Corpus) -> Iterator[tuple[Source, str]]:
+    for source, digest in zip(corpus.files, fingerprints(corpus.files), strict=True):
+        encoding = named_encoding(source.name, corpus.reading.encoding)
+        yield source, f"{digest} {source.format or named_format(source.name)} {encoding[0]}"
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """One pass over a corpus, which finds its size and its faults."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lmkiln.errors import UserError
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.passages import Passage
-from lmkiln.readers.records import Faults
+from lmkiln.readers.records import Faults, notices
 from lmkiln.readers.rows import Field, Row, Rows
 
 
@@ -27,8 +27,8 @@ class Counts:
         """Adds the passages of `corpus` as it yields them."""
         before = self.documents
         faults = []
-        for path in corpus.files:
-            documents = corpus.open(path)
+        for source in corpus.files:
+            documents = corpus.open(source)
             for passage in documents:
                 content = passage.content
                 if isinstance(content, str):
@@ -61,22 +61,15 @@ class Counts:
 
     def _end_corpus(self, corpus: Corpus, faults: list[Faults], before: int) -> None:
         """There were `before` documents when it began."""
-        faults = [fault for fault in faults if fault.skipped]
-        self.skipped += sum(fault.skipped for fault in faults)
-        self.notices += skip_notices(faults)
+        self.skipped += sum(file.skipped for file in faults)
+        self.notices += notices(faults)
         if self.documents == before:
-            if faults:
-                raise UserError(f"{corpus}: nothing is left to read. {self.notices[-1]}")
-            raise UserError(f"{corpus}: empty, apart from white space.")
+            raise nothing_read(corpus, faults)
+
+
+def nothing_read(corpus: Corpus, faults: Sequence[Faults]) -> UserError:
+    return UserError(f"{corpus}: nothing is left to read. {notices(faults)[-1]}")
 
 
 def _bytes_of(field: Field) -> bytes:
     return (field if isinstance(field, str) else repr(field)).encode()
-
-
-def skip_notices(faults: list[Faults]) -> list[str]:
-    notices = [f"Skipped from here on: {fault.abandoned}" for fault in faults if fault.abandoned]
-    if first := next((fault.first for fault in faults if fault.first), None):
-        count = sum(fault.skipped - bool(fault.abandoned) for fault in faults)
-        notices.append(f"Skipped {count:,} bad record(s). The first: {first}")
-    return notices

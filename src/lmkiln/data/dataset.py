@@ -1,6 +1,6 @@
 """A run's data. A `Schema` opens the user's files as a `Dataset`, which ends as a token store."""
 
-import glob
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from lmkiln.config.recipe import DataSettings, Recipe, TokenizerSettings
 from lmkiln.data.store.index import read_index
 from lmkiln.data.store.store import TokenStore, open_store
 from lmkiln.errors import UserError
-from lmkiln.readers.paths import Data, is_store, names_of
+from lmkiln.readers.sources.inputs import Data, inputs_of, name_of
+from lmkiln.readers.sources.paths import expand_glob, is_store, names_of
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.load import saved_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
@@ -37,7 +38,8 @@ class Dataset(ABC):
 
     @property
     @abstractmethod
-    def paths(self) -> list[Path]: ...
+    def paths(self) -> list[Path]:
+        """The user's own files, whose permissions the results inherit."""
 
     @abstractmethod
     def tokenizer(self, request: TokenizerRequest) -> Tokenizer: ...
@@ -113,9 +115,10 @@ class PreparedDataset(Dataset):
 
 
 def open_dataset(data: Data, val: Data | None, schema: Schema, recipe: Recipe) -> Dataset:
-    names = names_of(data)
-    if not (len(names) == 1 and is_store(folder := Path(names[0]).expanduser())):
-        return schema.open(names, val, recipe)
+    inputs = inputs_of(data)
+    folder = Path(os.path.expanduser(name_of(inputs[0]))) if len(inputs) == 1 else None
+    if folder is None or not is_store(folder):
+        return schema.open(inputs, val, recipe)
     if val is not None:
         raise UserError(f"--val: {folder} has its own validation split. Pass it to lmkiln prepare.")
     return PreparedDataset(folder, schema)
@@ -127,5 +130,5 @@ def tokenizer_files(settings: TokenizerSettings) -> set[Path]:
     """
     names = names_of(settings.kind) if settings.kind not in KINDS else []
     found = {Path(name).expanduser() for name in names}
-    found |= {Path(match) for path in found for match in glob.glob(str(path), recursive=True)}
+    found |= {match for path in found for match in expand_glob(str(path))}
     return {inner for path in found for inner in (path.rglob("*") if path.is_dir() else [path])}

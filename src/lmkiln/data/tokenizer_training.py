@@ -19,6 +19,7 @@ from lmkiln.tokenizer.tokenizer import Tokenizer
 _SAMPLE_A_TOKEN = 1000
 _LARGEST_SAMPLE = 2**25
 _JOINED_CHARACTERS = 2**18
+_BASE_TOKENS, _MOST_SUBWORDS = 1024, 2**23
 
 
 class TrainingText(Protocol):
@@ -58,6 +59,8 @@ def train_tokenizer(
         tokenizer = build.build_characters(joined(texts, ""), size)
     else:
         assert size is not None
+        # The trainers allocate for `size` at once. A text has no more merges than bytes.
+        size = min(size, stats.counts.bytes + _BASE_TOKENS, _MOST_SUBWORDS)
         say(f"Learning a vocabulary of up to {size:,} tokens.")
         fraction = min(size * _SAMPLE_A_TOKEN, _LARGEST_SAMPLE) / max(1, stats.counts.characters)
         sample = _sample(cut(text.passages(), Cutter(PIECE_CHARACTERS, WORD_ENDS)), fraction)

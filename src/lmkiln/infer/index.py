@@ -33,7 +33,7 @@ _PLACES = pa.schema([("file", pa.string()), ("name", pa.string()), ("address", p
 _BLOCK_SCORES = 2**22
 
 
-class Source(NamedTuple):
+class IndexedFile(NamedTuple):
     path: str
     digest: str
     rows: int
@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
 @dataclass
 class _Part:
-    sources: list[Source]
+    sources: list[IndexedFile]
     vectors: Tensor
     places: Any
     replaced: list[slice] = field(default_factory=list)
@@ -75,14 +75,14 @@ class Index:
         if not self.exists:
             check_vacant(self.folder, "an index")
 
-    def sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, IndexedFile]:
         return {source.path: source for part in self._parts for source in part.sources}
 
     def __len__(self) -> int:
         return sum(source.rows for source in self.sources().values())
 
     def add(
-        self, sources: Sequence[Source], places: Sequence[Mapping[str, Any]], vectors: Tensor
+        self, sources: Sequence[IndexedFile], places: Sequence[Mapping[str, Any]], vectors: Tensor
     ) -> None:
         """The rows are those of each source in turn. No earlier part is read or changed."""
         facts = {"lmkiln_index": FORMAT, "model": self.model}
@@ -102,7 +102,7 @@ class Index:
         vars(self).pop("_parts", None)
 
     def add_in_memory(
-        self, sources: Sequence[Source], places: Sequence[Mapping[str, Any]], vectors: Tensor
+        self, sources: Sequence[IndexedFile], places: Sequence[Mapping[str, Any]], vectors: Tensor
     ) -> None:
         """As `add`, for this object's searches alone."""
         self._parts.append(_Part(list(sources), vectors, _table_of(places)))
@@ -168,7 +168,7 @@ def _read_part(folder: Path) -> _Part:
     """Small parts are read rather than mapped: there may be more of them than open files."""
     try:
         listed = read_json(folder / "sources.json")["sources"]
-        sources = [Source(*(x if len(x) > 3 else [*x, True])) for x in listed]
+        sources = [IndexedFile(*(x if len(x) > 3 else [*x, True])) for x in listed]
         is_large = (folder / "vectors.npy").stat().st_size > 2**24
         vectors = np.load(folder / "vectors.npy", "c" if is_large else None)
         with (pa.memory_map if is_large else pa.OSFile)(str(folder / "places.arrow")) as stream:

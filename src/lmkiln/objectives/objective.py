@@ -1,8 +1,9 @@
 """What an objective is: its data's size, its loss, and what can be done with its models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
 from lmkiln.config.generation import Sampling, Search
@@ -18,9 +19,11 @@ from lmkiln.models.model import Model
 from lmkiln.planning.dataset_size import DatasetSize
 from lmkiln.planning.defaults import PlanningDefaults
 from lmkiln.readers.corpus import Corpus
-from lmkiln.readers.named_splits import files_to_score
-from lmkiln.readers.paths import Data, find_files
 from lmkiln.readers.rows import Rows
+from lmkiln.readers.sources.discovery import find_sources, without_files
+from lmkiln.readers.sources.folders import Wanted
+from lmkiln.readers.sources.inputs import Inputs
+from lmkiln.readers.sources.named_splits import files_to_score
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
@@ -56,15 +59,17 @@ class LoadedModel:
 class EvalRequest:
     """The arguments of `lmkiln eval`."""
 
-    data: Data
+    data: Inputs
     recipe: Recipe
     context: int | None
     search: Search
     pool_size: int | None
     seen: Seen  # What the model was trained on, as far as is known.
+    vocab_files: Collection[Path] = ()  # They may lie in the data's folder.
 
-    def corpus(self) -> Corpus:
-        files = find_files(self.data)
+    def corpus(self, wanted: Wanted) -> Corpus:
+        found = find_sources(self.data, self.recipe.data.reading, wanted)
+        (files,) = without_files([found], self.vocab_files)
         files = files_to_score(files) if self.recipe.data.named_splits else files
         return Corpus(tuple(files), self.recipe.data.reading)
 

@@ -1,4 +1,4 @@
-"""Opens a file as its uncompressed bytes. Its content tells the compression, never its name."""
+"""Opens a source as its uncompressed bytes. Its content tells the compression, never its name."""
 
 import bz2
 import gzip
@@ -9,19 +9,20 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
+
+from lmkiln.readers.formats.table import FORMATS
+from lmkiln.readers.sources.source import Source
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zz", ".zlib", ".deflate"}
-# What reading a damaged or cut stream raises. gzip and bz2 raise OSError.
+# What reading a damaged or cut stream raises. gzip, bz2 and Arrow raise OSError.
 READ_ERRORS = EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError
+HEAD = 2**13  # Bytes, by which a format is recognised.
 
-_BLOCK = 2**16
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame.
@@ -31,9 +32,17 @@ _MAGIC = {
 }
 
 
-def find_compression(head: bytes) -> str | None:
+def peek(source: Source) -> tuple[str | None, bytes]:
+    """Its compression, and its first uncompressed bytes."""
+    with source.open() as stream:
+        head = stream.read(HEAD)
     found = next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
-    return None if found == "zlib" and not _inflates(head) else found
+    if not found or FORMATS["tfrecord"].recognises(head):  # That begins with any length.
+        return None, head
+    if found == "zlib" and not _inflates(head):
+        return None, head
+    with probe(source, found) as stream:
+        return found, stream.read(HEAD)
 
 
 def _inflates(head: bytes) -> bool:
@@ -47,8 +56,8 @@ def _inflates(head: bytes) -> bool:
 
 
 @contextmanager
-def open_bytes(path: Path, compression: str | None) -> Iterator[BinaryIO]:
-    with path.open("rb", buffering=_BLOCK) as raw:
+def open_bytes(source: Source, compression: str | None) -> Iterator[BinaryIO]:
+    with source.open() as raw:
         if compression is None:
             yield raw
             return
@@ -63,12 +72,15 @@ def unreadable(error: BaseException) -> str:
     return f"the compressed data is cut short or damaged ({error})."
 
 
-class Probe(io.RawIOBase):
+def probe(source: Source, compression: str | None) -> BinaryIO:
     """Ends quietly at any damage. The reader proper reports that, with its location."""
+    return io.BufferedReader(_Probe(source, compression))
 
-    def __init__(self, path: Path, compression: str | None) -> None:
+
+class _Probe(io.RawIOBase):
+    def __init__(self, source: Source, compression: str | None) -> None:
         self._stack = ExitStack()
-        self._stream: Any = self._stack.enter_context(open_bytes(path, compression))
+        self._stream: Any = self._stack.enter_context(open_bytes(source, compression))
 
     def readable(self) -> bool:
         return True
@@ -86,28 +98,11 @@ class Probe(io.RawIOBase):
         super().close()
 
 
-class _Inflated(io.RawIOBase):
-    """A bare zlib stream, for which the standard library has no file class."""
+def _open_zlib(raw: BinaryIO) -> BinaryIO:
+    """The standard library has no file class for a bare zlib stream. Arrow's gzip reads one."""
+    import pyarrow as pa
 
-    def __init__(self, raw: BinaryIO) -> None:
-        self._raw, self._inflater = raw, zlib.decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while True:
-            if self._inflater.eof:  # Another stream may follow, as in joined files.
-                if not (packed := self._inflater.unused_data or self._raw.read(_BLOCK)):
-                    return 0
-                self._inflater = zlib.decompressobj()
-            else:
-                packed = self._inflater.unconsumed_tail or self._raw.read(_BLOCK)
-            if data := self._inflater.decompress(packed, len(buffer)):
-                buffer[: len(data)] = data
-                return len(data)
-            if not packed and not self._inflater.eof:
-                raise EOFError("the compressed stream ends early")
+    return io.BufferedReader(pa.CompressedInputStream(raw, "gzip"))
 
 
 _OPENERS: dict[str, Callable[[BinaryIO], Any]] = {
@@ -116,5 +111,5 @@ _OPENERS: dict[str, Callable[[BinaryIO], Any]] = {
     "zstd": lambda raw: zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31}),
     "bzip2": bz2.open,
     "xz": lzma.open,
-    "zlib": lambda raw: io.BufferedReader(_Inflated(raw)),
+    "zlib": _open_zlib,
 }

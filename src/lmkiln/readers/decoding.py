@@ -2,21 +2,97 @@
 
 import codecs
 import io
-import shlex
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import os
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import BinaryIO, TextIO
 
 from lmkiln.errors import UserError
-from lmkiln.readers.encodings import likely_encodings
-from lmkiln.terminal import warn
 
 BAD_BYTE = "\udc80"  # No valid text decodes to a surrogate.
 _MARKING = "lmkiln.mark"
 codecs.register_error(_MARKING, lambda error: (BAD_BYTE, getattr(error, "end")))  # noqa: B009
 
-_MARKED = "utf-8-sig", "utf-16", "utf-32"
-_SURE_UTF_8 = 16  # Other encodings do not give this many valid multi-byte characters by chance.
+_BLOCK, _CONTEXT, _SAMPLE = 2**16, 32, 2**13  # Bytes.
+# A zero byte is how UTF-16 leaves ASCII, and this escape is how ISO 2022 does.
+_OUTSIDE_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")
+_LONG_ASCII = re.compile(
+    rb"(?<=[\t-\r -~]{%d})(?:[\t-\r -~]{4})+(?=[\t-\r -~]{%d})" % (_CONTEXT, _CONTEXT)
+)
+# A sample may fit these, where the rest of the file needs their supersets.
+_SUBSETS = "iso8859-1", "iso8859-9", "tis-620", "euc_kr", "shift_jis_2004"
+_CODECS = {"ascii": "utf-8", "big5hkscs": "cp950"}
+
+
+def detect_encoding(stream: BinaryIO) -> str | None:
+    """None if it is not text."""
+    import chardet
+
+    sample = _sample(stream)
+    found = chardet.detect(
+        sample, max_bytes=_SAMPLE, compat_names=False, exclude_encodings=_SUBSETS
+    )["encoding"]
+    return found and _CODECS.get(found, found)
+
+
+def _sample(stream: BinaryIO) -> bytes:
+    """The first bytes outside ASCII, with too little around them to outweigh them.
+
+    It is empty if there are none.
+    """
+    before = b""
+    while block := stream.read(_BLOCK):
+        data = before + block
+        is_plain = data.isascii() and b"\0" not in data and b"\x1b" not in data
+        if not is_plain and (first := _OUTSIDE_ASCII.search(data)):
+            start = max(0, first.start() - _CONTEXT) // 4 * 4  # UTF-32 stays aligned.
+            # chardet takes whatever begins with "BM" for a bitmap, "BMW’s" too.
+            lead = b"\n" * 4 if first.start() and first[0] != b"\0" else b""
+            return lead + _LONG_ASCII.sub(b"", (data[start:] + stream.read(_BLOCK))[:_BLOCK])
+        before = data[-_CONTEXT:]
+    return b""
+
+
+def choose_encoding(name: str, stream: BinaryIO, choices: Sequence[str]) -> str | None:
+    """A bare --encoding is for the files that need it: those that are Unicode stay so."""
+    named, by_pattern = named_encoding(name, choices)
+    if named and by_pattern and named not in ("utf-16", "utf-32"):
+        return named
+    found = detect_encoding(stream)
+    if not named or (found and is_unicode(found) and (found != "utf-8" or not is_wide(named))):
+        return found
+    return f"{named}-le" if named in ("utf-16", "utf-32") else named  # It has no byte order mark.
+
+
+def is_unicode(encoding: str) -> bool:
+    return encoding.startswith("utf-")
+
+
+def is_wide(encoding: str) -> bool:
+    return encoding.startswith(("utf-16", "utf-32"))
+
+
+def named_encoding(name: str, choices: Sequence[str]) -> tuple[str | None, bool]:
+    """What --encoding gives the file `name`, and whether it does so by a pattern."""
+    found: tuple[str | None, bool] = None, False
+    for choice in choices:
+        pattern, _, codec = choice.rpartition("=")
+        try:
+            b"\0\0\0\0".decode(
+                codec, _MARKING
+            )  # Unlike a lookup, this refuses "base64" and "idna".
+        except (LookupError, ValueError) as error:
+            raise UserError(
+                f"--encoding {choice}: no such encoding. Try utf-8, gb18030, big5, shift_jis, "
+                "euc_kr, cp1252, utf-16-le or another of Python's codecs."
+            ) from error
+        path = PurePath(os.path.abspath(name))
+        if pattern and (path.name == pattern or path.match(pattern)):
+            found = codecs.lookup(codec).name, True
+        elif not pattern and not found[1]:
+            found = codecs.lookup(codec).name, False
+    return found
 
 
 def as_text(stream: BinaryIO, encoding: str) -> TextIO:
@@ -31,69 +107,3 @@ def decode(data: bytes, encoding: str) -> str:
 def not_valid(encoding: str) -> str:
     name = encoding.removesuffix("-sig").upper()
     return f"not valid {name}. If the file has another encoding, pass --encoding."
-
-
-def named_encoding(path: Path, choices: Sequence[str]) -> tuple[str | None, bool]:
-    """What --encoding gives `path`, and whether it does so by a pattern."""
-    found: tuple[str | None, bool] = None, False
-    for choice in choices:
-        pattern, _, name = choice.rpartition("=")
-        try:
-            b"\0\0\0\0".decode(name, _MARKING)  # Unlike a lookup, this refuses "base64" and "idna".
-        except (LookupError, ValueError) as error:
-            raise UserError(
-                f"--encoding {choice}: no such encoding. Try utf-8, gb18030, big5, shift_jis, "
-                "euc_kr, cp1252, utf-16-le or another of Python's codecs."
-            ) from error
-        if pattern and (path.name == pattern or path.absolute().match(pattern)):
-            found = codecs.lookup(name).name, True
-        elif not pattern and not found[1]:
-            found = codecs.lookup(name).name, False
-    return found
-
-
-def choose_encoding(
-    path: Path, head: bytes, scan: Callable[[], BinaryIO], choices: Sequence[str]
-) -> str | None:
-    """None if the file is not text. `scan` opens it.
-
-    A bare --encoding is for the files that need it: those that are plainly Unicode stay so.
-    """
-    named, by_pattern = named_encoding(path, choices)
-    with scan() as stream:
-        likely = likely_encodings(stream)
-    if likely and likely[0] in _MARKED:
-        return likely[0]
-    if named:
-        if named in ("utf-16", "utf-32"):  # Without a mark, these would take this machine's order.
-            return f"{named}-be" if f"{named}-be" in likely[:1] else f"{named}-le"
-        if by_pattern or len(likely) != 1:
-            return named
-        if likely[0].startswith("utf-16") and not named.startswith("utf-"):
-            return likely[0]
-        if likely == ["utf-8"]:
-            return "utf-8" if _multibyte_characters(scan) >= _SURE_UTF_8 else named
-        if decode(head, named) != decode(head, likely[0]):
-            warn(
-                f"{path} is read as {named}, but looks like {likely[0]}. To name an encoding for "
-                "some files alone, pass --encoding PATTERN=NAME."
-            )
-        return named
-    if len(likely) > 1:
-        raise UserError(
-            f"{path}: its encoding is ambiguous: it could be {' or '.join(likely)}. "
-            f"Pass --encoding {likely[0]}, or for this file alone "
-            f"--encoding {shlex.quote(f'{path.name}={likely[0]}')}."
-        )
-    return likely[0] if likely else None
-
-
-def _multibyte_characters(scan: Callable[[], BinaryIO]) -> int:
-    """Counts no further than is needed to be sure of UTF-8."""
-    count = 0
-    with scan() as stream:
-        while count < _SURE_UTF_8 and (block := stream.read(2**16)):
-            if not block.isascii():
-                text = block.decode(errors="ignore")
-                count += len(text) - len(text.encode("ascii", "ignore"))
-    return count

@@ -1,9 +1,9 @@
-"""Finds the field of a record that holds its document, and turns its value into text or ids."""
+"""The fields of a record: their usual names, their values, and those as text or token ids."""
 
 import re
-import shlex
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,24 +11,45 @@ import numpy as np
 from lmkiln.readers.decoding import BAD_BYTE, decode, not_valid
 from lmkiln.readers.passages import Ids
 
-# A field is plainly the one if it is the only one present from the first of these that has any.
-_USUAL_NAMES = [
+ID_NAMES = {"ids", "input_ids", "token_ids"}
+# Of a document's field, the likeliest first.
+TEXT_NAMES = [
     {"text"},
     {"content", "contents", "body", "article", "document", "paragraphs", "raw_content"},
-    {"ids", "input_ids", "token_ids"},
+    ID_NAMES,
 ]
-# Of a row's input and output, the likeliest first.
+# Of a record's input and output, the likeliest first.
 PAIR_NAMES = [
     *[("input", "output"), ("input", "target"), ("inputs", "targets"), ("source", "target")],
     *[("src", "tgt"), ("prompt", "completion"), ("prompt", "response"), ("question", "answer")],
     *[("instruction", "output"), ("instruction", "response"), ("query", "response")],
 ]
-_PLAIN_FRACTION = 0.9  # Or if it has this fraction of all the text.
-_NUMERIC = re.compile(r"[\d\W]*")  # In a table, numbers and dates are strings too.
+_PART_NAMES = "text", "content", "parts", "value"  # Where one part of a text has its own.
+
+# As Python, NumPy, JSON and PostgreSQL print a list of whole numbers. NumPy shortens a long one.
+PRINTED_IDS = re.compile(r"[\[({]\s*+(?:(?:-?\d++|\.\.\.),?\s*+)*+[\])}]", re.ASCII)
+DECIMAL_IDS = re.compile(r"\s*+(?:\d++[,\s]*+)++", re.ASCII)
 
 
 class FieldError(ValueError):
     """Its message is the reason for a bad record."""
+
+
+@lru_cache(maxsize=2**12)
+def plain(name: str) -> str:
+    """Names that differ only in letter case, width or what stands between words are one name."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def is_usual_name(name: str) -> bool:
+    return any(plain(name) in usual for usual in TEXT_NAMES)
+
+
+def pair_in(names: Iterable[str]) -> tuple[str, str] | None:
+    """The fields of an input and an output, as they are spelt."""
+    spelt = {plain(name): name for name in names}
+    pairs = ((spelt[a], spelt[b]) for a, b in PAIR_NAMES if a in spelt and b in spelt)
+    return next(pairs, None)
 
 
 def fields_of(record: Any) -> Mapping[str, Any] | None:
@@ -40,118 +61,92 @@ def fields_of(record: Any) -> Mapping[str, Any] | None:
     return None
 
 
-def find_text_field(sample: Sequence[Mapping[str, Any]]) -> str | None:
-    """None unless it is plain which one it is."""
-    names = dict.fromkeys(name for record in sample for name in record)
-    if len(names) == 1 and all(isinstance(x, str) for record in sample for x in record.values()):
-        return next(iter(names))
-    sizes = _text_sizes(sample)
-    for usual in _USUAL_NAMES:
-        found = [name for name in names if name.lower() in usual]
-        if len(found) == 1 and (usual is _USUAL_NAMES[0] or not _outweighed(found[0], sizes)):
-            return found[0]
-    nested = _nested_sizes(sample)  # Or the "id" beside a list of messages would be the text.
-    if sizes:
-        ((largest, size),) = sizes.most_common(1)
-        is_plain = size >= _PLAIN_FRACTION * sizes.total() and size >= max(
-            nested.values(), default=0
-        )
-        return largest if is_plain else None
-    rows = {name for record in sample for name, value in record.items() if _is_row_of_ids(value)}
-    return rows.pop() if len(rows) == 1 and not _outweighed(min(rows), nested) else None
-
-
-def is_usual_name(name: str | None) -> bool:
-    return name is not None and any(name.lower() in usual for usual in _USUAL_NAMES)
-
-
-def pair_in(names: Iterable[str]) -> tuple[str, str] | None:
-    """The fields of an input and an output, as they are spelt."""
-    spelt = {name.lower(): name for name in names}
-    pairs = ((spelt[a], spelt[b]) for a, b in PAIR_NAMES if a in spelt and b in spelt)
-    return next(pairs, None)
-
-
-def _outweighed(name: str, sizes: Counter[str]) -> bool:
-    return name in sizes and sizes[name] < max(sizes.values())
-
-
-def _text_sizes(sample: Iterable[Mapping[str, Any]]) -> Counter[str]:
-    sizes = Counter[str]()
-    for record in sample:
-        for name, value in record.items():
-            text = decode(value, "utf-8") if isinstance(value, bytes) else value
-            if isinstance(text, str) and not _NUMERIC.fullmatch(text):
-                sizes[name] += len(text)
-    return sizes
-
-
-def _nested_sizes(sample: Iterable[Mapping[str, Any]]) -> Counter[str]:
-    """The characters and ids within each field that is a list or an object."""
-    sizes = Counter[str]()
-    for record in sample:
-        waiting = [item for item in record.items() if not isinstance(item[1], str | bytes)]
-        while waiting:
-            name, value = waiting.pop()
-            if isinstance(value, str | bytes) or _is_row_of_ids(value):
-                sizes[name] += len(value)
-            elif isinstance(value, dict | list):
-                waiting += [(name, x) for x in (value.values() if type(value) is dict else value)]
-    return sizes
-
-
-def _is_row_of_ids(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "iu" and len(value) > 1
-    return isinstance(value, list) and len(value) > 1 and all(type(x) is int for x in value)
-
-
-def advice(sample: Sequence[Mapping[str, Any]], flag: str = "--text-field") -> str:
-    """Ends a sentence about a field that is missing."""
-    names = list(dict.fromkeys(name for record in sample for name in record))
-    if not names:  # Spark leaves a null out, and no other field would mend that.
-        return "in it."
-    likely = max(names, key=lambda name: len(str(sample[0].get(name, ""))))
-    shown = ", ".join(name[:40] for name in names[:20]) + (", ..." if names[20:] else "")
-    return f"(found: {shown}). Pass {flag} {shlex.quote(likely[:40])}."
+def spelt_in(name: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that `name` stands for."""
+    alike = [own for own in names if plain(str(own)) == plain(name)]
+    return name if name in alike else next(iter(alike), None)
 
 
 def has_field(fields: Mapping[str, Any], name: str) -> bool:
-    return name in fields or isinstance(fields.get(name.partition(".")[0]), dict)
+    return bool(spelt_in(name, fields)) or field_value(fields, name) is not None
 
 
-def field_value(fields: Mapping[str, Any], name: str, flag: str = "--text-field") -> Any:
-    """A dotted name may lead into nested objects."""
+def field_value(fields: Mapping[str, Any], name: str) -> Any:
+    """None if it is missing. A dotted name leads into nested objects, and into lists of them."""
     if name in fields:
         return fields[name]
-    value: Any = fields
-    for key in name.split("."):
-        if not isinstance(value, dict) or key not in value:
-            raise FieldError(f'no "{name}" field {advice([fields], flag)}')
-        value = value[key]
-    return value
+    if own := spelt_in(name, fields):
+        return fields[own]
+    outer, _, inner = name.partition(".")
+    value = field_value(fields, outer) if inner else None
+    if isinstance(value, list):
+        found = (field_value(item, inner) for item in value if isinstance(item, dict))
+        return [item for item in found if item is not None] or None
+    return field_value(value, inner) if isinstance(value, dict) else None
+
+
+def is_null(value: Any) -> bool:
+    """pandas has NaN for a missing text."""
+    return value is None or (isinstance(value, float) and value != value)
 
 
 def content(value: Any, name: str | None, encoding: str) -> str | Ids:
-    """Several strings are the lines of one text."""
+    """Of a field, or of a record that has none. A null is a blank text."""
     if isinstance(value, bytes):
         value = decode(value, encoding)
     if isinstance(value, str):
         return value if value.isascii() else _valid_text(value, encoding)
-    if isinstance(value, list) and all(isinstance(item, str | bytes) for item in value):
-        return "\n".join(str(content(item, name, encoding)) for item in value)
-    if isinstance(value, list) and all(type(item) is int for item in value):
+    if is_null(value):
+        return ""
+    if name and type(value) in (int, float):  # A spreadsheet has made a number of "1984".
+        return str(value)
+    if isinstance(value, list) and value and all(type(item) is int for item in value):
         return _ids(value, min(value), max(value))
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
         return _ids(value, value.min(initial=0), value.max(initial=0))
-    kinds = {type(None): "null", dict: "an object", list: "a mixed list", np.ndarray: "floats"}
+    if isinstance(value, list | dict) and (text := _joined(value, encoding)) is not None:
+        return _valid_text(text, encoding)
+    kinds = {dict: "an object", list: "a mixed list", np.ndarray: "floats"}
     what = kinds.get(type(value)) or repr(value)[:40]
     if name is None:
         raise FieldError(f"expected a string, or an object with a text field, not {what}.")
-    reason = f'"{name}" holds {what}, which is neither text nor a list of ids.'
+    raise FieldError(f'"{name}" holds {what}, which is neither text nor a list of ids.')
+
+
+def _joined(value: Any, encoding: str) -> str | None:
+    """Several strings are lines, and so are sections. Runs of a style or a type are not."""
+    if isinstance(value, str | bytes):
+        return decode(value, encoding) if isinstance(value, bytes) else value
     if isinstance(value, dict):
-        reason += f" To name a field within it, write {name}.FIELD."
-    raise FieldError(reason)
+        if name := next((name for name in _PART_NAMES if name in value), None):
+            return _joined(value[name] or "", encoding)
+        return "" if "type" in value else None  # That is a picture, or the like.
+    if not isinstance(value, list):
+        return None
+    items = [item for item in value if item is not None]
+    parts = [part for item in items if (part := _joined(item, encoding)) is not None]
+    if len(parts) < len(items):
+        return None
+    objects = [item for item in items if isinstance(item, dict)]
+    are_runs = 0 < len(objects) < len(items) or any("type" in item for item in objects)
+    return ("" if are_runs else "\n").join(parts)
+
+
+def parsed_ids(value: Any, name: str) -> Any:
+    """Ids that were saved as text, as a list. Any other value stays as it is."""
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        value = " ".join(value)
+    text = decode(value, "utf-8") if isinstance(value, bytes) else value
+    if not isinstance(text, str) or not (text := text.strip()):
+        return value
+    if not (PRINTED_IDS.fullmatch(text) or DECIMAL_IDS.fullmatch(text)):
+        raise FieldError(f'"{name}" holds {text[:40]!r}, where other records have token ids.')
+    if "..." in text:
+        raise FieldError(
+            f'"{name}" holds an array that NumPy has cut short with "...". '
+            "Save the ids as lists, or as Parquet."
+        )
+    return [int(number[:20]) for number in re.findall(r"-?\d+", text)]
 
 
 def _ids(values: Any, least: int, most: int) -> Ids:

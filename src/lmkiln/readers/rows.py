@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +10,16 @@ import numpy as np
 from lmkiln.errors import UserError
 from lmkiln.readers import fields
 from lmkiln.readers.compression import READ_ERRORS, unreadable
-from lmkiln.readers.corpus import Corpus, sample_fields
-from lmkiln.readers.detection import DataFile, examine
+from lmkiln.readers.corpus import Corpus, report_no_document
+from lmkiln.readers.detection import DataFile
 from lmkiln.readers.records import TOO_LARGE, Faults, Records, bounded_lines
+from lmkiln.readers.sources.source import Source
+from lmkiln.readers.text_field import guess_text_field, listed, names_in
 
 Field = str | Sequence[str | int]
 
 USUAL_NAMES = (*fields.PAIR_NAMES, ("0", "1"))
+_INPUT, _OUTPUT, _KEY = "--input-field", "--output-field", "--key-field"
 _INSTRUCTION = "the instruction"  # Alpaca has one before each input.
 _ITEM = r"""\d++|'[^'\\\n]+'|"[^"\\\n]+\""""
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM}),?\s*+)*+\]")  # As pandas writes one to CSV.
@@ -31,77 +33,136 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Can be read any number of times. `faults` are those of the last time."""
+    """Can be read any number of times. `faults` are those of the last time.
+
+    Without outputs no record is passed over for being empty, so that each gets its result.
+    """
 
     corpus: Corpus
     with_output: bool = True
     key_field: str | None = None
     usual_names: Sequence[tuple[str, str]] = USUAL_NAMES  # The likeliest first.
+    by_line: bool = True  # Otherwise the inputs in a text file are its documents.
     faults: list[Faults] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Row]:
         self.faults.clear()
-        for path in self.corpus.files:
-            yield from self._read(path)
+        for source in self.corpus.files:
+            file = self.corpus.examine(source)
+            if file.is_text and not self.by_line:
+                yield from self._documents(source)
+                continue
+            self.faults.append(faults := file.faults(self.corpus.reading.skip_bad))
+            rows = self._read(file, faults)
+            if first := next(rows, None):
+                yield first
+                yield from rows
+            else:
+                report_no_document(file, faults, "the input or the output")
 
-    def _read(self, path: Path) -> Iterator[Row]:
-        file = examine(path, self.corpus.reading)
-        self.faults.append(faults := file.faults(self.corpus.reading.skip_bad))
+    def _documents(self, source: Source) -> Iterator[Row]:
+        documents = self.corpus.open(source)
+        self.faults.append(documents.faults)
+        parts = []
+        for content, ends_document in documents:
+            parts.append(str(content))
+            if ends_document:
+                yield Row("".join(parts).strip("\n"))
+                parts.clear()
+
+    def _read(self, file: DataFile, faults: Faults) -> Iterator[Row]:
         names, encoding = self.names(file), file.encoding or "utf-8"
         columns = {part for name in names.values() for part in (name, name.partition(".")[0])}
-        if file.format == "text":
-            is_named = self.corpus.reading.input_field or self.key_field
+        reading = self.corpus.reading
+        if file.is_text:
+            is_named = reading.input_field or reading.text_field or self.key_field
             records = _cells(file, faults, None if is_named else 2, blank=not self.with_output)
         else:
             records = file.records(faults, columns)
-        plain = list(names) == ["--input-field", "--output-field"] and not file.dialect
-        first, second = names["--input-field"], names.get("--output-field")
+        plain = list(names) == [_INPUT, _OUTPUT] and not file.header
+        first, second = names[_INPUT], names.get(_OUTPUT)
         for number, record in records:
             if plain and type(record) is dict:  # Most rows are two strings, and need no more.
                 x, y = record.get(first), record.get(second)
                 if type(x) is type(y) is str and x.isascii() and y.isascii():
                     yield Row(x, y)
                     continue
-            named = fields.fields_of(record)
-            if named is None:
-                named = {"0": record}
             try:
-                values = {flag: fields.field_value(named, x, flag) for flag, x in names.items()}
-                key = _key(values.pop("--key-field", None), encoding)
-                instruction = values.pop(_INSTRUCTION, None)
-                if instruction and isinstance(given := values["--input-field"] or "", str):
-                    values["--input-field"] = f"{instruction}\n\n{given}".strip()
-                row = [_field(x, names[flag], encoding, file) for flag, x in values.items()]
+                row = self._row(record, names, file, encoding)
             except fields.FieldError as error:
-                reason = _NO_TAB if file.format == "text" and len(named) == 1 else str(error)
-                faults.bad_record(number, reason)
+                faults.bad_record(number, str(error))
                 continue
-            yield Row(row[0], row[1] if self.with_output else "", key)
+            if row:
+                yield row
+            else:
+                faults.empty_record(number)
+
+    def _row(
+        self, record: Any, names: Mapping[str, str], file: DataFile, encoding: str
+    ) -> Row | None:
+        """None if its input or its output is null or missing."""
+        named = fields.fields_of(record)
+        if named is None:
+            if self.with_output and not fields.is_null(record):
+                raise fields.FieldError(
+                    "expected an object or an array, with an input and an output."
+                )
+            named = {names[_INPUT]: record}
+        values = {flag: fields.field_value(named, name) for flag, name in names.items()}
+        key = _key(values.pop(_KEY, None), encoding)
+        instruction, given = values.pop(_INSTRUCTION, None), values[_INPUT]
+        if isinstance(instruction, str) and (fields.is_null(given) or isinstance(given, str)):
+            values[_INPUT] = f"{instruction}\n\n{'' if fields.is_null(given) else given}".strip()
+        if missing := [names[flag] for flag, value in values.items() if fields.is_null(value)]:
+            if file.is_text:
+                reason = f'it has no column "{missing[0]}". They are numbered from 0.'
+                raise fields.FieldError(_NO_TAB if len(named) == 1 else reason)
+            return None if self.with_output else Row("", "", key)
+        if file.header and self.with_output and not all(x.strip() for x in values.values()):
+            return None  # A table has no other way to write a null.
+        row = [_field(value, names[flag], encoding, file) for flag, value in values.items()]
+        return Row(row[0], row[1] if self.with_output else "", key)
 
     def names(self, file: DataFile) -> dict[str, str]:
         """The fields to read, by the flags that name them."""
         reading = self.corpus.reading
-        sample = {} if file.format in (None, "text") else sample_fields(file)
-        first: Mapping[str, Any] = next(iter(sample.values()), {"0": "", "1": ""})
-        spelt = {name.lower(): name for name in first}
-        pairs = [tuple(spelt.get(name, name) for name in pair) for pair in self.usual_names]
-        ranked = sorted(pairs, key=lambda pair: (pair[0] not in first, pair[1] not in first))
-        usual = ranked[0] if ranked[0][0] in first else self.usual_names[0]
+        given = reading.input_field or (None if self.with_output else reading.text_field)
+        wanted = (reading.output_field if self.with_output else None) or given
+        numbered = {} if file.is_text or file.fault else file.sample(wanted)
+        sample = list(numbered.values())
+        usual = self._usual_pair(sample or [{"0": "", "1": ""}])
         names = {
-            "--input-field": reading.input_field or usual[0],
-            "--output-field": (reading.output_field or usual[1]) if self.with_output else None,
-            "--key-field": self.key_field,
+            _INPUT: given or usual[0],
+            _OUTPUT: (reading.output_field or usual[1]) if self.with_output else None,
+            _KEY: self.key_field,
         }
-        if not reading.input_field and usual[0].lower() == "input":
-            names[_INSTRUCTION] = spelt.get("instruction")
+        present = names_in(sample)
+        if not given and fields.plain(usual[0]) == "input":
+            names[_INSTRUCTION] = fields.spelt_in("instruction", present)
+        is_doubtful = bool(file.header and file.header.is_doubtful)
+        if sample and not (self.with_output or given or usual[0] in present or is_doubtful):
+            names[_INPUT] = guess_text_field(sample) or usual[0]
         for flag, name in names.items():
-            if name and sample and not any(fields.has_field(x, name) for x in sample.values()):
-                header = " If the first row is data, pass --no-header." if file.dialect else ""
+            if name and sample and not any(fields.has_field(record, name) for record in sample):
+                header = " If the first row is data, pass --no-header." if file.header else ""
                 raise UserError(
-                    f'{file.faults(False).place(min(sample))}: no "{name}" field (found: '
-                    f"{', '.join(x[:40] for x in list(first)[:20])}). Name it with {flag}.{header}"
+                    f'{file.faults(False).place(min(numbered))}: no "{name}" field '
+                    f"{listed(sample)}. Name it with {flag}.{header}"
                 )
-        return {flag: name for flag, name in names.items() if name}
+        return {flag: fields.spelt_in(x, present) or x for flag, x in names.items() if x}
+
+    def _usual_pair(self, sample: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
+        """As the records spell it. One that they have both fields of is likelier."""
+
+        def spelt(name: str) -> str | None:
+            has = any(fields.has_field(record, name) for record in sample[:20])
+            return (fields.spelt_in(name, names_in(sample[:20])) or name) if has else None
+
+        for needs_both in (True, False):
+            for first, second in self.usual_names:
+                if (own := spelt(first)) and (spelt(second) or not needs_both):
+                    return own, spelt(second) or second
+        return self.usual_names[0]
 
 
 _NO_TAB = (
@@ -130,9 +191,13 @@ def _cells(file: DataFile, faults: Faults, widest: int | None, blank: bool) -> R
 def _field(value: Any, name: str, encoding: str, file: DataFile) -> Field:
     if isinstance(value, str | bytes):
         text = str(fields.content(value, name, encoding))
-        if file.dialect and _PRINTED_LIST.fullmatch(text):
+        if file.header and fields.PRINTED_IDS.fullmatch(text) and text.startswith("["):
+            return fields.parsed_ids(text, name)  # type: ignore[no-any-return]
+        if file.header and _PRINTED_LIST.fullmatch(text):
             return [item.strip("'\"") for item in re.findall(_ITEM, text)]
         return text
+    if type(value) is float:  # pandas has floats for the whole numbers of a column with a null.
+        return str(int(value) if value.is_integer() and abs(value) < 2**53 else value)
     if type(value) is int:  # A label or an item, where a list might be token ids.
         return str(value)
     items = value.tolist() if isinstance(value, np.ndarray) else value
@@ -140,6 +205,8 @@ def _field(value: Any, name: str, encoding: str, file: DataFile) -> Field:
     kinds = set(map(type, items))
     if kinds <= {int}:
         return items
+    if dict in kinds:  # A text in parts.
+        return str(fields.content(value, name, encoding))
     if not kinds <= {int, str, bytes}:
         odd = next(item for item in items if type(item) not in (int, str, bytes))
         what = "null" if odd is None else repr(odd)[:40]
@@ -159,4 +226,6 @@ def _key(value: Any, encoding: str) -> Any:
         return fields.content(value, "the key", encoding)
     if isinstance(value, list):
         return [_key(item, encoding) for item in value]
-    return value if isinstance(value, int | float | dict | None) else str(value)
+    if fields.is_null(value):
+        return None
+    return value if isinstance(value, int | float | dict) else str(value)

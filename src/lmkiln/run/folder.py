@@ -30,7 +30,7 @@ from lmkiln.files import (
 )
 from lmkiln.objectives.recipes import RECORD, stored_recipe
 from lmkiln.objectives.table import OBJECTIVES
-from lmkiln.readers.paths import OUTPUT_MARKER, is_store
+from lmkiln.readers.sources.paths import OUTPUT_MARKER, is_store
 
 FORMAT = 2
 

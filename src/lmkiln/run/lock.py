@@ -12,7 +12,7 @@ from lmkiln.config.values import encode
 from lmkiln.errors import UserError
 from lmkiln.files import check_format, remove, remove_drafts
 from lmkiln.objectives.recipes import given_keys
-from lmkiln.readers.paths import names_of
+from lmkiln.readers.sources.paths import names_of
 from lmkiln.run.folder import FORMAT, RunFolder, RunRecord
 from lmkiln.terminal import say
 from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints

@@ -16,13 +16,12 @@ from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.io import folder as layout
 from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
-from lmkiln.models.io.resaved_words import resaved_word_list
 from lmkiln.models.model import Model
 from lmkiln.models.table import build_model, config_from_hf
 from lmkiln.objectives.objective import Objective
 from lmkiln.objectives.table import objective_of, objectives_for, settings_class
 from lmkiln.ops.machine import host, memory
-from lmkiln.readers.paths import Data, names_of
+from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.run.card import inherited_licence
 from lmkiln.run.folder import RunFolder
 from lmkiln.terminal import say, size_text, warn
@@ -52,7 +51,7 @@ _NOT_STRUCTURE = (
         "dropout",
         "embedding_type",
     ),
-    *("objective", "truncation", "longest_output", "init_std"),
+    *("objective", "truncation", "longest_output", "input_field", "output_field", "init_std"),
 )
 
 
@@ -63,7 +62,7 @@ class SavedModel:
     weights: Path | Checkpoint
     hub_name: str | None = None
 
-    def with_tokenizer(self, names: Data | None) -> "SavedModel":
+    def with_tokenizer(self, names: Paths | None) -> "SavedModel":
         saved, config = self, self.config
         if names and isinstance(self.tokenizer, WordList):
             warn("The model has its own list of words, so --vocab has no effect.")
@@ -240,7 +239,7 @@ def _saved_model(weights: Path, config: dict[str, Any] | None, insist: bool) -> 
     exempt = all_exempt if "lmkiln_format" in config and not is_given else none_exempt
     found = config_from_hf(config, source, strict=is_given, exempt=exempt)
     found = layout.as_stored(found, weights)
-    tokenizer = resaved_word_list(folder) or find_tokenizer(folder)
+    tokenizer = find_tokenizer(folder)
     return SavedModel(found, tokenizer or number_list(found.vocab_size, boundary=False), weights)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.config.values import none_exempt
-from lmkiln.data.dataset import Dataset, RawDataset, TokenizerRequest
+from lmkiln.data.dataset import Dataset, TokenizerRequest
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.files import nearest_existing
@@ -29,12 +29,9 @@ from lmkiln.planning.costs import SequenceCost
 from lmkiln.planning.dataset_size import TokenizedSize
 from lmkiln.planning.planner import Planner
 from lmkiln.planning.resources import Resources
-from lmkiln.readers.paths import names_of
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.saved_model import SavedModel, find_model
 from lmkiln.terminal import say, warn
-from lmkiln.tokenizer.build import KINDS
-from lmkiln.tokenizer.load import check_exists
 from lmkiln.train.backend import Backend
 from lmkiln.train.checkpoint.saver import saves_by_clock
 from lmkiln.train.distributed.ranks import Ranks
@@ -178,9 +175,6 @@ def set_up(
         needs_sentinels=OBJECTIVES[recipe.task.name].needs_sentinels,
         has_reserved_ids=issubclass(architecture.family, EncoderDecoderConfig),
     )
-    if isinstance(dataset, RawDataset) and recipe.vocab.kind not in KINDS:
-        # First, since the files that it was meant to name may be read as data, and be blamed.
-        check_exists(names_of(recipe.vocab.kind))
     tokenizer = dataset.tokenizer(request)
     if checks:
         least = planner.least_cost(len(tokenizer), tokenizer.kind == "words")

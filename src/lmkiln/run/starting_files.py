@@ -1,6 +1,5 @@
 """Fingerprints of the files that only a run's beginning needs: those of --from and --vocab."""
 
-import glob
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from lmkiln.cache import content_hashes, fingerprint
 from lmkiln.config.recipe import Recipe
 from lmkiln.errors import UserError
 from lmkiln.models.io import folder as layout
-from lmkiln.readers.paths import names_of
+from lmkiln.readers.sources.paths import expand_glob, names_of
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.saved_model import SavedModel, find_model
 from lmkiln.tokenizer.build import KINDS
@@ -48,8 +47,8 @@ def _tokenizer_files(recipe: Recipe) -> list[Path]:
     files: list[Path] = []
     for name in [] if recipe.vocab.kind in KINDS else names_of(recipe.vocab.kind):
         path = Path(name).expanduser()
-        matches = [path] if path.exists() else sorted(glob.glob(str(path), recursive=True))
-        for match in map(Path, matches):
+        matches = [path] if path.exists() else expand_glob(str(path))
+        for match in matches:
             files += _in_folder(match) if match.is_dir() else [match]
     return files
 

@@ -1,6 +1,5 @@
 """Finds the tokenizer that a path or a Hub name stands for, and loads it."""
 
-import glob
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 from lmkiln import hub
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import read_json
-from lmkiln.readers.paths import find_sources
+from lmkiln.readers.sources.paths import expand_glob, find_file_groups
 from lmkiln.terminal import say
 from lmkiln.tokenizer import foreign
 from lmkiln.tokenizer.build import KINDS
@@ -77,7 +76,7 @@ def check_exists(names: Sequence[str]) -> None:
     """Refuses a name after --vocab that matches nothing here, unless it is the Hub's."""
     for name in names:
         path = Path(name).expanduser()
-        if path.exists() or hub.is_hub_name(name) or glob.glob(str(path), recursive=True):
+        if path.exists() or hub.is_hub_name(name) or expand_glob(str(path)):
             continue
         kinds = suggest(name, KINDS) if name.isalpha() else ""
         parts = f"--vocab {name}: no such file or folder.", kinds, hub.prefix_advice(name)
@@ -87,7 +86,7 @@ def check_exists(names: Sequence[str]) -> None:
 def word_files(names: Sequence[str]) -> list[Path]:
     """In a folder that has part-* files, those alone."""
     found = []
-    for name, paths in zip(names, find_sources(names), strict=True):
+    for name, paths in zip(names, find_file_groups(names), strict=True):
         parts = [path for path in paths if path.name.startswith("part-")]
         found += parts if parts and Path(name).expanduser().is_dir() else paths
     return found

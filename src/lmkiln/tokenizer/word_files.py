@@ -14,6 +14,7 @@ from lmkiln.config.reading import Reading
 from lmkiln.errors import UserError
 from lmkiln.readers.detection import examine
 from lmkiln.readers.formats.text import read_text
+from lmkiln.readers.sources.source import Source
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.tokenizer import EOS, PADDING, UNKNOWN, Roles
 from lmkiln.tokenizer.word_index import WORTH_CACHING, Lines, arrow_text, joined, with_line_ends
@@ -25,7 +26,9 @@ _RESERVED_ROLES = "pad_token", "eos_token", "unk_token"  # Then a mask, then ord
 
 def read_lines(path: Path) -> bytes:
     """As UTF-8, with a line end after each."""
-    file = examine(path, Reading(format="text"))
+    file = examine(Source.of(path), Reading(format="text"))
+    if file.format and file.fault:
+        raise UserError(f"{path}: {file.fault}")
     if file.format is None:
         raise UserError(
             f"{path}: not a tokenizer.json, a SentencePiece .model or a list of tokens."

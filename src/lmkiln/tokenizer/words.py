@@ -12,7 +12,13 @@ from lmkiln.cache import fingerprint
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, write_json
 from lmkiln.readers.passages import Ids
-from lmkiln.tokenizer.fast import TOKENIZER_CONFIG, roles_in, write_hf_tokenizer
+from lmkiln.tokenizer.fast import (
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    read_hf_tokenizer,
+    roles_in,
+    write_hf_tokenizer,
+)
 from lmkiln.tokenizer.lists import word_tokenizer
 from lmkiln.tokenizer.tokenizer import Framing, Roles, Tokenizer, split_words
 from lmkiln.tokenizer.word_index import Lines, WordIndex, joined
@@ -117,9 +123,21 @@ class WordList(Tokenizer):
     @classmethod
     def load(cls, folder: Path, config: Mapping[str, Any]) -> "WordList":
         ours, path = config["lmkiln"], folder / WORDS
+        if not path.is_file() and (folder / TOKENIZER).is_file():
+            text = _resaved_words(folder / TOKENIZER, ours["special"])
+            return cls(text, ours["special"], roles_in(ours["roles"]), ours["separator"])
         if not path.is_file():
             raise UserError(f"{path}: missing, so the tokenizer cannot be read.")
         words = cls(path.read_bytes(), ours["special"], roles_in(ours["roles"]), ours["separator"])
         if words._index.digest != ours["xxh3"]:
             raise UserError(f"{path}: has changed since it was saved, so its ids may have too.")
         return words
+
+
+def _resaved_words(path: Path, special: Mapping[str, int]) -> bytes:
+    """When `transformers` saves a word list again, it keeps tokenizer.json and drops words.txt."""
+    ids = read_hf_tokenizer(path).get_vocab()
+    # A blank line keeps its id, and is never used.
+    words = {n: "" if word == f"<unused {n}>" else word for word, n in ids.items()}
+    words |= {number: token for token, number in special.items()}
+    return joined([words.get(number, "") for number in range(len(words))])

@@ -8,25 +8,32 @@ from pathlib import Path
 from lmkiln.asm.extraction import Extractor, code_files
 from lmkiln.asm.function import Function
 from lmkiln.asm.matching import Versions, match, source_name
+from lmkiln.config.reading import Reading
 from lmkiln.data.split.functions import Named
 from lmkiln.errors import UserError
-from lmkiln.readers.paths import Data, names_of
+from lmkiln.readers.sources.inputs import Data, Inputs, inputs_of, name_of
+from lmkiln.readers.sources.source import Source
 from lmkiln.terminal import say, warn
 
-Project = Mapping[str, Sequence[Path]]  # The files of each build.
+Project = Mapping[str, Sequence[Source]]  # The files of each build.
 
 _LAYOUT_ADVICE = "Lay the files out as project/build/binary, as in builds/zlib/gcc-O2/libz.so."
 _FEW_PAIRED = 1 / 3  # Inlining alone leaves more than this.
 
 
-def find_projects(data: Data) -> dict[str, Project]:
+def find_projects(data: Data, reading: Reading) -> dict[str, Project]:
     """Each folder holds projects, or is a project or a build, by how deep most of its files lie."""
-    projects: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for name in names_of(data):
-        folder, files = Path(name).expanduser(), code_files(name)
-        if not folder.is_dir():
-            raise UserError(f"{name}: not a folder of builds. {_LAYOUT_ADVICE}")
-        relative = {path: path.relative_to(folder).parts for path in files}
+    projects: dict[str, dict[str, list[Source]]] = defaultdict(lambda: defaultdict(list))
+    for given in inputs_of(data):
+        folder = Path(os.path.expanduser(name_of(given)))
+        files = code_files(Inputs([given]), reading)
+        if any(file.is_named or not Path(file.name).is_relative_to(folder) for file in files):
+            raise UserError(f"{name_of(given)}: not a folder of builds. {_LAYOUT_ADVICE}")
+        relative = {file: Path(file.name).relative_to(folder).parts for file in files}
+        tops = {parts[0] for parts in relative.values()}
+        if len(tops) == 1 and not folder.is_dir() and min(map(len, relative.values())) > 3:
+            folder /= tops.pop()  # An archive of the folder that holds the projects.
+            relative = {file: parts[1:] for file, parts in relative.items()}
         if all(len(parts) == 1 for parts in relative.values()):
             build = Path(os.path.abspath(folder))
             projects[str(build.parent)][build.name] += files

@@ -18,7 +18,7 @@ from lmkiln.data.tokenizer_training import cut, joined
 from lmkiln.errors import UserError
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.passages import Cutter, Passage
-from lmkiln.readers.paths import Data
+from lmkiln.readers.sources.inputs import Data
 from lmkiln.terminal import say
 from lmkiln.tokenizer.tokenizer import split_words, word_ends
 
@@ -31,7 +31,7 @@ class Documents(Schema):
     name = "documents"
 
     def open(self, data: Data, val: Data | None, recipe: Recipe) -> "DocumentDataset":
-        return DocumentDataset(self, sources_of(data, val, recipe))
+        return DocumentDataset(self, sources_of(data, val, recipe, "documents"))
 
 
 class DocumentDataset(RecordDataset):

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmkiln.config.reading import Reading
-from lmkiln.data.counts import skip_notices
 from lmkiln.errors import UserError
 from lmkiln.readers.detection import examine
 from lmkiln.readers.passages import Ids
+from lmkiln.readers.records import notices
+from lmkiln.readers.sources.source import Source
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.instructions import marks_of
 from lmkiln.tokenizer.tokenizer import Tokenizer
@@ -21,18 +21,18 @@ Group = Sequence[Ids]  # The forms of one function.
 
 @dataclass(frozen=True)
 class PairRecords:
-    files: Sequence[Path]
+    files: Sequence[Source]
     reading: Reading
 
     def groups(self, tokenizer: Tokenizer) -> Iterator[Group]:
-        for path in self.files:
-            yield from self._pairs(path, tokenizer)
+        for source in self.files:
+            yield from self._pairs(source, tokenizer)
 
-    def _pairs(self, path: Path, tokenizer: Tokenizer) -> Iterator[Group]:
-        file = examine(path, self.reading)
-        if file.format in (None, "text"):
+    def _pairs(self, source: Source, tokenizer: Tokenizer) -> Iterator[Group]:
+        file = examine(source, self.reading)
+        if file.is_text or file.format is None:
             raise UserError(
-                f"{path}: not an x86-64 ELF file, a UniASM listing or UniASM's records."
+                f"{source}: not an x86-64 ELF file, a UniASM listing or UniASM's records."
             )
         faults = file.faults(self.reading.skip_bad)
         waiting: tuple[int, tuple[Ids, Ids]] | None = None
@@ -49,7 +49,7 @@ class PairRecords:
                 waiting = number, row
         if waiting:
             faults.bad_record(waiting[0], lone)
-        for notice in skip_notices([faults]):
+        for notice in notices([faults]):
             warn(notice)
 
 

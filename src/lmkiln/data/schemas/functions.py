@@ -15,11 +15,11 @@ import numpy as np
 
 from lmkiln.asm.extraction import holds_code
 from lmkiln.asm.tokens import CONSTANTS
-from lmkiln.cache import cache_folder, content_hashes, fingerprint
+from lmkiln.cache import cache_folder, fingerprint
 from lmkiln.config.recipe import DataSettings, Recipe
 from lmkiln.config.values import encode
 from lmkiln.data.corpus_stats import cached_record
-from lmkiln.data.dataset import RawDataset, Schema, TokenizerRequest
+from lmkiln.data.dataset import RawDataset, Schema, TokenizerRequest, tokenizer_files
 from lmkiln.data.schemas.builds import Project, find_projects, paired_functions
 from lmkiln.data.schemas.function_records import PairRecords
 from lmkiln.data.split.functions import Findings, FunctionFiles, Named
@@ -29,8 +29,10 @@ from lmkiln.data.store.store import TokenStore
 from lmkiln.data.store.writer import store_writer
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
-from lmkiln.readers.named_splits import named_splits, tell_splits
-from lmkiln.readers.paths import Data, find_files
+from lmkiln.readers.sources.discovery import find_sources, without, without_files
+from lmkiln.readers.sources.inputs import Data, inputs_of
+from lmkiln.readers.sources.named_splits import named_splits, tell_splits
+from lmkiln.readers.sources.source import Source, fingerprints, origins
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.extend import with_tokens
@@ -48,19 +50,19 @@ _UNIASM_VOCAB_SIZE = 21_000
 class FunctionDataset(RawDataset):
     """What builds and records share."""
 
-    files: Mapping[Path, str]  # With each one's role in the data, for the cache key.
+    files: Mapping[Source, str]  # With each one's role in the data, for the cache key.
     settings: DataSettings
 
     @cached_property
     def identity(self) -> Mapping[str, str]:
-        hashes = content_hashes(list(self.files))
+        hashes = fingerprints(list(self.files))
         return {
             str(path): f"{x} {self.files[path]}" for path, x in zip(self.files, hashes, strict=True)
         }
 
     @property
     def paths(self) -> list[Path]:
-        return list(self.files)
+        return origins(self.files)
 
     @property
     def _key(self) -> str:
@@ -212,30 +214,33 @@ def _open(data: Data, val: Data | None, recipe: Recipe) -> FunctionDataset:
     settings = recipe.data
     if settings.weights:
         raise UserError("--weights is not for functions: an epoch has each of them once.")
-    files, held = find_files(data, is_code=True), find_files(val, is_code=True) if val else []
-    if any(map(holds_code, files)):
-        validation = find_projects(val) if val else {}
+    reading, data = settings.reading, inputs_of(data)
+    val = None if val is None else inputs_of(val)
+    if any(map(holds_code, find_sources(data, reading, "code"))):
+        validation = find_projects(val, reading) if val else {}
+        projects = find_projects(data, reading)
         taken = {Path(name).resolve() for name in validation}
-        train = {k: v for k, v in find_projects(data).items() if Path(k).resolve() not in taken}
+        train = {k: v for k, v in projects.items() if Path(k).resolve() not in taken}
         if not train:
             raise UserError("--val has every project, so none is left to train on.")
         roles = {
-            path: f"{name in validation} {number} {list(project).index(build)} {path.name}"
+            path: f"{name in validation} {number} {list(project).index(build)} {path.base_name}"
             for number, (name, project) in enumerate({**train, **validation}.items())
             for build, paths in project.items()
             for path in paths
         }
         return _Builds(roles, settings, train, validation)
+    listed = None if recipe.vocab.kind in KINDS else recipe.vocab.kind
+    found = [find_sources(data, reading, "records")]
+    (files,) = without_files(found, tokenizer_files(recipe.vocab))
+    held = find_sources(val, reading, "records") if val else []
     if splits := named_splits(files) if settings.named_splits else {}:
         held = held or [path for path in files if splits.get(path) == "validation"]
         files = [path for path in files if path not in splits]
         tell_splits(splits, validates=not val)
-    files = [path for path in files if path not in held] or files
+    (files,) = without([files], held, "--val")
     roles = dict.fromkeys(files, "train") | dict.fromkeys(held, "held out")
-    listed = None if recipe.vocab.kind in KINDS else recipe.vocab.kind
     if isinstance(listed, str) and Path(listed).is_file():  # It says what the ids mean.
-        roles = {path: x for path, x in roles.items() if not path.samefile(listed)}
-        files = [path for path in files if path in roles]
-        roles[Path(listed)] = "vocabulary"
+        roles[Source.of(Path(listed))] = "vocabulary"
     records = PairRecords(held, settings.reading) if held else None
     return _Records(roles, settings, PairRecords(files, settings.reading), records, listed)

@@ -22,8 +22,8 @@ from lmkiln.data.store.writer import StoreWriter
 from lmkiln.errors import UserError
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.passages import Passage
-from lmkiln.readers.paths import Data
 from lmkiln.readers.rows import USUAL_NAMES, Field, Row, Rows
+from lmkiln.readers.sources.inputs import Data
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.fields import encode_fields, words_of
 
@@ -38,7 +38,7 @@ class Pairs(Schema):
     usual_names: ClassVar[Sequence[tuple[str, str]]] = USUAL_NAMES  # The likeliest first.
 
     def open(self, data: Data, val: Data | None, recipe: Recipe) -> "PairDataset":
-        return PairDataset(self, sources_of(data, val, recipe))
+        return PairDataset(self, sources_of(data, val, recipe, "records"))
 
     def rows(self, corpus: Corpus) -> Rows:
         return Rows(corpus, usual_names=self.usual_names)

@@ -2,9 +2,10 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from lmkiln.config.recipe import Recipe
 from lmkiln.config.values import encode
 from lmkiln.data.corpus_stats import CorpusStats, Sources, cached_record, check_ids
 from lmkiln.data.dataset import RawDataset, Schema, TokenizerRequest, tokenizer_files
+from lmkiln.data.decimal_ids import with_decimal_ids
 from lmkiln.data.store.cache import cached_store, finish_store
 from lmkiln.data.store.index import FORMAT, MAIN, StoreIndex
 from lmkiln.data.store.store import TokenStore
@@ -21,10 +23,16 @@ from lmkiln.data.tokenizer_choice import choose_tokenizer
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.readers.corpus import Corpus
-from lmkiln.readers.named_splits import named_splits, tell_splits
 from lmkiln.readers.passages import Passage
-from lmkiln.readers.paths import Data, find_files, find_sources, names_of
+from lmkiln.readers.sources.discovery import find_groups, find_sources, without, without_files
+from lmkiln.readers.sources.folders import Wanted
+from lmkiln.readers.sources.inputs import Data, inputs_of, name_of
+from lmkiln.readers.sources.named_splits import named_splits, tell_splits
+from lmkiln.readers.sources.paths import names_of
+from lmkiln.readers.sources.source import origins
 from lmkiln.terminal import say, warn
+from lmkiln.tokenizer.build import KINDS
+from lmkiln.tokenizer.load import check_exists, load_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 
@@ -42,7 +50,7 @@ class RecordDataset(RawDataset):
     @property
     def paths(self) -> list[Path]:
         corpora = filter(None, [*self.sources.train, self.sources.validation])
-        return [path for corpus in corpora for path in corpus.files]
+        return origins(source for corpus in corpora for source in corpus.files)
 
     @cached_property
     def stats(self) -> CorpusStats:
@@ -61,6 +69,9 @@ class RecordDataset(RawDataset):
         )
 
     def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
+        if request.settings.kind not in KINDS:
+            # First, since the files that it was meant to name may be read as data, and be blamed.
+            check_exists(names_of(request.settings.kind))
         self._announce()
         return choose_tokenizer(self, request, self.sources.packed)
 
@@ -91,6 +102,8 @@ class RecordDataset(RawDataset):
                 splits=writer.splits,
                 weights=sources.weights,
                 given_validation=sources.validation is not None,
+                input_field=sources.train[0].reading.input_field,
+                output_field=sources.train[0].reading.output_field,
             )
             finish_store(draft, tokenizer, index, self.stats.split.seen)
 
@@ -146,15 +159,18 @@ class RecordDataset(RawDataset):
             )
 
 
-def sources_of(data: Data, val: Data | None, recipe: Recipe) -> Sources:
-    settings = recipe.data
+def sources_of(data: Data, val: Data | None, recipe: Recipe, wanted: Wanted) -> Sources:
+    settings, inputs = recipe.data, inputs_of(data)
     reading = settings.reading
+    load = cache(lambda: _existing_tokenizer(recipe) if wanted == "documents" else None)
     validation = None
-    sources = _without(find_sources(data), tokenizer_files(recipe.vocab), "--vocab")
+    sources = without_files(find_groups(inputs, reading, wanted), tokenizer_files(recipe.vocab))
+    sources = [with_decimal_ids(files, reading, load) for files in sources]
     splits = named_splits([x for files in sources for x in files]) if settings.named_splits else {}
     if val is not None:
-        validation = Corpus(tuple(find_files(val)), reading)
-        sources = _without(sources, validation.files, "--val")
+        given = with_decimal_ids(find_sources(val, reading, wanted), reading, load)
+        validation = Corpus(tuple(given), reading)
+        sources = without(sources, given, "--val")
         splits = {path: splits[path] for files in sources for path in files if path in splits}
     if splits:
         held = tuple(path for path in splits if splits[path] == "validation")
@@ -171,7 +187,7 @@ def sources_of(data: Data, val: Data | None, recipe: Recipe) -> Sources:
             f"--weights: {len(settings.weights)} weight(s) for {len(sources)} source(s). "
             "Give one for each, and put a glob in quotes so that it counts as one."
         )
-    elif empty := [name for name, files in zip(names_of(data), sources, strict=True) if not files]:
+    elif empty := [name_of(x) for x, files in zip(inputs, sources, strict=True) if not files]:
         raise UserError(f"{empty[0]}: has a weight, but no training file of its own.")
     train = tuple(Corpus(tuple(files), reading) for files in sources)
     return Sources(
@@ -185,11 +201,9 @@ def sources_of(data: Data, val: Data | None, recipe: Recipe) -> Sources:
     )
 
 
-def _without(sources: list[list[Path]], others: Iterable[Path], flag: str) -> list[list[Path]]:
-    held = {path.resolve() for path in others}
-    rest = [[path for path in files if path.resolve() not in held] for files in sources]
-    if not any(rest):
-        return sources
-    if left_out := sum(map(len, sources)) - sum(map(len, rest)):
-        say(f"{left_out} file(s) of {flag} are left out of training.")
-    return rest
+def _existing_tokenizer(recipe: Recipe) -> Tokenizer | None:
+    """That of --vocab or --from. If it cannot be loaded, that is reported when it is needed."""
+    name = recipe.model.start if recipe.vocab.kind in KINDS else recipe.vocab.kind
+    with suppress(UserError):
+        return load_tokenizer(name) if name else None
+    return None

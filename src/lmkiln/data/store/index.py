@@ -8,7 +8,7 @@ import msgspec
 
 from lmkiln.errors import UserError
 from lmkiln.files import check_format, read_json, write_json
-from lmkiln.readers.paths import STORE_INDEX
+from lmkiln.readers.sources.paths import STORE_INDEX
 
 FORMAT = 2
 MAIN = "ids"  # The column that every split has.
@@ -50,6 +50,8 @@ class StoreIndex:
     splits: Splits
     weights: tuple[float, ...] = ()  # Of the training split's sources.
     given_validation: bool = False
+    input_field: str | None = None  # These two, if the user named them.
+    output_field: str | None = None
     format: int = FORMAT  # Version 1 has no checksums.
 
     def save(self, folder: Path) -> None:

@@ -9,6 +9,7 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import ModelSettings, Recipe
 from lmkiln.data.split.seen import read_seen
 from lmkiln.data.split.units import row_units
+from lmkiln.data.store.index import read_index
 from lmkiln.data.store.store import TokenStore
 from lmkiln.infer.beams import Seq2SeqLM
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
@@ -16,7 +17,11 @@ from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.objectives.cross_entropy import CrossEntropy, check_targets_known
 from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
 from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, ShuffledRows, TokenPairs
-from lmkiln.objectives.seq2seq.encoder_decoder import EncoderDecoderObjective, sample_writer
+from lmkiln.objectives.seq2seq.encoder_decoder import (
+    EncoderDecoderObjective,
+    sample_writer,
+    with_remembered_fields,
+)
 from lmkiln.objectives.seq2seq.predictor import Predictor
 from lmkiln.objectives.seq2seq.scoring import score_rows
 from lmkiln.objectives.seq2seq.settings import Seq2SeqSettings
@@ -67,6 +72,9 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
             longest = max(side.longest() for side in sides)
             fitting = min(_LONGEST_CONTEXT, 2 ** math.ceil(math.log2(longest)))
             fields["context"] = max(fixed["context"], fitting)
+        index = read_index(store.folder)
+        named = {"input_field": index.input_field, "output_field": index.output_field}
+        fields |= {key: name for key, name in named.items() if name}
         seen = read_seen(store.folder)
         if seen and seen.shape.history and not fixed.get("truncation"):
             fields["truncation"] = "keep_last"
@@ -112,6 +120,6 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
 
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
         request.refuse_pool_size()
-        corpus, seen = request.corpus(), request.seen
-        scores = score_rows(Predictor.of(loaded, request.search, request.context), Rows(corpus))
-        return scores | {"trained_fraction": seen.fraction(row_units(Rows(corpus), seen.shape))}
+        rows, seen = with_remembered_fields(Rows(request.corpus("records")), loaded), request.seen
+        scores = score_rows(Predictor.of(loaded, request.search, request.context), rows)
+        return scores | {"trained_fraction": seen.fraction(row_units(rows, seen.shape))}

@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lmkiln.config.generation import Search
-from lmkiln.data.counts import skip_notices
+from lmkiln.data.counts import nothing_read
 from lmkiln.data.store.store import Tokens
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.infer.beams import Seq2SeqLM, beam_search, first_words
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig, Memory
 from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.seq2seq.batches import packed_inputs
+from lmkiln.readers.records import notices
 from lmkiln.readers.rows import Field, Row, Rows
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.fields import encode_fields
@@ -154,10 +155,10 @@ class Predictor:
         while chunk := list(itertools.islice(reading, size)):
             self.counts["rows"] += len(chunk)
             yield chunk
-        for notice in skip_notices(rows.faults):
-            warn(notice)
         if not self.counts["rows"]:
-            raise UserError(f"{rows.corpus}: has no records.")
+            raise nothing_read(rows.corpus, rows.faults)
+        for notice in notices(rows.faults):
+            warn(notice)
         self.tell_losses()
 
     def tell_losses(self) -> None:

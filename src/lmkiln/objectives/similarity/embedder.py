@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lmkiln.access import as_private_as
-from lmkiln.asm.extraction import Extractor, code_files
+from lmkiln.asm.extraction import Extractor
 from lmkiln.asm.function import Function
 from lmkiln.asm.matching import source_name
 from lmkiln.cache import content_hashes
 from lmkiln.errors import UserError, suggest
 from lmkiln.files import explaining_writes
-from lmkiln.infer.index import Index, Source
+from lmkiln.infer.index import Index, IndexedFile
 from lmkiln.models.model import Model
 from lmkiln.objectives.similarity.batches import function_batch, longest_function
-from lmkiln.readers.paths import Data, names_of
+from lmkiln.readers.sources.inputs import Data, Inputs, describe, inputs_of
+from lmkiln.readers.sources.source import Source, fingerprints, origins
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
@@ -60,17 +61,18 @@ class Embedder:
     def index(self, data: Data, folder: Path) -> dict[str, int]:
         index = Index(folder, self._digest())
         index.check_writable()
-        files = code_files(data)
+        inputs = inputs_of(data)
+        files = self.extractor.files(inputs)
         afterwards = "What is in the index already is whole, so run it again to add the rest."
-        with explaining_writes(folder, afterwards), as_private_as(files, folder):
-            return self._add_files(index, files, data)
+        with explaining_writes(folder, afterwards), as_private_as(origins(files), folder):
+            return self._add_files(index, files, inputs)
 
-    def _add_files(self, index: Index, files: Sequence[Path], data: Data) -> dict[str, int]:
+    def _add_files(self, index: Index, files: Sequence[Source], data: Inputs) -> dict[str, int]:
         if renewed := self._renew(index, index.add):
             say(f"{renewed:,} file(s) were embedded again, so that long functions count whole.")
         known = index.sources()
         counts = Counter[str]()
-        sources: list[Source] = []
+        sources: list[IndexedFile] = []
         functions: list[Function] = []
 
         def write() -> None:
@@ -79,15 +81,16 @@ class Embedder:
             sources.clear()
             functions.clear()
 
-        for path, content in zip(files, content_hashes(files), strict=True):
-            path, digest = path.resolve(), f"{content} {self.extractor.min_instructions}"
-            if (old := known.get(str(path))) and old.digest == digest:
+        for given, content in zip(files, fingerprints(files), strict=True):
+            file = replace(given, name=os.path.realpath(given.name)) if given.origin else given
+            digest = f"{content} {self.extractor.min_instructions}"
+            if (old := known.get(file.name)) and old.digest == digest:
                 counts["unchanged"] += old.rows
                 continue
-            if (found := self.extractor.read(path)) is None:
+            if (found := self.extractor.read(file)) is None:
                 continue
             functions += found
-            sources.append(Source(str(path), digest, len(found)))
+            sources.append(IndexedFile(file.name, digest, len(found)))
             counts.update(added=len(found), replaced=old.rows if old else 0)
             if len(functions) >= _PART_FUNCTIONS:
                 write()
@@ -167,7 +170,7 @@ class Embedder:
 
     def _renew(self, index: Index, add: Callable[[Any, Any, Tensor], None]) -> int:
         """Embeds each truncated file again, if it is still as it was indexed. Returns how many."""
-        sources: list[Source] = []
+        sources: list[IndexedFile] = []
         functions: list[Function] = []
         count = 0
 
@@ -183,9 +186,9 @@ class Embedder:
             content, min_instructions = old.digest.split()
             if content_hashes([path]) != [content]:
                 continue
-            found = Extractor(min_instructions=int(min_instructions)).read(path) or []
+            found = Extractor(min_instructions=int(min_instructions)).read(Source.of(path)) or []
             functions += found
-            sources.append(Source(old.path, old.digest, len(found)))
+            sources.append(IndexedFile(old.path, old.digest, len(found)))
             count += 1
             if len(functions) >= _PART_FUNCTIONS:
                 write()
@@ -199,7 +202,8 @@ class Embedder:
 
     def _named(self, data: Data, name: str | None) -> list[Function]:
         """`name` may be a symbol, the function that a clone is of, or an address."""
-        functions = list(self.extractor.functions(data))
+        inputs = inputs_of(data)
+        functions = list(self.extractor.functions(inputs))
         if name is None:
             return functions
         address = name.lower().removeprefix("0x").lstrip("0") if name[:2].lower() == "0x" else None
@@ -209,7 +213,7 @@ class Embedder:
         advice = suggest(name, {x.name for x in functions})
         advice = advice if len(advice) < 200 else "lmkiln asm extract lists them."
         what = f"{name} of {self.extractor.min_instructions} instructions or more"
-        raise UserError(f"{', '.join(names_of(data))}: has no function {what}. {advice}")
+        raise UserError(f"{describe(inputs)}: has no function {what}. {advice}")
 
     def _digest(self) -> str:
         """A hash of all that a vector depends on. An index keeps it, so it must never change."""

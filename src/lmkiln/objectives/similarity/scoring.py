@@ -18,7 +18,8 @@ from lmkiln.objectives.similarity.embedder import Embedder
 from lmkiln.objectives.similarity.loss import SCALE, SimilarityTask
 from lmkiln.objectives.similarity.settings import SimilaritySettings
 from lmkiln.ops.order import shuffled
-from lmkiln.readers.paths import find_files, names_of
+from lmkiln.readers.sources.discovery import find_sources
+from lmkiln.readers.sources.inputs import Inputs, name_of
 from lmkiln.terminal import say
 from lmkiln.tokenizer.instructions import checked
 from lmkiln.train.distributed.replica import Replica
@@ -27,9 +28,9 @@ from lmkiln.train.distributed.replica import Replica
 def score_functions(
     loaded: LoadedModel, request: EvalRequest, settings: SimilaritySettings
 ) -> dict[str, Any]:
-    names = names_of(request.data)
+    names = list(map(name_of, request.data))
     pool_size, seen = request.pool_size, request.seen
-    if not any(map(holds_code, find_files(names, is_code=True))):
+    if not any(map(holds_code, find_sources(request.data, request.recipe.data.reading, "code"))):
         if pool_size:
             raise UserError("--pool-size is for two builds, and these are not binaries.")
         return _score_records(loaded, request, settings)
@@ -37,7 +38,7 @@ def score_functions(
         raise UserError("Name two builds, the queries and then the pool: each a file or a folder.")
     extractor = Extractor(skip_bad=request.recipe.data.skip_bad)
     embedder = Embedder(loaded.model, checked(loaded.tokenizer), extractor)
-    builds = [list(extractor.functions(name)) for name in names]
+    builds = [list(extractor.functions(Inputs([given]))) for given in request.data]
     pairs = [(queries[0], pool[0]) for queries, pool in match(builds)]
     if len(pairs) < max(2, pool_size or 0):
         advice = "Are they built from one source, with symbols?"

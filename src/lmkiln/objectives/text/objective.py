@@ -11,6 +11,7 @@ from typing import Any
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.corpus_stats import check_ids
 from lmkiln.data.counts import Counts
+from lmkiln.data.decimal_ids import with_decimal_ids
 from lmkiln.data.split.selection import Route
 from lmkiln.data.split.units import text_units
 from lmkiln.data.store.documents import write_documents
@@ -87,7 +88,9 @@ class TextObjective(Objective[Settings]):
         request.refuse_search()
         request.refuse_pool_size()
         model, tokenizer = loaded.model, loaded.tokenizer
-        corpus = request.corpus()
+        corpus = request.corpus("documents")
+        files = with_decimal_ids(corpus.files, corpus.reading, lambda: tokenizer)
+        corpus = Corpus(tuple(files), corpus.reading)
         context = request.context or model.config.context
         with _tokenized(corpus, tokenizer, request.recipe.data.pack) as tokens:
             windows = self.scored_windows(tokens, tokenizer, context)

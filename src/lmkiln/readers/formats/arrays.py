@@ -17,6 +17,7 @@ Arrays = Iterator[tuple[int, NDArray[Any]]]
 
 _LLM_C_MAGIC, _LLM_C_HEADER = (20240520, 20240801), 1024
 _LONGEST_HEADER = 2**13
+_LARGEST_ID = 2**26
 
 
 def read_npy(stream: BinaryIO, faults: Faults, fields: object = None) -> Arrays:
@@ -53,16 +54,29 @@ def _header(stream: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def read_bin(stream: BinaryIO, faults: Faults, fields: object = None) -> Arrays:
-    """16-bit ids, or 32-bit ones where every second half is that of an id under 2**18."""
+    """Ids of 16, 32 or 64 bits."""
     head = stream.read(2**14)
     if head.startswith(b"PK\x03\x04"):
         faults.damage(0, "a zip archive, such as torch.save writes, not token ids. Leave it out.")
         return iter(())
     if int.from_bytes(head[:4], "little") in _LLM_C_MAGIC:
         head = head[_LLM_C_HEADER:]
+    return _flat(stream, faults, _id_type(head), head, None)
+
+
+def _id_type(head: bytes) -> np.dtype[Any]:
+    """The widest in which all are small enough for ids. Read too wide, they would be huge."""
+    wide = np.frombuffer(head, "<u8", len(head) // 8)
+    if len(wide) > 1 and len(head) % 8 == 0 and 0 < wide.max() < _LARGEST_ID:
+        return wide.dtype
     halves = np.frombuffer(head, "<u2", len(head) // 4 * 2)
-    wide = len(halves) >= 32 and halves[1::2].max() < 4 and np.median(halves[::2]) >= 4
-    return _flat(stream, faults, np.dtype("<u4" if wide else "<u2"), head, None)
+    low, high = halves[::2], halves[1::2]
+    if len(low) < 4 or len(head) % 4 or not low.any():
+        return np.dtype("<u2")
+    # Among the 16-bit ids of a tiny vocabulary, every second one is as small as a high half.
+    most = int(high.max())
+    is_wide = not most or (most < 16 and len(high) >= 16 and np.median(low) > 4 * most)
+    return np.dtype("<u4" if is_wide else "<u2")
 
 
 def _flat(

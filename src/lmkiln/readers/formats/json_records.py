@@ -1,26 +1,26 @@
-"""JSON Lines, and JSON arrays of any size, a record at a time."""
+"""JSON Lines, and JSON of any size, a record at a time."""
 
+import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TextIO
 
 import msgspec
 
-from lmkiln.readers.records import (
-    DEEPEST_RECORD,
-    LARGEST_RECORD,
-    TOO_LARGE,
-    Faults,
-    Records,
-    bounded_lines,
-)
+from lmkiln.readers.formats.json_shapes import Shape
+from lmkiln.readers.formats.json_stream import ERRORS, JsonStream, TooLargeError
+from lmkiln.readers.records import DEEPEST_RECORD, TOO_LARGE, Faults, Records, bounded_lines
 
-_BLOCK = 2**16  # Characters.
+Opener = Callable[[], AbstractContextManager[TextIO]]
+
 _TOO_DEEP = f"it is nested too deeply: the limit is {DEEPEST_RECORD} levels."
-_SPACE = re.compile(r"[ \t\n\r\ufeff]*")
-_OPENING = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*\{\s*"|\[\s*"([^"\\\n]|\\.)*+("\s*[,\]]|\Z))')
+_OPENING = re.compile(
+    r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*(\{\s*"|\[\s*(\d+\s*,\s*)*["\d])'
+    r'|\[\s*"([^"\\\n]|\\.)*+("\s*[,\]]|\Z)|\[\d+(,\s*\d+)+\]\s*\n\[)'
+)
 
 
 def looks_like_json(head: str) -> bool:
@@ -28,21 +28,20 @@ def looks_like_json(head: str) -> bool:
     return bool(_OPENING.match(head))
 
 
-def is_by_line(head: str) -> bool:
+def is_by_line(head: str, is_named_so: bool) -> bool:
     """Whether the JSON that begins so has a record on each line."""
     first, _, rest = head.lstrip().partition("\n")
+    lines = [line for line in rest.split("\n", 3)[:3] if line.strip()]
+    if is_named_so and lines and all(re.fullmatch(r"\{.*\}\s*|\[.*\]\s*", x) for x in lines):
+        return True  # Whatever the first line is.
     if first.startswith("["):
         try:
-            return bool(_parse(first) is not None and rest.strip())
+            return bool(_parse(first) and lines)
         except ValueError:
             return False
-    return not re.fullmatch(r"\{(.*[,\[{])?\s*", first) or rest.lstrip("\n")[:1] in ("{", "")
-
-
-def has_rows(head: str) -> bool:
-    """Whether the lines after the first are records, whatever that one is."""
-    lines = [line for line in head.split("\n", 4)[1:4] if line.strip()]
-    return bool(lines) and all(re.fullmatch(r"\{.*\}\s*|\[.*\]\s*", line) for line in lines)
+    if not lines:
+        return is_named_so or not first.startswith("{")
+    return not re.fullmatch(r"\{(.*[,\[{])?\s*", first) or lines[0].startswith("{")
 
 
 def read_jsonl(stream: TextIO, faults: Faults) -> Records:
@@ -51,28 +50,39 @@ def read_jsonl(stream: TextIO, faults: Faults) -> Records:
             faults.bad_record(number, TOO_LARGE)
         elif not line.isspace():
             try:
-                yield number, _parse(line)
+                records = _parse(line)
             except ValueError as error:
                 faults.bad_record(number, str(error))
+                continue
+            for record in records:
+                yield number, record
 
 
-def _parse(line: str) -> Any:
+def _parse(line: str) -> list[Any]:
     try:
         try:
-            record = msgspec.json.decode(line)
-        except (msgspec.DecodeError, ValueError):  # The slower parser also takes NaN.
-            record = json.loads(line.lstrip("\ufeff"))  # Joined files keep their byte order marks.
-    except (ValueError, RecursionError) as error:
+            records = [msgspec.json.decode(line)]
+        except (msgspec.DecodeError, ValueError):
+            # The slower parser takes NaN, the byte order marks of joined files, and several values.
+            text, records = JsonStream(io.StringIO(line)), []
+            while text.peek():
+                records.append(text.value())
+                text.take(",")
+    except ERRORS as error:
         raise ValueError(_reason(error, "Write one record on each line.")) from error
-    if len(line) > 2 * DEEPEST_RECORD and _is_too_deep(record):
+    if records[1:] and not all(isinstance(record, dict) for record in records):
+        raise ValueError("not valid JSON (several values). Write one record on each line.")
+    if len(line) > 2 * DEEPEST_RECORD and any(map(_is_too_deep, records)):
         raise ValueError(_TOO_DEEP)
-    return record
+    return records
 
 
 def _reason(error: Exception, remedy: str) -> str:
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(0, error.pos - 20) : error.pos + 20].strip()
         return f"not valid JSON ({error.msg.removesuffix(' at')}, near {near!r}). {remedy}".strip()
+    if isinstance(error, TooLargeError):
+        return TOO_LARGE
     return _TOO_DEEP if isinstance(error, RecursionError) else "a number in it is too long."
 
 
@@ -86,79 +96,38 @@ def _is_too_deep(record: Any) -> bool:
     return True
 
 
-def read_json(stream: TextIO, faults: Faults) -> Records:
-    """The elements of an array. Further arrays, and values outside any, may follow it."""
-    text, number = _Buffer(stream), 1
+def read_json(
+    opened: Opener, faults: Faults, shape: Shape, fields: Collection[str] | None
+) -> Records:
+    number = 1
     try:
-        for record in _elements(text):
+        for record in _columns(opened, shape, fields) if shape.columns else _records(opened, shape):
             if _is_too_deep(record):
                 faults.bad_record(number, _TOO_DEEP)
             else:
                 yield number, record
             number += 1
-    except _TooLargeError:
-        faults.damage(number, TOO_LARGE)
-    except (ValueError, RecursionError) as error:
+    except ERRORS as error:
         faults.damage(number, _reason(error, ""))
 
 
-def _elements(text: "_Buffer") -> Iterator[Any]:
-    while text.peek():
-        if not text.take("["):
-            yield text.value()
-        elif not text.take("]"):
-            yield text.value()
-            while not text.take("]"):
-                if not text.take(","):
-                    raise json.JSONDecodeError("Expecting ',' or ']'", text.text, text.at)
-                yield text.value()
+def _records(opened: Opener, shape: Shape) -> Iterator[Any]:
+    with opened() as stream:
+        text = JsonStream(stream, shape.records or 0)
+        if shape.records is None:  # Arrays, and values outside any, may follow each other.
+            while kind := text.peek():
+                yield from text.values() if kind == "[" else [text.value()]
+                text.take(",")
+            return
+        for record in text.values():
+            is_row = shape.names and isinstance(record, list)
+            yield dict(zip(shape.names, record, strict=False)) if is_row else record
 
 
-class _TooLargeError(Exception):
-    pass
-
-
-class _Buffer:
-    """Holds as much of a stream as the value at its front needs."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self.text, self.at = "", 0
-        self._stream, self._decode = stream, json.JSONDecoder().raw_decode
-
-    def peek(self) -> str:
-        """The next character that is not white space; "" at the end."""
-        while True:
-            space = _SPACE.match(self.text, self.at)
-            self.at = space.end() if space else self.at
-            if self.at < len(self.text) or not self._grow():
-                return self.text[self.at : self.at + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self.at += found
-        return found
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
-            # A number, an escape or a word such as -Infinity may be cut by the buffer's end.
-            near_end = len(self.text) - 16
-            try:
-                value, end = self._decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                if (error.pos < near_end and "Unterminated" not in error.msg) or not self._grow():
-                    raise
-                continue
-            if end - self.at > LARGEST_RECORD:
-                raise _TooLargeError
-            if end < near_end or not self._grow():
-                self.at = end
-                return value
-
-    def _grow(self) -> bool:
-        held = len(self.text) - self.at
-        if held > LARGEST_RECORD + 16:
-            raise _TooLargeError
-        if more := self._stream.read(max(_BLOCK, min(held, LARGEST_RECORD - held))):
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
+def _columns(opened: Opener, shape: Shape, fields: Collection[str] | None) -> Iterator[Any]:
+    """The file is open once for each column, so none is held in memory."""
+    names = [name for name in shape.columns if fields and name in fields] or list(shape.columns)
+    with ExitStack() as stack:
+        texts = [JsonStream(stack.enter_context(opened()), shape.columns[name]) for name in names]
+        for values in zip(*(text.values() for text in texts), strict=True):
+            yield dict(zip(names, values, strict=True))

@@ -2,20 +2,54 @@
 
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import TextIO
 
+import numpy as np
+
 from lmkiln.readers.compression import READ_ERRORS, unreadable
 from lmkiln.readers.decoding import BAD_BYTE, not_valid
+from lmkiln.readers.formats.markers import marked_documents
 from lmkiln.readers.passages import Passage, passages, passages_of
 from lmkiln.readers.records import Faults
 
 _BLOCK = 2**13  # Characters. Damage to a compressed file costs the block that it is in.
 _LONGEST_WHOLE_LINE = 2**20
+_AROUND_IDS = str.maketrans(",[]", "   ")
+_NOT_AN_ID = re.compile(r"[^\s\d]\S*|\d{10,}", re.ASCII)
 
 
-def read_text(stream: TextIO, faults: Faults, documents: str) -> Iterator[Passage]:
+def read_text(
+    stream: TextIO, faults: Faults, documents: str, has_markers: bool = False
+) -> Iterator[Passage]:
+    """With `has_markers`, one such as <|endoftext|> also ends a document."""
     blocks = _blocks(stream, faults)
+    for part in marked_documents(blocks) if has_markers else [blocks]:
+        yield from _split(part, documents)
+
+
+def decimal_ids(head: str) -> list[int]:
+    """Those that a text begins with. None, unless it has several and nothing else."""
+    spaced = head.translate(_AROUND_IDS)
+    numbers = [] if _NOT_AN_ID.search(spaced) else spaced.split()
+    return list(map(int, numbers)) if numbers[1:] else []
+
+
+def read_decimal_ids(stream: TextIO, faults: Faults, documents: str) -> Iterator[Passage]:
+    """Token ids with white space or commas between them."""
+    for text, ends_document in read_text(stream, faults, documents):
+        spaced = str(text).translate(_AROUND_IDS)
+        if odd := _NOT_AN_ID.search(spaced):
+            reason = f"{odd[0][:40]!r} is not a token id. If the file is text, pass --format text."
+            faults.damage(0, reason)
+            spaced, ends_document = spaced[: odd.start()], True
+        yield Passage(np.array(spaced.split(), np.uint32), ends_document)
+        if odd:
+            return
+
+
+def _split(blocks: Iterator[str], documents: str) -> Iterator[Passage]:
     if documents == "file":
         yield from passages(blocks)
         return

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lmkiln.errors import UserError
-from lmkiln.readers.private import Privacy, Private
+from lmkiln.readers.sources.private import Privacy, Private
 from lmkiln.terminal import say
 
 # lmkiln leaves this file in the folders it writes, so that its output is never read as data.
@@ -16,23 +16,23 @@ OUTPUT_MARKER = ".lmkiln"
 
 STORE_INDEX = "store.json"
 
-# What Spark, Hadoop, macOS and Windows leave beside data.
+# What Spark, Hadoop, macOS, Windows and Office leave beside data.
 _NOT_DATA = re.compile(
     r"(?s)_SUCCESS|_(common_)?metadata|_(committed|started)_\w+|_temporary|_delta_log|.*\.crc"
-    r"|_spark_metadata|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
+    r"|_spark_metadata|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|~\$.*"
 )
+_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin|tf_model\.h5")
+_SENTENCE = re.compile(r"[\n\0]|[^/]{256}|^[^/*]*( [^ /*]+){4}$")
 _ABOUT = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?")
 
-Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def find_files(data: Data, is_code: bool = False) -> list[Path]:
-    """Build folders, which `is_code` stands for, are ignored by git and may have broken links."""
-    return [path for source in find_sources(data, is_code) for path in source]
+def find_file_groups(data: Paths, is_code: bool = False) -> list[list[Path]]:
+    """The files of each name, sorted. A file named twice is listed the first time.
 
-
-def find_sources(data: Data, is_code: bool = False) -> list[list[Path]]:
-    """The files of each source, sorted within it. A file named twice is listed the first time."""
+    Build folders, which `is_code` stands for, are ignored by git and may have broken links.
+    """
     names, private = names_of(data), dict[Path, Private]()
     found = [_expand(name, is_code, private) for name in names]
     # Folders of nothing but ignored files, or of links, can only have been named for them.
@@ -69,12 +69,40 @@ def _are_only_about(
     return not files or ignores_all
 
 
-def names_of(data: Data) -> list[str]:
+def names_of(data: Paths) -> list[str]:
     return [os.fspath(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
 
 
+def is_litter(name: str) -> bool:
+    """Whether a file or folder of this name is hidden, or is what a program has left behind."""
+    return name.startswith(".") or bool(_NOT_DATA.fullmatch(name))
+
+
+def expand_glob(pattern: str) -> list[Path]:
+    """Sorted. Unlike `glob`, it enters each folder once, even where links form a loop."""
+    parts = Path(pattern).parts
+    if "**" not in parts:
+        return sorted(map(Path, glob.glob(pattern)))
+    at = parts.index("**")
+    tops = expand_glob(str(Path(*parts[:at])))
+    entered: set[Path] = set()
+    folders = (folder for top in tops for folder in _folders(top, entered))
+    patterns = (Path(glob.escape(str(folder)), *(parts[at + 1 :] or ["*"])) for folder in folders)
+    return sorted({match for inner in patterns for match in expand_glob(str(inner))})
+
+
+def _folders(top: Path, entered: set[Path]) -> Iterator[Path]:
+    for folder, inner, _ in os.walk(top, followlinks=True):
+        if (real := Path(folder).resolve()) in entered:
+            inner.clear()
+            continue
+        entered.add(real)
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        yield Path(folder)
+
+
 def is_store(path: Path) -> bool:
-    return (path / STORE_INDEX).is_file() and (path / "train.bin").is_file()
+    return all(os.path.isfile(path / name) for name in (STORE_INDEX, "train.bin"))
 
 
 def _expand(
@@ -91,6 +119,11 @@ def _expand(
         if empty:
             raise UserError(f"{path}: the file is empty.")
         return [path]
+    if not os.path.exists(path) and _SENTENCE.search(source):
+        raise UserError(
+            f"{source[:60]!r}: no such file or folder. To give a text, put it in a list in Python, "
+            "or pipe it in as -."
+        )
     if is_store(path):
         raise UserError(f"{path}: a token store. Only lmkiln train takes one, as its only data.")
     if os.path.isdir(path):
@@ -101,8 +134,7 @@ def _expand(
         raise UserError(f"{path}: no such file or folder.")
     else:
         root = next(folder for folder in path.parents if glob.escape(str(folder)) == str(folder))
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
-        matches = [match for match in matches if not _is_output(match, pattern=path)]
+        matches = [match for match in expand_glob(str(path)) if not _is_output(match, pattern=path)]
     obeys_git = not is_code and Private.IGNORED not in lifted
     walk = _Walk(Privacy(root, obeys_git), is_code, {path.resolve()})
     files = list(walk.files(matches))
@@ -134,9 +166,17 @@ def _summary(private: Mapping[Path, Private]) -> str:
 
 
 def _is_output(match: Path, pattern: Path) -> bool:
-    """Whether a wildcard, rather than the user, led into a folder that lmkiln wrote."""
+    """Whether a wildcard, rather than the user, led into a folder of results."""
     entered = (folder for folder in match.parents if folder not in pattern.parents)
-    return any((folder / OUTPUT_MARKER).exists() for folder in entered)
+    return any(map(_is_output_folder, entered))
+
+
+def _is_output_folder(folder: Path) -> bool:
+    """A run, a token store, or a model from anywhere."""
+    if (folder / OUTPUT_MARKER).exists():
+        return True
+    has_config = any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
+    return has_config and any(_WEIGHTS.fullmatch(path.name) for path in folder.iterdir())
 
 
 @dataclass
@@ -148,14 +188,14 @@ class _Walk:
 
     def files(self, paths: Iterable[Path]) -> Iterator[Path]:
         for path in paths:
-            if path.name.startswith(".") or _NOT_DATA.fullmatch(path.name):
+            if is_litter(path.name):
                 continue
             if not path.exists():
                 if not (self.is_code or self.privacy.ignores(path)):
                     raise UserError(f"{path}: a broken link. Mend it or remove it.")
             elif path.is_dir():
                 is_new = path.resolve() not in self.entered
-                if is_new and not (path / OUTPUT_MARKER).exists() and self._is_public(path):
+                if is_new and not _is_output_folder(path) and self._is_public(path):
                     self.entered.add(path.resolve())
                     yield from self.files(sorted(path.iterdir()))
             elif path.is_file() and path.stat().st_size and self._is_public(path):

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from lmkiln.readers import compression
-from lmkiln.readers.detection import named_format
+from lmkiln.readers.formats.table import PACKED_SUFFIXES, named_format
+from lmkiln.readers.sources.source import Source
 from lmkiln.terminal import say
 
 Name = Literal["train", "validation", "test"]
@@ -23,21 +23,22 @@ _PLAIN_SUFFIXES = {"", ".txt", ".text", ".raw", ".tokens"}
 _LANGUAGE = re.compile(r"\.(?!py|js|ts|sh|go|rs|rb|cc|cs|pl|md|kt|hs|ml|jl|ex|cu|hh|mm)[a-z]{2}")
 
 
-def named_splits(files: Sequence[Path]) -> dict[Path, Name]:
+def named_splits(files: Sequence[Source]) -> dict[Source, Name]:
     """The validation and test files: those named like a training file or folder beside them, or
     that begin with their split's name beside one; and val, validation and test at the top.
     """
-    if len(files) < 2:
+    # In a source tree, whose files are all plain text, test/ and train.txt are no splits.
+    places = {x: Path(os.path.abspath(x.name)) for x in files if x.format != "text"}
+    if len(places) < 2:
         return {}
-    places = {path: Path(os.path.abspath(path)) for path in files}
     top = Path(os.path.commonpath([place.parent for place in places.values()]))
     named = {path: _named(place.relative_to(top)) for path, place in places.items()}
     trained = {pattern for name, pattern in filter(None, named.values()) if name == "train"}
     folders = {place.relative_to(top).parts[0].lower() for place in places.values()}
     has_folder = bool(folders & {"val", "valid", "validation"})
-    found: dict[Path, Name] = {}
+    found: dict[Source, Name] = {}
     for path, (name, pattern) in ((path, x) for path, x in named.items() if x):
-        is_plain = pattern == ("*",) and _stem(path) not in ("dev", "eval")
+        is_plain = pattern == ("*",) and _stem(places[path]) not in ("dev", "eval")
         is_plain |= pattern == ("*/",) and has_folder
         is_variant = pattern[-1].startswith("*") and (*pattern[:-1], "*") in trained
         if name != "train" and (pattern in trained or is_plain or is_variant):
@@ -45,7 +46,7 @@ def named_splits(files: Sequence[Path]) -> dict[Path, Name]:
     return {} if len(found) == len(files) else found
 
 
-def tell_splits(splits: Mapping[Path, Name], validates: bool) -> None:
+def tell_splits(splits: Mapping[Source, Name], validates: bool) -> None:
     uses = {"validation": "validated on" if validates else "left out", "test": "left out"}
     told = []
     for name, use in uses.items():
@@ -54,7 +55,7 @@ def tell_splits(splits: Mapping[Path, Name], validates: bool) -> None:
     say(f"Going by their names: {'; '.join(told)}. --set data.named_splits=false trains on all.")
 
 
-def files_to_score(files: list[Path]) -> list[Path]:
+def files_to_score(files: list[Source]) -> list[Source]:
     """Of a dataset, its test split, or else its validation split."""
     if not (splits := named_splits(files)):
         return files
@@ -66,7 +67,7 @@ def files_to_score(files: list[Path]) -> list[Path]:
     return chosen
 
 
-def _listed(files: Sequence[Path]) -> str:
+def _listed(files: Sequence[Source]) -> str:
     return f"{files[0]} and {len(files) - 1:,} more" if files[1:] else str(files[0])
 
 
@@ -81,7 +82,7 @@ def _named(path: Path) -> tuple[Name, tuple[str, ...]] | None:
 
 
 def _unpacked(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path
+    return path.with_suffix("") if path.suffix.lower() in PACKED_SUFFIXES else path
 
 
 def _stem(path: Path) -> str:
@@ -94,4 +95,4 @@ def _is_data(path: Path) -> bool:
     """Not source code, where train.py may lie beside test.py."""
     suffix = _unpacked(path).suffix.lower()
     is_plain = suffix in _PLAIN_SUFFIXES or _LANGUAGE.fullmatch(suffix)
-    return bool(named_format(path) or is_plain or _WORD.fullmatch(suffix[1:]))
+    return bool(named_format(path.name) or is_plain or _WORD.fullmatch(suffix[1:]))

@@ -5,7 +5,13 @@ import pytest
 
 import lmkiln
 from lmkiln.data.store.store import open_store
-from lmkiln.readers.named_splits import named_splits
+from lmkiln.readers.sources import named_splits as splits
+from lmkiln.readers.sources.source import Source
+
+
+def named_splits(paths):
+    return {x.path: name for x, name in splits.named_splits(list(map(Source.of, paths))).items()}
+
 
 PARTS = "train", "validation"
 LAYOUTS = [

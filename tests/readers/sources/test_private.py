@@ -5,9 +5,13 @@ import subprocess
 import pytest
 
 from lmkiln import UserError
-from lmkiln.readers.paths import find_files
+from lmkiln.readers.sources.paths import find_file_groups
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "b3BlbnNzaC1rZXktdjEAAAAABG5vbmUAAAAEbm9uZQ" * 2
+
+
+def find_files(data):
+    return [path for group in find_file_groups(data) for path in group]
 
 
 def fill(folder, files):

@@ -3,7 +3,11 @@ import os
 import pytest
 
 from lmkiln import UserError
-from lmkiln.readers.paths import OUTPUT_MARKER, find_files
+from lmkiln.readers.sources.paths import OUTPUT_MARKER, find_file_groups
+
+
+def find_files(data):
+    return [path for group in find_file_groups(data) for path in group]
 
 
 @pytest.fixture
@@ -65,7 +69,21 @@ def test_a_broken_link_is_not_passed_over(tree):
         find_files(tree)
 
 
-def test_a_pipe_is_refused_because_data_is_read_more_than_once(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
+@pytest.mark.parametrize("pattern", ["**/*.txt", "**", "**/**/*.txt"])
+def test_a_glob_enters_each_folder_once_where_links_loop(tree, pattern):
+    for name in ("one", "two", "sub/three"):
+        (tree / name).symlink_to(tree)
+    assert names(tree / pattern) == ["a.txt", "b.txt", "c [1].txt"]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+def test_a_model_in_the_datas_folder_is_passed_over(tree, pattern):
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        (tree / "exported").mkdir(exist_ok=True)
+        (tree / "exported" / name).write_text("{}")
+    assert names(tree / pattern) == ["a.txt", "b.txt", "c [1].txt"]
+
+
+def test_a_device_is_refused():
     with pytest.raises(UserError, match="not a regular file"):
-        find_files(tmp_path / "pipe")
+        find_files("/dev/zero")

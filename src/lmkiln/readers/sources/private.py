@@ -7,6 +7,8 @@ from enum import Enum
 from functools import cached_property
 from pathlib import Path
 
+from lmkiln.readers.sources.source import Source
+
 _CREDENTIAL_NAME = re.compile(
     r"""(?isx) id_(rsa|dsa|ecdsa|ed25519)([-_.].*)? | ssh_host_.*_key
     | .*\.(env|pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|ovpn|tfvars|tfstate(\.backup)?)
@@ -43,7 +45,7 @@ class Privacy:
     def reason(self, path: Path) -> Private | None:
         """For a file or a folder. A link is as private as what it leads to."""
         own, target = path.parent.resolve() / path.name, path.resolve()
-        if any(map(_is_credential, {own, target})):
+        if any(x.is_file() and is_credential(Source.of(x)) for x in {own, target}):
             return Private.CREDENTIAL
         if not (own.is_relative_to(self._root) and target.is_relative_to(self._root)):
             return Private.LINK
@@ -107,12 +109,11 @@ class _GitRules:
         return set()
 
 
-def _is_credential(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    if _CREDENTIAL_NAME.fullmatch(path.name):
+def is_credential(file: Source) -> bool:
+    if _CREDENTIAL_NAME.fullmatch(file.base_name):
         return True
     with suppress(OSError):  # The reader reports a file that cannot be read.
-        small = path.stat().st_size <= _LARGEST_KEY_FILE
-        return small and bool(_PRIVATE_KEY.search(path.read_bytes()))
+        if file.size <= _LARGEST_KEY_FILE:
+            with file.open() as stream:
+                return bool(_PRIVATE_KEY.search(stream.read()))
     return False

@@ -1,0 +1,196 @@
+"""Finds a table's header among its first rows, below any title, and names the cells under it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from lmkiln.config.reading import Reading
+from lmkiln.readers import fields
+from lmkiln.readers.records import Faults, Records
+
+Row = tuple[int, list[str]]  # The line that it begins on, and its cells.
+
+DEEPEST_HEADER = 50  # Rows.
+_MOST_HEADER_ROWS = 3
+
+_MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*"
+_DATE_WORDS = re.compile(
+    rf"(?i){_MONTH}|\b([ap]m|utc|gmt|[ecmp][sd]t|ces?t)\b|(?<=\d)(st|nd|rd|th|[tze]|[年月日时分秒])"
+)
+_NULL = re.compile(r"(?i)-?|n/?a|nan|null|none|nil|unknown|#\w+/?\w*[!?]?|\?")
+_SENTENCE = re.compile(r".{60}|(\S+\s+){4}|.*[，。！？\n]|.*\S\s.*[.!?]$")
+_COLUMN_NAME = re.compile(
+    r"(.*_)?(text|sentence|review|comment|tweet|message|line|prompt|input|question|poem|lyric|title"
+    r"|description|feedback|summary|name|word|post|note|remark|abstract|story|smiles|sequence)s?"
+    r"(_?\d)?|0|文本|内容|正文|句子|评论"
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    names: tuple[str, ...]
+    end: int = 0  # The last line that is not data.
+    skipped: int = 0  # Rows of titles, comments and further names.
+    is_doubtful: bool = False  # Whether the names may be data.
+
+
+def is_number_or_date(text: str) -> bool:
+    rest = _DATE_WORDS.sub("", text) if len(text) < 64 else text
+    return bool(re.fullmatch(r"\W*+\d[\d\W]*+", rest))
+
+
+def rank_as_header(cells: Sequence[str], reading: Reading) -> int:
+    """How well known its names are: 0 not at all, 1 usual, 2 the user's own."""
+    names = {fields.plain(cell.lstrip("#")) for cell in cells if len(cell) < 256}
+    given = filter(None, [reading.text_field, reading.input_field, reading.output_field])
+    if any(fields.plain(name) in names and not name.isdigit() for name in given):
+        return 2
+    return int(bool(fields.pair_in(names)) or any(map(fields.is_usual_name, names)))
+
+
+def usual_width(rows: Sequence[Row]) -> int:
+    """Of two that are as common, that of the later row: titles come first."""
+    return Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0][0]
+
+
+def find_header(rows: Sequence[Row], reading: Reading) -> Header:
+    """`rows` are the first ones that are not empty."""
+    if not rows:
+        return Header(())
+    start = _named_row(rows, reading) if reading.header else None
+    is_known = start is not None
+    start = _first_full_row(rows) if start is None else start
+    line, cells = rows[start]
+    if not reading.header or (len(cells) == 1 and not is_known and _is_line_of_text(rows, start)):
+        return Header(tuple(map(str, range(len(cells)))), line - 1, start)
+    labels = _label_rows(rows[start:])
+    end = start + max(1, labels)
+    if not is_known:  # Of several rows of names, the fullest and last.
+        cells = max((row for _, row in reversed(rows[start:end])), key=lambda row: len(set(row)))
+    is_doubtful = not (is_known or labels) and _may_be_data(cells, rows[end:])
+    return Header(_distinct(cells), rows[end - 1][0], end - 1, is_doubtful)
+
+
+def _named_row(rows: Sequence[Row], reading: Reading) -> int | None:
+    """The row that has the best known names. Only a few rows like data can stand above it."""
+    width, ranked, like_data = usual_width(rows), [], 0
+    for index, (line, cells) in enumerate(rows[:DEEPEST_HEADER]):
+        if index and _follows_a_gap(rows, index):
+            like_data = 0
+        has_values = any(is_number_or_date(x) or _SENTENCE.match(x) for x in cells)
+        rank = rank_as_header(cells, reading)
+        if rank and like_data < _MOST_HEADER_ROWS and not (has_values and like_data and rank < 2):
+            ranked.append((len(cells) == width, rank, not cells[0].startswith("#"), -line, index))
+        like_data += len(cells) == width and not _is_title(rows, index)
+    return max(ranked)[-1] if ranked else None
+
+
+def _first_full_row(rows: Sequence[Row]) -> int:
+    width, indices = usual_width(rows), range(min(len(rows), DEEPEST_HEADER))
+    start = next((n for n in indices if len(rows[n][1]) == width and not _is_title(rows, n)), 0)
+    gaps = [n for n in range(start + 1, len(rows)) if _follows_a_gap(rows, n)]
+    if len(gaps) == 1 and gaps[0] + 1 < len(rows) and gaps[0] in indices:
+        cells = rows[gaps[0]][1]  # An empty line sets off a title as wide as the table.
+        if len(cells) == width and not _may_be_data(cells, rows[gaps[0] + 1 :]):
+            are_names = width == 1 or _label_rows(rows[gaps[0] :]) or gaps[0] == start + 1
+            return gaps[0] if are_names and not _label_rows(rows[start : gaps[0]]) else start
+    return start
+
+
+def _follows_a_gap(rows: Sequence[Row], index: int) -> bool:
+    line, cells = rows[index - 1]
+    return rows[index][0] > line + 1 + sum(cell.count("\n") for cell in cells)
+
+
+def _is_title(rows: Sequence[Row], index: int) -> bool:
+    """Whether it is a comment, or fills few of the columns that the rows below it do."""
+    cells, below = rows[index][1], [row for _, row in rows[index + 1 :][: 2 * DEEPEST_HEADER]]
+    if re.match(r"#[#\s]", cells[0]):
+        rest = next((row for row in below if not row[0].startswith("#")), None)
+        # NumPy writes the header itself as a comment, and then data comes next.
+        return rest is not None and (rest is not below[0] or not _may_be_data(rest, []))
+    filled, fullest = _filled(cells), max(map(_filled, below), default=0)
+    has_only_an_index_unnamed = not cells[0].strip() and filled == len(cells) - 1
+    return filled <= fullest / 2 and not has_only_an_index_unnamed
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _label_rows(rows: Sequence[Row]) -> int:
+    """How many rows at the top have words over the columns of numbers or dates."""
+    width = len(rows[0][1])
+    table = [cells for _, cells in rows[:200] if len(cells) == width]
+    top = min(_MOST_HEADER_ROWS, len(table) - 1)
+    typed = [n for n in range(width) if _holds_numbers(row[n] for row in table[max(1, top) :])]
+    count = 0
+    for index, cells in enumerate(table[:top] if typed else ()):
+        labels = [cells[n].strip() for n in typed]
+        has_text = any(cell.rstrip().endswith((".", "。", "!")) for cell in cells)
+        if any(map(is_number_or_date, labels)) or (index and has_text):
+            break
+        if index and all(_NULL.fullmatch(label) for label in labels):
+            break
+        count += 1
+    return count
+
+
+def _holds_numbers(cells: Iterable[str]) -> bool:
+    values = [cell for cell in cells if not _NULL.fullmatch(cell.strip())]
+    return bool(values) and all(map(is_number_or_date, values))
+
+
+def _may_be_data(cells: Sequence[str], below: Sequence[Row]) -> bool:
+    if len(cells) == 1:
+        return not _names_one_column(cells[0], [row[0] for _, row in below])
+    is_numbered = [cell for cell in cells if cell] == [str(n) for n in range(_filled(cells))]
+    return not is_numbered and any(is_number_or_date(x) or _SENTENCE.match(x) for x in cells)
+
+
+def _names_one_column(name: str, texts: Sequence[str]) -> bool:
+    """Nothing but its looks tells a lone name from a first text."""
+    if _SENTENCE.match(name) or not name.strip()[-1:].isalnum():
+        return False
+    if _COLUMN_NAME.fullmatch(fields.plain(name)) and len(name.split()) < 3:
+        return True
+    return bool(texts) and len(name.split()) == 1 and all(map(_SENTENCE.match, texts))
+
+
+def _is_line_of_text(rows: Sequence[Row], start: int) -> bool:
+    """Whether one column begins with a sentence, as no header does."""
+    first = rows[start][1][0]
+    is_question = first.rstrip().endswith(("?", "？"))  # A survey heads its answers with it.
+    return bool(_SENTENCE.match(first)) and not is_question
+
+
+def _distinct(cells: Sequence[str]) -> tuple[str, ...]:
+    """A repeated name would hide a column."""
+    names: dict[str, None] = {}
+    for n, cell in enumerate(cells):
+        name = cell.strip() if n else re.sub(r"^#\s*(?=\w)", "", cell.strip())
+        names[f"{name}_{n}" if name in names else name] = None
+    return tuple(names)
+
+
+def named_cells(
+    rows: Iterable[tuple[int, list[str] | str]], header: Header, faults: Faults
+) -> Records:
+    """In place of its cells, a row may have what is wrong with it."""
+    names = header.names
+    width, repeated = len(names), list(names) if header.end else None
+    for number, cells in rows:
+        if number <= header.end:
+            continue
+        if isinstance(cells, str):
+            faults.bad_record(number, cells)
+        elif len(cells) == width or (len(cells) > width and not _filled(cells[width:])):
+            if cells != repeated or width == 1:  # Joined files have a header each.
+                yield number, dict(zip(names, cells, strict=False))
+        elif cells != [""] and not cells[0].startswith("# "):
+            faults.bad_record(
+                number,
+                f"it has {len(cells)} column(s), and the table has {width}. "
+                "Put text that holds the delimiter or a line end in quotes.",
+            )

@@ -1,0 +1,1 @@
+"""Turns what a user gives as DATA into sources: files, members of archives, downloads, copies."""

@@ -1,0 +1,192 @@
+"""Chooses what to read of a folder as it lies: a source tree, a dataset, or documents."""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from lmkiln.config.reading import Reading
+from lmkiln.readers import compression, fields
+from lmkiln.readers.decoding import decode, detect_encoding, is_wide, named_encoding
+from lmkiln.readers.detection import LFS_POINTER, examine
+from lmkiln.readers.extraction import EXTRA, can_extract
+from lmkiln.readers.formats.table import FORMATS, named_format, suffix_of
+from lmkiln.readers.sources import kinds
+from lmkiln.readers.sources.private import Private, is_credential
+from lmkiln.readers.sources.source import Source
+from lmkiln.terminal import say
+
+# Only documents are sought in a source tree. Code is compiled, so whoever wants it sorts it out.
+Wanted = Literal["documents", "records", "code"]
+
+NOT_TEXT = "that are not text"
+_ABOUT = "that describe the data"
+_SCRIPTS = "of source code"
+_UNEXTRACTED = f"that need the documents extra, by {EXTRA}"
+_OTHER_SHEETS = "sheet(s) with other columns, which --include picks"
+
+_FIXTURES = re.compile(r"(?i)(.*/)?(_*tests?_*|spec|fixtures?|test_?data|examples?|samples?)/")
+_MOSTLY = 20  # Times as much.
+
+
+class Selection:
+    """Notes what is passed over, for one line of summary."""
+
+    def __init__(self, reading: Reading, wanted: Wanted) -> None:
+        self._reading = reading
+        self._may_be_tree = wanted == "documents" and not (reading.text_field or reading.format)
+        self._wants_code = wanted == "code"
+        self._passed: dict[str, list[Source]] = defaultdict(list)
+
+    def __str__(self) -> str:
+        parts = [
+            f"{len(files):,} {why} ({files[0]}{', ...' * bool(files[1:])})"
+            for why, files in self._passed.items()
+            if files
+        ]
+        return f"Files passed over: {'; '.join(parts)}." if parts else ""
+
+    def first(self, why: str) -> Source | None:
+        return next(iter(self._passed[why]), None)
+
+    def is_wanted(self, name: str, inner: str, is_included: bool = False) -> bool:
+        """By --include and --exclude. `inner` is the end of `name`, below what the user named."""
+
+        def matches(globs: Sequence[str]) -> bool:
+            paths = [glob for glob in globs if "/" in glob.rstrip("/")]
+            return kinds.matches(inner, globs) or kinds.matches(name, paths)
+
+        include = () if is_included else self._reading.include
+        return not matches(self._reading.exclude) and (not include or matches(include))
+
+    def public(self, files: Sequence[Source]) -> list[Source]:
+        return self._keep(files, Private.CREDENTIAL.value, lambda x: not is_credential(x))
+
+    def as_tree(self, root: str, files: Sequence[Source]) -> list[Source] | None:
+        """None unless they are a source tree. There, whatever is text is only text."""
+        if not (self._may_be_tree and _is_tree(root, files)):
+            return None
+        texts = self._readable(self._keep(files, NOT_TEXT, self._is_plain_or_document))
+        if data := [file for file in texts if _has_records(file) and not file.is_named]:
+            say(
+                f"{root} is a source tree, so {len(data):,} data or configuration file(s) in it "
+                f"are read as plain text, such as {data[0]}. Name one to read its records."
+            )
+        return [
+            x if x.is_named or _document_format(x) else replace(x, format="text") for x in texts
+        ]
+
+    def of_dataset(
+        self, files: Sequence[Source], is_packed: Callable[[Source], bool]
+    ) -> list[Source]:
+        if self._wants_code:
+            return list(files)
+        files = self._keep(files, NOT_TEXT, lambda x: is_packed(x) or self._is_data(x))
+        files = self._readable(files)
+        if self._reading.format == "text":
+            return files
+        data = [file for file in files if not _is_aside(file)]
+        if not data:
+            return [x for x in files if not kinds.is_readme(x.base_name)] or files
+        is_manual = all(
+            suffix_of(x.name) in kinds.PROSE for x in data
+        )  # A README is one more page.
+        files = self._keep(files, _SCRIPTS, lambda file: not kinds.is_code(file.name))
+        files = self._keep(files, _ABOUT, lambda file: not kinds.is_metadata(file.base_name))
+        return self._keep(files, _ABOUT, lambda x: is_manual or not kinds.is_readme(x.base_name))
+
+    def of_workbook(self, sheets: Sequence[Source]) -> list[Source]:
+        """Those with the main sheet's columns, or with the ones that will be read of it."""
+        if not sheets[1:]:
+            return list(sheets)
+        reading = self._reading
+        given = [x for x in (reading.text_field, reading.input_field, reading.output_field) if x]
+
+        def columns(sheet: Source) -> tuple[bool, frozenset[str]]:
+            header = examine(sheet, reading).header
+            names = frozenset(map(fields.plain, header.names if header else ()))
+            usual = {*filter(fields.is_usual_name, names), *(fields.pair_in(names) or ())}
+            known = names & (set(map(fields.plain, given)) or usual)
+            return bool(known), known or names
+
+        found = {sheet: columns(sheet) for sheet in sheets}
+        main = max(sheets, key=lambda sheet: (found[sheet][0], sheet.size))
+        return self._keep(sheets, _OTHER_SHEETS, lambda sheet: found[sheet] == found[main])
+
+    def _keep(
+        self, files: Sequence[Source], why: str, is_kept: Callable[[Source], bool]
+    ) -> list[Source]:
+        kept: list[Source] = []
+        for file in files:
+            (kept if file.is_named or is_kept(file) else self._passed[why]).append(file)
+        return kept
+
+    def _readable(self, files: Sequence[Source]) -> list[Source]:
+        def is_readable(file: Source) -> bool:
+            kind = None if self._reading.format else _document_format(file)
+            return kind is None or can_extract(kind)
+
+        return self._keep(files, _UNEXTRACTED, is_readable)
+
+    def _is_data(self, file: Source) -> bool:
+        """If its name says so, it is for the reader to say what is wrong with it."""
+        if kinds.is_binary_name(file.name):
+            return False
+        given = FORMATS.get(self._reading.format or "")
+        is_known = file.format or named_format(file.name) or suffix_of(file.name) == ".txt"
+        if is_known or (given and given.reader):
+            return True
+        head = compression.peek(file)[1]
+        return any(known.recognises(head) for known in FORMATS.values()) or self._is_text(
+            file, head
+        )
+
+    def _is_plain_or_document(self, file: Source) -> bool:
+        if kinds.is_binary_name(file.name):
+            return False
+        packing, head = compression.peek(file)
+        if packing or LFS_POINTER.match(head):
+            return False
+        return bool(_document_format(file)) or self._is_text(file, head)
+
+    def _is_text(self, file: Source, head: bytes) -> bool:
+        named = named_encoding(file.name, self._reading.encoding)[0]
+        if named and is_wide(named):
+            return True
+        encoding = detect_encoding(io.BytesIO(head))
+        return encoding is not None and "\0" not in decode(head, encoding)
+
+
+def _document_format(file: Source) -> str | None:
+    kind = named_format(file.name)
+    return kind if kind and FORMATS[kind].extractor else None
+
+
+def _has_records(file: Source) -> bool:
+    return named_format(file.name) is not None and not _document_format(file)
+
+
+def _is_aside(file: Source) -> bool:
+    name = file.base_name
+    return kinds.is_code(file.name) or kinds.is_readme(name) or kinds.is_metadata(name)
+
+
+def _is_tree(root: str, files: Sequence[Source]) -> bool:
+    """A dataset may come with scripts, and a program with data for its tests."""
+    code = [file for file in files if kinds.is_code(file.name)]
+    if not code:
+        return False
+    rest = (x for x in files if not (_is_aside(x) or kinds.is_project_file(x.base_name)))
+    data = [
+        file
+        for file in rest
+        if _has_records(file) or suffix_of(file.name) in (".txt", ".zip", ".tar", ".xlsx")
+        if not _FIXTURES.match(file.name.removeprefix(root))
+    ]
+    if len(code) >= _MOSTLY * len(data):
+        return True
+    if sum(file.size for file in data) > _MOSTLY * sum(file.size for file in code):
+        return False
+    return len(code) > len(data) or any(kinds.is_project_file(x.base_name) for x in files)

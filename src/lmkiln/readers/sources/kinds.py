@@ -1,0 +1,89 @@
+"""What a file's name says that it is."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from functools import cache
+
+from lmkiln.readers.formats.table import suffix_of
+
+
+def _suffixes(names: str) -> frozenset[str]:
+    return frozenset(f".{name}" for name in names.split())
+
+
+_CODE = _suffixes(
+    "py pyi pyx ipynb js mjs cjs jsx ts tsx vue svelte css scss c h cc cpp cxx hpp hh cu cuh m mm"
+    " go rs java kt kts scala groovy cs fs swift rb php lua pl pm r jl hs ml ex exs erl clj lisp el"
+    " dart zig nim f90 asm s sh bash zsh ps1 bat sql proto cmake gradle tf sol v sv vhd"
+)
+_MEDIA = _suffixes(
+    "png jpg jpeg gif webp bmp ico icns tif tiff heic avif psd svg eps mp3 wav flac ogg m4a opus"
+    " mp4 mov avi mkv webm ttf otf woff woff2 eot ckpt safetensors gguf onnx"
+)
+_BINARY = _MEDIA | _suffixes(
+    "o a so dll dylib exe class jar whl pyc wasm pkl pickle pt pth h5 db sqlite sqlite3 rtf pptx"
+    " odt ods odp"
+)
+PROSE = _suffixes("md markdown mdx rst adoc org tex")
+
+_PROJECT = re.compile(
+    r"package\.json|pyproject\.toml|setup\.(py|cfg)|Cargo\.toml|go\.mod|pom\.xml|CMakeLists\.txt"
+    r"|build\.gradle(\.kts)?|Gemfile|composer\.json|tsconfig\.json|Package\.swift|mix\.exs|.*\.sln"
+)
+_README = re.compile(
+    r"(?i)(read_?me|changelog|changes)([-_.][\w-]{1,8})?(\.(md|txt|rst|html|pdf))?"
+)
+_METADATA = re.compile(
+    r"""(?ix) (licen[cs]e|copying|copyright|notice|authors|citation)([-_][\w.]{1,12})?
+      (\.(md|txt|rst|html|pdf|cff|bib))?
+    | (data(set)?[-_]?(card|sheet)|checksums?|(md5|sha\d+)sums?)(\.\w+)? | .*\.(md5|sha\d+|dvc|lock)
+    | (dataset[-_](infos?|dict|metadata)|meta(data)?|state|manifest|datapackage|croissant|schema
+      |stats|config|info|package(-lock)?)\.(json|ya?ml|toml)
+    | metadata\.(csv|jsonl|txt|xml) | requirements\.txt | makefile | dockerfile
+    | cache-\w{16,}\.arrow  # What datasets' map and filter leave beside the data.
+    """
+)
+
+
+def is_code(name: str) -> bool:
+    """train.pl and test.cs are the Polish and Czech of a parallel corpus."""
+    is_split = re.search(r"(?i)(^|/)(train|val|valid|dev|test)[^/]*\.(pl|cs|ml)$", name)
+    return suffix_of(name) in _CODE and not is_split
+
+
+def is_media(name: str) -> bool:
+    """Whether it is a picture, a sound or the like, which is never worth fetching or unpacking."""
+    return suffix_of(name) in _MEDIA
+
+
+def is_binary_name(name: str) -> bool:
+    """Whether it is surely not text. RTF and SVG are markup that holds little of it."""
+    return suffix_of(name) in _BINARY
+
+
+def is_project_file(base_name: str) -> bool:
+    return bool(_PROJECT.fullmatch(base_name))
+
+
+def is_readme(base_name: str) -> bool:
+    return bool(_README.fullmatch(base_name))
+
+
+def is_metadata(base_name: str) -> bool:
+    return bool(_METADATA.fullmatch(base_name))
+
+
+def matches(name: str, globs: Sequence[str]) -> bool:
+    """As in a .gitignore file: a glob may match the file's name, or a folder that it is in."""
+    parts = name.replace("\\", "/").split("/")
+    paths = ["/".join(parts[:end]).encode(errors="replace") for end in range(1, len(parts) + 1)]
+    return any(_pattern(glob).match(path) for glob in globs for path in paths)
+
+
+@cache
+def _pattern(glob: str) -> re.Pattern[bytes]:
+    from dulwich.ignore import translate  # It is slow to import.
+
+    anywhere = "**/" + posixpath.normpath(glob.replace("\\", "/")).lstrip("/")
+    return re.compile(translate(anywhere.encode(errors="replace")))
