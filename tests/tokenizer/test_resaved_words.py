@@ -4,7 +4,6 @@ import pytest
 import transformers
 
 import lmkiln
-from lmkiln.models.io.resaved_words import resaved_word_list
 from lmkiln.tokenizer.load import Listing, load_tokenizer
 
 
@@ -25,6 +24,6 @@ def test_repeated_words_and_words_that_spell_special_tokens_keep_their_ids(tmp_p
     words = load_tokenizer(str(tmp_path / "list.txt"), listing)
     words.save(tmp_path / "saved")
     (tmp_path / "saved/words.txt").unlink()
-    found = resaved_word_list(tmp_path / "saved")
+    found = load_tokenizer(str(tmp_path / "saved"))
     assert found.encode("kiln#clay#pad#sep#glaze#new") == [5, 4, 6, 2, 7, 2]
     assert found.unsampled_ids == words.unsampled_ids
