@@ -25,7 +25,7 @@ def test_tf_idf_has_sublinear_counts():
 
 def add(index, path, vectors):
     places = [{"file": path, "name": f"f{n}", "address": 2**63 + n} for n in range(len(vectors))]
-    index.add([indexes.Source(path, "", len(vectors))], places, vectors)
+    index.add([indexes.IndexedFile(path, "", len(vectors))], places, vectors)
 
 
 def test_a_search_over_parts_and_blocks_is_exact(tmp_path, monkeypatch):
