@@ -38,7 +38,9 @@ def test_all_that_the_source_imports_is_a_dependency():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if hasattr(node, "module") else [x.name for x in node.names]
                 imported |= {name.partition(".")[0] for name in names}
-    # compression comes with Python 3.14, and elftools is imported behind a check for its extra.
-    imported -= {"lmkiln", "compression", "elftools", *sys.stdlib_module_names}
+    behind_a_check_for_their_extra = "elftools", "inscriptis", "lxml", "docx", "pypdfium2"
+    since_python_3_14 = "compression"
+    imported -= {"lmkiln", since_python_3_14, *behind_a_check_for_their_extra}
+    imported -= sys.stdlib_module_names
     assert {name for name in imported if not required & set(map(plain, providers[name]))} == set()
     assert lmkiln.__version__ == metadata.version("lmkiln")

@@ -2,6 +2,7 @@ import errno
 import os
 import resource
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -15,7 +16,8 @@ def files_of_at_most(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # Python would keep a cut .pyc file.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 

@@ -136,7 +136,7 @@ def test_overfitting_is_announced_and_the_best_weights_are_kept(tmp_path, capsys
     run = lmkiln.pretrain(tmp_path, val=tmp_path / "val.txt", out=tmp_path / "run", **flags)
     shown = capsys.readouterr().err
     assert shown.count("starting to overfit") == 1
-    assert "1 file(s) of --val are left out of training" in shown
+    assert "1 file(s) of --val are left out of the data" in shown
     assert run.summary["val_loss"] < float(metrics(run)[-1]["val_loss"])
     kept = lmkiln.load(run).evaluate(tmp_path / "val.txt")
     assert kept["loss"] == pytest.approx(run.summary["val_loss"], rel=1e-5)

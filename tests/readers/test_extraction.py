@@ -18,7 +18,7 @@ PAGE = (
 def word():
     document = docx.Document()
     document.add_paragraph(TEXTS[0])
-    document.add_table(1, 1).cell(0, 0).text = TEXTS[1]
+    document.add_table(1, 1).cell(0, 0).add_table(1, 1).cell(0, 0).text = TEXTS[1]
     document.save(stream := io.BytesIO())
     return stream.getvalue()
 

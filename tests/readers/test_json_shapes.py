@@ -41,6 +41,7 @@ def test_a_series_is_read_too(read, orient):
         {"name": "kettles", "sentences": TEXTS},
         {"id": [0, 1, 2], "text": TEXTS},
         {"text": TEXTS},
+        {"hits": {"total": 3, "hits": RECORDS}},
         {"users": [{"bio": "word " * 99}], "posts": RECORDS},
         {f"post-{record['id']}": record for record in RECORDS},
     ],
@@ -55,6 +56,7 @@ def test_records_are_found_inside_an_object(read, value, indent):
         {"title": "Kettles", "paragraphs": TEXTS},
         {"text": "\n".join(TEXTS), "comments": [{"text": "A long comment. " * 99}]},
         {"id": 3, "essay": "\n".join(TEXTS), "tags": ["a", "b"]},
+        {"story": "\n".join(TEXTS), "comments": [{"text": "Nice"}]},
     ],
 )
 def test_an_object_with_a_text_of_its_own_is_one_record(read, record):
@@ -70,6 +72,12 @@ def test_records_under_several_keys_are_asked_for_with_advice_that_works(read):
         read("a.json", content, records_key="dev")
 
 
+@pytest.mark.parametrize("records", [TEXTS, [{"msg": text} for text in TEXTS]])
+def test_the_smaller_of_two_lists_is_not_lost(read, records):
+    with pytest.raises(UserError, match="under pos and neg"):
+        read("a.json", json.dumps({"pos": records * 99, "neg": records}))
+
+
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 @pytest.mark.parametrize("between", ["", " ", ",", ",\n"])
 def test_objects_may_follow_each_other(read, name, between):
@@ -82,6 +90,7 @@ def test_objects_may_follow_each_other(read, name, between):
         (["It is ", {"type": "bold", "text": "very"}, " loud."], "It is very loud."),
         ([{"type": "text", "text": "A cat."}, {"type": "image_url", "image_url": {}}], "A cat."),
         ([{"heading": "I", "text": "One."}, {"heading": "II", "text": "Two."}], "One.\nTwo."),
+        ([{"type": "heading", "text": "I"}, {"type": "paragraph", "text": "One."}], "I\nOne."),
         ({"content_type": "text", "parts": ["One.", "Two."]}, "One.\nTwo."),
     ],
 )

@@ -137,3 +137,8 @@ def test_an_input_alone_may_be_the_text_field(rows):
     content = '{"title": "A day", "review": "It came late, and it was broken."}\n'
     assert rows("a.jsonl", content, with_output=False, text_field="title")[0].input == "A day"
     assert rows("a.jsonl", '{"id": 1, "text": "Hi"}\n', with_output=False)[0].input == "Hi"
+
+
+def test_a_context_is_part_of_the_input(rows):
+    record = {"instruction": "Sum up.", "context": "A long text.", "response": "Text."}
+    assert rows("a.jsonl", json.dumps(record)) == [("Sum up.\n\nA long text.", "Text.", None)]

@@ -43,6 +43,65 @@ def test_a_value_that_is_a_usual_name_does_not_become_the_header(read):
     assert read("a.csv", content) == ["A line of the first poem", "A line of the second one"]
 
 
+@pytest.mark.parametrize(
+    ("content", "settings", "documents"),
+    [
+        ("who,type,message\nann,text,Hi Bob\nbob,text,Hi there\n", {}, ["Hi Bob", "Hi there"]),
+        (
+            "text,price\nAn oak table,Free\nA chair,5\nA desk,20\n",
+            {},
+            ["An oak table", "A chair", "A desk"],
+        ),
+        (
+            "review,stars\nGood for the money,five\nIt is fine,3\nNot so good,1\n",
+            {},
+            ["Good for the money", "It is fine", "Not so good"],
+        ),
+        (
+            "1,It is fine,,\n2,Not good,x,y\n",
+            {"header": False, "text_field": "1"},
+            ["It is fine", "Not good"],
+        ),
+        (
+            '"# Title\n\nText.",1\nMore text.,2\n',
+            {"header": False},
+            ["# Title\n\nText.", "More text."],
+        ),
+        (
+            "review\nGreat one\n\nGood\nThe box was wet.\n",
+            {},
+            ["Great one", "Good", "The box was wet."],
+        ),
+        ("speaker,line\n\nAnn,Hello there\nBob,Hi Ann\n", {}, ["Hello there", "Hi Ann"]),
+        (",,comment,\n1,2,It is fine,x\n", {}, ["It is fine"]),
+        (
+            "v1,v2,,,\nham,Go until the point,,,\nham,Win a prize today,a,b,c\n",
+            {},
+            ["Go until the point", "Win a prize today"],
+        ),
+        (
+            "Bewertung\nSehr gut, gerne wieder\nKaputt, sehr schade\n",
+            {},
+            ["Sehr gut, gerne wieder", "Kaputt, sehr schade"],
+        ),
+        (
+            "review\nGood one,would buy\nBad one,would not\n",
+            {},
+            ["Good one,would buy", "Bad one,would not"],
+        ),
+        (
+            "Start,Done,Q1\nStart Date,Progress,Tell us more.\n{Id:1},{Id:2},{Id:3}\n"
+            "2026-01-02,100,It is fine\n2026-01-03,90,Not good\n",
+            {"text_field": "Q1"},
+            ["It is fine", "Not good"],
+        ),
+        ("id,paragraphs\n1,\"['One.', 'Two.']\"\n2,['A' 'B']\n", {}, ["One.\nTwo.", "A\nB"]),
+    ],
+)
+def test_no_row_of_data_is_taken_for_a_title_or_a_header(read, content, settings, documents):
+    assert read("a.csv", content, **settings) == documents
+
+
 def test_a_header_may_be_a_comment_and_joined_files_repeat_it(read):
     assert read("a.csv", f"# id,text\n{ROWS}") == TEXTS
     assert read("a.csv", f"id,text\n{ROWS}" * 2 + "# 6 rows\n") == TEXTS * 2

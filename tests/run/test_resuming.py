@@ -196,6 +196,7 @@ def test_a_file_system_that_refuses_the_write_gives_a_clear_error(
         "train",
         *arguments,
         status=2,
+        env={"PYTHONDONTWRITEBYTECODE": "1"},  # Python would keep a cut .pyc file.
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     )
     assert "larger than `ulimit -f` or the disk allows" in result.stderr

@@ -1,8 +1,11 @@
 """The fields of a record: their usual names, their values, and those as text or token ids."""
 
+import ast
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -25,9 +28,11 @@ PAIR_NAMES = [
     *[("instruction", "output"), ("instruction", "response"), ("query", "response")],
 ]
 _PART_NAMES = "text", "content", "parts", "value"  # Where one part of a text has its own.
+_BLOCK_TYPE = re.compile(r"(?i)paragraph|head|title|list|section|block$|^(p|li|h\d)$")
 
 # As Python, NumPy, JSON and PostgreSQL print a list of whole numbers. NumPy shortens a long one.
 PRINTED_IDS = re.compile(r"[\[({]\s*+(?:(?:-?\d++|\.\.\.),?\s*+)*+[\])}]", re.ASCII)
+PRINTED_LIST = re.compile(r"(?s)\[(['\"{].*['\"}])?\]")
 DECIMAL_IDS = re.compile(r"\s*+(?:\d++[,\s]*+)++", re.ASCII)
 
 
@@ -35,7 +40,7 @@ class FieldError(ValueError):
     """Its message is the reason for a bad record."""
 
 
-@lru_cache(maxsize=2**12)
+@lru_cache(maxsize=2**16)
 def plain(name: str) -> str:
     """Names that differ only in letter case, width or what stands between words are one name."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
@@ -128,7 +133,8 @@ def _joined(value: Any, encoding: str) -> str | None:
     if len(parts) < len(items):
         return None
     objects = [item for item in items if isinstance(item, dict)]
-    are_runs = 0 < len(objects) < len(items) or any("type" in item for item in objects)
+    types = [str(item["type"]) for item in objects if "type" in item]
+    are_runs = (0 < len(objects) < len(items) or types) and not any(map(_BLOCK_TYPE.search, types))
     return ("" if are_runs else "\n").join(parts)
 
 
@@ -147,6 +153,21 @@ def parsed_ids(value: Any, name: str) -> Any:
             "Save the ids as lists, or as Parquet."
         )
     return [int(number[:20]) for number in re.findall(r"-?\d+", text)]
+
+
+def parsed_list(value: Any) -> Any:
+    """A list of texts or of objects that was printed into a table's cell, as Python or as JSON.
+    Any other value stays as it is.
+    """
+    if not (isinstance(value, str) and PRINTED_LIST.fullmatch(value)):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    if not re.search(r"['\"}],\s", value):  # NumPy prints no commas.
+        value = re.sub(r"(?<=['\"}])\s+(?=['\"{])", ", ", value)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(value)
+    return value
 
 
 def _ids(values: Any, least: int, most: int) -> Ids:

@@ -139,6 +139,9 @@ class Rows:
         present = names_in(sample)
         if not given and fields.plain(usual[0]) == "input":
             names[_INSTRUCTION] = fields.spelt_in("instruction", present)
+        context = fields.spelt_in("context", present)
+        if context and not given and fields.plain(usual[0]) in ("instruction", "question"):
+            names |= {_INSTRUCTION: usual[0], _INPUT: context}  # As Dolly and SQuAD have it.
         is_doubtful = bool(file.header and file.header.is_doubtful)
         if sample and not (self.with_output or given or usual[0] in present or is_doubtful):
             names[_INPUT] = guess_text_field(sample) or usual[0]

@@ -21,7 +21,7 @@ _DEEPEST, _MOST_FIELDS = 4, 1000  # Of those that are looked at.
 _LABEL_NAME = re.compile(
     r"(.*[_.])?(ids?|uu?id|guid|idx|index|key|hash|sku|asin|ur[il]|link|e_?mail|date|time|timestamp"
     r"|datetime|at|mask|labels?)|(.*\.)?(unnamed.*|no|row|user(_?name)?|(user|item|movie)id|item"
-    r"|customer|session|author|from|role|category|class|type|kind|tags?|source|lang(uage)?|event|action|)"
+    r"|customer|session|author|speaker|sender|from|role|category|class|type|kind|tags?|source|lang(uage)?|event|action|)"
 )
 _IDENTIFIER = re.compile(
     r"\w+://\S+|\S+@\S+\.\w+|(?=.*\d)([\w.:#/-]{1,40}|[0-9a-f-]+)|\w+ #?\d+", re.ASCII
@@ -32,11 +32,14 @@ _WORDS = re.compile(r"\S\s+\S|[\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]{2}|\S{32
 class TextField(NamedTuple):
     name: str
     has_printed_ids: bool = False  # Whether its strings are token ids, written in decimal.
+    has_printed_lists: bool = False  # Whether they are lists of texts, as a table has them.
 
     def document(self, record: Mapping[str, Any], encoding: str) -> str | Ids:
         value = fields.field_value(record, self.name)
         if self.has_printed_ids:
             value = fields.parsed_ids(value, self.name)
+        elif self.has_printed_lists:
+            value = fields.parsed_list(value)
         return fields.content(value, self.name, encoding)
 
 
@@ -50,7 +53,7 @@ def find_text_field(file: DataFile, reading: Reading) -> TextField | None:
         name = fields.spelt_in(given, names_in(sample)) or given
         if not reading.skip_bad:
             _check_named(name, sample, place)
-        return _typed(name, sample)
+        return _typed(name, sample, in_table=bool(file.header))
     guess = guess_text_field(sample)
     if not (guess and fields.is_usual_name(guess)) and (pair := fields.pair_in(sample[0])):
         raise UserError(
@@ -68,7 +71,7 @@ def find_text_field(file: DataFile, reading: Reading) -> TextField | None:
         raise UserError(f"{place}: a pair of functions. Train on these with --recipe uniasm.")
     if guess is None:
         raise UserError(f"{place}: it is not plain which field is the text {_advice(sample)}")
-    return _typed(guess, sample)
+    return _typed(guess, sample, in_table=bool(file.header))
 
 
 def names_in(sample: Sample) -> list[str]:
@@ -98,21 +101,18 @@ def _advice(sample: Sample) -> str:
 
 def guess_text_field(sample: Sample) -> str | None:
     """None unless it is plain which one it is."""
-    names = names_in(sample)[:_MOST_FIELDS]
-    sizes = _sizes(sample, names)
+    names = names_in(sample)
+    first, *others = ([x for x in names if fields.plain(x) in usual] for usual in fields.TEXT_NAMES)
+    if first and (not _values(first[0], sample) or _documents(first[0], sample)):
+        return first[0]
+    usual = [name for found in others for name in found]
+    sizes = _sizes(sample, list(dict.fromkeys([*usual, *names[:_MOST_FIELDS]])))
     flat = Counter({name: size for name, size in sizes.items() if _is_string(name, sample)})
-    for usual in fields.TEXT_NAMES:
-        found = [name for name in names if fields.plain(name) in usual]
-        if len(set(map(fields.plain, found))) != 1:
-            continue
-        name = found[0]
-        is_outweighed = name in flat and flat[name] < max(flat.values())
-        if usual is fields.TEXT_NAMES[0] and not _values(name, sample):
-            return name
-        if usual is fields.TEXT_NAMES[0] and _documents(name, sample):
-            return name
-        if name in sizes and not is_outweighed:
-            return name
+    for found in others:
+        if len(set(map(fields.plain, found))) == 1 and (name := found[0]) in sizes:
+            is_outweighed = name in flat and flat[name] < max(flat.values())
+            if not is_outweighed:
+                return name
     if not sizes:
         return None
     nested = _sizes(sample, [path for path in _paths(sample) if path not in flat])
@@ -167,8 +167,13 @@ def _paths(sample: Sample) -> Iterator[str]:
         level = deeper
 
 
+def _having(name: str, sample: Sample) -> list[Mapping[str, Any]]:
+    outer = name.partition(".")[0]
+    return [record for record in sample if name in record or outer in record]
+
+
 def _values(name: str, sample: Sample) -> list[Any]:
-    values = (fields.field_value(record, name) for record in sample)
+    values = (fields.field_value(record, name) for record in _having(name, sample))
     present = (value for value in values if not fields.is_null(value))
     return [value for value in present if not isinstance(value, str | bytes | list) or len(value)]
 
@@ -182,7 +187,7 @@ def _documents(name: str, sample: Sample) -> list[str | Ids]:
     """What the field gives, blanks apart. Nothing, if it has only numbers or is mostly bad."""
     values, field = _values(name, sample), _typed(name, sample)
     documents = []
-    for record in sample if not all(type(x) in (int, float) for x in values) else ():
+    for record in _having(name, sample) if not all(type(x) in (int, float) for x in values) else ():
         with suppress(fields.FieldError):
             document = field.document(record, "latin-1")
             if len(document) and not (isinstance(document, str) and "\0" in document):  # A picture.
@@ -190,7 +195,7 @@ def _documents(name: str, sample: Sample) -> list[str | Ids]:
     return documents if 2 * len(documents) >= len(values) else []
 
 
-def _typed(name: str, sample: Sample) -> TextField:
+def _typed(name: str, sample: Sample, in_table: bool = False) -> TextField:
     texts = []
     for value in _values(name, sample):
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -202,4 +207,5 @@ def _typed(name: str, sample: Sample) -> TextField:
         bool(fields.PRINTED_IDS.fullmatch(x) or (is_for_ids and fields.DECIMAL_IDS.fullmatch(x)))
         for x in texts
     )
-    return TextField(name, printed > 0.9 * len(texts))
+    lists = sum(in_table and isinstance(fields.parsed_list(text), list) for text in texts)
+    return TextField(name, printed > 0.9 * len(texts), lists > 0.9 * len(texts))

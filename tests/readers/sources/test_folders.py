@@ -59,6 +59,16 @@ def test_what_describes_a_dataset_is_not_a_document(lay_out, texts, data):
     assert texts(folder / "README.md") == ["# The set"]
 
 
+def test_a_dataset_with_more_scripts_than_splits_stays_a_dataset(lay_out, texts):
+    scripts = dict.fromkeys(["train.py", "model.py", "eval.py", "pyproject.toml"], "x = 1\n" * 99)
+    assert texts(lay_out(scripts | {"train.jsonl": RECORDS})) == ["One.", "Two."]
+
+
+def test_texts_with_names_like_those_of_metadata_or_code_are_read(lay_out, texts):
+    names = "authors_note.txt", "changes.txt", "news.cs", "news.en", "news.pl", "notice.txt"
+    assert texts(lay_out({name: name for name in names})) == list(names)
+
+
 def test_a_readme_named_beside_its_folder_is_read(lay_out, texts):
     folder = lay_out({"a.jsonl": RECORDS, "README.md": "# The set"})
     assert sorted(texts([folder, folder / "README.md"])) == ["# The set", "One.", "Two."]
@@ -67,7 +77,7 @@ def test_a_readme_named_beside_its_folder_is_read(lay_out, texts):
 def test_a_readme_among_pages_and_metadata_beside_pictures_are_read(lay_out, texts):
     assert texts(lay_out({"README.md": "One.", "more.md": "Two."}, "manual")) == ["One.", "Two."]
     pictures = {"a.jpg": BINARY, "metadata.jsonl": RECORDS, "README.md": "# The set"}
-    assert texts(lay_out(pictures)) == ["One.", "Two."]
+    assert texts(lay_out(pictures | {"z.txt": "Three."})) == ["One.", "Two.", "Three."]
 
 
 def test_an_empty_part_is_told_but_a_file_without_the_text_is_an_error(lay_out, capsys):

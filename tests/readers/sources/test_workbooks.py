@@ -54,6 +54,11 @@ def test_sheets_with_the_main_ones_columns_are_read(workbook, texts, capsys):
     assert texts(path, include=("March",)) == texts(path.parent, exclude=("April",)) == TEXTS
 
 
+def test_a_small_codebook_does_not_beat_the_data(workbook, texts):
+    codebook = [["variable", "content"], ["id", "Its number"]]
+    assert texts(workbook(Data=[["id", "verdict"], *TABLE[1:]], Codebook=codebook)) == TEXTS
+
+
 def test_pairs_come_from_a_workbook_and_a_fault_names_its_row(workbook):
     path = workbook(FAQ=[["FAQ"], [], ["Question", "Answer"], ["Why?", "So."], ["How?"]])
     found = lmkiln.inspect(path, recipe="seq2seq")

@@ -117,6 +117,8 @@ def _has_columns(rows: Sequence[Row], dialect: Dialect, reading: Reading) -> boo
         return _rank(rows[1:3], reading) > 0
     if reading.header and _rank(rows, reading) and (first[1:] or _regularity(rows) >= _REGULAR):
         return True
+    if reading.header and not first[1:] and rows[1][0] == rows[0][0] + 1 and _is_name(first[0]):
+        return False
     header = headers.find_header(rows, reading)
     if not header.names[1:]:
         return False
@@ -126,7 +128,12 @@ def _has_columns(rows: Sequence[Row], dialect: Dialect, reading: Reading) -> boo
     firsts = [cells[0] for number, cells in rows if number > header.end]
     is_prose = "skipinitialspace" in dialect and not any(map(headers.is_number_or_date, firsts))
     is_named = reading.header and not header.is_doubtful
-    return _regularity(rows) >= _REGULAR and (is_named or not (is_prose or header.skipped > 2))
+    return _regularity(rows) >= _REGULAR and not is_prose and (is_named or header.skipped < 3)
+
+
+def _is_name(cell: str) -> bool:
+    """A title may have a column's name too, but then has more words."""
+    return len(cell.split()) == 1 and headers.is_column_name(cell)
 
 
 def read_table(stream: TextIO, faults: Faults, dialect: Dialect, header: Header) -> Records:

@@ -73,8 +73,12 @@ def _block_text(block: Any) -> str:
     if not hasattr(block, "rows"):
         return str(block.text)
     # A merged cell is listed once for each column that it spans.
-    rows = ({cell._tc: cell.text for cell in row.cells} for row in block.rows)
+    rows = ({cell._tc: _cell_text(cell) for cell in row.cells} for row in block.rows)
     return "\n".join("\t".join(cells.values()) for cells in rows)
+
+
+def _cell_text(cell: Any) -> str:
+    return "\n".join(filter(None, map(_block_text, cell.iter_inner_content())))
 
 
 def pdf_text(stream: BinaryIO, encoding: str | None) -> Iterator[str]:

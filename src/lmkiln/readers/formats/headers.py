@@ -1,6 +1,8 @@
 """Finds a table's header among its first rows, below any title, and names the cells under it."""
 
+import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,9 +21,10 @@ _DATE_WORDS = re.compile(
     rf"(?i){_MONTH}|\b([ap]m|utc|gmt|[ecmp][sd]t|ces?t)\b|(?<=\d)(st|nd|rd|th|[tze]|[年月日时分秒])"
 )
 _NULL = re.compile(r"(?i)-?|n/?a|nan|null|none|nil|unknown|#\w+/?\w*[!?]?|\?")
+_UNIT = re.compile(r"[(\[{].*|[%$€£¥]")
 _SENTENCE = re.compile(r".{60}|(\S+\s+){4}|.*[，。！？\n]|.*\S\s.*[.!?]$")
 _COLUMN_NAME = re.compile(
-    r"(.*_)?(text|sentence|review|comment|tweet|message|line|prompt|input|question|poem|lyric|title"
+    r"(.*_)?(text|sentence|review|comment|tweet|message|line|prompt|input|question|poem|lyric|title|headline"
     r"|description|feedback|summary|name|word|post|note|remark|abstract|story|smiles|sequence)s?"
     r"(_?\d)?|0|文本|内容|正文|句子|评论"
 )
@@ -58,11 +61,14 @@ def find_header(rows: Sequence[Row], reading: Reading) -> Header:
     """`rows` are the first ones that are not empty."""
     if not rows:
         return Header(())
+    width = usual_width(rows)
     start = _named_row(rows, reading) if reading.header else None
     is_known = start is not None
-    start = _first_full_row(rows) if start is None else start
+    if start is None:
+        start = next(n for n, (_, cells) in enumerate(rows) if len(cells) == width)
+        start = _below_titles(rows, start) if reading.header else start
     line, cells = rows[start]
-    if not reading.header or (len(cells) == 1 and not is_known and _is_line_of_text(rows, start)):
+    if not reading.header or (width == 1 and not is_known and _is_line_of_text(cells[0])):
         return Header(tuple(map(str, range(len(cells)))), line - 1, start)
     labels = _label_rows(rows[start:])
     end = start + max(1, labels)
@@ -80,22 +86,39 @@ def _named_row(rows: Sequence[Row], reading: Reading) -> int | None:
             like_data = 0
         has_values = any(is_number_or_date(x) or _SENTENCE.match(x) for x in cells)
         rank = rank_as_header(cells, reading)
-        if rank and like_data < _MOST_HEADER_ROWS and not (has_values and like_data and rank < 2):
+        is_data = rank == 1 and like_data and (has_values or _recurs(cells, rows[1:]))
+        if rank and like_data < _MOST_HEADER_ROWS and not is_data:
             ranked.append((len(cells) == width, rank, not cells[0].startswith("#"), -line, index))
         like_data += len(cells) == width and not _is_title(rows, index)
     return max(ranked)[-1] if ranked else None
 
 
-def _first_full_row(rows: Sequence[Row]) -> int:
-    width, indices = usual_width(rows), range(min(len(rows), DEEPEST_HEADER))
-    start = next((n for n in indices if len(rows[n][1]) == width and not _is_title(rows, n)), 0)
-    gaps = [n for n in range(start + 1, len(rows)) if _follows_a_gap(rows, n)]
-    if len(gaps) == 1 and gaps[0] + 1 < len(rows) and gaps[0] in indices:
-        cells = rows[gaps[0]][1]  # An empty line sets off a title as wide as the table.
-        if len(cells) == width and not _may_be_data(cells, rows[gaps[0] + 1 :]):
-            are_names = width == 1 or _label_rows(rows[gaps[0] :]) or gaps[0] == start + 1
-            return gaps[0] if are_names and not _label_rows(rows[start : gaps[0]]) else start
-    return start
+def _recurs(cells: Sequence[str], rows: Sequence[Row]) -> bool:
+    """Whether a cell comes again in its column, as a class such as "text" does."""
+    others = (row for _, row in rows if row != cells)
+    return any(x and x == y for row in others for x, y in zip(cells, row, strict=False))
+
+
+def _below_titles(rows: Sequence[Row], start: int) -> int:
+    """Rows as wide as the table are taken for titles only if plain names come after them."""
+    width = len(rows[start][1])
+    for index in range(start, min(len(rows), DEEPEST_HEADER)):
+        cells, below = rows[index][1], rows[index + 1 :]
+        if len(cells) != width or _is_title(rows, index):
+            continue
+        if index > start and _may_be_data(cells, below):
+            return start
+        start = index
+        break
+    gap = next((n for n in range(start + 1, len(rows) - 1) if _follows_a_gap(rows, n)), None)
+    if gap is None or gap > start + _MOST_HEADER_ROWS or len(rows[gap][1]) != width:
+        return start
+    above, cells = rows[start][1], rows[gap][1]
+    if width == 1:
+        return gap if is_column_name(cells[0]) and not is_column_name(above[0]) else start
+    are_names = _label_rows(rows[gap:]) or _are_words_over_text(cells, rows[gap + 1 :])
+    is_title = are_names and not _label_rows(rows[start:gap])
+    return gap if is_title and not _may_be_data(cells, rows[gap + 1 :]) else start
 
 
 def _follows_a_gap(rows: Sequence[Row], index: int) -> bool:
@@ -110,9 +133,9 @@ def _is_title(rows: Sequence[Row], index: int) -> bool:
         rest = next((row for row in below if not row[0].startswith("#")), None)
         # NumPy writes the header itself as a comment, and then data comes next.
         return rest is not None and (rest is not below[0] or not _may_be_data(rest, []))
-    filled, fullest = _filled(cells), max(map(_filled, below), default=0)
+    filled, usual = _filled(cells), statistics.median_low(map(_filled, below or [[]]))
     has_only_an_index_unnamed = not cells[0].strip() and filled == len(cells) - 1
-    return filled <= fullest / 2 and not has_only_an_index_unnamed
+    return filled <= usual / 2 and not has_only_an_index_unnamed
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -120,21 +143,44 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _label_rows(rows: Sequence[Row]) -> int:
-    """How many rows at the top have words over the columns of numbers or dates."""
+    """How many rows at the top have words over the columns of numbers or dates.
+
+    "Free" over a column of prices may be data, so a row after the first needs a further sign.
+    """
     width = len(rows[0][1])
-    table = [cells for _, cells in rows[:200] if len(cells) == width]
+    table = [row for row in rows[:200] if len(row[1]) == width]
     top = min(_MOST_HEADER_ROWS, len(table) - 1)
-    typed = [n for n in range(width) if _holds_numbers(row[n] for row in table[max(1, top) :])]
+    columns = list(zip(*(cells for _, cells in table[max(1, top) :]), strict=True))
+    typed = [n for n, column in enumerate(columns) if _holds_numbers(column)]
     count = 0
-    for index, cells in enumerate(table[:top] if typed else ()):
-        labels = [cells[n].strip() for n in typed]
-        has_text = any(cell.rstrip().endswith((".", "。", "!")) for cell in cells)
-        if any(map(is_number_or_date, labels)) or (index and has_text):
+    for index, (_, cells) in enumerate(table[:top] if typed else ()):
+        labels = {n: cells[n].strip() for n in typed if not _NULL.fullmatch(cells[n].strip())}
+        if any(map(is_number_or_date, labels.values())):
             break
-        if index and all(_NULL.fullmatch(label) for label in labels):
+        body = table[index + 1 :]
+        has_sign = (
+            len(labels) > 1
+            or any(_UNIT.fullmatch(x) or _counts_rows(body, n) for n, x in labels.items())
+            or (labels and _are_words_over_text(cells, body))
+        )
+        if index and not has_sign:
             break
         count += 1
     return count
+
+
+def _counts_rows(rows: Sequence[Row], column: int) -> bool:
+    numbers = [int(row[column]) for _, row in rows if re.fullmatch(r"\d{1,18}", row[column])]
+    return len(numbers) > 1 and all(y == x + 1 for x, y in itertools.pairwise(numbers))
+
+
+def _are_words_over_text(cells: Sequence[str], below: Sequence[Row]) -> bool:
+    """Whether each is one word, where the rows below have several in a cell."""
+    has_words = (any(len(cell.split()) > 2 for cell in row) for _, row in below[:20])
+    return (
+        all(re.fullmatch(r"\s*[\w.-]*\s*", x) for x in cells)
+        and sum(has_words) > len(below[:20]) / 2
+    )
 
 
 def _holds_numbers(cells: Iterable[str]) -> bool:
@@ -153,14 +199,18 @@ def _names_one_column(name: str, texts: Sequence[str]) -> bool:
     """Nothing but its looks tells a lone name from a first text."""
     if _SENTENCE.match(name) or not name.strip()[-1:].isalnum():
         return False
-    if _COLUMN_NAME.fullmatch(fields.plain(name)) and len(name.split()) < 3:
-        return True
-    return bool(texts) and len(name.split()) == 1 and all(map(_SENTENCE.match, texts))
+    is_shorter = bool(texts) and all(
+        len(text.split()) > 2 or _SENTENCE.match(text) for text in texts
+    )
+    return is_column_name(name) or (len(name.split()) == 1 and is_shorter)
 
 
-def _is_line_of_text(rows: Sequence[Row], start: int) -> bool:
+def is_column_name(cell: str) -> bool:
+    return len(cell.split()) < 3 and bool(_COLUMN_NAME.fullmatch(fields.plain(cell)))
+
+
+def _is_line_of_text(first: str) -> bool:
     """Whether one column begins with a sentence, as no header does."""
-    first = rows[start][1][0]
     is_question = first.rstrip().endswith(("?", "？"))  # A survey heads its answers with it.
     return bool(_SENTENCE.match(first)) and not is_question
 

@@ -120,20 +120,24 @@ def _shape(node: _Node, path: str, name: str, reading: Reading) -> Shape | None:
         return Shape(node.start)
     if not lists:
         return None
-    rivals = [key for key, x in lists.items() if x.kind == "[" and _holds_known(x, given)]
+    known = [key for key, x in lists.items() if x.kind == "[" and _holds_known(x, given)]
+    key = known[0] if len(known) == 1 else max(lists, key=lambda key: lists[key].size)
+    chosen = lists[key]
+    if chosen.size <= sum(member.size for member in members.values() if not member.kind):
+        return None
+    is_most = chosen.size >= _MOSTLY * sum(member.size for member in lists.values())
+    if chosen.kind == "{":
+        return _shape(chosen, f"{path}{key}.", name, reading) if is_most else None
     splits = [key for key in lists if key.lower() in _SPLITS]
-    key = rivals[0] if len(rivals) == 1 else max(lists, key=lambda key: lists[key].size)
-    if rivals[1:] or splits[1:]:
-        keys = [f"{path}{key}" for key in (splits if splits[1:] else rivals)]
+    alike = [key for key, x in lists.items() if x.kind == "[" and x.item_type is chosen.item_type]
+    rivals = splits if splits[1:] else known or alike
+    if rivals[1:]:
+        keys = [f"{path}{key}" for key in rivals]
         raise UserError(
             f"{name}: has records under {' and '.join(keys[:8])}. "
             f"Choose with --records-key {shlex.quote(keys[0])}."
         )
-    chosen, scalars = lists[key], sum(x.size for x in members.values() if not x.kind)
-    if chosen.kind == "{":
-        is_most = chosen.size >= _MOSTLY * sum(x.size for x in lists.values())
-        return _shape(chosen, f"{path}{key}.", name, reading) if is_most else None
-    return Shape(chosen.start) if rivals or chosen.size > scalars else None
+    return Shape(chosen.start)
 
 
 def _known(names: Mapping[str, Any], given: list[str]) -> set[str]:
@@ -174,5 +178,7 @@ def _has_columns(node: _Node, given: list[str]) -> bool:
 def _are_alike_records(node: _Node) -> bool:
     """As pandas' orient="index" has them."""
     records = list(node.members.values())
+    if not records[1:] and any(x.item_type is dict for x in records[0].members.values()):
+        return False  # It wraps the records.
     shared = set.intersection(*(set(record.members) for record in records))
     return any(not records[0].members[key].kind for key in shared) and not "".join(shared).isdigit()

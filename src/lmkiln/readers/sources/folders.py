@@ -16,6 +16,7 @@ from lmkiln.readers.formats.table import FORMATS, named_format, suffix_of
 from lmkiln.readers.sources import kinds
 from lmkiln.readers.sources.private import Private, is_credential
 from lmkiln.readers.sources.source import Source
+from lmkiln.readers.text_field import guess_text_field, names_in
 from lmkiln.terminal import say
 
 # Only documents are sought in a source tree. Code is compiled, so whoever wants it sorts it out.
@@ -28,7 +29,10 @@ _UNEXTRACTED = f"that need the documents extra, by {EXTRA}"
 _OTHER_SHEETS = "sheet(s) with other columns, which --include picks"
 
 _FIXTURES = re.compile(r"(?i)(.*/)?(_*tests?_*|spec|fixtures?|test_?data|examples?|samples?)/")
-_MOSTLY = 20  # Times as much.
+_TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?([-_.]?\d[^/]*)?[./]")
+_CAPTIONS = "metadata.csv", "metadata.jsonl"
+_MOSTLY = 20  # Times as many.
+_LITTLE_DATA = 2**14  # Bytes.
 
 
 class Selection:
@@ -83,37 +87,45 @@ class Selection:
     ) -> list[Source]:
         if self._wants_code:
             return list(files)
+        has_media = any(kinds.is_media(file.name) for file in files)
         files = self._keep(files, NOT_TEXT, lambda x: is_packed(x) or self._is_data(x))
         files = self._readable(files)
         if self._reading.format == "text":
             return files
-        data = [file for file in files if not _is_aside(file)]
+        code = kinds.code_among({file.name for file in files})
+        # Beside pictures or sounds, metadata.csv has their captions.
+        captions = {x for x in files if has_media and x.base_name in _CAPTIONS}
+        data = [x for x in files if x in captions or not (x.name in code or _is_about(x))]
         if not data:
             return [x for x in files if not kinds.is_readme(x.base_name)] or files
-        is_manual = all(
-            suffix_of(x.name) in kinds.PROSE for x in data
-        )  # A README is one more page.
-        files = self._keep(files, _SCRIPTS, lambda file: not kinds.is_code(file.name))
-        files = self._keep(files, _ABOUT, lambda file: not kinds.is_metadata(file.base_name))
-        return self._keep(files, _ABOUT, lambda x: is_manual or not kinds.is_readme(x.base_name))
+        is_manual = all(suffix_of(file.name) in kinds.PROSE for file in data)
+
+        def is_kept(file: Source) -> bool:
+            is_page = is_manual and kinds.is_readme(file.base_name)
+            return is_page or file in captions or not _is_about(file)
+
+        files = self._keep(files, _SCRIPTS, lambda file: file.name not in code)
+        return self._keep(files, _ABOUT, is_kept)
 
     def of_workbook(self, sheets: Sequence[Source]) -> list[Source]:
-        """Those with the main sheet's columns, or with the ones that will be read of it."""
+        """The largest table of text, and those that have the same columns to read."""
         if not sheets[1:]:
             return list(sheets)
-        reading = self._reading
-        given = [x for x in (reading.text_field, reading.input_field, reading.output_field) if x]
-
-        def columns(sheet: Source) -> tuple[bool, frozenset[str]]:
-            header = examine(sheet, reading).header
-            names = frozenset(map(fields.plain, header.names if header else ()))
-            usual = {*filter(fields.is_usual_name, names), *(fields.pair_in(names) or ())}
-            known = names & (set(map(fields.plain, given)) or usual)
-            return bool(known), known or names
-
-        found = {sheet: columns(sheet) for sheet in sheets}
+        found = {sheet: self._columns(sheet) for sheet in sheets}
         main = max(sheets, key=lambda sheet: (found[sheet][0], sheet.size))
-        return self._keep(sheets, _OTHER_SHEETS, lambda sheet: found[sheet] == found[main])
+        return self._keep(sheets, _OTHER_SHEETS, lambda sheet: found[sheet][1] == found[main][1])
+
+    def _columns(self, sheet: Source) -> tuple[int, set[str]]:
+        """How likely it is the data, and what would be read of it. One column may be notes."""
+        reading = self._reading
+        sample = list(examine(sheet, reading).sample().values())
+        names = names_in(sample)
+        given = filter(None, [reading.text_field, reading.input_field, reading.output_field])
+        if named := {fields.plain(name) for name in given if fields.spelt_in(name, names)}:
+            return 3, named
+        read = fields.pair_in(names) or ([guess] if (guess := guess_text_field(sample)) else [])
+        is_table = len(names) > 1 or any(map(fields.is_usual_name, names))
+        return bool(read) + is_table, set(map(fields.plain, read or names))
 
     def _keep(
         self, files: Sequence[Source], why: str, is_kept: Callable[[Source], bool]
@@ -168,25 +180,27 @@ def _has_records(file: Source) -> bool:
     return named_format(file.name) is not None and not _document_format(file)
 
 
-def _is_aside(file: Source) -> bool:
+def _is_about(file: Source) -> bool:
     name = file.base_name
-    return kinds.is_code(file.name) or kinds.is_readme(name) or kinds.is_metadata(name)
+    return kinds.is_readme(name) or kinds.is_metadata(name) or kinds.is_project_file(name)
 
 
 def _is_tree(root: str, files: Sequence[Source]) -> bool:
     """A dataset may come with scripts, and a program with data for its tests."""
-    code = [file for file in files if kinds.is_code(file.name)]
+    names = kinds.code_among({file.name for file in files})
+    code = [file for file in files if file.name in names]
     if not code:
         return False
-    rest = (x for x in files if not (_is_aside(x) or kinds.is_project_file(x.base_name)))
     data = [
         file
-        for file in rest
+        for file in files
         if _has_records(file) or suffix_of(file.name) in (".txt", ".zip", ".tar", ".xlsx")
-        if not _FIXTURES.match(file.name.removeprefix(root))
+        if not (_is_about(file) or _FIXTURES.match(file.name.removeprefix(root)))
     ]
     if len(code) >= _MOSTLY * len(data):
         return True
-    if sum(file.size for file in data) > _MOSTLY * sum(file.size for file in code):
+    has_training_split = any(_TRAINING.search(file.name.removeprefix(root)) for file in data)
+    data_size, code_size = (sum(file.size for file in kind) for kind in (data, code))
+    if has_training_split or data_size > max(_LITTLE_DATA, 5 * code_size):
         return False
     return len(code) > len(data) or any(kinds.is_project_file(x.base_name) for x in files)

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 from lmkiln.readers.formats.table import suffix_of
@@ -32,11 +32,11 @@ _PROJECT = re.compile(
     r"|build\.gradle(\.kts)?|Gemfile|composer\.json|tsconfig\.json|Package\.swift|mix\.exs|.*\.sln"
 )
 _README = re.compile(
-    r"(?i)(read_?me|changelog|changes)([-_.][\w-]{1,8})?(\.(md|txt|rst|html|pdf))?"
+    r"((?i:read_?me([-_.][a-z]{2}([-_][a-z]{2})?)?|changelog)|CHANGES)(?i:\.(md|txt|rst|html|pdf))?"
 )
 _METADATA = re.compile(
-    r"""(?ix) (licen[cs]e|copying|copyright|notice|authors|citation)([-_][\w.]{1,12})?
-      (\.(md|txt|rst|html|pdf|cff|bib))?
+    r"""(?ix) (licen[cs]e|(?-i:(LICEN[CS]E|COPYING|COPYRIGHT|NOTICE|AUTHORS|CITATION)([-_][\w.]+)?))
+      (\.(md|txt|rst|html|pdf|cff|bib))? | citation\.(cff|bib)
     | (data(set)?[-_]?(card|sheet)|checksums?|(md5|sha\d+)sums?)(\.\w+)? | .*\.(md5|sha\d+|dvc|lock)
     | (dataset[-_](infos?|dict|metadata)|meta(data)?|state|manifest|datapackage|croissant|schema
       |stats|config|info|package(-lock)?)\.(json|ya?ml|toml)
@@ -46,10 +46,10 @@ _METADATA = re.compile(
 )
 
 
-def is_code(name: str) -> bool:
-    """train.pl and test.cs are the Polish and Czech of a parallel corpus."""
-    is_split = re.search(r"(?i)(^|/)(train|val|valid|dev|test)[^/]*\.(pl|cs|ml)$", name)
-    return suffix_of(name) in _CODE and not is_split
+def code_among(names: Collection[str]) -> set[str]:
+    """Beside news.en, news.pl and news.cs are Polish and Czech."""
+    code = (name for name in names if suffix_of(name) in _CODE)
+    return {name for name in code if f"{name.rpartition('.')[0]}.en" not in names}
 
 
 def is_media(name: str) -> bool:
