@@ -21,7 +21,7 @@ _DEEPEST, _MOST_FIELDS = 4, 1000  # Of those that are looked at.
 _LABEL_NAME = re.compile(
     r"(.*[_.])?(ids?|uu?id|guid|idx|index|key|hash|sku|asin|ur[il]|link|e_?mail|date|time|timestamp"
     r"|datetime|at|mask|labels?)|(.*\.)?(unnamed.*|no|row|user(_?name)?|(user|item|movie)id|item"
-    r"|customer|session|author|speaker|sender|from|role|category|class|type|kind|tags?|source|lang(uage)?|event|action|)"
+    r"|customer|session|author|speaker|sender|who|from|role|category|class|type|kind|tags?|source|lang(uage)?|event|action|)"
 )
 _IDENTIFIER = re.compile(
     r"\w+://\S+|\S+@\S+\.\w+|(?=.*\d)([\w.:#/-]{1,40}|[0-9a-f-]+)|\w+ #?\d+", re.ASCII
