@@ -30,7 +30,8 @@ from lmkiln.files import (
 )
 from lmkiln.objectives.recipes import RECORD, stored_recipe
 from lmkiln.objectives.table import OBJECTIVES
-from lmkiln.readers.sources.paths import OUTPUT_MARKER, is_store
+from lmkiln.readers.sources.outputs import OUTPUT_MARKER
+from lmkiln.readers.sources.paths import is_store
 
 FORMAT = 2
 

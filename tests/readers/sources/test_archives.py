@@ -33,8 +33,8 @@ def zipped(files, method=zipfile.ZIP_DEFLATED):
     return stream.getvalue()
 
 
-def tarred(files, mode="w"):
-    with tarfile.open(fileobj=(stream := io.BytesIO()), mode=mode) as archive:
+def tarred(files, mode="w", **options):
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode=mode, **options) as archive:
         for name, content in files.items():
             entry = tarfile.TarInfo(name)
             entry.size = len(content)
@@ -139,3 +139,49 @@ def test_saved_weights_and_slides_are_no_archives(lay_out, texts):
     for name, member in [("a.dat", "archive/data.pkl"), ("a.pptx", "[Content_Types].xml")]:
         with pytest.raises(UserError, match="does not read"):
             texts(lay_out({name: zipped({member: "text"})}) / name)
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_names_in_gbk_lose_no_file_and_match_globs(lay_out, texts, kind):
+    titles = ["红楼梦", "西游记", "水浒传", "乗", "僜"]  # The last two end with a backslash's byte.
+    names = {f"{title}.txt".encode("gbk"): title for title in titles}
+    if kind == "tar":
+        files = {x.decode(errors="surrogateescape"): names[x].encode() for x in names}
+        content = tarred(files, format=tarfile.GNU_FORMAT)
+    else:  # zipfile writes only ASCII or UTF-8.
+        blanks = {name: str(number) * len(name) for number, name in enumerate(names)}
+        content = zipped({blanks[name]: title for name, title in names.items()})
+        for name, blank in blanks.items():
+            content = content.replace(blank.encode(), name)
+    archive = lay_out({f"a.{kind}": content}) / f"a.{kind}"
+    assert texts(archive) == [names[name] for name in sorted(names, key=os.fsdecode)]
+    assert texts(archive, include=("红楼梦*",)) == ["红楼梦"]
+    assert json.dumps(lmkiln.inspect(archive))
+
+
+def test_a_zip_may_separate_folders_with_backslashes(lay_out, texts):
+    assert texts(lay_out({"a.zip": zipped({"a\\.git\\HEAD": "ref", "a\\b": "One."})})) == ["One."]
+
+
+@pytest.mark.parametrize("into", ["", "a/"])
+def test_an_archive_beside_its_unpacked_copy_is_passed_over(lay_out, texts, capsys, into):
+    pd.DataFrame({"text": ["Fourth."]}).to_excel(book := io.BytesIO(), index=False)
+    files = FILES | {"set/d.xlsx": book.getvalue()}
+    folder = lay_out({into + name: files[name] for name in files} | {"a.zip": zipped(files)})
+    assert texts(folder) == [*TEXTS, "Fourth."]
+    assert "4 that are also there unpacked" in capsys.readouterr().err
+
+
+def test_a_member_that_only_has_the_name_and_size_of_a_file_is_read(lay_out, texts):
+    assert texts(lay_out({"a.txt": "One.", "b.zip": zipped({"a.txt": "Two."})})) == ["One.", "Two."]
+
+
+@pytest.mark.parametrize("pack", [zipped, tarred])
+def test_runs_and_models_in_an_archive_are_passed_over(lay_out, texts, pack):
+    run = {"all/run/.lmkiln": b"", "all/run/logs/log.txt": b"step 1"}
+    model = dict.fromkeys(["config.json", "model.safetensors", "notes.txt"], b"{}")
+    files = run | {f"all/model/{name}": model[name] for name in model} | {"all/a.txt": b"One."}
+    folder = lay_out({"a.zip": pack(files), "run.zip": pack(run)})
+    assert texts(folder / "a.zip") == texts(folder) == ["One."]
+    named = lay_out({"b.zip": pack(model | {"notes.txt": b"Two."})}, "other") / "b.zip"
+    assert texts(named) == ["Two."]

@@ -1,5 +1,7 @@
 """A folder as it lies on a disk."""
 
+import gzip
+
 import pytest
 
 import lmkiln
@@ -105,3 +107,49 @@ def test_word_files_in_the_datas_folder_are_left_out_everywhere(lay_out, tmp_pat
     model = lmkiln.load(lmkiln.pretrain(folder, out=tmp_path / "run", steps=1, **flags))
     assert model.evaluate(folder, max_tokens=1)["rows"] == 99
     assert len(list(model.predict(folder, max_tokens=1))) == 99
+
+
+MANY = RECORDS * 999
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("shard_0.gz", gzip.compress(MANY.encode())),
+        ("shard_0", gzip.compress(MANY.encode())),
+        ("corpus.jsonl.gz", gzip.compress(MANY.encode())),
+        ("examples/corpus.jsonl", MANY),
+        ("part-00000", MANY),
+    ],
+    ids=lambda value: value[:21] if isinstance(value, str) and value != MANY else "",
+)
+@pytest.mark.parametrize("scripts", [1, 2, 21])
+def test_scripts_beside_data_are_passed_over(lay_out, texts, name, content, scripts):
+    files = {f"{number}.sh": "ls\n" for number in range(scripts)}
+    assert texts(lay_out(files | {name: content})) == ["One.", "Two."] * 999
+
+
+def test_a_project_with_large_fixtures_stays_a_source_tree(lay_out, texts):
+    assert texts(lay_out(TREE | {"test/z.jsonl": MANY})) == [*TREE.values(), MANY]
+
+
+@pytest.mark.parametrize("folders", [["a_files", "b_files", "c-Dateien"], ["assets"]])
+def test_saved_pages_are_read_without_their_scripts_and_styles(lay_out, texts, folders):
+    pytest.importorskip("inscriptis")
+    pages = {f"{name}.html": f"<html><p>Page {name}.</p></html>" for name in "abc"}
+    parts = {f"{x}/{name}": "x = 1;\n" * 999 for x in folders for name in ("j.js", "s.css")}
+    assert [x.strip() for x in texts(lay_out(pages | parts))] == ["Page a.", "Page b.", "Page c."]
+
+
+def test_a_model_saved_among_the_data_is_passed_over(lay_out, texts):
+    names = "config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt", "README.md"
+    folder = lay_out(dict.fromkeys([*names, "pytorch_model.bin"], '{"a": "b"}'))
+    with pytest.raises(UserError, match=r"no files to read.*of models"):
+        texts(folder)
+    assert texts(lay_out({"corpus.txt": "One."})) == ["One."]
+
+
+def test_a_compressed_file_beside_its_content_is_passed_over(lay_out, texts):
+    files = {"a.txt": "One.", "a.txt.gz": gzip.compress(b"One.")}
+    files |= {"b.txt": "Two.", "b.txt.gz": gzip.compress(b"Two. More.")}
+    assert texts(lay_out(files)) == ["One.", "Two.", "Two. More."]

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from lmkiln import UserError
-from lmkiln.readers.sources.paths import OUTPUT_MARKER, find_file_groups
+from lmkiln.readers.sources.outputs import OUTPUT_MARKER
+from lmkiln.readers.sources.paths import find_file_groups
 
 
 def find_files(data):

@@ -22,7 +22,11 @@ def server(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self, status=200):
-            self.send_response(status if self.path.startswith("/a.csv") else 404)
+            if self.path.startswith("/download"):
+                self.send_response(302)
+                self.send_header("Location", "/a.csv?signature=hunter2")
+            else:
+                self.send_response(status if self.path.startswith("/a.") else 404)
             self.send_header("Content-Length", str(len(state.content)))
             if state.has_etag:
                 self.send_header("ETag", hashlib.md5(state.content).hexdigest())
@@ -98,3 +102,15 @@ def test_an_unknown_protocol_and_a_missing_package_are_named(texts):
         texts("htps://example.org/a.csv")
     with pytest.raises(UserError, match="ocifs"):
         texts("oci://bucket/a.csv")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "txt", "zip", "tar.gz", "gz", "xlsx"])
+def test_a_sign_in_page_in_place_of_a_file_is_refused(server, texts, suffix):
+    server.content = b"<!DOCTYPE html><html><body><p>Please sign in.</p></body></html>"
+    with pytest.raises(UserError, match="a web page, not"):
+        texts(server.url.removesuffix("csv") + suffix)
+
+
+def test_a_redirect_gives_the_file_its_name(server, texts):
+    server.content = TABLE.replace(b"text", b"complaint")
+    assert texts(server.url.replace("a.csv", "download?id=7")) == TEXTS

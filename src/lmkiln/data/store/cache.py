@@ -10,7 +10,8 @@ from lmkiln.data.split.seen import Seen
 from lmkiln.data.store.index import StoreIndex
 from lmkiln.data.store.store import TokenStore, open_store
 from lmkiln.errors import UserError
-from lmkiln.readers.sources.paths import OUTPUT_MARKER, STORE_INDEX
+from lmkiln.readers.sources.outputs import OUTPUT_MARKER
+from lmkiln.readers.sources.paths import STORE_INDEX
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.tokenizer import Tokenizer
 

@@ -12,11 +12,15 @@ from typing import Any, BinaryIO
 from lmkiln.readers.compression import READ_ERRORS, open_bytes, peek
 from lmkiln.readers.formats.table import suffix_of
 from lmkiln.readers.sources.kinds import is_media
+from lmkiln.readers.sources.outputs import OUTPUT_MARKER
 from lmkiln.readers.sources.source import Source
 from lmkiln.readers.sources.unpacking import Allowance, DamageError, Members
 
 _BLOCK, _LARGEST_TAR_HEADER = 2**20, 2**24
 _ZIP_ERRORS = zipfile.BadZipFile, NotImplementedError, ValueError, *READ_ERRORS
+_IS_UTF8 = 0x800  # A flag of a zip's member.
+# In GBK, Big5 and Shift-JIS, a character's second byte may be that of a backslash.
+_PAIR_OR_BACKSLASH = re.compile(rb"(?s)([\x81-\xfe].)|\\")
 _BY_SUFFIX = {
     **dict.fromkeys([".zip", ".npz"], "zip"),
     **dict.fromkeys([".tar", ".tgz", ".tbz2", ".txz"], "tar"),
@@ -58,7 +62,7 @@ def zip_members(source: Source, allowance: Allowance) -> Members:
     with _damage(), open_bytes(source, peek(source)[0]) as raw, zipfile.ZipFile(raw) as archive:
         # A link's content is the name of its target.
         entries = [x for x in archive.infolist() if not stat.S_ISLNK(x.external_attr >> 16)]
-        entries = [entry for entry in entries if entry.file_size]
+        entries = [entry for entry in entries if _counts(entry.filename, entry.file_size)]
         allowance.spend(sum(entry.file_size for entry in entries), len(entries))
         for entry in entries:
             if entry.flag_bits & 1:
@@ -67,16 +71,16 @@ def zip_members(source: Source, allowance: Allowance) -> Members:
                 # zipfile bounds what one read gives only for these two methods.
                 is_bounded = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
                 size = member.MIN_READ_SIZE = _BLOCK if is_bounded else 128  # type: ignore[attr-defined]
-                yield _name(entry.filename), _blocks(entry.filename, member, size)
+                yield _name(_zip_name(entry)), _blocks(entry.filename, member, size)
 
 
 def tar_members(source: Source, allowance: Allowance) -> Members:
     with _damage(), open_bytes(source, peek(source)[0]) as raw:
-        with tarfile.open(fileobj=_ShortReads(raw), mode="r:") as archive:  # type: ignore[call-overload]
+        with tarfile.open(fileobj=_ShortReads(raw), mode="r:", encoding="utf-8") as archive:  # type: ignore[call-overload]
             while entry := archive.next():
                 archive.members.clear()  # It would keep every header.
                 allowance.spend(entry.size)
-                if entry.isfile() and entry.size:
+                if entry.isfile() and _counts(entry.name, entry.size):
                     member = archive.extractfile(entry)
                     yield _name(entry.name), _blocks(entry.name, member, _BLOCK)
         # tarfile stops quietly at a cut or a bad header. A whole archive ends with zeros.
@@ -88,9 +92,22 @@ def tar_members(source: Source, allowance: Allowance) -> Members:
             end = raw.read(_BLOCK)
 
 
+def _counts(name: str, size: int) -> bool:
+    return size > 0 or posixpath.basename(name) == OUTPUT_MARKER
+
+
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    """Bytes that are not UTF-8 are escaped, as in a file's name. Windows may separate with \\."""
+    if entry.flag_bits & _IS_UTF8:
+        return entry.filename.replace("\\", "/")
+    stored = entry.orig_filename.encode("cp437")
+    separated = _PAIR_OR_BACKSLASH.sub(lambda found: found[1] or b"/", stored)
+    return separated.decode(errors="surrogateescape")
+
+
 def _name(stored: str) -> str:
     """As it would be in a folder that the archive is unpacked into."""
-    return posixpath.normpath("/" + stored.replace("\\", "/")).lstrip("/")
+    return posixpath.normpath("/" + stored).lstrip("/")
 
 
 def _blocks(name: str, member: Any, size: int) -> Iterator[bytes]:

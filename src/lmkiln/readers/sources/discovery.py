@@ -8,12 +8,13 @@ from pathlib import Path
 
 from lmkiln.config.reading import Reading
 from lmkiln.errors import UserError
+from lmkiln.readers.compression import peek
 from lmkiln.readers.detection import examine
 from lmkiln.readers.formats import sheets
-from lmkiln.readers.formats.table import named_format, suffix_of
+from lmkiln.readers.formats.table import FORMATS, named_format, suffix_of
 from lmkiln.readers.records import Faults
 from lmkiln.readers.sources import archives, kinds, paths, urls, workbooks
-from lmkiln.readers.sources.folders import NOT_TEXT, Selection, Wanted
+from lmkiln.readers.sources.folders import LOADERS, NOT_TEXT, Selection, Wanted
 from lmkiln.readers.sources.inputs import Data, describe, inputs_of
 from lmkiln.readers.sources.source import Source
 from lmkiln.readers.sources.unpacking import DEEPEST, Allowance, Members, unpacked
@@ -47,6 +48,7 @@ def find_groups(data: Data, reading: Reading, wanted: Wanted = "documents") -> l
         elif urls.is_url(given):
             root = urls.public_name(given)
             files = urls.download(given, partial(discovery.is_candidate, root))
+            files = discovery.selection.public(files)
         else:
             root = str(Path(os.path.expanduser(given)))
             files = [Source.of(file, os.path.abspath(file) in named) for file in next(local)]
@@ -93,20 +95,38 @@ class _Discovery:
         self, root: str, files: Sequence[Source], allowance: Allowance | None = None, depth: int = 0
     ) -> list[Source]:
         """What is read of a file or a folder, with each archive's members in its place."""
+        selection = self.selection
         if not all(file.is_named for file in files):
             files = [x for x in files if x.is_named or self.is_candidate(root, x.name)]
-            if (tree := self.selection.as_tree(root, files)) is not None:
+            files = selection.without_loaders(root, selection.without_page_parts(files))
+            if (tree := selection.as_tree(root, files, self._is_packed)) is not None:
                 return tree
-            files = self.selection.of_dataset(files, lambda file: bool(self._kind(file)))
-        return [source for file in files for source in self._contents(file, allowance, depth)]
+            files = selection.of_dataset(files, self._is_packed)
+        found = [source for file in files for source in self._contents(file, allowance, depth)]
+        return selection.without_copies(found, files)
 
     def advice(self) -> str:
         """On why nothing was found."""
         if self._reading.include or self._reading.exclude:
             return "Check --include and --exclude."
+        if self.selection.first(LOADERS):
+            return (
+                "It has no data files, and lmkiln runs no loading script. If the Hub has converted "
+                "it, name hf://datasets/OWNER/NAME@refs/convert/parquet."
+            )
         first = self.selection.first(NOT_TEXT)
         fault = first and first.size and examine(first, self._reading).fault
         return f"The first is {fault}" if fault else ""
+
+    def _is_packed(self, file: Source) -> bool:
+        return self._kind(file) is not None
+
+    def _is_page_in_its_place(self, file: Source) -> bool:
+        """As a sign-in page is. The readers of records say so themselves."""
+        if self._reading.format or named_format(file.name) or not urls.promises_data(file.name):
+            return False
+        packing, head = peek(file)
+        return not packing and FORMATS["html"].recognises(head)
 
     def _kind(self, file: Source) -> str | None:
         if file not in self._kinds:
@@ -116,6 +136,11 @@ class _Discovery:
         return self._kinds[file]
 
     def _contents(self, file: Source, allowance: Allowance | None, depth: int) -> list[Source]:
+        if self._is_page_in_its_place(file):
+            self._skip(
+                file, 0, "a web page, not the file that its name says. Download the raw file."
+            )
+            return []
         kind = self._kind(file)
         reader = (_ARCHIVES | _WORKBOOKS).get(kind or "")
         if reader is None:
@@ -125,11 +150,9 @@ class _Discovery:
         allowance = allowance or Allowance.of(file)
         members, damage = unpacked(file, partial(reader, file), allowance)
         if damage:
-            faults = Faults(file.name, "file", self._reading.skip_bad)
-            faults.damage(len(members) + 1 if members else 0, damage)
-            warn(f"Skipped from here on: {faults.abandoned}")
+            self._skip(file, len(members) + 1 if members else 0, damage)
         if kind in _ARCHIVES:
-            members = self.selection.public(members)
+            members = self.selection.public(self.selection.without_outputs(members, file.is_named))
             return self.opened(file.name, members, allowance, depth + 1)
         is_included = self.selection.is_wanted(file.name, file.base_name) and not file.is_named
         tables = [
@@ -138,3 +161,9 @@ class _Discovery:
             if sheet.size and self.selection.is_wanted(sheet.name, sheet.base_name, is_included)
         ]
         return self.selection.of_workbook(tables)
+
+    def _skip(self, file: Source, number: int, damage: str) -> None:
+        """It is an error without --skip-bad."""
+        faults = Faults(file.name, "file", self._reading.skip_bad)
+        faults.damage(number, damage)
+        warn(f"Skipped from here on: {faults.abandoned}")

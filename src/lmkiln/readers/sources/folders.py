@@ -1,9 +1,8 @@
 """Chooses what to read of a folder as it lies: a source tree, a dataset, or documents."""
 
 import io
-import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -13,7 +12,7 @@ from lmkiln.readers.decoding import decode, detect_encoding, is_wide, named_enco
 from lmkiln.readers.detection import LFS_POINTER, examine
 from lmkiln.readers.extraction import EXTRA, can_extract
 from lmkiln.readers.formats.table import FORMATS, named_format, suffix_of
-from lmkiln.readers.sources import kinds
+from lmkiln.readers.sources import kinds, leftovers, outputs, trees
 from lmkiln.readers.sources.private import Private, is_credential
 from lmkiln.readers.sources.source import Source
 from lmkiln.readers.text_field import guess_text_field, names_in
@@ -25,14 +24,15 @@ Wanted = Literal["documents", "records", "code"]
 NOT_TEXT = "that are not text"
 _ABOUT = "that describe the data"
 _SCRIPTS = "of source code"
+LOADERS = "that describe or fetch data which is not there"
+_MODELS = "of models, tokenizers or runs"
+_PAGE_PARTS = "that a browser saved with a page"
+_COPIES = "that are also there unpacked"
 _UNEXTRACTED = f"that need the documents extra, by {EXTRA}"
 _OTHER_SHEETS = "sheet(s) with other columns, which --include picks"
 
-_FIXTURES = re.compile(r"(?i)(.*/)?(_*tests?_*|spec|fixtures?|test_?data|examples?|samples?)/")
-_TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?([-_.]?\d[^/]*)?[./]")
 _CAPTIONS = "metadata.csv", "metadata.jsonl"
-_MOSTLY = 20  # Times as many.
-_LITTLE_DATA = 2**14  # Bytes.
+_MOST_LOADING_SCRIPTS = 3
 
 
 class Selection:
@@ -68,18 +68,44 @@ class Selection:
     def public(self, files: Sequence[Source]) -> list[Source]:
         return self._keep(files, Private.CREDENTIAL.value, lambda x: not is_credential(x))
 
-    def as_tree(self, root: str, files: Sequence[Source]) -> list[Source] | None:
+    def without_outputs(self, files: Sequence[Source], is_named: bool) -> list[Source]:
+        inside = outputs.in_output_folders([file.name for file in files], is_named)
+        return self._without(files, _MODELS, inside)
+
+    def without_page_parts(self, files: Sequence[Source]) -> list[Source]:
+        return self._without(files, _PAGE_PARTS, leftovers.parts_of_pages({x.name for x in files}))
+
+    def without_copies(self, found: Sequence[Source], listed: Sequence[Source]) -> list[Source]:
+        copies = {file.name for file in leftovers.packed_copies(found, listed)}
+        return self._without(found, _COPIES, copies)
+
+    def without_loaders(self, root: str, files: Sequence[Source]) -> list[Source]:
+        """Older datasets on the Hub are only a script, which downloads the data from elsewhere."""
+        rest = [file for file in files if not kinds.is_about(file.base_name)]
+        if len(rest) > _MOST_LOADING_SCRIPTS or any(suffix_of(x.name) != ".py" for x in rest):
+            return list(files)
+        names = {file.base_name for file in files}
+        has_card = root.startswith("hf://datasets/") and "README.md" in names
+        is_loader = "dataset_infos.json" in names or (has_card and not names & set(_CAPTIONS))
+        return self._keep(files, LOADERS, lambda _: not is_loader)
+
+    def as_tree(
+        self, root: str, files: Sequence[Source], is_packed: Callable[[Source], bool]
+    ) -> list[Source] | None:
         """None unless they are a source tree. There, whatever is text is only text."""
-        if not (self._may_be_tree and _is_tree(root, files)):
+        if not self._may_be_tree:
+            return None
+        if not trees.is_tree(root, files, lambda x: is_packed(x) or self._is_data(x)):
             return None
         texts = self._readable(self._keep(files, NOT_TEXT, self._is_plain_or_document))
-        if data := [file for file in texts if _has_records(file) and not file.is_named]:
+        if data := [file for file in texts if kinds.has_records(file.name) and not file.is_named]:
             say(
                 f"{root} is a source tree, so {len(data):,} data or configuration file(s) in it "
                 f"are read as plain text, such as {data[0]}. Name one to read its records."
             )
         return [
-            x if x.is_named or _document_format(x) else replace(x, format="text") for x in texts
+            x if x.is_named or kinds.document_format(x.name) else replace(x, format="text")
+            for x in texts
         ]
 
     def of_dataset(
@@ -88,24 +114,25 @@ class Selection:
         if self._wants_code:
             return list(files)
         has_media = any(kinds.is_media(file.name) for file in files)
+        models = outputs.model_files([file.name for file in files])
+        files = self._without(files, _MODELS, models)
         files = self._keep(files, NOT_TEXT, lambda x: is_packed(x) or self._is_data(x))
         files = self._readable(files)
         if self._reading.format == "text":
             return files
         code = kinds.code_among({file.name for file in files})
         # Beside pictures or sounds, metadata.csv has their captions.
-        captions = {x for x in files if has_media and x.base_name in _CAPTIONS}
-        data = [x for x in files if x in captions or not (x.name in code or _is_about(x))]
+        captions = {x.name for x in files if has_media and x.base_name in _CAPTIONS}
+        about = {file.name for file in files if kinds.is_about(file.base_name)}
+        about -= captions
+        data = [x for x in files if not (x.name in code or x.name in about)]
+        if not data and models:  # Its README is the model's.
+            return self._without(files, _ABOUT, about)
         if not data:
             return [x for x in files if not kinds.is_readme(x.base_name)] or files
-        is_manual = all(suffix_of(file.name) in kinds.PROSE for file in data)
-
-        def is_kept(file: Source) -> bool:
-            is_page = is_manual and kinds.is_readme(file.base_name)
-            return is_page or file in captions or not _is_about(file)
-
-        files = self._keep(files, _SCRIPTS, lambda file: file.name not in code)
-        return self._keep(files, _ABOUT, is_kept)
+        if all(suffix_of(file.name) in kinds.PROSE for file in data):  # A README is a page too.
+            about -= {file.name for file in files if kinds.is_readme(file.base_name)}
+        return self._without(self._without(files, _SCRIPTS, code), _ABOUT, about)
 
     def of_workbook(self, sheets: Sequence[Source]) -> list[Source]:
         """The largest table of text, and those that have the same columns to read."""
@@ -135,9 +162,12 @@ class Selection:
             (kept if file.is_named or is_kept(file) else self._passed[why]).append(file)
         return kept
 
+    def _without(self, files: Sequence[Source], why: str, names: Collection[str]) -> list[Source]:
+        return self._keep(files, why, lambda file: file.name not in names)
+
     def _readable(self, files: Sequence[Source]) -> list[Source]:
         def is_readable(file: Source) -> bool:
-            kind = None if self._reading.format else _document_format(file)
+            kind = None if self._reading.format else kinds.document_format(file.name)
             return kind is None or can_extract(kind)
 
         return self._keep(files, _UNEXTRACTED, is_readable)
@@ -161,7 +191,7 @@ class Selection:
         packing, head = compression.peek(file)
         if packing or LFS_POINTER.match(head):
             return False
-        return bool(_document_format(file)) or self._is_text(file, head)
+        return bool(kinds.document_format(file.name)) or self._is_text(file, head)
 
     def _is_text(self, file: Source, head: bytes) -> bool:
         named = named_encoding(file.name, self._reading.encoding)[0]
@@ -169,38 +199,3 @@ class Selection:
             return True
         encoding = detect_encoding(io.BytesIO(head))
         return encoding is not None and "\0" not in decode(head, encoding)
-
-
-def _document_format(file: Source) -> str | None:
-    kind = named_format(file.name)
-    return kind if kind and FORMATS[kind].extractor else None
-
-
-def _has_records(file: Source) -> bool:
-    return named_format(file.name) is not None and not _document_format(file)
-
-
-def _is_about(file: Source) -> bool:
-    name = file.base_name
-    return kinds.is_readme(name) or kinds.is_metadata(name) or kinds.is_project_file(name)
-
-
-def _is_tree(root: str, files: Sequence[Source]) -> bool:
-    """A dataset may come with scripts, and a program with data for its tests."""
-    names = kinds.code_among({file.name for file in files})
-    code = [file for file in files if file.name in names]
-    if not code:
-        return False
-    data = [
-        file
-        for file in files
-        if _has_records(file) or suffix_of(file.name) in (".txt", ".zip", ".tar", ".xlsx")
-        if not (_is_about(file) or _FIXTURES.match(file.name.removeprefix(root)))
-    ]
-    if len(code) >= _MOSTLY * len(data):
-        return True
-    has_training_split = any(_TRAINING.search(file.name.removeprefix(root)) for file in data)
-    data_size, code_size = (sum(file.size for file in kind) for kind in (data, code))
-    if has_training_split or data_size > max(_LITTLE_DATA, 5 * code_size):
-        return False
-    return len(code) > len(data) or any(kinds.is_project_file(x.base_name) for x in files)

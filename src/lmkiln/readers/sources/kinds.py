@@ -1,11 +1,12 @@
 """What a file's name says that it is."""
 
+import os
 import posixpath
 import re
 from collections.abc import Collection, Sequence
 from functools import cache
 
-from lmkiln.readers.formats.table import suffix_of
+from lmkiln.readers.formats.table import FORMATS, PACKED_SUFFIXES, named_format, suffix_of
 
 
 def _suffixes(names: str) -> frozenset[str]:
@@ -40,10 +41,13 @@ _METADATA = re.compile(
     | (data(set)?[-_]?(card|sheet)|checksums?|(md5|sha\d+)sums?)(\.\w+)? | .*\.(md5|sha\d+|dvc|lock)
     | (dataset[-_](infos?|dict|metadata)|meta(data)?|state|manifest|datapackage|croissant|schema
       |stats|config|info|package(-lock)?)\.(json|ya?ml|toml)
-    | metadata\.(csv|jsonl|txt|xml) | requirements\.txt | makefile | dockerfile
+    | metadata\.(csv|jsonl|txt|xml) | requirements\.txt | makefile | dockerfile | dummy_data\.zip
     | cache-\w{16,}\.arrow  # What datasets' map and filter leave beside the data.
     """
 )
+# What Windows names files in, by region. Archives keep such names, and do not say which it is.
+_CODE_PAGES = "gb18030", "cp950", "cp932", "cp949", "cp850", "cp866", "cp1252"
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def code_among(names: Collection[str]) -> set[str]:
@@ -62,6 +66,19 @@ def is_binary_name(name: str) -> bool:
     return suffix_of(name) in _BINARY
 
 
+def is_compressed_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in PACKED_SUFFIXES
+
+
+def document_format(name: str) -> str | None:
+    kind = named_format(name)
+    return kind if kind and FORMATS[kind].extractor else None
+
+
+def has_records(name: str) -> bool:
+    return named_format(name) is not None and not document_format(name)
+
+
 def is_project_file(base_name: str) -> bool:
     return bool(_PROJECT.fullmatch(base_name))
 
@@ -70,15 +87,32 @@ def is_readme(base_name: str) -> bool:
     return bool(_README.fullmatch(base_name))
 
 
-def is_metadata(base_name: str) -> bool:
-    return bool(_METADATA.fullmatch(base_name))
+def is_about(base_name: str) -> bool:
+    """Whether it describes the files beside it."""
+    return any(kind.fullmatch(base_name) for kind in (_README, _METADATA, _PROJECT))
 
 
 def matches(name: str, globs: Sequence[str]) -> bool:
     """As in a .gitignore file: a glob may match the file's name, or a folder that it is in."""
-    parts = name.replace("\\", "/").split("/")
-    paths = ["/".join(parts[:end]).encode(errors="replace") for end in range(1, len(parts) + 1)]
-    return any(_pattern(glob).match(path) for glob in globs for path in paths)
+    for spelling in _spellings(name) if globs else ():
+        parts = spelling.replace("\\", "/").encode(errors="replace").split(b"/")
+        paths = [b"/".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        if any(_pattern(glob).match(path) for glob in globs for path in paths):
+            return True
+    return False
+
+
+def _spellings(name: str) -> list[str]:
+    """Several, if it has bytes that are not UTF-8."""
+    if not _UNDECODED.search(name):
+        return [name]
+
+    def spelt(part: str, page: str) -> str:
+        if not _UNDECODED.search(part):
+            return part
+        return part.encode(errors="surrogateescape").decode(page, errors="replace")
+
+    return [name, *("/".join(spelt(x, page) for x in name.split("/")) for page in _CODE_PAGES)]
 
 
 @cache

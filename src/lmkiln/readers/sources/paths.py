@@ -3,16 +3,16 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from lmkiln.errors import UserError
+from lmkiln.readers.sources.outputs import is_output_folder
 from lmkiln.readers.sources.private import Privacy, Private
 from lmkiln.terminal import say
-
-# lmkiln leaves this file in the folders it writes, so that its output is never read as data.
-OUTPUT_MARKER = ".lmkiln"
 
 STORE_INDEX = "store.json"
 
@@ -21,7 +21,6 @@ _NOT_DATA = re.compile(
     r"(?s)_SUCCESS|_(common_)?metadata|_(committed|started)_\w+|_temporary|_delta_log|.*\.crc"
     r"|_spark_metadata|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|~\$.*"
 )
-_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin|tf_model\.h5")
 _SENTENCE = re.compile(r"[\n\0]|[^/]{256}|^[^/*]*( [^ /*]+){4}$")
 _ABOUT = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?")
 
@@ -134,7 +133,8 @@ def _expand(
         raise UserError(f"{path}: no such file or folder.")
     else:
         root = next(folder for folder in path.parents if glob.escape(str(folder)) == str(folder))
-        matches = [match for match in expand_glob(str(path)) if not _is_output(match, pattern=path)]
+        is_output_at = cache(_is_output_folder)
+        matches = [x for x in expand_glob(str(path)) if not _is_output(x, path, is_output_at)]
     obeys_git = not is_code and Private.IGNORED not in lifted
     walk = _Walk(Privacy(root, obeys_git), is_code, {path.resolve()})
     files = list(walk.files(matches))
@@ -165,18 +165,16 @@ def _summary(private: Mapping[Path, Private]) -> str:
     return f"Files or folders passed over: {'; '.join(parts)}. Name one to read it."
 
 
-def _is_output(match: Path, pattern: Path) -> bool:
+def _is_output(match: Path, pattern: Path, is_output_at: Callable[[Path], bool]) -> bool:
     """Whether a wildcard, rather than the user, led into a folder of results."""
     entered = (folder for folder in match.parents if folder not in pattern.parents)
-    return any(map(_is_output_folder, entered))
+    return any(map(is_output_at, entered))
 
 
 def _is_output_folder(folder: Path) -> bool:
-    """A run, a token store, or a model from anywhere."""
-    if (folder / OUTPUT_MARKER).exists():
-        return True
-    has_config = any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
-    return has_config and any(_WEIGHTS.fullmatch(path.name) for path in folder.iterdir())
+    with suppress(OSError):  # Walking it reports that.
+        return is_output_folder(os.listdir(folder))
+    return False
 
 
 @dataclass

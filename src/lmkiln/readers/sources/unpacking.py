@@ -71,7 +71,7 @@ def check_office_file(source: Source, stream: BinaryIO) -> None:
 
 
 class _Index(msgspec.Struct):
-    spans: dict[str, tuple[int, int]]
+    members: list[tuple[bytes, int, int]]  # Each one's name, offset and size.
     size: int
     damage: str | None = None
 
@@ -87,7 +87,11 @@ def unpacked(
         with writing(folder), atomic(folder) as draft:
             draft.mkdir()
             index = _write(draft, members(replace(allowance)))
-    allowance.spend(index.size, len(index.spans))
+    allowance.spend(index.size, len(index.members))
+    # As when it is unpacked, a later member replaces one of the same name.
+    spans = {
+        name.decode(errors="surrogateescape"): (start, size) for name, start, size in index.members
+    }
     found = [
         Source(
             name=f"{source}/{name}",
@@ -97,7 +101,7 @@ def unpacked(
             digest=f"{digest} {fingerprint([name])[:16]}",
             is_named=False,
         )
-        for name, span in sorted(index.spans.items(), key=lambda item: item[0].split("/"))
+        for name, span in sorted(spans.items(), key=lambda item: item[0].split("/"))
     ]
     return found, index.damage
 
@@ -111,13 +115,14 @@ def _read_index(folder: Path) -> _Index | None:
 
 
 def _write(folder: Path, members: Members) -> _Index:
-    index = _Index({}, 0)
+    index = _Index([], 0)
     with (folder / "members.bin").open("wb") as output:
         try:
             for name, blocks in members:
                 start = output.tell()
                 output.writelines(blocks)
-                index.spans[name.encode(errors="replace").decode()] = start, output.tell() - start
+                stored = name.encode(errors="surrogateescape")
+                index.members.append((stored, start, output.tell() - start))
         except DamageError as error:
             index.damage = str(error)
         index.size = output.tell()

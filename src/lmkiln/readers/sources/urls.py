@@ -13,8 +13,11 @@ from urllib.parse import unquote
 from lmkiln.cache import cache_folder, fingerprint, writing
 from lmkiln.errors import MissingExtraError, UserError
 from lmkiln.files import atomic
+from lmkiln.readers.formats.table import suffix_of
+from lmkiln.readers.sources.archives import is_container_name
 from lmkiln.readers.sources.copies import NO_ROOM, cached_copy
-from lmkiln.readers.sources.kinds import is_media
+from lmkiln.readers.sources.kinds import PROSE, has_records, is_compressed_name, is_media
+from lmkiln.readers.sources.outputs import in_output_folders
 from lmkiln.readers.sources.source import Source
 from lmkiln.terminal import say, size_text
 
@@ -46,22 +49,37 @@ def download(url: str, is_wanted: Callable[[str], bool]) -> list[Source]:
         facts = {}
         with suppress(Exception):  # The download itself says what is wrong.
             facts = system.info(url)
-        return [_download(system, url, name, facts, is_named=True)]
+        return [_download(system, url, _file_name(name, facts), facts, is_named=True)]
     listed = _retried(name, lambda: _listing(system, path))
     if not listed:
         raise UserError(f"{name}: no such file or folder, or it has no files.")
     protocol = name.partition("://")[0]
+    outputs = in_output_folders(listed, is_named=True)
     sources = []
     for found in sorted(listed, key=lambda found: found.split("/")):
         if found == path:
             return [_download(system, path, name, listed[path], is_named=True)]
         own = f"{protocol}://{found}"
-        if listed[found]["size"] != 0 and is_wanted(own):
+        if listed[found]["size"] != 0 and found not in outputs and is_wanted(own):
             if is_media(own):  # It is only counted.
                 sources.append(Source(own, Path(os.devnull), span=(0, 0), is_named=False))
             else:
                 sources.append(_download(system, found, own, listed[found]))
     return sources
+
+
+def promises_data(name: str) -> bool:
+    """Whether its suffix says that it is no web page."""
+    is_text = is_url(name) and suffix_of(name) in (".txt", *PROSE)  # On a disk, it is as meant.
+    return is_text or is_container_name(name) or is_compressed_name(name)
+
+
+def _file_name(name: str, facts: Mapping[str, Any]) -> str:
+    """An address such as /download?id=7 gets the name of the file that it redirects to."""
+    target = public_name(str(facts.get("url", name))).rpartition("/")[2]
+    if not has_records(target) or has_records(name) or promises_data(name):
+        return name
+    return f"{name.rstrip('/')}/{target}"
 
 
 def _is_web(url: str) -> bool:
