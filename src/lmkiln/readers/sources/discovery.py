@@ -88,7 +88,7 @@ class _Discovery:
         inner = name.removeprefix(root)
         if any(map(paths.is_litter, inner.split("/"))):
             return False
-        is_packed = archives.is_container_name(name)
+        is_packed = bool(self._reading.include) and archives.is_container_name(name)
         return self.selection.is_wanted(name, inner, is_included=is_packed)
 
     def opened(
@@ -123,14 +123,14 @@ class _Discovery:
 
     def _is_page_in_its_place(self, file: Source) -> bool:
         """As a sign-in page is. The readers of records say so themselves."""
-        if self._reading.format or named_format(file.name) or not urls.promises_data(file.name):
+        if self._reading.format or not urls.promises_data(file.name) or named_format(file.name):
             return False
         packing, head = peek(file)
         return not packing and FORMATS["html"].recognises(head)
 
     def _kind(self, file: Source) -> str | None:
         if file not in self._kinds:
-            is_plain = named_format(file.name) or suffix_of(file.name) in (".txt", *kinds.PROSE)
+            is_plain = suffix_of(file.name) in (".txt", *kinds.PROSE) or named_format(file.name)
             is_known = file.format or (is_plain and not file.is_named) or not file.size
             self._kinds[file] = None if is_known else archives.container_kind(file)
         return self._kinds[file]

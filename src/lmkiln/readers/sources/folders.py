@@ -58,6 +58,9 @@ class Selection:
     def is_wanted(self, name: str, inner: str, is_included: bool = False) -> bool:
         """By --include and --exclude. `inner` is the end of `name`, below what the user named."""
 
+        if not (self._reading.include or self._reading.exclude):
+            return True
+
         def matches(globs: Sequence[str]) -> bool:
             paths = [glob for glob in globs if "/" in glob.rstrip("/")]
             return kinds.matches(inner, globs) or kinds.matches(name, paths)
@@ -177,7 +180,7 @@ class Selection:
         if kinds.is_binary_name(file.name):
             return False
         given = FORMATS.get(self._reading.format or "")
-        is_known = file.format or named_format(file.name) or suffix_of(file.name) == ".txt"
+        is_known = file.format or suffix_of(file.name) == ".txt" or named_format(file.name)
         if is_known or (given and given.reader):
             return True
         head = compression.peek(file)[1]

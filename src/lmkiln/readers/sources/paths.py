@@ -1,8 +1,10 @@
 """Expands files, folders and globs into a list of files, in an order that never varies."""
 
+import errno
 import glob
 import os
 import re
+import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,18 +42,26 @@ def find_file_groups(data: Paths, is_code: bool = False) -> list[list[Path]]:
             private = {}
             found = [_expand(name, is_code, private, lifted) for name in names]
     sources: list[list[Path]] = []
-    seen: set[Path] = set()
+    seen: set[str] = set()
+    real_folder = cache(os.path.realpath)
+
+    def resolved(path: Path) -> str:
+        if os.path.islink(path):
+            return os.path.realpath(path)
+        folder, name = os.path.split(path)
+        return os.path.join(real_folder(folder), name)
+
     for files in found:
         sources.append([])
         for path in files:
-            if (real := path.resolve()) not in seen:
+            if (real := resolved(path)) not in seen:
                 seen.add(real)
                 sources[-1].append(path)
     if not seen and private:
         raise UserError(f"{', '.join(names)}: found no files to read. {_summary(private)}")
     if not seen:
         raise UserError("No data was given. Name one or more files, folders or globs.")
-    if private := {path: why for path, why in private.items() if path.resolve() not in seen}:
+    if private := {path: why for path, why in private.items() if resolved(path) not in seen}:
         say(_summary(private))
     return sources
 
@@ -126,7 +136,7 @@ def _expand(
     if is_store(path):
         raise UserError(f"{path}: a token store. Only lmkiln train takes one, as its only data.")
     if os.path.isdir(path):
-        root, matches = path, sorted(path.iterdir())
+        root, matches = path, _entries(path)
     elif os.path.exists(path):
         raise UserError(f"{path}: not a regular file. Save what it yields to a file first.")
     elif glob.escape(source) == source:
@@ -148,11 +158,15 @@ def _expand(
     return files
 
 
+def _entries(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(os.listdir(folder))]
+
+
 def _linked(link: Path, is_code: bool, private: dict[Path, Private]) -> list[Path]:
     if link.is_file():
         return [link]
     walk = _Walk(Privacy(link, obeys_git=not is_code), is_code, {link.resolve()})
-    files = list(walk.files(sorted(link.iterdir())))
+    files = list(walk.files(_entries(link)))
     private |= walk.private
     return files
 
@@ -188,15 +202,20 @@ class _Walk:
         for path in paths:
             if is_litter(path.name):
                 continue
-            if not path.exists():
-                if not (self.is_code or self.privacy.ignores(path)):
-                    raise UserError(f"{path}: a broken link. Mend it or remove it.")
-            elif path.is_dir():
+            try:
+                facts = path.stat()
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                    raise
+                if self.is_code or self.privacy.ignores(path):
+                    continue
+                raise UserError(f"{path}: a broken link. Mend it or remove it.") from None
+            if stat.S_ISDIR(facts.st_mode):
                 is_new = path.resolve() not in self.entered
                 if is_new and not _is_output_folder(path) and self._is_public(path):
                     self.entered.add(path.resolve())
-                    yield from self.files(sorted(path.iterdir()))
-            elif path.is_file() and path.stat().st_size and self._is_public(path):
+                    yield from self.files(_entries(path))
+            elif stat.S_ISREG(facts.st_mode) and facts.st_size and self._is_public(path):
                 yield path
 
     def _is_public(self, path: Path) -> bool:

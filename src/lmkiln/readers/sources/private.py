@@ -2,9 +2,10 @@
 
 import os
 import re
+import stat
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from lmkiln.readers.sources.source import Source
@@ -36,41 +37,55 @@ class Private(Enum):
 
 
 class Privacy:
-    """The rules for what lies under one folder that the user has named."""
+    """The rules for what lies under one folder that the user has named.
+
+    They run for every file, where pathlib would take most of the time. A `place` is an absolute
+    path whose folder is resolved.
+    """
 
     def __init__(self, root: Path, obeys_git: bool) -> None:
         self._root, self._obeys_git = root.resolve(), obeys_git
-        self._rules: dict[Path, _GitRules] = {}
+        self._prefix = os.path.join(self._root, "")
+        self._real = cache(os.path.realpath)
+        self._rules: dict[str, _GitRules] = {}
 
     def reason(self, path: Path) -> Private | None:
         """For a file or a folder. A link is as private as what it leads to."""
-        own, target = path.parent.resolve() / path.name, path.resolve()
-        if any(x.is_file() and is_credential(Source.of(x)) for x in {own, target}):
+        folder = self._real(path.parent)
+        own = os.path.join(folder, path.name)
+        places = [own, os.path.realpath(own)] if os.path.islink(own) else [own]
+        if any(map(_is_credential_at, places)):
             return Private.CREDENTIAL
-        if not (own.is_relative_to(self._root) and target.is_relative_to(self._root)):
+        if not all(map(self._holds, places)):
             return Private.LINK
-        if own != target and any(x.startswith(".") for x in target.relative_to(self._root).parts):
+        if places[1:] and f"{os.sep}." in os.sep + places[1].removeprefix(self._prefix):
             return Private.LINK
-        return Private.IGNORED if any(map(self.ignores, {own, target})) else None
+        return Private.IGNORED if any(map(self._ignores, places)) else None
 
     def ignores(self, path: Path) -> bool:
         """Whether git does."""
-        folder = path.parent.resolve()
-        is_ruled = self._obeys_git and folder.is_relative_to(self._root)
-        return is_ruled and self._rules_in(folder).ignores(folder / path.name)
+        return self._ignores(os.path.join(self._real(path.parent), path.name))
 
-    def _rules_in(self, folder: Path) -> "_GitRules":
-        if folder not in self._rules:
+    def _holds(self, place: str) -> bool:
+        return (place + os.sep).startswith(self._prefix)
+
+    def _ignores(self, place: str) -> bool:
+        folder = os.path.dirname(place)
+        return self._obeys_git and self._holds(folder) and self._rules_in(folder).ignores(place)
+
+    def _rules_in(self, place: str) -> "_GitRules":
+        if place not in self._rules:
+            folder = Path(place)
             if (folder / ".git").exists():
-                self._rules[folder] = _GitRules(folder)
+                self._rules[place] = _GitRules(folder)
             elif folder != self._root:
-                self._rules[folder] = self._rules_in(folder.parent)
+                self._rules[place] = self._rules_in(str(folder.parent))
             else:  # A folder that its repository ignores has been named, and so is read.
                 tops = (_GitRules(top) for top in folder.parents if (top / ".git").exists())
                 outer = next(tops, None)
-                is_ruled = outer is not None and not outer.matches(folder)
-                self._rules[folder] = outer if outer and is_ruled else _GitRules(folder)
-        return self._rules[folder]
+                is_ruled = outer is not None and not outer.matches(place)
+                self._rules[place] = outer if outer and is_ruled else _GitRules(folder)
+        return self._rules[place]
 
 
 class _GitRules:
@@ -80,6 +95,7 @@ class _GitRules:
         from dulwich.ignore import IgnoreFilterManager  # It is slow to import.
 
         self._top, self._repository = top, None
+        self._prefix = os.path.join(top, "")
         self._manager = IgnoreFilterManager(str(top), [], ignorecase=False)
         if (top / ".git").exists():
             from dulwich.repo import Repo
@@ -90,14 +106,14 @@ class _GitRules:
                 self._manager = IgnoreFilterManager.from_repo(repository)
                 self._repository = repository
 
-    def matches(self, path: Path) -> bool:
-        name = path.relative_to(self._top).as_posix()
-        if path.is_dir() and not path.is_symlink():
+    def matches(self, place: str) -> bool:
+        name = place.removeprefix(self._prefix).replace(os.sep, "/")
+        if os.path.isdir(place) and not os.path.islink(place):
             return self._manager.may_prune_directory(name + "/")
         return bool(self._manager.is_ignored(name))
 
-    def ignores(self, path: Path) -> bool:
-        return self.matches(path) and path.relative_to(self._top) not in self._tracked
+    def ignores(self, place: str) -> bool:
+        return self.matches(place) and Path(place).relative_to(self._top) not in self._tracked
 
     @cached_property
     def _tracked(self) -> set[Path]:
@@ -115,5 +131,23 @@ def is_credential(file: Source) -> bool:
     with suppress(OSError):  # The reader reports a file that cannot be read.
         if file.size <= _LARGEST_KEY_FILE:
             with file.open() as stream:
-                return bool(_PRIVATE_KEY.search(stream.read()))
+                return _has_key(stream.read())
     return False
+
+
+def _is_credential_at(place: str) -> bool:
+    with suppress(OSError):
+        facts = os.stat(place)
+        if not stat.S_ISREG(facts.st_mode):
+            return False
+        if _CREDENTIAL_NAME.fullmatch(os.path.basename(place)):
+            return True
+        if facts.st_size <= _LARGEST_KEY_FILE:
+            with open(place, "rb", buffering=0) as stream:
+                return _has_key(stream.read(facts.st_size))
+    return False
+
+
+def _has_key(content: bytes) -> bool:
+    """The pattern is slow, and most files lack the word."""
+    return (b"KEY" in content or b"-Key-" in content) and bool(_PRIVATE_KEY.search(content))

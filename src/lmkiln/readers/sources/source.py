@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from lmkiln.cache import content_hashes
@@ -33,7 +33,7 @@ class Source:
 
     @property
     def base_name(self) -> str:
-        return PurePath(self.name).name
+        return os.path.basename(self.name)
 
     @property
     def size(self) -> int:
