@@ -1,5 +1,6 @@
 """Tables as people save them give the clean table's documents."""
 
+import pandas as pd
 import pytest
 
 from lmkiln import UserError
@@ -100,6 +101,40 @@ def test_a_value_that_is_a_usual_name_does_not_become_the_header(read):
 )
 def test_no_row_of_data_is_taken_for_a_title_or_a_header(read, content, settings, documents):
     assert read("a.csv", content, **settings) == documents
+
+
+@pytest.mark.parametrize("sheet", [False, True])
+@pytest.mark.parametrize(
+    "answers",
+    [
+        ["Turn it off and on.", "42", "[1, 2]"],
+        ["Turn it off and on.", "Call us.", "42", "[1, 2]"],
+        ["Restart", "42", "43"],
+        ["Restart", "Wait", "1", "2", "3"],
+        ["Turn it off and on.", "1", "2", "3"],
+        ["[urgent] call", "42", "7"],
+        ["(see above)", "42", "7"],
+    ],
+)
+def test_words_over_a_few_numbers_are_a_row_of_data(tmp_path, texts, answers, sheet):
+    tickets = [f"What is wrong with kettle {n}?" for n in range(len(answers))]
+    table = pd.DataFrame({"ticket": tickets, "answer": answers})
+    path = tmp_path / ("a.xlsx" if sheet else "a.csv")
+    (table.to_excel if sheet else table.to_csv)(path, index=False)
+    assert texts(path, text_field="ticket") == tickets
+
+
+@pytest.mark.parametrize("name", ["id,story", "Nr,Meinung", "shop,review"])
+def test_a_table_without_a_suffix_is_known_by_its_even_rows(read, name):
+    assert read("download", f"{name}\n{ROWS}") == TEXTS
+    assert read("a.txt", f"{name}\n{ROWS}") == [f"{name}\n{ROWS}"]
+
+
+@pytest.mark.parametrize(
+    "text", ["Hello,world\n" + "It is late,said the cook\n" * 5, "x,y\n1,2\n" * 5]
+)
+def test_text_with_even_commas_is_no_table(read, text):
+    assert read("download", text) == [text]
 
 
 def test_a_header_may_be_a_comment_and_joined_files_repeat_it(read):

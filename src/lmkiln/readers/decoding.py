@@ -21,17 +21,30 @@ _LONG_ASCII = re.compile(
     rb"(?<=[\t-\r -~]{%d})(?:[\t-\r -~]{4})+(?=[\t-\r -~]{%d})" % (_CONTEXT, _CONTEXT)
 )
 # A sample may fit these, where the rest of the file needs their supersets.
-_SUBSETS = "iso8859-1", "iso8859-9", "tis-620", "euc_kr", "shift_jis_2004"
-_CODECS = {"ascii": "utf-8", "big5hkscs": "cp950"}
+_SUPERSETS = {
+    "iso8859-1": "cp1252",
+    "iso8859-9": "cp1254",
+    "tis-620": "cp874",
+    "euc_kr": "cp949",
+    "shift_jis_2004": "cp932",
+}
+_CODECS = {"ascii": "utf-8", "big5hkscs": "cp950", **_SUPERSETS}
+_DECLARATION = re.compile(rb"(?i)<!--|-->|<(?:meta|\?xml)\b[^<>]*(?:charset|encoding)\s*=[^<>]*>")
 
 
-def detect_encoding(stream: BinaryIO) -> str | None:
-    """None if it is not text."""
+def detect_encoding(stream: BinaryIO, page: bytes = b"") -> str | None:
+    """None if it is not text. `page` is the beginning of a web page, which may declare it."""
     import chardet
 
     sample = _sample(stream)
+    can_declare = sample and not page.startswith(codecs.BOM_UTF8)
+    tags = b"".join(_DECLARATION.findall(page)) if can_declare else b""
+    declared = tags if b"=" in tags else b""
     found = chardet.detect(
-        sample, max_bytes=_SAMPLE, compat_names=False, exclude_encodings=_SUBSETS
+        declared + sample,
+        max_bytes=_SAMPLE,
+        compat_names=False,
+        exclude_encodings=None if declared else _SUPERSETS,
     )["encoding"]
     return found and _CODECS.get(found, found)
 
@@ -54,12 +67,14 @@ def _sample(stream: BinaryIO) -> bytes:
     return b""
 
 
-def choose_encoding(name: str, stream: BinaryIO, choices: Sequence[str]) -> str | None:
+def choose_encoding(
+    name: str, stream: BinaryIO, choices: Sequence[str], page: bytes = b""
+) -> str | None:
     """A bare --encoding is for the files that need it: those that are Unicode stay so."""
     named, by_pattern = named_encoding(name, choices)
     if named and by_pattern and named not in ("utf-16", "utf-32"):
         return named
-    found = detect_encoding(stream)
+    found = detect_encoding(stream, page)
     if not named or (found and is_unicode(found) and (found != "utf-8" or not is_wide(named))):
         return found
     return f"{named}-le" if named in ("utf-16", "utf-32") else named  # It has no byte order mark.

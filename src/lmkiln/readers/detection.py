@@ -15,7 +15,7 @@ from lmkiln.readers.extraction import ExtractionError, extracted
 from lmkiln.readers.formats import delimited, json_records, sheets
 from lmkiln.readers.formats.headers import Header
 from lmkiln.readers.formats.json_shapes import Shape, find_shape
-from lmkiln.readers.formats.table import FORMATS, named_format
+from lmkiln.readers.formats.table import FORMATS, named_format, suffix_of
 from lmkiln.readers.records import Faults, Records
 from lmkiln.readers.sources.source import Source
 
@@ -147,7 +147,8 @@ def examine(source: Source, reading: Reading) -> DataFile:
 
 def _with_encoding(file: DataFile, head: bytes, reading: Reading) -> DataFile:
     with compression.probe(file.source, file.compression) as stream:
-        encoding = choose_encoding(file.source.name, stream, reading.encoding)
+        page = head if file.format == "html" else b""
+        encoding = choose_encoding(file.source.name, stream, reading.encoding, page)
     if encoding is None:
         foreign = (what for magic, what in _FOREIGN.items() if re.match(magic, head))
         return replace(file, format=None, fault=next(foreign, _NOT_TEXT))
@@ -177,7 +178,7 @@ def _with_records(file: DataFile, reading: Reading) -> DataFile:
         head = text.read(compression.HEAD)
         if kind is None and json_records.looks_like_json(head):
             kind = "json"
-        elif kind is None and delimited.looks_like_table(head, reading):
+        elif kind is None and _is_table(file.source, head, reading):
             kind = "tsv" if "\t" in head.lstrip().partition("\n")[0] else "csv"
         elif kind is None:
             return replace(file, format="text")
@@ -191,6 +192,12 @@ def _with_records(file: DataFile, reading: Reading) -> DataFile:
         return replace(file, format="jsonl")
     with as_text(compression.probe(file.source, file.compression), file.encoding) as text:
         return replace(file, format="json", shape=find_shape(text, file.source.name, reading))
+
+
+def _is_table(source: Source, head: str, reading: Reading) -> bool:
+    if delimited.looks_like_table(head, reading):
+        return True
+    return not suffix_of(source.name) and delimited.is_plainly_table(head)
 
 
 def _with_header(file: DataFile, header: Header) -> DataFile:

@@ -55,6 +55,22 @@ def looks_like_table(head: str, reading: Reading) -> bool:
     return False
 
 
+def is_plainly_table(head: str) -> bool:
+    """For data without a suffix: whether one-word names head even rows of numbers and text."""
+    first = head.partition("\n")[0]
+    for mark in _DELIMITERS:
+        names = [name.strip('"') for name in first.split(mark)]
+        if not names[1:] or not all(re.fullmatch(r"([^\W\d][\w.-]*)?", x) for x in names):
+            continue
+        rows = [cells for _, cells in _quoted(head, len(head) < 2**13, mark)[1][1:]]
+        if len(rows) < 3 or any(isinstance(x, str) or len(x) != len(names) for x in rows):
+            continue
+        has_numbers = any(all(map(headers.is_number_or_date, x)) for x in zip(*rows, strict=True))
+        has_text = any(len(cell.split()) > 2 for cells in rows for cell in cells)
+        return has_text and (has_numbers or any(map(headers.is_column_name, names)))
+    return False
+
+
 def _quoted(head: str, whole: bool, delimiter: str) -> tuple[Dialect, Rows]:
     """The first way of quoting that splits `head` with the fewest bad rows, and those rows."""
     quotings: list[Dialect] = [{}]

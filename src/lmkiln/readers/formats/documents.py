@@ -1,4 +1,4 @@
-"""The text of web pages, e-books, Word documents and PDFs, by the libraries of an extra."""
+"""The text of web pages, e-books and PDFs, by the libraries of an extra."""
 
 import posixpath
 import re
@@ -8,8 +8,16 @@ from contextlib import closing
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
+from lmkiln.readers.compression import HEAD
 from lmkiln.readers.decoding import BAD_BYTE, as_text, detect_encoding, not_valid
 from lmkiln.readers.records import LARGEST_RECORD
+
+_PAGE_END = re.compile(r"(?i)</(body|html)\s*>")  # Browsers read on after it, and lxml does not.
+_TAB = "\ufdd0"  # A noncharacter stands for it, as white space would be collapsed.
+_UNSEEN = (
+    "//body//*[self::template or self::noscript or self::style or self::script"
+    " or @hidden[. != 'until-found']]"
+)
 
 
 def html_text(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
@@ -24,13 +32,29 @@ def html_text(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
         raise ValueError(f"the limit for a page is {LARGEST_RECORD:,} characters")
     if BAD_BYTE in page:
         raise ValueError(not_valid(encoding).removesuffix("."))
+    page = _PAGE_END.sub("", page)
     if not page.strip():
         return
     parser = html.HTMLParser(encoding="utf-8", huge_tree=True)
     tree = html.document_fromstring(page.encode(), parser)
+    for element in tree.xpath(_UNSEEN):
+        element.clear(keep_tail=True)
+    _flatten_tables(tree)
     text = Inscriptis(tree, ParserConfig(css=CSS_PROFILES["strict"])).get_text()
+    text = re.sub(f" ?{_TAB} ?", "\t", text)
     lines = "\n".join(line.rstrip() for line in text.split("\n"))
     yield re.sub(r"\n{3,}", "\n\n", lines).strip("\n") + "\n"
+
+
+def _flatten_tables(tree: Any) -> None:
+    """A row becomes a line, with tabs. inscriptis would pad each cell to its column's width."""
+    for row in list(tree.iter("tr")):
+        for cell in row.xpath("(td|th)[position() > 1]"):
+            tab = row.makeelement("span")
+            tab.text = _TAB
+            cell.addprevious(tab)
+    for element in list(tree.iter("table", "caption", "tr", "td", "th")):
+        element.tag = "span" if element.tag in ("td", "th") else "div"
 
 
 def epub_text(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
@@ -48,7 +72,9 @@ def epub_text(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
         for number, href in enumerate(dict.fromkeys(pages)):
             name = posixpath.normpath(posixpath.join(posixpath.dirname(path), unquote(href)))
             with book.open(name) as page:
-                encoding = detect_encoding(page) or "utf-8"  # type: ignore[arg-type]
+                head = page.read(HEAD)
+                page.seek(0)
+                encoding = detect_encoding(page, head) or "utf-8"  # type: ignore[arg-type]
             with book.open(name) as page:
                 yield "\n" * bool(number) + "".join(html_text(page, encoding))  # type: ignore[arg-type]
 
@@ -58,27 +84,6 @@ def _xml(archive: zipfile.ZipFile, name: str) -> Any:
 
     with archive.open(name) as stream:
         return etree.parse(stream, etree.XMLParser(resolve_entities=False))
-
-
-def docx_text(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
-    """Its paragraphs, with an empty line between two. A table's row is a line, with tabs."""
-    import docx
-
-    blocks = filter(str.strip, map(_block_text, docx.Document(stream).iter_inner_content()))
-    for number, text in enumerate(blocks):
-        yield "\n" * bool(number) + text + "\n"
-
-
-def _block_text(block: Any) -> str:
-    if not hasattr(block, "rows"):
-        return str(block.text)
-    # A merged cell is listed once for each column that it spans.
-    rows = ({cell._tc: _cell_text(cell) for cell in row.cells} for row in block.rows)
-    return "\n".join("\t".join(cells.values()) for cells in rows)
-
-
-def _cell_text(cell: Any) -> str:
-    return "\n".join(filter(None, map(_block_text, cell.iter_inner_content())))
 
 
 def pdf_text(stream: BinaryIO, encoding: str | None) -> Iterator[str]:

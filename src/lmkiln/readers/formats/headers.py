@@ -4,7 +4,7 @@ import itertools
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lmkiln.config.reading import Reading
@@ -15,13 +15,14 @@ Row = tuple[int, list[str]]  # The line that it begins on, and its cells.
 
 DEEPEST_HEADER = 50  # Rows.
 _MOST_HEADER_ROWS = 3
+_FEWEST_NUMBERS = 3  # That show a column to be one of numbers.
 
 _MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*"
 _DATE_WORDS = re.compile(
     rf"(?i){_MONTH}|\b([ap]m|utc|gmt|[ecmp][sd]t|ces?t)\b|(?<=\d)(st|nd|rd|th|[tze]|[年月日时分秒])"
 )
 _NULL = re.compile(r"(?i)-?|n/?a|nan|null|none|nil|unknown|#\w+/?\w*[!?]?|\?")
-_UNIT = re.compile(r"[(\[{].*|[%$€£¥]")
+_UNIT = re.compile(r"\(.*\)|\[.*\]|\{.*\}|[%$€£¥]")
 _SENTENCE = re.compile(r".{60}|(\S+\s+){4}|.*[，。！？\n]|.*\S\s.*[.!?]$")
 _COLUMN_NAME = re.compile(
     r"(.*_)?(text|sentence|review|comment|tweet|message|line|prompt|input|question|poem|lyric|title|headline"
@@ -75,7 +76,8 @@ def find_header(rows: Sequence[Row], reading: Reading) -> Header:
     if not is_known:  # Of several rows of names, the fullest and last.
         cells = max((row for _, row in reversed(rows[start:end])), key=lambda row: len(set(row)))
     is_doubtful = not (is_known or labels) and _may_be_data(cells, rows[end:])
-    return Header(_distinct(cells), rows[end - 1][0], end - 1, is_doubtful)
+    names = [re.sub(r"^#\s*(?=\w)", "", cells[0].strip()), *map(str.strip, cells[1:])]
+    return Header(distinct(names), rows[end - 1][0], end - 1, is_doubtful)
 
 
 def _named_row(rows: Sequence[Row], reading: Reading) -> int | None:
@@ -86,7 +88,8 @@ def _named_row(rows: Sequence[Row], reading: Reading) -> int | None:
             like_data = 0
         has_values = any(is_number_or_date(x) or _SENTENCE.match(x) for x in cells)
         rank = rank_as_header(cells, reading)
-        is_data = rank == 1 and like_data and (has_values or _recurs(cells, rows[1:]))
+        repeats = _recurs(cells, rows[1:]) or (width > 1 and len(set(cells)) == 1)
+        is_data = rank == 1 and like_data and (has_values or repeats)
         if rank and like_data < _MOST_HEADER_ROWS and not is_data:
             ranked.append((len(cells) == width, rank, not cells[0].startswith("#"), -line, index))
         like_data += len(cells) == width and not _is_title(rows, index)
@@ -157,20 +160,31 @@ def _label_rows(rows: Sequence[Row]) -> int:
         labels = {n: cells[n].strip() for n in typed if not _NULL.fullmatch(cells[n].strip())}
         if any(map(is_number_or_date, labels.values())):
             break
-        body = table[index + 1 :]
-        has_sign = (
-            len(labels) > 1
-            or any(_UNIT.fullmatch(x) or _counts_rows(body, n) for n, x in labels.items())
-            or (labels and _are_words_over_text(cells, body))
-        )
-        if index and not has_sign:
-            break
+        if index and not _is_further_header(cells, labels, table[index + 1 :]):
+            # Words in a row of data show that those above it may be data too.
+            return 1 if labels else count
         count += 1
     return count
 
 
-def _counts_rows(rows: Sequence[Row], column: int) -> bool:
-    numbers = [int(row[column]) for _, row in rows if re.fullmatch(r"\d{1,18}", row[column])]
+def _is_further_header(
+    cells: Sequence[str], labels: Mapping[int, str], body: Sequence[Row]
+) -> bool:
+    """`labels` are its words over numbers, by column."""
+    if len(labels) != 1:
+        return bool(labels) and not _recurs(cells, body)
+    ((column, label),) = labels.items()
+    if _UNIT.fullmatch(label):
+        return all(_UNIT.fullmatch(x.strip()) or len(x.split()) < 2 for x in cells)
+    numbers = [row[column] for _, row in body if is_number_or_date(row[column])]
+    if len(numbers) < _FEWEST_NUMBERS or _SENTENCE.match(label):
+        return False
+    is_index = not _filled(cells[:column]) and _counts_rows(numbers)
+    return is_index or _are_words_over_text(cells, body)
+
+
+def _counts_rows(cells: Sequence[str]) -> bool:
+    numbers = [int(cell) for cell in cells if re.fullmatch(r"\d{1,18}", cell)]
     return len(numbers) > 1 and all(y == x + 1 for x, y in itertools.pairwise(numbers))
 
 
@@ -215,13 +229,12 @@ def _is_line_of_text(first: str) -> bool:
     return bool(_SENTENCE.match(first)) and not is_question
 
 
-def _distinct(cells: Sequence[str]) -> tuple[str, ...]:
+def distinct(names: Iterable[str]) -> tuple[str, ...]:
     """A repeated name would hide a column."""
-    names: dict[str, None] = {}
-    for n, cell in enumerate(cells):
-        name = cell.strip() if n else re.sub(r"^#\s*(?=\w)", "", cell.strip())
-        names[f"{name}_{n}" if name in names else name] = None
-    return tuple(names)
+    found: dict[str, None] = {}
+    for n, name in enumerate(names):
+        found[f"{name}_{n}" if name in found else name] = None
+    return tuple(found)
 
 
 def named_cells(

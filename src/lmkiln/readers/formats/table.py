@@ -77,7 +77,7 @@ FORMATS = {
         "html", "inscriptis", ".htm", ".xhtml", recognises=lambda head: bool(_PAGE.match(head))
     ),
     "epub": _document("epub", "inscriptis"),
-    "docx": _document("docx", "docx"),
+    "docx": Format((".docx",), extractor="lmkiln.readers.formats.word:docx_text", package="docx"),
     "pdf": _document("pdf", "pypdfium2", recognises=lambda head: head.startswith(b"%PDF-")),
 }
 
