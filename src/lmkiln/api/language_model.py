@@ -95,7 +95,8 @@ class LanguageModel:
         check_keywords(reading, READING_FLAGS)
         given = {name: value for name, value in reading.items() if value is not None}
         settings = values.decode(DataSettings, given).reading
-        (files,) = without_files([find_sources(data, settings, "records")], self._vocab_files())
+        found = find_sources(inputs_of(data, are_prompts=True), settings, "records")
+        (files,) = without_files([found], self._vocab_files())
         corpus = Corpus(tuple(files), settings)
         schema = schema_of(self._objectives[0])
         rows = schema.rows(corpus) if isinstance(schema, Pairs) else Rows(corpus)

@@ -12,7 +12,7 @@ from lmkiln.asm.function import FEWEST_INSTRUCTIONS
 from lmkiln.cli import flags
 
 _Files = Annotated[
-    list[str], Parameter(help="x86-64 ELF files, archives and listings, or folders of them.")
+    list[flags.Name], Parameter(help="x86-64 ELF files, archives and listings, or folders of them.")
 ]
 _Name = Annotated[
     str | None, Parameter(help="One function, by its name or as 0xADDRESS. By default all.")

@@ -24,9 +24,17 @@ from lmkiln.terminal import show
 _NOT_TEXT = re.compile(r"""[\t\r]|\s*[=+\-@"'\uff1d\uff0b\uff0d\uff20]""")
 _NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
+
+class Name(str):
+    """A path or a URL. Unlike a plain string in a list, it is never taken for a text."""
+
+    def __fspath__(self) -> str:
+        return str(self)
+
+
 Json = Annotated[bool, Parameter(help="Print the result as JSON, alone on standard output.")]
 Data = Annotated[
-    list[str], Parameter(help="Files, folders, globs, archives and URLs. - is standard input.")
+    list[Name], Parameter(help="Files, folders, globs, archives and URLs. - is standard input.")
 ]
 Model = Annotated[str, Parameter(help="A run folder, a model folder, a checkpoint or a Hub name.")]
 OtherVocab = Annotated[
@@ -40,7 +48,7 @@ Set = Annotated[
 
 
 Val = Annotated[
-    list[str] | None,
+    list[Name] | None,
     Parameter(
         help="Validation data. By default the files of DATA named val, or else a sample of it.",
         consume_multiple=1,  # Or `--val held/*.txt` would train on all those files but the first.

@@ -11,10 +11,12 @@ import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import lmkiln
 from lmkiln import UserError
+from lmkiln.readers.sources.inputs import inputs_of
 
 TEXTS = ["The lid came loose.", "Why?", "满纸荒唐言，\n一把辛酸泪。"]
 COLUMNS = {"id": [1, 2, 3, 4], "text": [None, *TEXTS]}
@@ -40,6 +42,12 @@ OBJECTS = {
     ),
     "stream": lambda: datasets.Dataset.from_dict(COLUMNS).to_iterable_dataset(),
     "open file": lambda: io.StringIO(TABLE),
+    "chunks": lambda: pd.read_csv(io.StringIO(TABLE), chunksize=2),
+    "parquet file": lambda: pq.ParquetFile(io.BytesIO(pd.DataFrame(COLUMNS).to_parquet())),
+    "dataset column by name": lambda: {"text": datasets.Dataset.from_dict(COLUMNS)["text"]},
+    "values by name": lambda: {"text": dict(enumerate(TEXTS)).values()},
+    "pandas, a name twice": lambda: pd.DataFrame([[x, "No"] for x in TEXTS], columns=["text"] * 2),
+    "arrow, a name twice": lambda: pa.table([TEXTS, ["No"] * 3], names=["text"] * 2),
     "several": lambda: [pd.DataFrame(COLUMNS)[:2], pa.table(COLUMNS)[2:]],
 }
 
@@ -52,10 +60,25 @@ def test_data_in_memory_gives_its_documents(texts, kind):
 def test_a_list_of_paths_stays_one_and_a_typo_in_it_is_no_text(lay_out, texts, monkeypatch):
     monkeypatch.chdir(lay_out({"a.txt": "One.", "my notes": "Two.", "sub/b.txt": "Three."}))
     assert texts(["a.txt", "my notes", "s?b"]) == texts(iter(["a.txt", "my*", "sub"]))
-    for mistaken in (["a.txt", "my nots"], ["b.txt"], ["sbu/b"], ["my file.csv"]):
+    typos = ["a.txt", "my nots"], ["b.txt"], ["sbu/b"], ["my file.csv"]
+    for mistaken in (*typos, ["sbu"], ["sub", "my nots", "sbu"]):
         with pytest.raises(UserError, match="no such file"):
             texts(mistaken)
-    assert texts(["sub", "is a word", "1/2"]) == ["sub", "is a word", "1/2"]
+    for words in (["sbu", "is a word", "1/2"], ["sub", *"abcdefghijklmnopqrstuvwxyz"]):
+        assert texts(words) == words
+
+
+@pytest.mark.parametrize("words", [["hello"], ["yes/no", "km/h"], ["what?", "ls *.txt"]])
+def test_texts_that_are_taken_for_paths_get_advice_that_works(texts, words):
+    with pytest.raises(UserError, match=r'{"text": …}'):
+        texts(words)
+    assert texts([{"text": word} for word in words]) == words
+
+
+def test_a_prompt_may_be_one_word(texts):
+    assert texts(inputs_of(["hello"], are_prompts=True)) == ["hello"]
+    with pytest.raises(UserError, match=r'{"input": …}'):
+        inputs_of(["cat a.txt", "ls /tmp"], are_prompts=True)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +136,23 @@ def test_standard_input_is_read_and_its_format_found():
     command = [sys.executable, "-m", "lmkiln", "inspect", "-", "--vocab", "char", "--json"]
     output = subprocess.run(command, input=TABLE.encode(), capture_output=True, check=True).stdout
     assert json.loads(output)["sha256"] == lmkiln.inspect(TEXTS)["sha256"]
+
+
+def test_an_argument_on_the_command_line_is_never_a_text():
+    command = [sys.executable, "-m", "lmkiln", "inspect", "my corpus"]
+    error = subprocess.run(command, capture_output=True, text=True).stderr
+    assert error == "Error: my corpus: no such file or folder.\n"
+
+
+def test_standard_input_serves_one_rank_once(texts, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(TABLE))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="cannot share"):
+        texts("-")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert texts("-") == TEXTS
+    with pytest.raises(UserError, match="only once"):
+        texts("-")
 
 
 def test_a_pipe_is_read_once(tmp_path, texts):
