@@ -1,10 +1,10 @@
 """The file formats. This imports none of them, so that the command line starts quickly."""
 
+import os
 import pkgutil
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from lmkiln.readers.records import Faults, Records
@@ -84,7 +84,7 @@ FORMATS = {
 
 def suffix_of(name: str) -> str:
     """In lower case, and without that of any compression: .jsonl for a.JSONL.gz."""
-    suffixes = [f".{part}" for part in PurePath(name).name.lower().split(".")[1:]]
+    suffixes = [f".{part}" for part in os.path.basename(name).lower().split(".")[1:]]
     return next((suffix for suffix in reversed(suffixes) if suffix not in PACKED_SUFFIXES), "")
 
 
