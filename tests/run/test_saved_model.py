@@ -75,7 +75,7 @@ def test_added_tokens_get_new_rows_and_the_old_rows_stay(llama, corpus, tmp_path
     old, new = (AutoTokenizer.from_pretrained(path) for path in (llama, folder))
     assert old.get_vocab().items() <= new.get_vocab().items()
     assert new.encode("<user>青花瓷") == [298, 299, 300]
-    assert new.pad_token is None
+    assert new.pad_token == old.pad_token == "<|endoftext|>"
     before, after = (
         AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (llama, folder)
     )

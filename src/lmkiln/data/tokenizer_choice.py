@@ -24,7 +24,8 @@ def choose_tokenizer(text: TrainingText, request: TokenizerRequest, packed: bool
         request = replace(request, settings=replace(request.settings, kind=kind))
     settings, old = request.settings, request.inherited
     if isinstance(old, WordList) and (settings.separator or not old.separator):
-        old = WordList(old.lines.text, old.special, old.roles, text.separator(settings.separator))
+        separator = text.separator(settings.separator)
+        old = WordList(old.lines.text, old.special, old.roles, separator).with_configs(old.configs)
         request = replace(request, inherited=old)
     if settings.kind not in KINDS:
         chosen = _loaded(text, request)
@@ -59,7 +60,7 @@ def _loaded(text: TrainingText, request: TokenizerRequest) -> Tokenizer:
     if old is None or is_bare:
         return given
     if given.begins_with(old) and len(given) > len(old):
-        return given
+        return given.with_configs(old.configs)
     return with_tokens_of(old, given, settings.size)
 
 

@@ -11,7 +11,7 @@ from lmkiln.errors import UserError
 from lmkiln.readers.passages import WORD_ENDS, Cutter, Passage
 from lmkiln.terminal import say
 from lmkiln.tokenizer import build
-from lmkiln.tokenizer.fast import TOKENIZER_CONFIG
+from lmkiln.tokenizer.configs import TOKENIZER_CONFIG
 from lmkiln.tokenizer.load import saved_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
 

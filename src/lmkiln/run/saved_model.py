@@ -32,6 +32,7 @@ from lmkiln.tokenizer.load import (
     find_tokenizer,
     load_tokenizer,
     saved_tokenizer,
+    with_generation_config,
 )
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.tokenizer.words import WordList
@@ -240,7 +241,9 @@ def _saved_model(weights: Path, config: dict[str, Any] | None, insist: bool) -> 
     found = config_from_hf(config, source, strict=is_given, exempt=exempt)
     found = layout.as_stored(found, weights)
     tokenizer = find_tokenizer(folder)
-    return SavedModel(found, tokenizer or number_list(found.vocab_size, boundary=False), weights)
+    if tokenizer is None:
+        tokenizer = with_generation_config(number_list(found.vocab_size, boundary=False), folder)
+    return SavedModel(found, tokenizer, weights)
 
 
 def _fetch(model: hub.Repository) -> Path:

@@ -26,7 +26,7 @@ def with_tokens_of(tokenizer: Tokenizer, other: Tokenizer, size: int | None) -> 
     """The same for the tokens of `other`, while there are under `size`."""
     if isinstance(tokenizer, WordList) and isinstance(other, WordList):
         return tokenizer.with_words(other, size)
-    special = {*other.unsampled_ids, other.eos_id}
+    special = {*other.unsampled_ids, *other.stop_ids}
     texts = (other.decode([n]) for n in range(len(other)) if n not in special)
     whole = [text for text in texts if "\ufffd" not in text and not text.startswith("<unused ")]
     grown, refused = _extended(tokenizer, whole, size)

@@ -12,27 +12,30 @@ from tokenizers import Tokenizer as HfTokenizer
 from tokenizers import processors
 
 from lmkiln.errors import UserError
-from lmkiln.files import write_json, write_text
+from lmkiln.files import write_text
 from lmkiln.readers.passages import Ids
+from lmkiln.tokenizer.configs import Configs, kept_settings
 from lmkiln.tokenizer.tokenizer import SENTINELS, Framing, Kind, Roles, Tokenizer
 
-TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+TOKENIZER = "tokenizer.json"
 
 _CODE_POINTS = 0x110000
 
 
 class FastTokenizer(Tokenizer):
     def __init__(
-        self, hf_tokenizer: HfTokenizer, kind: Kind, roles: Roles, chat_template: Any = None
+        self, hf_tokenizer: HfTokenizer, kind: Kind, roles: Roles, configs: Configs | None = None
     ) -> None:
         hf_tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text.
         hf_tokenizer.no_truncation()  # transformers saves these with the tokenizer.
         hf_tokenizer.no_padding()
         self._hf_tokenizer, self.kind, self.roles = hf_tokenizer, kind, roles
-        self._chat_template = chat_template
+        self.configs = configs or Configs()
         self.special = special_ids(hf_tokenizer)
         around = hf_tokenizer.encode("").ids
         self.bos_id = around[0] if around and around[0] != self.eos_id else None
+        if kind == "loaded" and self.pad_id is not None:  # Some name a token such as "!".
+            self._pad_is_text = self.encode(roles["pad_token"]) == [self.pad_id]
         self._size = max(self.ids().values()) + 1
 
     def __len__(self) -> int:
@@ -46,7 +49,7 @@ class FastTokenizer(Tokenizer):
         return HfTokenizer.from_str(self._hf_tokenizer.to_str())
 
     def with_hf_tokenizer(self, hf_tokenizer: HfTokenizer) -> "FastTokenizer":
-        return FastTokenizer(hf_tokenizer, self.kind, self.roles, self._chat_template)
+        return FastTokenizer(hf_tokenizer, self.kind, self.roles, self.configs)
 
     def with_special(self, tokens: Sequence[str]) -> "FastTokenizer":
         hf_tokenizer = self.hf_tokenizer()
@@ -90,20 +93,33 @@ class FastTokenizer(Tokenizer):
 
     def digest(self) -> str:
         described = self._hf_tokenizer.to_str() + repr(sorted(self.roles.items()))
-        described += repr(self._chat_template) if self._chat_template else ""
+        described += self._describe_chat()
         return hashlib.sha256(described.encode()).hexdigest()
 
     def save(self, folder: Path, framing: Framing = None) -> None:
         folder.mkdir(exist_ok=True)
-        config = write_hf_tokenizer(folder, self.hf_tokenizer(), self.roles, framing)
-        if self._chat_template:  # It writes special tokens as text.
-            config |= {"chat_template": self._chat_template, "split_special_tokens": False}
-        write_json(folder / TOKENIZER_CONFIG, config | {"lmkiln": {"kind": self.kind}})
+        hf_tokenizer = self.hf_tokenizer()
+        config = write_hf_tokenizer(folder, hf_tokenizer, self.roles, framing)
+        config |= self.configs.tokenizer
+        around = hf_tokenizer.encode("").ids
+        switches = {
+            "add_bos_token": self.bos_id in around[:1],
+            "add_eos_token": self.eos_id in around[-1:],
+        }
+        config |= {key: value for key, value in switches.items() if key in config}
+        ours: dict[str, Any] = {"kind": self.kind}
+        if roles_in(config) != self.roles:
+            ours["roles"] = self.roles
+        self._save_configs(folder, config | {"lmkiln": ours})
 
     @classmethod
     def load(cls, folder: Path, config: Mapping[str, Any]) -> "FastTokenizer":
-        hf_tokenizer, kind = read_hf_tokenizer(folder / TOKENIZER), config["lmkiln"]["kind"]
-        return cls(hf_tokenizer, kind, roles_in(config), config.get("chat_template"))
+        hf_tokenizer, ours = read_hf_tokenizer(folder / TOKENIZER), config["lmkiln"]
+        settings = kept_settings(config, hf_tokenizer.get_vocab())
+        if settings.get("split_special_tokens"):  # That is decided anew each time it is saved.
+            del settings["split_special_tokens"]
+        roles = roles_in(ours.get("roles", config))
+        return cls(hf_tokenizer, ours["kind"], roles, Configs(settings))
 
 
 def write_hf_tokenizer(

@@ -8,11 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers import Tokenizer as HfTokenizer
 
 from lmkiln.errors import UserError
 from lmkiln.terminal import warn
+from lmkiln.tokenizer.configs import Configs, kept_settings
 from lmkiln.tokenizer.fast import FastTokenizer, special_ids
 from lmkiln.tokenizer.lists import character_list, numbered
 from lmkiln.tokenizer.tokenizer import EOS, UNKNOWN, Roles, Tokenizer
@@ -36,7 +37,6 @@ def find_roles(tokens: Collection[str], config: Mapping[str, Any]) -> dict[str, 
     roles = {}
     for role, usual in _USUAL_TOKENS.items():
         named = config.get(role)
-        named = named.get("content") if isinstance(named, dict) else named
         if found := [t for t in (named, *usual) if isinstance(t, str) and t in tokens]:
             roles[role] = found[0]
     roles.setdefault("eos_token", EOS)
@@ -47,7 +47,7 @@ def find_roles(tokens: Collection[str], config: Mapping[str, Any]) -> dict[str, 
     return roles
 
 
-def adopt(hf_tokenizer: HfTokenizer, config: Mapping[str, Any]) -> Tokenizer:
+def adopt(hf_tokenizer: HfTokenizer, config: Mapping[str, Any]) -> FastTokenizer:
     model = json.loads(hf_tokenizer.to_str())["model"]
     number = model.get("unk_id")
     unknown = model.get("unk_token") if number is None else hf_tokenizer.id_to_token(number)
@@ -64,7 +64,17 @@ def adopt(hf_tokenizer: HfTokenizer, config: Mapping[str, Any]) -> Tokenizer:
         hf_tokenizer.model.dropout = None
     if isinstance(hf_tokenizer.decoder, decoders.WordPiece):
         hf_tokenizer.decoder = _without_cjk_spaces(hf_tokenizer.decoder)
-    return FastTokenizer(hf_tokenizer, "loaded", roles, config.get("chat_template"))
+    return FastTokenizer(hf_tokenizer, "loaded", roles)
+
+
+def with_settings(tokenizer: FastTokenizer, config: Mapping[str, Any]) -> FastTokenizer:
+    """With what its own config says, so that `transformers` will use it as before."""
+    settings = kept_settings(config, tokenizer.ids())
+    if settings.get("eos_token"):  # It names its tokens, so a role that was guessed stays empty.
+        settings = dict.fromkeys(tokenizer.roles) | {"split_special_tokens": False} | settings
+    else:
+        settings = {key: value for key, value in settings.items() if value is not None}
+    return tokenizer.with_configs(Configs(settings))
 
 
 def _without_cjk_spaces(word_pieces: decoders.WordPiece) -> decoders.Decoder:
@@ -88,13 +98,20 @@ def guarded(hf_tokenizer: HfTokenizer) -> HfTokenizer:
     return hf_tokenizer
 
 
-def from_sentence_pieces(path: Path) -> Tokenizer:
+def from_sentence_pieces(path: Path, config: Mapping[str, Any]) -> FastTokenizer:
     from lmkiln.tokenizer.sentence_pieces import convert
 
     try:
-        return adopt(*convert(path.read_bytes()))
+        hf_tokenizer, roles = convert(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path}: {str(error).removesuffix('.')}.") from error
+    config = {**roles, **{key: value for key, value in config.items() if value is not None}}
+    bos = config.get("bos_token", "")
+    if config.get("add_bos_token") and (bos_id := hf_tokenizer.token_to_id(bos)) is not None:
+        hf_tokenizer.post_processor = processors.TemplateProcessing(
+            single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, bos_id)]
+        )
+    return adopt(hf_tokenizer, config)
 
 
 def byte_pairs(folder: Path) -> HfTokenizer:

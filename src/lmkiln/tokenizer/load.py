@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,14 @@ from lmkiln.readers.sources.paths import expand_glob, find_file_groups
 from lmkiln.terminal import say
 from lmkiln.tokenizer import foreign
 from lmkiln.tokenizer.build import KINDS
+from lmkiln.tokenizer.configs import (
+    CONFIG_FILES,
+    TOKENIZER_CONFIG,
+    read_generation_config,
+    read_tokenizer_config,
+)
 from lmkiln.tokenizer.extend import with_tokens
-from lmkiln.tokenizer.fast import TOKENIZER_CONFIG, FastTokenizer, read_hf_tokenizer
+from lmkiln.tokenizer.fast import FastTokenizer, read_hf_tokenizer
 from lmkiln.tokenizer.tokenizer import PADDING, UNKNOWN, Tokenizer
 from lmkiln.tokenizer.word_files import (
     after_reserved,
@@ -31,7 +37,6 @@ _MAIN_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
     *("merges.txt", "vocab.txt", WORDS),
 )
-_CONFIGS = "special_tokens_map.json", "tokenizer_config.json"
 _LONGEST_LIST = 2**22  # Bytes. A longer one is of words.
 _CHARACTERS_PER_LONGER = 10  # A list of characters has more than this for each longer entry.
 
@@ -50,7 +55,7 @@ class Listing:
 def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -> Tokenizer:
     """From a file, a model, run or store folder, the Hub, or files of words in the order given.
 
-    It adds no token to a text.
+    A decoder's BOS is kept. What an encoder's tokenizer puts round a text is not.
     """
     names, listing = [names] if isinstance(names, str) else names, listing or Listing()
     name, path = names[0], Path(names[0]).expanduser()
@@ -68,8 +73,15 @@ def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -
     if not isinstance(found, FastTokenizer):
         return found or _from_words(word_files(names), " ".join(names), listing)
     hf_tokenizer = found.hf_tokenizer()
+    if found.bos_id is not None and (len(hf_tokenizer.encode("").ids) == 1 or _is_decoder(path)):
+        return found
     hf_tokenizer.post_processor = None
     return found.with_hf_tokenizer(hf_tokenizer)
+
+
+def _is_decoder(folder: Path) -> bool:
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return bool(re.search("ForCausalLM|LMHeadModel", str(config.get("architectures"))))
 
 
 def check_exists(names: Sequence[str]) -> None:
@@ -94,17 +106,22 @@ def word_files(names: Sequence[str]) -> list[Path]:
 
 def saved_tokenizer(folder: Path) -> Tokenizer:
     """Loads a tokenizer that lmkiln saved."""
-    config = read_json(folder / TOKENIZER_CONFIG)
+    config = read_json(folder / TOKENIZER_CONFIG) | read_tokenizer_config(folder)
     try:
-        return (WordList if config["lmkiln"]["kind"] == "words" else FastTokenizer).load(
-            folder, config
-        )
+        kind = WordList if config["lmkiln"]["kind"] == "words" else FastTokenizer
+        tokenizer = kind.load(folder, config)
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder}: lmkiln did not write this tokenizer.") from error
+    return with_generation_config(tokenizer, folder)
+
+
+def with_generation_config(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
+    generation = read_generation_config(folder, len(tokenizer))
+    return tokenizer.with_configs(replace(tokenizer.configs, generation=generation))
 
 
 def fetch_tokenizer(model: hub.Repository) -> Path:
-    folder = model.fetch(["config.json", "tokenizer.json", "chat_template.jinja", *_CONFIGS])
+    folder = model.fetch(["config.json", "tokenizer.json", *CONFIG_FILES])
     if not (folder / "tokenizer.json").exists():
         model.fetch(["config.json", *_MAIN_FILES[1:], "vocab.json"])
     return folder
@@ -117,20 +134,25 @@ def find_tokenizer(folder: Path, listing: Listing | None = None) -> Tokenizer | 
 
 
 def _from_file(path: Path, listing: Listing) -> Tokenizer:
-    config: dict[str, Any] = {}
-    for name in _CONFIGS if path.name in _MAIN_FILES else ():
-        config |= read_json(path.parent / name) if (path.parent / name).is_file() else {}
+    if path.name not in _MAIN_FILES:
+        return _converted(path, {}, listing)
+    config = read_tokenizer_config(path.parent)
     if path.name in ("tokenizer.json", WORDS) and "lmkiln" in config:
         return saved_tokenizer(path.parent)
-    if config and (template := path.with_name("chat_template.jinja")).is_file():
-        config["chat_template"] = template.read_text(encoding="utf-8", errors="replace")
+    tokenizer = _converted(path, config, listing)
+    if not isinstance(tokenizer, FastTokenizer):
+        return tokenizer
+    return with_generation_config(foreign.with_settings(tokenizer, config), path.parent)
+
+
+def _converted(path: Path, config: Mapping[str, Any], listing: Listing) -> Tokenizer:
     if path.name in ("merges.txt", "vocab.json") and (path.parent / "merges.txt").is_file():
         return foreign.adopt(foreign.byte_pairs(path.parent), config)
     match path.suffix.lower():
         case ".json":
             return foreign.adopt(foreign.guarded(read_hf_tokenizer(path)), config)
         case ".model" | ".spm":
-            return foreign.from_sentence_pieces(path)
+            return foreign.from_sentence_pieces(path, config)
         case ".vocab" if path.with_suffix(".model").exists():
             raise UserError(f"{path}: only a listing. Pass --vocab {path.with_suffix('.model')}.")
         case ".pkl":

@@ -1,14 +1,17 @@
 """What every tokenizer does: text to ids and back."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
+from lmkiln.files import write_json
 from lmkiln.readers.passages import WORD_ENDS, Ids
+from lmkiln.tokenizer.configs import GENERATION_CONFIG, TOKENIZER_CONFIG, Configs
 
 EOS = "<|endoftext|>"  # Stands between documents, and ends an input or an output.
 PADDING = "<|pad|>"  # It is never a target.
@@ -28,6 +31,8 @@ class Tokenizer(ABC):
     special: Mapping[str, int]  # Tokens that no text spells.
     roles: Roles
     bos_id: int | None = None  # What the tokenizer itself puts before a text, as Llama's does.
+    _pad_is_text = False
+    configs: Configs = Configs()  # Those of the checkpoint that it came with.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -75,13 +80,76 @@ class Tokenizer(ABC):
         return self.eos_id if self.bos_id is None else self.bos_id
 
     @property
+    def filler_id(self) -> int | None:
+        """The pad id, unless it is a real token too: one that text spells, a BOS or a stop id."""
+        pad = self.pad_id
+        if pad in (None, self.bos_id, self.configs.generation.get("bos_token_id"), *self.stop_ids):
+            return None
+        return None if self._pad_is_text else pad
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Every id that ends generation: the checkpoint's EOS ids, and the tokenizer's."""
+        ids = [*self.configs.eos_ids, self.eos_id]
+        return [number for number in dict.fromkeys(ids) if number is not None]
+
+    @property
+    def chat_template(self) -> str | None:
+        """Of several named templates, the default."""
+        return self.configs.chat_template
+
+    @property
+    def template_tokens(self) -> dict[str, str]:
+        """The special tokens by role, as the checkpoint named them and its template expects.
+
+        Unlike in `roles`, one token may have several.
+        """
+        named = {**self.roles, **self.configs.named_tokens}
+        return {role: token for role, token in named.items() if token}
+
+    def with_configs(self, configs: Configs) -> Self:
+        changed = copy.copy(self)
+        changed.configs = configs
+        return changed
+
+    def with_chat_template(self, text: str) -> Self:
+        return self.with_configs(self.configs.with_chat_template(text))
+
+    def with_stop_ids(self, ids: Iterable[int]) -> Self:
+        """They come after those that it has."""
+        added = list(dict.fromkeys([*self.stop_ids, *map(int, ids)]))
+        return self.with_configs(self.configs.with_eos_ids(added))
+
+    def _describe_chat(self) -> str:
+        """For the digest: what decides the ids of a conversation. Stored digests must not change,
+        so what follows from the roles is left out.
+        """
+        if not (templates := self.configs.tokenizer.get("chat_template")):
+            return ""
+        described = repr(templates)
+        if self.template_tokens != self.roles:
+            described += repr(sorted(self.template_tokens.items()))
+        if others := set(self.stop_ids) - {self.eos_id}:
+            described += repr(sorted(others))
+        return described
+
+    def _save_configs(self, folder: Path, config: Mapping[str, Any]) -> None:
+        """`config` is the tokenizer's, with all that it keeps of the checkpoint's."""
+        if config.get("chat_template"):  # A template writes special tokens as text.
+            config = {**config, "split_special_tokens": False}
+        write_json(folder / TOKENIZER_CONFIG, config)
+        if self.configs.generation:
+            write_json(folder / GENERATION_CONFIG, self.configs.generation)
+
+    @property
     def sentinel_ids(self) -> list[int]:
         return [self.special[token] for token in SENTINELS if token in self.special]
 
     @property
     def unsampled_ids(self) -> list[int]:
         """Ids that stand for no text, so that generation must not pick them."""
-        return sorted(set(self.special.values()) - {self.eos_id})
+        spelt = self.pad_id if self._pad_is_text else None
+        return sorted(set(self.special.values()) - {spelt, *self.stop_ids})
 
     @property
     def word_ends(self) -> Sequence[re.Pattern[str]]:

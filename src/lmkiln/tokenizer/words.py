@@ -10,11 +10,11 @@ import numpy as np
 
 from lmkiln.cache import fingerprint
 from lmkiln.errors import UserError
-from lmkiln.files import atomic, write_json
+from lmkiln.files import atomic
 from lmkiln.readers.passages import Ids
+from lmkiln.tokenizer.configs import Configs
 from lmkiln.tokenizer.fast import (
     TOKENIZER,
-    TOKENIZER_CONFIG,
     read_hf_tokenizer,
     roles_in,
     write_hf_tokenizer,
@@ -47,10 +47,13 @@ class WordList(Tokenizer):
         return list(ids[np.diff(self.lines.offsets[[ids, ids + 1]], axis=0)[0] > 1].tolist())
 
     @cached_property
-    def unsampled_ids(self) -> list[int]:
+    def _unused_ids(self) -> set[int]:
         blank = self._index.find(Lines.split(b"\n")).tolist()
-        unused = {*super().unsampled_ids, *self._index.repeated.tolist(), *blank}
-        return sorted(unused - {-1, self.eos_id})
+        return {*self._index.repeated.tolist(), *blank} - {-1}
+
+    @property
+    def unsampled_ids(self) -> list[int]:
+        return sorted({*super().unsampled_ids, *self._unused_ids} - set(self.stop_ids))
 
     def find(self, words: Sequence[str]) -> Ids:
         ids = self._index.find(Lines.split(joined(words)))
@@ -71,7 +74,8 @@ class WordList(Tokenizer):
         return list(itertools.compress(words, self.find(words) == self.unk_id))
 
     def digest(self) -> str:
-        return fingerprint([self._index.digest, self.special, self.roles, self.separator])
+        parts = [self._index.digest, self.special, self.roles, self.separator]
+        return fingerprint([*parts, chat] if (chat := self._describe_chat()) else parts)
 
     def begins_with(self, other: Tokenizer) -> bool:
         return isinstance(other, WordList) and self.lines.text.startswith(other.lines.text)
@@ -79,7 +83,8 @@ class WordList(Tokenizer):
     def with_special(self, tokens: Sequence[str]) -> "WordList":
         new = [token for token in tokens if token not in self.special]
         special = {**self.special, **{token: len(self) + n for n, token in enumerate(new)}}
-        return WordList(self.lines.text + joined(new), special, self.roles, self.separator)
+        grown = WordList(self.lines.text + joined(new), special, self.roles, self.separator)
+        return grown.with_configs(self.configs)
 
     def with_words(self, given: "WordList | Sequence[str]", size: int | None) -> "WordList":
         """Those that are not here yet come after the last id, while there are under `size`."""
@@ -91,7 +96,7 @@ class WordList(Tokenizer):
         is_new[unused] = False
         new = np.flatnonzero(is_new)[: None if size is None else max(0, size - len(self))]
         text = self.lines.text + words.take(new).text
-        return WordList(text, self.special, self.roles, self.separator)
+        return WordList(text, self.special, self.roles, self.separator).with_configs(self.configs)
 
     def save(self, folder: Path, framing: Framing = None) -> None:
         """A huge list gets no tokenizer.json, which would take gigabytes to load."""
@@ -118,18 +123,21 @@ class WordList(Tokenizer):
             "roles": self.roles,
             "xxh3": self._index.digest,
         }
-        write_json(folder / TOKENIZER_CONFIG, config | {"lmkiln": ours})
+        self._save_configs(folder, {**config, **self.configs.tokenizer, "lmkiln": ours})
 
     @classmethod
     def load(cls, folder: Path, config: Mapping[str, Any]) -> "WordList":
         ours, path = config["lmkiln"], folder / WORDS
-        if not path.is_file() and (folder / TOKENIZER).is_file():
+        if path.is_file():
+            text = path.read_bytes()
+        elif (folder / TOKENIZER).is_file():
             text = _resaved_words(folder / TOKENIZER, ours["special"])
-            return cls(text, ours["special"], roles_in(ours["roles"]), ours["separator"])
-        if not path.is_file():
+        else:
             raise UserError(f"{path}: missing, so the tokenizer cannot be read.")
-        words = cls(path.read_bytes(), ours["special"], roles_in(ours["roles"]), ours["separator"])
-        if words._index.digest != ours["xxh3"]:
+        words = cls(text, ours["special"], roles_in(ours["roles"]), ours["separator"])
+        if templates := config.get("chat_template"):
+            words.configs = Configs({"chat_template": templates})
+        if path.is_file() and words._index.digest != ours["xxh3"]:
             raise UserError(f"{path}: has changed since it was saved, so its ids may have too.")
         return words
 

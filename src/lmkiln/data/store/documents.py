@@ -35,6 +35,12 @@ def write_documents(
         writer.finish()
 
 
+def _length_without(ids: Ids, last: int) -> int:
+    """Their length without the run of `last` at their end."""
+    others = np.flatnonzero(ids != last)
+    return int(others[-1]) + 1 if len(others) else 0
+
+
 class _SplitWriter:
     def __init__(self, store: StoreWriter, name: str, packed: bool) -> None:
         tokenizer = store.tokenizer
@@ -42,6 +48,7 @@ class _SplitWriter:
         self._column = store.column(name, layout="packed" if packed else "ragged")
         self._length = self._written = self._documents = self._bytes = 0
         self._has_token_ids = False
+        self._filler = tokenizer.filler_id
         self._buffer: list[Ids] = []
         self._ends: list[int] = []  # Of the documents that end in the buffer.
         self._start: int | None = None  # Of the open document, or piece of one.
@@ -92,14 +99,16 @@ class _SplitWriter:
     def _without_special_tokens(self, ids: Ids, begins: bool, ends: bool) -> Ids:
         """Without padding, and without the BOS and EOS that packing will add."""
         tokenizer = self._tokenizer
-        if tokenizer.pad_id is not None:
-            ids = ids[ids != tokenizer.pad_id]
+        if self._filler is not None:
+            ids = ids[ids != self._filler]
+        elif ends and len(ids) and ids[-1] == tokenizer.pad_id:
+            # It is a real token too, so only its repeats at the end are taken for padding.
+            ids = ids[: _length_without(ids, ids[-1]) + 1]
         if self._is_packed:
             if begins and len(ids) and ids[0] == tokenizer.first_id:
                 ids = ids[1:]
             if ends and len(ids) and ids[-1] == tokenizer.eos_id:  # Some tools pad with it.
-                others = np.flatnonzero(ids != tokenizer.eos_id)
-                ids = ids[: others[-1] + 1 if len(others) else 0]
+                ids = ids[: _length_without(ids, ids[-1])]
         return ids
 
     def _append(self, ids: Ids) -> None:

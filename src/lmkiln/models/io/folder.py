@@ -21,7 +21,7 @@ from lmkiln.models.model import Model
 from lmkiln.models.t5 import T5Config
 from lmkiln.models.table import config_to_hf
 from lmkiln.ops.tensor_files import StoredTensor, are_equal, copy_rows, read_tensors, write_tensors
-from lmkiln.tokenizer.fast import TOKENIZER_CONFIG
+from lmkiln.tokenizer.configs import GENERATION_CONFIG, TOKENIZER_CONFIG, one_or_several
 from lmkiln.tokenizer.tokenizer import Framing, Tokenizer
 
 FORMAT = 1
@@ -55,18 +55,13 @@ def save_model(
     `weights` stand in for the model's own, which may be sharded or changing.
     """
     views = model.hf_views(weights or model.stored_state())
-    token_ids = {
-        "bos_token_id": tokenizer.first_id,
-        "eos_token_id": tokenizer.eos_id,
-        "pad_token_id": tokenizer.pad_id,
-    }
+    generation = _generation_config(tokenizer)
+    token_ids = {key: generation[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     config = (
         config_to_hf(model.config, model.head.hf_suffix)
         | token_ids
         | {"dtype": "float32", "lmkiln_format": FORMAT}
     )
-    suppressed = [n for n in (tokenizer.pad_id, tokenizer.unk_id) if n is not None]
-    generation = token_ids | {"suppress_tokens": suppressed or None}
     framing: Framing = "pair" if model.config.kind == "encoder" else None
     if isinstance(model.config, EncoderDecoderConfig):
         framing = "end"
@@ -85,8 +80,9 @@ def save_model(
             if framing == "pair":  # So that `truncation=True` cuts a function as lmkiln does.
                 limit = {"model_max_length": model.config.context}
                 write_json(target / TOKENIZER_CONFIG, read_json(target / TOKENIZER_CONFIG) | limit)
+                (target / GENERATION_CONFIG).unlink(missing_ok=True)
             else:
-                write_json(target / "generation_config.json", generation)
+                write_json(target / GENERATION_CONFIG, generation)
             write_json(target / CONFIG, config)
 
     if folder.exists():
@@ -95,6 +91,20 @@ def save_model(
     with atomic(folder) as draft:
         draft.mkdir()
         write(draft)
+
+
+def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
+    """That of the checkpoint which the tokenizer came with, or else one that bans padding."""
+    config: dict[str, Any] = {"bos_token_id": tokenizer.first_id, "pad_token_id": tokenizer.pad_id}
+    config |= tokenizer.configs.generation
+    config["eos_token_id"] = one_or_several(tokenizer.stop_ids)
+    config.pop("decoder_start_token_id", None)  # It is the model's, not the tokenizer's.
+    is_inherited = bool(tokenizer.configs.generation.keys() - {"eos_token_id"})
+    usual = [] if is_inherited else [tokenizer.filler_id, tokenizer.unk_id]
+    suppressed = config.pop("suppress_tokens", None) or usual
+    if suppressed := [n for n in suppressed if n is not None and n not in tokenizer.stop_ids]:
+        config["suppress_tokens"] = suppressed
+    return config
 
 
 def read_config(path: Path) -> dict[str, Any]:
