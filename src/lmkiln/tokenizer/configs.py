@@ -93,9 +93,13 @@ def kept_settings(config: Mapping[str, Any], tokens: Collection[str]) -> dict[st
     return kept
 
 
+def read_model_config(folder: Path) -> dict[str, Any]:
+    return _read_if_there(folder / "config.json")
+
+
 def read_generation_config(folder: Path, size: int) -> dict[str, Any]:
     """With the token ids of config.json too, and without any beyond the `size` tokens."""
-    model, own = (_read_if_there(folder / name) for name in ("config.json", GENERATION_CONFIG))
+    model, own = read_model_config(folder), _read_if_there(folder / GENERATION_CONFIG)
     generation = {key: value for key, value in own.items() if key not in _TOKEN_IDS}
     for key in _TOKEN_IDS:
         given = [*_listed(own.get(key)), *_listed(model.get(key))]

@@ -24,8 +24,16 @@ _CODE_POINTS = 0x110000
 
 class FastTokenizer(Tokenizer):
     def __init__(
-        self, hf_tokenizer: HfTokenizer, kind: Kind, roles: Roles, configs: Configs | None = None
+        self,
+        hf_tokenizer: HfTokenizer,
+        kind: Kind,
+        roles: Roles,
+        configs: Configs | None = None,
+        rows: int | None = None,
     ) -> None:
+        """`rows` are those of its model's embedding matrix. Special tokens beyond them are saved
+        again, and otherwise ignored: Gemma 3's text models have one for images.
+        """
         hf_tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text.
         hf_tokenizer.no_truncation()  # transformers saves these with the tokenizer.
         hf_tokenizer.no_padding()
@@ -36,7 +44,12 @@ class FastTokenizer(Tokenizer):
         self.bos_id = around[0] if around and around[0] != self.eos_id else None
         if kind == "loaded" and self.pad_id is not None:  # Some name a token such as "!".
             self._pad_is_text = self.encode(roles["pad_token"]) == [self.pad_id]
-        self._size = max(self.ids().values()) + 1
+        self._size = self._listed = max(self.ids().values()) + 1
+        beyond = [number for number in self.special.values() if rows and number >= rows]
+        has_role = {self.special.get(token) for token in roles.values()} & {*beyond}
+        if rows and len(beyond) == self._listed - rows and not has_role:
+            self._size = rows
+            self.special = {token: n for token, n in self.special.items() if n < rows}
 
     def __len__(self) -> int:
         return self._size
@@ -49,7 +62,15 @@ class FastTokenizer(Tokenizer):
         return HfTokenizer.from_str(self._hf_tokenizer.to_str())
 
     def with_hf_tokenizer(self, hf_tokenizer: HfTokenizer) -> "FastTokenizer":
-        return FastTokenizer(hf_tokenizer, self.kind, self.roles, self.configs)
+        has_grown = hf_tokenizer.get_vocab_size() > self._hf_tokenizer.get_vocab_size()
+        rows = None if has_grown else self._size
+        return FastTokenizer(hf_tokenizer, self.kind, self.roles, self.configs, rows)
+
+    def within(self, rows: int) -> "FastTokenizer":
+        """For a model whose embedding matrix has so many rows."""
+        if rows >= len(self):
+            return self
+        return FastTokenizer(self._hf_tokenizer, self.kind, self.roles, self.configs, rows)
 
     def with_special(self, tokens: Sequence[str]) -> "FastTokenizer":
         hf_tokenizer = self.hf_tokenizer()
@@ -110,6 +131,8 @@ class FastTokenizer(Tokenizer):
         ours: dict[str, Any] = {"kind": self.kind}
         if roles_in(config) != self.roles:
             ours["roles"] = self.roles
+        if self._size < self._listed:
+            ours["rows"] = self._size
         self._save_configs(folder, config | {"lmkiln": ours})
 
     @classmethod
@@ -119,7 +142,7 @@ class FastTokenizer(Tokenizer):
         if settings.get("split_special_tokens"):  # That is decided anew each time it is saved.
             del settings["split_special_tokens"]
         roles = roles_in(ours.get("roles", config))
-        return cls(hf_tokenizer, ours["kind"], roles, Configs(settings))
+        return cls(hf_tokenizer, ours["kind"], roles, Configs(settings), ours.get("rows"))
 
 
 def write_hf_tokenizer(

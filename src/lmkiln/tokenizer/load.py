@@ -17,6 +17,7 @@ from lmkiln.tokenizer.configs import (
     CONFIG_FILES,
     TOKENIZER_CONFIG,
     read_generation_config,
+    read_model_config,
     read_tokenizer_config,
 )
 from lmkiln.tokenizer.extend import with_tokens
@@ -80,8 +81,8 @@ def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -
 
 
 def _is_decoder(folder: Path) -> bool:
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    return bool(re.search("ForCausalLM|LMHeadModel", str(config.get("architectures"))))
+    classes = read_model_config(folder).get("architectures")
+    return bool(re.search("ForCausalLM|LMHeadModel", str(classes)))
 
 
 def check_exists(names: Sequence[str]) -> None:
@@ -142,6 +143,8 @@ def _from_file(path: Path, listing: Listing) -> Tokenizer:
     tokenizer = _converted(path, config, listing)
     if not isinstance(tokenizer, FastTokenizer):
         return tokenizer
+    if type(rows := read_model_config(path.parent).get("vocab_size")) is int:
+        tokenizer = tokenizer.within(rows)
     return with_generation_config(foreign.with_settings(tokenizer, config), path.parent)
 
 
