@@ -11,7 +11,7 @@ import lmkiln
 from lmkiln import UserError
 from lmkiln.config.recipe import ModelSettings
 from lmkiln.models.io.folder import save_model
-from lmkiln.models.table import build_model, config_from_hf
+from lmkiln.models.table import FAMILIES, build_model, config_from_hf
 from lmkiln.planning.architecture import Architecture
 from lmkiln.tokenizer.build import build_characters
 
@@ -24,7 +24,7 @@ def described(config, **settings):
     return Architecture(model, "qwen3").config(1e5, 1e5, 50)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "t5", "bert"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_what_transformers_writes_by_default_is_accepted(family):
     stock = transformers.AutoConfig.for_model(family)
     for use_diff in (True, False):

@@ -44,6 +44,9 @@ VARIANTS = {
             rope_parameters=ROPE | ROPE_SCALING,
         ).to_dict()
     },
+    "qwen2": {"family": "qwen2"},
+    "mistral": {"family": "mistral"},
+    "gemma 3": {"family": "gemma3_text"},
     "gpt2": {"family": "gpt2"},
     "gpt2, exact and untied": {
         "config": GPT2Config(
@@ -127,7 +130,7 @@ def test_an_isolated_document_has_the_logits_that_it_has_alone(
     torch.testing.assert_close(model(Packed.of_rows(ids, begins)), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2", "gemma3_text", "gpt2"])
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("width", [64, 512])
 def test_the_first_loss_is_near_the_log_of_the_vocabulary_size(random_model, family, tied, width):

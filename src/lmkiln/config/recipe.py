@@ -125,7 +125,7 @@ class ModelSettings:
         None, "Raise dropout from 0 up to `dropout` only as the model overfits."
     )
     tied: bool | None = setting(
-        None, "Tie the LM head to the embeddings. By default it is, except in Qwen3 and Llama."
+        None, "Tie the LM head to the embeddings. By default it is in Gemma 3, GPT-2, T5 and BERT."
     )
     init: Literal["scaled", "truncated"] | None = setting(
         None, "For GPT-2 and BERT. `truncated` is Keras's truncated normal. By default `scaled`."

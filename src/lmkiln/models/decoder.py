@@ -43,8 +43,15 @@ class DecoderConfig(ModelConfig):
             "layer_types": ["full_attention"] * layers,
         }
 
+    @property
+    def windows(self) -> list[int | None]:
+        """For each layer, how many tokens a query sees, if it has a sliding window."""
+        return [None] * self.layers
+
     def block_flops(self, lengths: Lengths) -> float:
-        attention = 12 * self.layers * self.width * lengths.outputs
+        # A query sees half of a sequence on average, and nearly all of a short window.
+        spans = (min(lengths.outputs, 2 * (window or lengths.outputs)) for window in self.windows)
+        attention = 12 * self.width * sum(spans)
         return lengths.outputs * (6 * self.hidden_weights + attention)
 
     def activations(self, lengths: Lengths, keeps_scores: bool) -> float:

@@ -37,6 +37,9 @@ class ModelConfig(ABC):
     }
     hf_constants: ClassVar[Mapping[str, Any]]  # Keys for which only this value is implemented.
     hf_aliases: ClassVar[Mapping[str, str]] = {}  # Other names that `transformers` takes for keys.
+    # What `transformers` takes for a key that a checkpoint lacks, which is not what null means.
+    hf_defaults: ClassVar[Mapping[str, Any]] = {}
+    hf_forces_tokenizer: ClassVar[bool] = False  # Whether AutoTokenizer ignores the saved class.
     dropouts: ClassVar[tuple[str, ...]]  # The fields that --dropout sets.
     learned_positions: ClassVar[bool] = False
     new_model_fields: ClassVar[Mapping[str, Any]] = {}  # lmkiln's choices, where it has no config.
@@ -71,6 +74,15 @@ class ModelConfig(ABC):
     @classmethod
     def implied(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
         """What `transformers` takes for keys that a config.json lacks, given those it has."""
+        return {}
+
+    @classmethod
+    def hf_respelt(cls, hf: Mapping[str, Any], source: str) -> dict[str, Any]:
+        """A config.json with any spellings of the family's own turned into those of `hf_names`."""
+        return {**hf}
+
+    def hf_additions(self) -> dict[str, Any]:
+        """Keys that a saved config.json needs besides the fields that are set."""
         return {}
 
     @classmethod

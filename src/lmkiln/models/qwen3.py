@@ -4,21 +4,22 @@ It has RoPE (Su et al., 2021), RMSNorm (Zhang and Sennrich, 2019), QK-norm (Henr
 SwiGLU (Shazeer, 2020) and grouped-query attention (Ainslie et al., 2023).
 """
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from lmkiln.config.ranges import Deviation, Epsilon, Heads, Width
+from lmkiln.config.ranges import Context, Deviation, Epsilon, Heads, Width
 from lmkiln.config.values import BelowOne, Positive
 from lmkiln.errors import UserError
 from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
 from lmkiln.models.family import even_head_size
 from lmkiln.models.induction import AttentionHead, wire_induction_heads
 from lmkiln.models.kv_cache import KVCache
-from lmkiln.ops.activation import activate
+from lmkiln.ops.activation import Curve, activate
 from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.embeddings import fill_normal
@@ -58,7 +59,11 @@ class Qwen3Config(DecoderConfig):
     }
     # Most of a head's dimensions then rotate so slowly that they can match tokens at any distance.
     new_model_fields: ClassVar[Mapping[str, Any]] = {"rope_theta": 1e6}
+    # In these, the families that share this layout differ:
     qk_norm: ClassVar[bool] = True
+    qkv_bias: ClassVar[bool] = False
+    activation: ClassVar[Curve] = "silu"
+    norm_class: ClassVar[type[RMSNorm]] = RMSNorm
 
     kv_heads: Heads
     head_size: Width
@@ -106,6 +111,10 @@ class Qwen3Config(DecoderConfig):
         return 1 / self.rope_theta ** (torch.arange(0, size, 2, device=device) / size)
 
     @property
+    def attention_scale(self) -> float:
+        return float(self.head_size**-0.5)
+
+    @property
     def has_induction_heads(self) -> bool:
         return self.qk_norm and self.layers > 1 and not self.tied and not self.init_std
 
@@ -115,16 +124,58 @@ class Qwen3Config(DecoderConfig):
         return self.layers * self.width * (attention + 3 * self.inner_width)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SlidingLayersConfig(Qwen3Config):
+    """Of a family in which each layer may or may not have the sliding window."""
+
+    sliding_window: Context | None = None
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
+
+    def __post_init__(self) -> None:
+        """Gives each layer its type. If there are now more layers, the given types repeat."""
+        super().__post_init__()
+        given = self.layer_types or [
+            "sliding_attention" if self.slides_by_default(layer) else "full_attention"
+            for layer in range(self.layers)
+        ]
+        types = tuple(given[layer % len(given)] for layer in range(self.layers))
+        if "sliding_attention" in types and not self.sliding_window:
+            raise UserError("config.json: layer_types has sliding_attention, but no window is set.")
+        object.__setattr__(self, "layer_types", types)
+
+    @abstractmethod
+    def slides_by_default(self, layer: int) -> bool:
+        """Where no `layer_types` are given."""
+
+    @classmethod
+    def hf_dependents(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        own = {key: hf.get(key) for key in ("sliding_window", "layer_types")}
+        if isinstance(types := hf.get("layer_types"), list):
+            own["num_hidden_layers"] = len(types)
+        return super().hf_dependents(hf) | own
+
+    @classmethod
+    def hf_neutral(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
+        return {"use_sliding_window": hf.get("use_sliding_window")}
+
+    @property
+    def windows(self) -> list[int | None]:
+        slides = (kind == "sliding_attention" for kind in self.layer_types)
+        return [self.sliding_window if has_window else None for has_window in slides]
+
+
 class Attention(nn.Module):
-    def __init__(self, config: Qwen3Config) -> None:
+    def __init__(self, config: Qwen3Config, window: int | None) -> None:
         super().__init__()
         self.size = config.head_size
-        self.q_proj = Linear(config.width, config.heads * self.size, bias=False)
-        self.k_proj = Linear(config.width, config.kv_heads * self.size, bias=False)
-        self.v_proj = Linear(config.width, config.kv_heads * self.size, bias=False)
+        self.window = window
+        self.scale = config.attention_scale
+        self.q_proj = Linear(config.width, config.heads * self.size, bias=config.qkv_bias)
+        self.k_proj = Linear(config.width, config.kv_heads * self.size, bias=config.qkv_bias)
+        self.v_proj = Linear(config.width, config.kv_heads * self.size, bias=config.qkv_bias)
         self.o_proj = Linear(config.heads * self.size, config.width, bias=False)
-        self.q_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else None
-        self.k_norm = RMSNorm(self.size, config.norm_eps) if config.qk_norm else None
+        self.q_norm = config.norm_class(self.size, config.norm_eps) if config.qk_norm else None
+        self.k_norm = config.norm_class(self.size, config.norm_eps) if config.qk_norm else None
 
     def forward(
         self, x: Tensor, rotate: Rotation, inputs: BlockInputs, cache: KVCache | None
@@ -136,7 +187,8 @@ class Attention(nn.Module):
         q, k = rotate(q, self.q_norm), rotate(k, self.k_norm)
         if cache:
             k, v = cache.extend(k, v)
-        attended = causal_attention(q, k, v, inputs.dropouts.attention, inputs.firsts)
+        dropout_p = inputs.dropouts.attention
+        attended = causal_attention(q, k, v, dropout_p, inputs.firsts, self.window, self.scale)
         return self.o_proj(attended.flatten(2))
 
     def first_head(self) -> AttentionHead:
@@ -147,21 +199,22 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__()
+        self.activation = config.activation
         self.gate_proj = Linear(config.width, config.inner_width, bias=False)
         self.up_proj = Linear(config.width, config.inner_width, bias=False)
         self.down_proj = Linear(config.inner_width, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(activate("silu", self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(activate(self.activation, self.gate_proj(x), self.up_proj(x)))
 
 
 class Block(Compilable):
     """Its parts have the names that they have in `transformers`."""
 
-    def __init__(self, config: Qwen3Config) -> None:
+    def __init__(self, config: Qwen3Config, window: int | None) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.width, config.norm_eps)
-        self.self_attn = Attention(config)
+        self.self_attn = Attention(config, window)
         self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
         self.mlp = FeedForward(config)
 
@@ -175,17 +228,17 @@ class Block(Compilable):
 
 class Qwen3(Decoder):
     config: Qwen3Config
+    block_class: ClassVar[type[nn.Module]] = Block
 
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__(config)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.blocks = nn.ModuleList(self.block_class(config, window) for window in config.windows)
+        self.norm = config.norm_class(config.width, config.norm_eps)
 
     def hidden_states(
         self, ids: Tensor, positions: Tensor, inputs: BlockInputs, cache: Sequence[KVCache | None]
     ) -> Tensor:
-        angles = positions[..., None, None] * self.config.rope_frequencies(ids.device)
-        rotate = Rotation(angles.cos(), angles.sin())
+        rotate = Rotation.at(positions, self.config.rope_frequencies(ids.device))
         x = dropout(self.embedding(ids), inputs.dropouts.embedding)  # [B, T, W]
         for block, layer_cache in zip(self.blocks, cache, strict=True):
             x = block(x, rotate, inputs, layer_cache)
@@ -197,6 +250,9 @@ class Qwen3(Decoder):
         With `init_std`, every matrix is drawn with that std instead, as in `transformers`.
         """
         config = self.config
+        for name, weight in self.blocks.named_parameters():
+            if name.endswith(".bias"):
+                nn.init.zeros_(weight)
         if config.init_std:
             for matrix in (weight for weight in self.parameters() if weight.ndim == 2):
                 fill_normal(matrix, config.init_std)

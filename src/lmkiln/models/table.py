@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from lmkiln.config.values import Exempt, all_exempt, check, encode
-from lmkiln.errors import UserError, suggest
+from lmkiln.errors import UserError
 from lmkiln.models.bert import Bert, BertConfig
 from lmkiln.models.family import Backbone, ModelConfig
+from lmkiln.models.gemma3 import Gemma3, Gemma3Config
 from lmkiln.models.gpt2 import GPT2, GPT2Config
 from lmkiln.models.heads import Head, LMHead, PreTrainingHead
-from lmkiln.models.io.config_keys import checked_keys
+from lmkiln.models.io.config_keys import check_supported, checked_keys
 from lmkiln.models.llama import LlamaConfig
+from lmkiln.models.mistral import MistralConfig
 from lmkiln.models.model import Model
+from lmkiln.models.qwen2 import Qwen2Config
 from lmkiln.models.qwen3 import Qwen3, Qwen3Config
 from lmkiln.models.t5 import T5, T5Config
 
@@ -26,6 +29,9 @@ class ModelFamily(NamedTuple):
 FAMILIES = {  # By model_type.
     "qwen3": ModelFamily(Qwen3Config, Qwen3),
     "llama": ModelFamily(LlamaConfig, Qwen3),
+    "qwen2": ModelFamily(Qwen2Config, Qwen3),
+    "mistral": ModelFamily(MistralConfig, Qwen3),
+    "gemma3_text": ModelFamily(Gemma3Config, Gemma3),
     "gpt2": ModelFamily(GPT2Config, GPT2),
     "t5": ModelFamily(T5Config, T5),
     "bert": ModelFamily(BertConfig, Bert, PreTrainingHead),
@@ -50,9 +56,7 @@ def fields_from_hf(
     is_bert = "hidden_act" in hf and "rms_norm_eps" not in hf
     # The configs of the Chinese GPT-2 and of UniASM have no model_type.
     model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else "bert" if is_bert else None)
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        advice = suggest(str(model_type), FAMILIES)
-        raise UserError(f"{source}: lmkiln has no model_type {model_type!r}. {advice}")
+    check_supported(hf, model_type, FAMILIES, source, is_checkpoint=not strict)
     family = FAMILIES[model_type].config
     hf = checked_keys(family, hf, source, strict)
     fields = {field: hf[key] for field, key in family.hf_names.items() if key in hf}
@@ -74,9 +78,21 @@ def config_from_hf(
     return family(**fields)
 
 
+def with_hf_defaults(hf: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's config.json, with what `transformers` takes for the keys that it lacks."""
+    family = FAMILIES.get(str(hf.get("model_type")))
+    return {**family.config.hf_defaults, **hf} if family else {**hf}
+
+
 def config_to_hf(config: ModelConfig, hf_suffix: str | None = None) -> dict[str, Any]:
+    """Without nulls, so that TOML can hold it."""
+    fields = {
+        field: list(value) if isinstance(value, tuple) else value
+        for field, value in encode(config).items()
+        if value != ()
+    }
     return {
         "model_type": config.model_type,
         "architectures": [config.hf_prefix + (hf_suffix or config.hf_suffix)],
-        **{config.hf_names[field]: value for field, value in encode(config).items()},
+        **{config.hf_names[field]: value for field, value in fields.items()},
     }

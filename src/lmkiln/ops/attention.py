@@ -34,24 +34,49 @@ class KeyRanges(NamedTuple):
 
 
 def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, firsts: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float = 0.0,
+    firsts: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     """[B, T, H, D] queries, which are the last T of the [B, S, H/G, D] keys and values.
 
-    A query sees no key before its entry in [B, T] `firsts`.
+    A query sees no key before its entry in [B, T] `firsts`. With a sliding `window`
+    (Beltagy et al., 2020), it sees at most so many keys, its own included.
     """
+    scale = q.size(-1) ** -0.5 if scale is None else scale
+    if window and k.size(1) > window:
+        k, v, firsts = _within_window(q, k, v, firsts, window)
     rows, queries, keys = len(q), q.size(1), k.size(1)
     if queries == keys and native.takes(q):
         ranges = _causal(rows, keys)
         ranges = ranges if firsts is None else ranges._replace(firsts=firsts.int().flatten())
         packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        return ranged_attention(*packed, ranges, q.size(-1) ** -0.5, dropout).view(q.shape)
+        return ranged_attention(*packed, ranges, scale, dropout).view(q.shape)
     mask = None
     if firsts is not None or 1 < queries < keys:
         positions = torch.arange(keys, device=q.device)
         mask = positions <= positions[-queries:, None]
         mask = mask if firsts is None else mask & (positions >= firsts[:, None, :, None])
-    return plain_attention(q, k, v, mask, q.size(-1) ** -0.5, dropout, mask is None and queries > 1)
+    return plain_attention(q, k, v, mask, scale, dropout, mask is None and queries > 1)
+
+
+def _within_window(
+    q: Tensor, k: Tensor, v: Tensor, firsts: Tensor | None, window: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The keys and values that some query sees, and each query's first among those."""
+    queries, keys = q.size(1), k.size(1)
+    unseen = max(0, keys - queries - window + 1)
+    if unseen:
+        k, v = k[:, unseen:], v[:, unseen:]
+    if queries == 1 and firsts is None:
+        return k, v, None
+    earliest = torch.arange(keys - queries, keys, device=q.device) - window + 1  # [T]
+    firsts = earliest.expand(len(q), -1) if firsts is None else torch.maximum(firsts, earliest)
+    return k, v, (firsts - unseen).clamp(min=0)
 
 
 def plain_attention(

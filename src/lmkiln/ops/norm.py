@@ -19,32 +19,53 @@ class Rotation(NamedTuple):
     cos: Tensor  # [B or 1, T, 1, D/2]
     sin: Tensor
 
+    @classmethod
+    def at(cls, positions: Tensor, frequencies: Tensor) -> "Rotation":
+        """For [B or 1, T] positions and [D/2] frequencies."""
+        angles = positions[..., None, None] * frequencies
+        return cls(angles.cos(), angles.sin())
+
     def __call__(self, x: Tensor, norm: "RMSNorm | None" = None) -> Tensor:
         """Applies any `norm` first. The result has the type of `x`."""
-        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
         if native.takes(x):
-            return _Norm.apply(x.contiguous(), weight, None, eps, x.dtype, self)
+            gain, eps = (norm.gain(), norm.eps) if norm else (None, 0.0)
+            return _Norm.apply(x.contiguous(), gain, None, eps, x.dtype, self)
         first, second = (norm.plain(x) if norm else x).chunk(2, -1)
         rotated = first * self.cos - second * self.sin, second * self.cos + first * self.sin
         return torch.cat(rotated, -1).to(x.dtype)
 
 
 class RMSNorm(nn.Module):
-    """Its output has the type of the matmul that follows."""
+    """Its output has the type of the matmul that follows, or its own if it `is_residual`."""
 
-    def __init__(self, size: int, eps: float) -> None:
+    def __init__(self, size: int, eps: float, is_residual: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
         self.eps = eps
+        self.is_residual = is_residual
+
+    def gain(self) -> Tensor:
+        return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        dtype = matmul_dtype(self.weight)
+        dtype = self.weight.dtype if self.is_residual else matmul_dtype(self.weight)
         if native.takes(x, self.weight):
-            return _Norm.apply(x.contiguous(), self.weight, None, self.eps, dtype, None)
+            return _Norm.apply(x.contiguous(), self.gain(), None, self.eps, dtype, None)
         return self.plain(x).to(dtype)
 
     def plain(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.to(self.weight.dtype), x.shape[-1:], eps=self.eps) * self.weight
+        return F.rms_norm(x.to(self.weight.dtype), x.shape[-1:], eps=self.eps) * self.gain()
+
+
+class ZeroCentredRMSNorm(RMSNorm):
+    """Gemma's: its weight is the gain less one."""
+
+    def __init__(self, size: int, eps: float, is_residual: bool = False) -> None:
+        super().__init__(size, eps, is_residual)
+        nn.init.zeros_(self.weight)
+
+    def gain(self) -> Tensor:
+        return 1 + self.weight.float()
 
 
 class LayerNorm(nn.LayerNorm):

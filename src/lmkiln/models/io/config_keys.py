@@ -4,7 +4,8 @@ A checkpoint's file is refused only for what would change `transformers`' comput
 describes a model to be made must have no key that lmkiln would ignore.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lmkiln.errors import UserError, suggest
@@ -20,7 +21,7 @@ _BOOKKEEPING = {
     # How `transformers` stores and runs a model, and what it returns.
     *("dtype", "torch_dtype", "use_bfloat16", "torchscript", "tf_legacy_loss", "pretraining_tp"),
     *("gradient_checkpointing", "chunk_size_feed_forward", "reorder_and_upcast_attn"),
-    *("attn_implementation", "use_cache", "return_dict"),
+    *("attn_implementation", "cache_implementation", "use_cache", "return_dict"),
     *("output_past", "output_attentions", "output_hidden_states"),
     # The heads of other tasks.
     *("id2label", "label2id", "num_labels", "problem_type", "finetuning_task"),
@@ -39,7 +40,6 @@ _CONSTANTS: dict[str, Any] = {
     "is_encoder_decoder": False,
     "add_cross_attention": False,
     "pruned_heads": {},
-    "quantization_config": None,
     "attention_chunk_size": None,
 }
 # Those that do not change a trained model in `transformers`, with their default values.
@@ -51,15 +51,56 @@ _NEUTRAL: dict[str, Any] = {
     "use_sliding_window": False,
     "mlp_bias": False,
 }
+_OTHER_TASKS = re.compile("For(\\w+Classification|QuestionAnswering|MultipleChoice)$")
 _ROPE_KEYS = "rope_type", "type", "rope_theta", "partial_rotary_factor"
 LLAMA3_ROPE = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+
+
+def check_supported(
+    hf: Mapping[str, Any],
+    model_type: Any,
+    families: Collection[str],
+    source: str,
+    is_checkpoint: bool,
+) -> None:
+    """Refuses, by name, a kind of model that lmkiln does not have."""
+    classes = hf.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else "this model"
+    if any(hf.get(key) for key in ("vision_config", "audio_config")):
+        raise UserError(
+            f"{source}: {name} (model_type {model_type!r}) is multimodal, and lmkiln has only "
+            "models of text. Use a text-only checkpoint."
+        )
+    if hf.get("auto_map") and any(re.match("AutoModel|AutoConfig", key) for key in hf["auto_map"]):
+        raise UserError(
+            f'{source}: {name} (model_type {model_type!r}) needs remote code, by its "auto_map", '
+            "and lmkiln runs none. Use a checkpoint that stock transformers loads."
+        )
+    if not isinstance(model_type, str) or model_type not in families:
+        raise UserError(
+            f"{source}: lmkiln has no model_type {model_type!r}, so it cannot open {name}. "
+            f"Its families are {', '.join(families)}."
+        )
+    if quantised := hf.get("quantization_config") or hf.get("quantization"):  # The second is MLX's.
+        method = quantised.get("quant_method") if isinstance(quantised, Mapping) else None
+        raise UserError(
+            f"{source}: {name} is quantised ({method or 'by its quantization_config'}). "
+            "Use the checkpoint that it was made from, in bf16, fp16 or fp32."
+        )
+    is_foreign = is_checkpoint and not {"lmkiln_format", "training_objective"} & hf.keys()
+    if is_foreign and _OTHER_TASKS.search(name):
+        raise UserError(
+            f"{source}: {name} has the head of another task, and no LM head. "
+            "Use the language model that it was made from."
+        )
 
 
 def checked_keys(
     family: type[ModelConfig], hf: Mapping[str, Any], source: str, strict: bool
 ) -> dict[str, Any]:
     """`hf` in the spellings of `family.hf_names`. `strict` is for a model that is to be made."""
-    found = {key: value for key, value in hf.items() if value is not None}
+    respelt = family.hf_respelt(hf, source)
+    found = {key: value for key, value in respelt.items() if value is not None}
     for alias, key in family.hf_aliases.items():
         if alias in found and found.setdefault(key, found[alias]) != found.pop(alias):
             raise UserError(f"{source}: {alias} is another name of {key}, and they differ.")

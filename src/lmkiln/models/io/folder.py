@@ -19,8 +19,9 @@ from lmkiln.models.family import ModelConfig
 from lmkiln.models.io import keras
 from lmkiln.models.model import Model
 from lmkiln.models.t5 import T5Config
-from lmkiln.models.table import config_to_hf
+from lmkiln.models.table import config_to_hf, with_hf_defaults
 from lmkiln.ops.tensor_files import StoredTensor, are_equal, copy_rows, read_tensors, write_tensors
+from lmkiln.terminal import warn
 from lmkiln.tokenizer.configs import GENERATION_CONFIG, TOKENIZER_CONFIG, one_or_several
 from lmkiln.tokenizer.tokenizer import Framing, Tokenizer
 
@@ -59,6 +60,7 @@ def save_model(
     token_ids = {key: generation[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     config = (
         config_to_hf(model.config, model.head.hf_suffix)
+        | model.config.hf_additions()
         | token_ids
         | {"dtype": "float32", "lmkiln_format": FORMAT}
     )
@@ -77,6 +79,11 @@ def save_model(
             write_tensors(draft, views)
         if not (target / CONFIG).exists():  # It comes last: with it, the folder is a model.
             tokenizer.save(target, framing)
+            if model.config.hf_forces_tokenizer and tokenizer.kind != "loaded":
+                warn(
+                    f"For a {model.config.model_type}, AutoTokenizer of transformers splits text "
+                    "by that family's rules. Load this tokenizer with PreTrainedTokenizerFast."
+                )
             if framing == "pair":  # So that `truncation=True` cuts a function as lmkiln does.
                 limit = {"model_max_length": model.config.context}
                 write_json(target / TOKENIZER_CONFIG, read_json(target / TOKENIZER_CONFIG) | limit)
@@ -110,7 +117,7 @@ def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
 def read_config(path: Path) -> dict[str, Any]:
     hf = read_json(path)
     check_format(path, hf.get("lmkiln_format", FORMAT), FORMAT)
-    return hf
+    return with_hf_defaults(hf)
 
 
 def shard_names(index: Path) -> list[str]:
