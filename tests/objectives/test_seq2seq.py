@@ -243,8 +243,8 @@ def test_a_store_of_rows_trains_as_its_files_do(data, tmp_path, outcome):
 def test_a_model_of_the_wrong_kind_is_told_what_to_do(run, data, corpus, tmp_path):
     with pytest.raises(lmkiln.UserError, match="needs --recipe seq2seq"):
         lmkiln.pretrain(corpus, out=tmp_path / "run", from_=run, steps=1)
-    with pytest.raises(lmkiln.UserError, match="lmkiln generate"):
-        lmkiln.load(RELEASED / "qwen3/model").predict(data)
+    with pytest.raises(lmkiln.UserError, match="--top-k ranks the first words of a T5"):
+        lmkiln.load(RELEASED / "qwen3/model").predict(data, top_k=3)
 
 
 def test_a_list_that_does_not_suit_the_rows_or_has_changed_is_refused(data, tmp_path):

@@ -1,4 +1,4 @@
-"""`lmkiln.load`: a trained model, to generate, predict and score with."""
+"""`lmkiln.load`: a trained model, to generate, chat, predict and score with."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack, overload
 from lmkiln.api.arguments import recipe_of
 from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
-from lmkiln.config.generation import Sampling, Scoring, Search
+from lmkiln.config.generation import ChatSampling, Sampling, Scoring, Search
 from lmkiln.config.merging import check_overrides
 from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings, TokenizerSettings
 from lmkiln.config.synonyms import check_keywords
@@ -18,6 +18,7 @@ from lmkiln.data.dataset import tokenizer_files
 from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.split.seen import Seen, read_seen
 from lmkiln.errors import UserError, explaining_memory
+from lmkiln.infer.chat import Chat
 from lmkiln.infer.generation import Generation
 from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
@@ -74,6 +75,15 @@ class LanguageModel:
         """One prompt's text, piece by piece. The other keys of `--json` are its attributes."""
         check_keywords(sampling, values.flagged(Sampling))
         return self._objective.generate(self._loaded, prompt, values.decode(Sampling, sampling))
+
+    def chat(
+        self, system: str | None = None, *, context: int | None = None, **sampling: Any
+    ) -> Chat:
+        """Begins a conversation. The keywords are the flags of `lmkiln chat`."""
+        check_keywords(sampling, values.flagged(ChatSampling))
+        settings = ChatSampling.of_model(self._tokenizer.configs.generation, sampling)
+        context = values.decode(Scoring, {"context": context}).context
+        return self._objective.chat(self._loaded, system, settings, context)
 
     def predict(
         self,

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
-from lmkiln.cli import advice, asm, cache, data, training, using
+from lmkiln.cli import advice, asm, cache, chat, data, training, using
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.terminal import logger, printable
@@ -26,6 +26,7 @@ app.command(training.demo, sort_key=0)
 app.command(training.train, sort_key=1)
 app.command(training.plan, sort_key=1.5)
 app.command(using.generate, sort_key=2)
+app.command(chat.chat, sort_key=2.5)
 app.command(using.predict, sort_key=3)
 app.command(using.evaluate, name="eval", sort_key=4)
 app.command(data.inspect, sort_key=5)

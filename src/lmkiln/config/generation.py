@@ -1,6 +1,8 @@
 """The settings of generation and scoring."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 from lmkiln.config.ranges import (
     Beams,
@@ -12,7 +14,15 @@ from lmkiln.config.ranges import (
     TopK,
     VocabSize,
 )
-from lmkiln.config.values import Fraction, NonNegative, Positive, Word, setting
+from lmkiln.config.values import Fraction, NonNegative, Positive, Word, decode, flag, setting
+
+_HF_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "repetition_penalty": "repetition_penalty",
+}
 
 
 @dataclass(frozen=True)
@@ -42,11 +52,29 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class ChatSampling(Sampling):
+    max_tokens: NewTokens = setting(1024, "The most tokens in a reply.", "max_tokens")
+
+    @classmethod
+    def of_model(cls, generation: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+        """What was `given`, over the settings in a model's generation_config.json."""
+        own = {name: generation.get(key) for name, key in _HF_NAMES.items()}
+        if generation.get("do_sample") is False:
+            own["temperature"] = 0
+        own = {name: value for name, value in own.items() if value is not None}
+
+        def where(name: str) -> str:
+            return flag(name) if name in given else f"generation_config.json, {_HF_NAMES[name]}"
+
+        return decode(cls, own | dict(given), where)
+
+
+@dataclass(frozen=True)
 class Decoding:
-    beams: Beams = setting(1, "For seq2seq: the beam width. 1 is greedy.", "beams")
+    beams: Beams = setting(1, "The beam width. 1 is greedy.", "beams")
     max_tokens: OutputTokens | None = setting(
         None,
-        "For seq2seq: the longest output. By default twice the longest trained on.",
+        "The longest output. By default 256, or for a T5 twice the longest trained on.",
         "max_tokens",
     )
     exclude_input: bool = setting(

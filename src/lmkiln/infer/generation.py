@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from lmkiln.errors import UserError
 from lmkiln.terminal import warn
+from lmkiln.tokenizer.fast import FastTokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 
@@ -68,22 +69,30 @@ def _safe_length(text: str, stop: Sequence[str]) -> int:
     return len(text)
 
 
-def check_prompt(prompt: str) -> None:
+def check_prompt(prompt: str, where: str = "--prompt") -> None:
     if not isinstance(prompt, str):
         raise UserError(f"A prompt is a string, not {type(prompt).__name__}.")
     try:
         prompt.encode()
     except UnicodeEncodeError as error:
-        raise UserError("--prompt: not valid UTF-8. Check the terminal's encoding.") from error
+        raise UserError(f"{where}: not valid UTF-8. Check the terminal's encoding.") from error
 
 
 def encode_prompt(prompt: str, tokenizer: Tokenizer, context: int) -> Prompt:
-    """For a decoder. It warns of unknown tokens and of truncation."""
+    """For a decoder. It warns of unknown tokens and of truncation.
+
+    For a model with a chat template, the prompt may spell special tokens, as in `transformers`.
+    """
     check_prompt(prompt)
     if unknown := tokenizer.unknown_parts(prompt):
         what = "words" if tokenizer.kind == "words" else "characters"
         warn(f"The prompt has unknown {what}, not in the vocabulary: {' '.join(unknown)!r}.")
     ids = tokenizer.encode(prompt)
+    spells_special = any(token in prompt for token in tokenizer.special)
+    if spells_special and tokenizer.chat_template and isinstance(tokenizer, FastTokenizer):
+        hf_tokenizer = tokenizer.hf_tokenizer()
+        hf_tokenizer.encode_special_tokens = False
+        ids = hf_tokenizer.encode(prompt, add_special_tokens=False).ids
     if truncated := max(0, len(ids) - context):
         warn(
             f"The prompt has {len(ids):,} tokens, and the context holds {context:,}. "

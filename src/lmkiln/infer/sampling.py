@@ -25,6 +25,10 @@ class Sampler:
         self._generator = generator = torch.Generator()
         generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
 
+    def restart(self, prompt: Iterable[int]) -> None:
+        """For another text, with the random numbers going on."""
+        self._seen = set(prompt)
+
     def pick(self, logits: Tensor) -> int:
         """From [V] logits, which it changes. `torch.multinomial` stops at 2**24 ids."""
         check_finite(logits)

@@ -89,10 +89,11 @@ class Decoder(Backbone):
         ids = batch.ids.view(batch.rows, -1)  # [B, T]
         positions = batch.positions.view(batch.rows, -1)
         firsts = None
-        if len(batch.ends) == batch.rows:
+        if len(batch.ends) == batch.rows and not (cache and cache[0].is_padded):
             positions = positions[:1]  # All rows have the same.
         else:
-            firsts = torch.arange(ids.size(1), device=ids.device) - positions  # [B, T]
+            start = cache[0].length if cache else 0
+            firsts = torch.arange(start, start + ids.size(1), device=ids.device) - positions
         inputs = BlockInputs(firsts, self.dropouts if self.training else Dropouts())
         hidden = self.hidden_states(ids, positions, inputs, cache or [None] * self.config.layers)
         return hidden.flatten(0, 1) if batch.wanted is None else hidden.flatten(0, 1)[batch.wanted]

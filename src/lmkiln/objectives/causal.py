@@ -12,10 +12,10 @@ from lmkiln.config.recipe import TaskSettings
 from lmkiln.data.store.store import Tokens, TokenStore
 from lmkiln.errors import UserError
 from lmkiln.infer.decoding import DecoderLM, continuation
-from lmkiln.infer.generation import Generation, encode_prompt
 from lmkiln.models.family import Lengths
 from lmkiln.models.packed import Packed
 from lmkiln.objectives.cross_entropy import CrossEntropy, TokenBatch
+from lmkiln.objectives.decoder_use import DecoderUse
 from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
 from lmkiln.objectives.text.documents import DocumentWindows
 from lmkiln.objectives.text.objective import TextObjective
@@ -62,8 +62,7 @@ class NextTokens:
         return TokenBatch(Packed.of_rows(ids, begins), targets.flatten())
 
 
-class Causal(TextObjective[TaskSettings]):
-    use = "This model continues a text, and has no inputs. Use lmkiln generate."
+class Causal(DecoderUse, TextObjective[TaskSettings]):
     hastens_short_runs = True
 
     def lengths(self, window: int) -> Lengths:
@@ -110,9 +109,3 @@ class Causal(TextObjective[TaskSettings]):
                 "Give that many or fewer."
             )
         return super().evaluate(loaded, request)
-
-    def generate(self, loaded: LoadedModel, prompt: str, sampling: Sampling) -> Generation:
-        model, tokenizer = loaded.model, loaded.tokenizer
-        encoded = encode_prompt(prompt, tokenizer, model.config.context)
-        new = loaded.backend.computed(continuation(model, tokenizer, encoded.ids, sampling))
-        return Generation(encoded, new, tokenizer, sampling.max_tokens, sampling.stop)

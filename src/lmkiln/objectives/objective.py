@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
@@ -12,6 +14,7 @@ from lmkiln.config.recipe import ModelSettings, Recipe, TaskSettings
 from lmkiln.data.split.seen import Seen
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
+from lmkiln.infer.chat import Chat
 from lmkiln.infer.generation import Generation
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.heads import Head
@@ -24,6 +27,7 @@ from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.folders import Wanted
 from lmkiln.readers.sources.inputs import Inputs
 from lmkiln.readers.sources.named_splits import files_to_score
+from lmkiln.tokenizer.chat import ChatTemplate
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
@@ -53,6 +57,13 @@ class LoadedModel:
     model: Model[Any, Any]
     tokenizer: Tokenizer
     backend: Backend
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The stop ids, and those with which a chat template ends a reply, if it works."""
+        with suppress(UserError):
+            return ChatTemplate(self.tokenizer).end_ids
+        return self.tokenizer.stop_ids
 
 
 @dataclass(frozen=True)
@@ -140,6 +151,11 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
 
     def predict(self, loaded: LoadedModel, rows: Rows, search: Search) -> Iterator[dict[str, Any]]:
         self._refuse()
+
+    def chat(
+        self, loaded: LoadedModel, system: str | None, sampling: Sampling, context: int | None
+    ) -> Chat:
+        raise UserError("Only a decoder can chat. Use lmkiln predict or lmkiln eval.")
 
     def embedder(self, loaded: LoadedModel, extractor: "Extractor") -> "Embedder":
         raise UserError("This is no model of functions. Train one with --recipe similarity.")

@@ -89,6 +89,10 @@ def plain_attention(
     is_causal: bool = False,
 ) -> Tensor:
     """For [B, T, H, D], by PyTorch. `mask` is true where a key is seen, or is a bias."""
+    if q.size(1) == 1 and q.size(2) > k.size(2) and not is_causal:
+        # In decoding, the heads of a group become its queries, so that its keys are read once.
+        groups = q[:, 0].unflatten(1, (k.size(2), -1)).transpose(1, 2)  # [B, G, H/G, D]
+        return plain_attention(groups, k, v, mask, scale, dropout).transpose(1, 2).reshape(q.shape)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     is_grouped = q.size(1) != k.size(1)
     # The CPU's fused kernel makes poor use of bf16, and has no dropout and no gradient for a mask.

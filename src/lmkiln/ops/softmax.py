@@ -67,7 +67,7 @@ def logit_blocks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor]]
     values = 2**20 if hidden.device.type == "cpu" else 2**27  # A CPU's fit its cache.
     step = max(2048, values // max(hidden.shape))
     for start in range(0, len(weight), step):
-        yield start, F.linear(hidden, weight[start : start + step].to(hidden.dtype)).float()
+        yield start, linear(hidden, weight[start : start + step].to(hidden.dtype)).float()
 
 
 def exact_losses(hidden: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
