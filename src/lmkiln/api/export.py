@@ -1,14 +1,16 @@
 """`lmkiln.export`: any model that lmkiln opens, as a Hugging Face folder or as a GGUF file."""
 
 import os
+import shlex
 from pathlib import Path
 
 from lmkiln.access import as_private_as
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant, explaining_writes, filling, read_json
 from lmkiln.models.io.folder import WEIGHT_FILES, save_model
-from lmkiln.models.io.gguf import check_gguf, save_gguf
+from lmkiln.models.io.gguf import OUTTYPES, check_gguf, save_gguf
 from lmkiln.models.io.licence import CARD, Licence
+from lmkiln.models.io.ollama import save_modelfile
 from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.reports.card import copy_card, write_card
 from lmkiln.reports.history import History, read_history
@@ -26,6 +28,7 @@ def export(
     *,
     out: Location,
     format: str = "hf",
+    outtype: str | None = None,
     vocab: Paths | None = None,
     model_config: Location | None = None,
 ) -> Path:
@@ -35,6 +38,10 @@ def export(
         raise UserError(f"--format {format}: expected hf or gguf.")
     if format == "hf" and target.suffix == ".gguf":
         raise UserError(f"--out {target}: that names a GGUF file. Pass --format gguf too.")
+    if outtype is not None and format != "gguf":
+        raise UserError("--outtype is for a GGUF file. Pass --format gguf too.")
+    if outtype is not None and outtype not in OUTTYPES:
+        raise UserError(f"--outtype {outtype}: expected one of {', '.join(OUTTYPES)}.")
     if format == "gguf" and target.is_dir():
         target /= "model.gguf"
     if format == "gguf" and os.path.lexists(target):
@@ -45,11 +52,13 @@ def export(
     tokens = check_gguf(saved.config, saved.tokenizer) if format == "gguf" else None
     licence = saved.licence()
     built = saved.build()
+    modelfile = None
     with explaining_writes(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with as_private_as([saved.path, *map(Path, names_of(vocab or ()))], target):
             if tokens:
-                save_gguf(target, built, tokens, licence)
+                save_gguf(target, built, tokens, licence, outtype or "f32")
+                modelfile = save_modelfile(target, tokens)
             else:
                 with filling(target) as draft:
                     save_model(draft, built, saved.tokenizer)
@@ -57,6 +66,8 @@ def export(
     if saved.tokenizer.kind == "numbers":
         say("The model has no tokenizer, so its tokens are the ids. --vocab gives it one.")
     say(f"The model is in {target}.")
+    if modelfile:
+        say(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")
     return target
 
 

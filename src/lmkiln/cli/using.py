@@ -58,7 +58,7 @@ def predict(
     reading: flags.Reading = flags.READING,
     json: flags.Json = False,
 ) -> None:
-    """Print a line for each record: the output for its input, or the likeliest words.
+    """Print a line for each record: the reply or output for its input, or the likeliest words.
 
     Parameters
     ----------
@@ -125,6 +125,7 @@ def export(
     *,
     out: Path,
     format: str = "hf",
+    outtype: str | None = None,
     vocab: flags.OtherVocab = None,
     model_config: Path | None = None,
 ) -> None:
@@ -135,8 +136,12 @@ def export(
     out
         A new or empty folder; for gguf, a new file.
     format
-        hf, or gguf for llama.cpp.
+        hf, or gguf for llama.cpp and Ollama.
+    outtype
+        For gguf: f32, f16, bf16 or q8_0. By default f32 for weights in fp32, and otherwise f16.
     model_config
         The architecture. By default that of the config.json beside the weights.
     """
-    lmkiln.export(model, out=out, format=format, vocab=vocab, model_config=model_config)
+    lmkiln.export(
+        model, out=out, format=format, outtype=outtype, vocab=vocab, model_config=model_config
+    )

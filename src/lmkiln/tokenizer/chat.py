@@ -111,6 +111,11 @@ class ChatTemplate:
         ids: list[int] = self._ids(self._encoder.encode(text, add_special_tokens=False)).tolist()
         return ids
 
+    def prompt_text(self, messages: Sequence[Message]) -> str:
+        """As `prompt_ids`, with the special tokens spelt out."""
+        text = self._render([self._escaped(message) for message in messages], prompts=True)
+        return re.sub(_ALIAS.format(r"(\d+)"), lambda match: self._spellings[int(match[1])], text)
+
     def encode_batch(self, conversations: Sequence[Sequence[Message]]) -> list[Example]:
         """If the template gives the last reply no end token, the EOS is put after it."""
         rendered = [self._rendered(messages) for messages in conversations]
