@@ -70,6 +70,21 @@ def test_everything_survives_a_store_a_run_and_an_export(checkpoint, tmp_path):
         assert (generation.temperature, generation.suppress_tokens) == (0.6, [7])
 
 
+def test_a_store_without_the_models_bos_is_warned_of_and_loses_no_setting(
+    checkpoint, tmp_path, capsys
+):
+    bare = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    bare.post_processor = None
+    bare.save(str(tmp_path / "bare.json"))
+    (tmp_path / "a.txt").write_text(" ".join(map(str, range(900))))
+    lmkiln.prepare(tmp_path / "a.txt", out=tmp_path / "store", vocab=str(tmp_path / "bare.json"))
+    flags = {"from_": checkpoint, "steps": 1, "context": 16, "batch_size": 2}
+    run = lmkiln.pretrain(tmp_path / "store", out=tmp_path / "run", **flags).path
+    assert "lack the BOS" in capsys.readouterr().err
+    assert AutoTokenizer.from_pretrained(run / "model").chat_template == TEMPLATE
+    assert GenerationConfig.from_pretrained(run / "model").temperature == 0.6
+
+
 @pytest.mark.parametrize("place", ["jinja", "json", "list"])
 def test_a_template_is_found_wherever_it_is(checkpoint, tmp_path, place):
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "chat"}]

@@ -13,6 +13,7 @@ from lmkiln.data.store.store import TokenStore, open_store
 from lmkiln.errors import UserError
 from lmkiln.readers.sources.inputs import Data, inputs_of, name_of
 from lmkiln.readers.sources.paths import expand_glob, is_store, names_of
+from lmkiln.terminal import warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.load import saved_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
@@ -106,12 +107,20 @@ class PreparedDataset(Dataset):
             raise UserError(
                 f"{self.folder}: made for another task. Give prepare and train one --recipe."
             )
-        if inherited and inherited.kind != "numbers" and not own.begins_with(inherited):
+        if inherited is None or inherited.kind == "numbers":
+            return own
+        if not own.begins_with(inherited):
             raise UserError(
                 f"{self.folder}: its tokenizer is not that of --from. "
                 "Prepare it again, with that model as --vocab."
             )
-        return own
+        # An encoder's [CLS] is put before each sequence later, as batches are made.
+        if own.bos_id is None and inherited.bos_id not in (None, inherited.special.get("[CLS]")):
+            warn(
+                f"{self.folder}: its texts lack the BOS that the model of --from expects. "
+                "Prepare it again, with that model as --vocab."
+            )
+        return own.with_configs(own.configs.over(inherited.configs))
 
 
 def open_dataset(data: Data, val: Data | None, schema: Schema, recipe: Recipe) -> Dataset:

@@ -42,6 +42,12 @@ class Configs:
     def eos_ids(self) -> list[int]:
         return _listed(self.generation.get("eos_token_id"))
 
+    def over(self, other: "Configs") -> "Configs":
+        """With what only the `other` has."""
+        return Configs(
+            {**other.tokenizer, **self.tokenizer}, {**other.generation, **self.generation}
+        )
+
     def with_chat_template(self, text: str) -> "Configs":
         templates = named_templates(self.tokenizer.get("chat_template")) | {"default": text}
         return replace(self, tokenizer={**self.tokenizer, "chat_template": _stored(templates)})

@@ -70,6 +70,9 @@ def adopt(hf_tokenizer: HfTokenizer, config: Mapping[str, Any]) -> FastTokenizer
 def with_settings(tokenizer: FastTokenizer, config: Mapping[str, Any]) -> FastTokenizer:
     """With what its own config says, so that `transformers` will use it as before."""
     settings = kept_settings(config, tokenizer.ids())
+    if list(tokenizer.special) == [EOS] and not settings.get("eos_token"):
+        # GPT-2's config leaves its tokens to the defaults of its class.
+        settings = dict.fromkeys(("bos_token", "eos_token", "unk_token"), EOS) | settings
     if settings.get("eos_token"):  # It names its tokens, so a role that was guessed stays empty.
         settings = dict.fromkeys(tokenizer.roles) | {"split_special_tokens": False} | settings
     else:

@@ -73,6 +73,10 @@ def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -
         raise UserError(f"--vocab {name}: holds none of {', '.join(_MAIN_FILES)}.")
     if not isinstance(found, FastTokenizer):
         return found or _from_words(word_files(names), " ".join(names), listing)
+    # The model that is trained with it never sees a spelt special token as that token.
+    settings = {**found.configs.tokenizer}
+    settings.pop("split_special_tokens", None)
+    found = found.with_configs(replace(found.configs, tokenizer=settings))
     hf_tokenizer = found.hf_tokenizer()
     if found.bos_id is not None and (len(hf_tokenizer.encode("").ids) == 1 or _is_decoder(path)):
         return found
