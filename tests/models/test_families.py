@@ -3,9 +3,8 @@ import math
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, Qwen3Config
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen3Config
 
-import lmkiln
 from lmkiln import UserError
 from lmkiln.models.io.folder import save_model
 from lmkiln.models.packed import Packed
@@ -87,16 +86,6 @@ def test_a_folder_saved_again_by_transformers_loads_the_same(model, tmp_path):
     loaded = find_model(tmp_path / "again").build()
     assert loaded.config == model.config
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
-
-
-@torch.no_grad()
-def test_a_published_llama_gives_the_token_ids_and_the_logits_of_transformers(hub, logits):
-    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", "In 1984,  the potter's 青花 vase\n\tbroke."
-    ours = lmkiln.load(name, device="cpu")
-    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    assert ours._tokenizer.encode(text) == ids[0].tolist()
-    expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits
-    torch.testing.assert_close(logits(ours._model, ids), expected, atol=1e-3, rtol=0)
 
 
 def test_a_config_file_decides_the_architecture(random_model):

@@ -81,7 +81,8 @@ def test_added_tokens_get_new_rows_and_the_old_rows_stay(llama, corpus, tmp_path
     )
     for name, weight in before.state_dict().items():
         if len(weight) == 300:
-            weight = torch.cat([weight[:299], weight[:299].mean(0).expand(2, -1)])
+            mean = weight[:299].mean(0).bfloat16().float()  # It is saved as it came, in bf16.
+            weight = torch.cat([weight[:299], mean.expand(2, -1)])
         torch.testing.assert_close(after.state_dict()[name], weight)
 
 

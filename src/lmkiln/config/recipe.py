@@ -133,6 +133,11 @@ class ModelSettings:
     isolate_documents: bool | None = setting(
         None, "Keep packed documents from attending to each other. By default they may."
     )
+    weight_type: Literal["fp32", "bf16", "fp16"] | None = setting(
+        None,
+        "The type of the weights in `model/`. By default that of the model of `--from`, or else "
+        "fp32. Training and checkpoints are not affected.",
+    )
     config: dict[str, Any] | None = setting(
         None,
         "A Hugging Face `config.json` for the architecture, which other settings override. By "

@@ -12,6 +12,8 @@ from lmkiln.config.ranges import Context, Epsilon, FeedForward, Heads, Layers, V
 from lmkiln.models.packed import Packed
 from lmkiln.ops.embeddings import TokenEmbedding, fill_normal
 
+WeightType = Literal["fp32", "bf16", "fp16"]
+
 
 class Lengths(NamedTuple):
     """Of an example, in tokens. A decoder alone has only outputs."""
@@ -34,6 +36,8 @@ class ModelConfig(ABC):
         "tied": "tie_word_embeddings",
         "embedding_type": "token_table_type",
         "objective": "training_objective",
+        "weight_type": "weight_type",  # These two are in a run's plan. In a folder, tensors tell.
+        "fp32_weights": "fp32_weights",
     }
     hf_constants: ClassVar[Mapping[str, Any]]  # Keys for which only this value is implemented.
     hf_aliases: ClassVar[Mapping[str, str]] = {}  # Other names that `transformers` takes for keys.
@@ -57,6 +61,8 @@ class ModelConfig(ABC):
     norm_eps: Epsilon
     embedding_type: Literal["fp32", "bf16"] | None = None  # Of the embeddings and the LM head.
     objective: str | None = None  # The one that lmkiln last trained it with.
+    weight_type: WeightType | None = None  # That of its saved weights. By default as in memory.
+    fp32_weights: tuple[str, ...] = ()  # The names of those that are saved in fp32 all the same.
 
     @classmethod
     def sized(cls, fields: dict[str, Any]) -> Self:

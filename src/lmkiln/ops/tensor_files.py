@@ -33,6 +33,37 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
+def write_weights(path: Path, tensors: Mapping[str, Any], types: Mapping[str, torch.dtype]) -> None:
+    """Writes each tensor in its type, a block of rows at a time. So anything serves as a tensor
+    that has a `shape` and gives a slice of its rows.
+    """
+    codes = {dtype: code for code, dtype in _WEIGHT_TYPES.items()}
+    names = sorted(tensors, key=lambda name: (-types[name].itemsize, name))  # So all are aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name in names:
+        shape, dtype = tensors[name].shape, types[name]
+        end = start + shape.numel() * dtype.itemsize
+        header[name] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            tensor = tensors[name] if tensors[name].shape else tensors[name][None]
+            for rows in row_blocks(tensor.shape[0], tensor.shape[1:].numel()):
+                block = _converted(tensor[rows], types[name], name)
+                stream.write(block.flatten().view(torch.uint8).numpy().data)
+
+
+def _converted(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    converted = values.detach().to("cpu", dtype).contiguous()
+    if dtype == torch.float16 and converted.isinf().any() and not values.isinf().any():
+        raise UserError(f"{name}: has weights that are too large for fp16. Save it in bf16.")
+    return converted
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """Its file is never mapped: a mapping counts as memory in use, and in full under `ulimit`."""
@@ -43,8 +74,13 @@ class StoredTensor:
     offset: int  # Of its first byte in the file.
     file: Any  # Opened by safetensors, which reads a whole tensor for any slice of it.
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """If it is a type of weights."""
+        return _WEIGHT_TYPES.get(self.file.get_slice(self.name).get_dtype())
+
     def __getitem__(self, rows: slice) -> Tensor:
-        dtype = _WEIGHT_TYPES.get(self.file.get_slice(self.name).get_dtype())
+        dtype = self.dtype
         if dtype is None or len(self.shape) < 2:
             whole: Tensor = self.file.get_tensor(self.name)
             return whole[rows] if self.shape else whole

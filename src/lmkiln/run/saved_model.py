@@ -13,11 +13,11 @@ from lmkiln import hub
 from lmkiln.config.values import all_exempt, none_exempt
 from lmkiln.errors import UserError
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
-from lmkiln.models.family import ModelConfig
+from lmkiln.models.family import ModelConfig, WeightType
 from lmkiln.models.io import folder as layout
 from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
 from lmkiln.models.model import Model
-from lmkiln.models.table import build_model, config_from_hf
+from lmkiln.models.table import build_model, config_from_hf, config_to_hf
 from lmkiln.objectives.objective import Objective
 from lmkiln.objectives.table import objective_of, objectives_for, settings_class
 from lmkiln.ops.machine import host, memory
@@ -41,6 +41,7 @@ from lmkiln.train.checkpoint.state import MODEL
 
 Location = str | os.PathLike[str]
 
+_TYPE_KEYS = "weight_type", "fp32_weights"
 # A model may be continued with other values of these.
 _NOT_STRUCTURE = (
     *(
@@ -53,6 +54,7 @@ _NOT_STRUCTURE = (
         "embedding_type",
     ),
     *("objective", "truncation", "longest_output", "input_field", "output_field", "init_std"),
+    *_TYPE_KEYS,
 )
 
 
@@ -89,6 +91,15 @@ class SavedModel:
                 f"the model's embedding matrix has only {config.vocab_size:,} rows."
             )
         return saved
+
+    def with_weight_type(self, weight_type: WeightType) -> "SavedModel":
+        """To be saved in that type."""
+        return replace(self, config=replace(self.config, weight_type=weight_type))
+
+    def continued_config(self, given: dict[str, Any] | None) -> dict[str, Any]:
+        """For a run that starts from it. One that is `given` still gets its weights' type."""
+        own = config_to_hf(self.config)
+        return own if given is None else {key: own[key] for key in _TYPE_KEYS if key in own} | given
 
     @property
     def objectives(self) -> list[str]:

@@ -20,7 +20,7 @@ from lmkiln.files import nearest_existing
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.model import Model
-from lmkiln.models.table import build_model, config_from_hf, config_to_hf, fields_from_hf
+from lmkiln.models.table import build_model, config_from_hf, fields_from_hf
 from lmkiln.objectives.objective import Objective, Training
 from lmkiln.objectives.table import OBJECTIVES, objective_of, objectives_for
 from lmkiln.ops.softmax import Sampler
@@ -162,8 +162,8 @@ def set_up(
             f"--from {recipe.model.start}: only the weights are taken. "
             "The step count, the learning-rate schedule and the optimizer's state start afresh."
         )
-    if base and recipe.model.config is None:
-        recipe = with_settings(recipe, {"model.config": config_to_hf(base.config)})
+    if base:
+        recipe = with_settings(recipe, {"model.config": base.continued_config(recipe.model.config)})
     objective = objective_of(recipe.task)
     planner = planner_for(recipe, backend)
     architecture = planner.architecture

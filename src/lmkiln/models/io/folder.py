@@ -17,10 +17,17 @@ from lmkiln.files import atomic, check_format, read_json, write_json
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.io import keras
+from lmkiln.models.io.weight_types import hf_dtype, saved_types, with_stored_types
 from lmkiln.models.model import Model
 from lmkiln.models.t5 import T5Config
 from lmkiln.models.table import config_to_hf, with_hf_defaults
-from lmkiln.ops.tensor_files import StoredTensor, are_equal, copy_rows, read_tensors, write_tensors
+from lmkiln.ops.tensor_files import (
+    StoredTensor,
+    are_equal,
+    copy_rows,
+    read_tensors,
+    write_weights,
+)
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.configs import GENERATION_CONFIG, TOKENIZER_CONFIG, one_or_several
 from lmkiln.tokenizer.tokenizer import Framing, Tokenizer
@@ -59,10 +66,10 @@ def save_model(
     generation = _generation_config(tokenizer)
     token_ids = {key: generation[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     config = (
-        config_to_hf(model.config, model.head.hf_suffix)
+        config_to_hf(replace(model.config, weight_type=None, fp32_weights=()), model.head.hf_suffix)
         | model.config.hf_additions()
         | token_ids
-        | {"dtype": "float32", "lmkiln_format": FORMAT}
+        | {"dtype": hf_dtype(model.config), "lmkiln_format": FORMAT}
     )
     framing: Framing = "pair" if model.config.kind == "encoder" else None
     if isinstance(model.config, EncoderDecoderConfig):
@@ -76,7 +83,7 @@ def save_model(
 
     def write(target: Path) -> None:
         with atomic(target / WEIGHTS) as draft:
-            write_tensors(draft, views)
+            write_weights(draft, views, saved_types(model.config, views))
         if not (target / CONFIG).exists():  # It comes last: with it, the folder is a model.
             tokenizer.save(target, framing)
             if model.config.hf_forces_tokenizer and tokenizer.kind != "loaded":
@@ -150,10 +157,15 @@ def stored_tensors(path: Path) -> Stored:
 
 
 def as_stored(config: ModelConfig, weights: Path) -> ModelConfig:
-    """With what only the tensors tell: `transformers` saves every T5 as tied."""
+    """With what only the tensors tell: their type, and whether a T5 is tied, which
+    `transformers` says of every one.
+    """
+    tensors = stored_tensors(weights)
+    own = {name: tensor for name, tensor in tensors.items() if not _NOT_WEIGHTS.fullmatch(name)}
+    config = with_stored_types(config, own)
     if not isinstance(config, T5Config):
         return config
-    names = _distinct_t5_embeddings(stored_tensors(weights))
+    names = _distinct_t5_embeddings(tensors)
     if "shared.weight" not in names:
         return config
     own_decoder_embedding = "decoder.embed_tokens.weight" in names or None
