@@ -273,7 +273,7 @@ def test_other_mistakes_are_refused(uniasm, trained, tmp_path):
     ]:
         with pytest.raises(lmkiln.UserError, match=message):
             lmkiln.export(model, out=tmp_path / out, format=format)
-    for format, outtype, message in [("gguf", "q4", "one of f32"), ("hf", "f16", "--format gguf")]:
+    for format, outtype, message in [("gguf", "q4", "one of f32"), ("hf", "q8_0", "--format gguf")]:
         with pytest.raises(lmkiln.UserError, match=message):
             lmkiln.export(trained, out=tmp_path / "n", format=format, outtype=outtype)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["years"]

@@ -112,6 +112,18 @@ def test_the_cache_gives_the_logits_and_the_greedy_text_of_transformers(folder):
     assert lmkiln.load(folder).generate("the potter", max_tokens=20, temperature=0) == expected
 
 
+def test_prompts_of_several_lengths_are_continued_in_a_batch_as_they_are_alone(folder):
+    prompts, stock = ["a", "the potter fired the bowl", "the kiln"], open_stock(folder)
+    expected = []
+    for prompt in prompts:
+        ids = torch.tensor([TOKENIZER.encode(prompt)])
+        greedy = stock.generate(ids, max_new_tokens=12, suppress_tokens=TOKENIZER.unsampled_ids)
+        new = greedy[0, len(prompt) :].tolist()
+        expected.append(TOKENIZER.decode([n for n in new if n != TOKENIZER.eos_id]))
+    results = lmkiln.load(folder).predict([{"prompt": x} for x in prompts], max_tokens=12)
+    assert [result["output"] for result in results] == expected
+
+
 @torch.no_grad()
 def test_transformers_computes_the_same_after_a_run(folder, tmp_path):
     (tmp_path / "a.txt").write_text("the potter fired the bowl " * 9)

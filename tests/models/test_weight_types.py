@@ -72,6 +72,15 @@ def test_a_run_trains_in_fp32_and_saves_its_model_in_the_type(tmp_path, asked, d
         assert torch.equal(weights(folder)["model.embed_tokens.weight"], trained.to(dtype))
 
 
+@pytest.mark.parametrize(("outtype", "dtype"), [("f32", torch.float32), ("f16", torch.float16)])
+def test_an_export_takes_another_type(tmp_path, outtype, dtype):
+    base = save_stock(tmp_path, "gpt2", torch.bfloat16)
+    exported = lmkiln.export(base, out=tmp_path / "out", outtype=outtype)
+    expected = {name: tensor.to(dtype) for name, tensor in weights(base).items()}
+    torch.testing.assert_close(weights(exported), expected, atol=0, rtol=0)
+    assert stated_type(exported) == dtype
+
+
 def test_tensors_are_converted_block_by_block(tmp_path, monkeypatch):
     monkeypatch.setattr(embeddings, "_BLOCK_VALUES", 12)
     tensors = {"turned": torch.randn(5, 9).T, "odd": torch.randn(31), "wide": torch.randn(3, 3)}

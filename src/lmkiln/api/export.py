@@ -7,6 +7,7 @@ from pathlib import Path
 from lmkiln.access import as_private_as
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant, explaining_writes, filling, read_json
+from lmkiln.models.family import WeightType
 from lmkiln.models.io.folder import WEIGHT_FILES, save_model
 from lmkiln.models.io.gguf import OUTTYPES, check_gguf, save_gguf
 from lmkiln.models.io.licence import CARD, Licence
@@ -20,6 +21,8 @@ from lmkiln.run.saved_model import Location, SavedModel, find_model
 from lmkiln.terminal import say
 from lmkiln.train.checkpoint.checkpoints import Checkpoint
 from lmkiln.train.optim.parameters import count_weights
+
+_FOLDER_TYPES: dict[str, WeightType] = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
 
 
 @explaining_memory()
@@ -38,10 +41,10 @@ def export(
         raise UserError(f"--format {format}: expected hf or gguf.")
     if format == "hf" and target.suffix == ".gguf":
         raise UserError(f"--out {target}: that names a GGUF file. Pass --format gguf too.")
-    if outtype is not None and format != "gguf":
-        raise UserError("--outtype is for a GGUF file. Pass --format gguf too.")
     if outtype is not None and outtype not in OUTTYPES:
         raise UserError(f"--outtype {outtype}: expected one of {', '.join(OUTTYPES)}.")
+    if format == "hf" and outtype is not None and outtype not in _FOLDER_TYPES:
+        raise UserError(f"--outtype {outtype}: that is for a GGUF file. Pass --format gguf too.")
     if format == "gguf" and target.is_dir():
         target /= "model.gguf"
     if format == "gguf" and os.path.lexists(target):
@@ -49,6 +52,8 @@ def export(
     check_vacant(target, "to be overwritten")
     config = read_json(Path(model_config)) if model_config else None
     saved = find_model(model, config, insist=True).with_tokenizer(vocab)
+    if format == "hf" and outtype is not None:
+        saved = saved.with_weight_type(_FOLDER_TYPES[outtype])
     tokens = check_gguf(saved.config, saved.tokenizer) if format == "gguf" else None
     licence = saved.licence()
     built = saved.build()

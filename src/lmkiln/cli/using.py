@@ -138,7 +138,8 @@ def export(
     format
         hf, or gguf for llama.cpp and Ollama.
     outtype
-        For gguf: f32, f16, bf16 or q8_0. By default f32 for weights in fp32, and otherwise f16.
+        f32, f16 or bf16, or for gguf q8_0. For hf, by default the weights' own type. For gguf,
+        f32 for weights in fp32, and otherwise f16.
     model_config
         The architecture. By default that of the config.json beside the weights.
     """
