@@ -8,7 +8,7 @@ from lmkiln.api.trainer.config import TrainConfig
 from lmkiln.asm.extraction import Extractor
 from lmkiln.compat.gpt2_chinese import Numbers
 from lmkiln.config import values
-from lmkiln.config.generation import Decoding, Sampling, Scoring, Search
+from lmkiln.config.generation import ChatSampling, Decoding, Sampling, Scoring, Search
 from lmkiln.config.recipe import SECTIONS
 from lmkiln.models.llama import Llama3Scaling
 from lmkiln.models.table import FAMILIES
@@ -34,6 +34,7 @@ which [is refused too](planning.md#what-train-refuses).
 """
 USING = {
     "`generate`": values.flagged(Sampling).values(),
+    "`chat`": [values.flagged(ChatSampling)["max_tokens"]],
     "`predict`, `eval`": values.flagged(Decoding).values(),
     "`predict`": [values.flagged(Search)["top_k"]],
     "`eval`": values.flagged(Scoring).values(),

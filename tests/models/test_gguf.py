@@ -201,6 +201,7 @@ def test_each_familys_kind_of_tokenizer_gives_the_same_ids(
 
 def test_a_published_model_tokenizes_alike_chats_and_stops(hub, llama, shared_data, tmp_path):
     path = lmkiln.export(SMOLLM2, out=tmp_path, format="gguf")
+    assert path.stat().st_size < 2.1 * 135e6  # Its weights came in 16 bits.
     text = (shared_data / "english/books/dracula.txt").read_text(encoding="utf-8")[:20_000] + TEXT
     assert ids_of(llama, path, text) == Tokenizer.from_pretrained(SMOLLM2).encode(text).ids
     question = "What is the capital of France?"

@@ -9,7 +9,7 @@ from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant, explaining_writes, filling, read_json
 from lmkiln.models.family import WeightType
 from lmkiln.models.io.folder import WEIGHT_FILES, save_model
-from lmkiln.models.io.gguf import OUTTYPES, check_gguf, save_gguf
+from lmkiln.models.io.gguf import OUTTYPES, check_gguf, save_gguf, usual_outtype
 from lmkiln.models.io.licence import CARD, Licence
 from lmkiln.models.io.ollama import save_modelfile
 from lmkiln.readers.sources.paths import Paths, names_of
@@ -62,7 +62,7 @@ def export(
         target.parent.mkdir(parents=True, exist_ok=True)
         with as_private_as([saved.path, *map(Path, names_of(vocab or ()))], target):
             if tokens:
-                save_gguf(target, built, tokens, licence, outtype or "f32")
+                save_gguf(target, built, tokens, licence, outtype or usual_outtype(saved.config))
                 modelfile = save_modelfile(target, tokens)
             else:
                 with filling(target) as draft:

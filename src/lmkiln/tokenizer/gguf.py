@@ -1,7 +1,9 @@
 """Describes a tokenizer in GGUF, for llama.cpp, which can run only its own implementations."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 from lmkiln.errors import UserError
@@ -45,12 +47,12 @@ class GgufTokens:
     scores: list[float] | None = None
     adds_space: bool = False
 
-    @property
+    @cached_property
     def stop_ids(self) -> list[int]:
         """The EOS comes first, since a template's `eos_token` is taken from it."""
         tokenizer = self.tokenizer
         ids = [tokenizer.special.get(tokenizer.template_tokens.get("eos_token", ""))]
-        if tokenizer.chat_template:
+        with suppress(UserError):  # It has no template, or one that does not work.
             ids += ChatTemplate(tokenizer).reply_end_ids
         return [token for token in dict.fromkeys([*ids, *tokenizer.stop_ids]) if token is not None]
 
@@ -173,6 +175,12 @@ def _sentence_pieces(
     if tokenizer.unk_id is not None:
         types[tokenizer.unk_id] = _UNKNOWN
     adds_space = _adds_space(described)
+    steps = _steps(described["pre_tokenizer"], "pretokenizers")
+    if tokenizer.chat_template and any(step.get("prepend_scheme") == "first" for step in steps):
+        warn(
+            "llama.cpp puts a space after each special token of a chat, and this tokenizer does "
+            "not, so replies there may differ a little."
+        )
     return GgufTokens(tokenizer, "llama", texts, types, scores=scores, adds_space=adds_space)
 
 

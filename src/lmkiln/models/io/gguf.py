@@ -36,6 +36,13 @@ def check_gguf(config: ModelConfig, tokenizer: Tokenizer) -> GgufTokens:
     return gguf_tokens(tokenizer)
 
 
+def usual_outtype(config: ModelConfig) -> str:
+    """f16 holds bf16 weights too, apart from tiny ones. llama.cpp rounds a matmul's other operand
+    to the weights' type, which f16 does eight times as finely.
+    """
+    return "f16" if config.weight_type in ("bf16", "fp16") else "f32"
+
+
 def save_gguf(
     path: Path, model: Model[Any, Any], tokens: GgufTokens, licence: Licence, outtype: str
 ) -> None:
