@@ -4,12 +4,14 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from lmkiln.config.reading import Reading
 from lmkiln.config.recipe import FLAGS, PREPARING_KEYS, Recipe
 from lmkiln.config.synonyms import check_keywords
 from lmkiln.config.values import Exempt, none_exempt
 from lmkiln.data.dataset import Dataset, PreparedDataset, open_dataset
+from lmkiln.data.general import WithGeneralText
 from lmkiln.objectives.recipes import read_recipe, setting_types
-from lmkiln.objectives.table import schema_of
+from lmkiln.objectives.table import OBJECTIVES, schema_of
 from lmkiln.readers.sources.inputs import Data
 from lmkiln.terminal import warn
 
@@ -28,6 +30,13 @@ def recipe_of(
     return read_recipe(name, flags, keywords.get("set") or {}, exempt)
 
 
+def reading_of(keywords: Mapping[str, Any], allowed: Collection[str]) -> Reading:
+    """How the data is to be read, before its objective is known. It checks no other setting."""
+    paired = next(name for name in OBJECTIVES if schema_of(name).has_named_fields)
+    for_data = {k: x for k, x in (keywords.get("set") or {}).items() if k.startswith("data.")}
+    return recipe_of(paired, {**keywords, "set": for_data}, allowed).data.reading
+
+
 def training_recipe(
     name: str | os.PathLike[str], keywords: Mapping[str, Any], exempt: Exempt = none_exempt
 ) -> Recipe:
@@ -43,4 +52,4 @@ def open_data(data: Data, val: Data | None, recipe: Recipe) -> Dataset:
                 f"{dataset.folder} is already prepared, "
                 "so the data and vocab settings have no effect."
             )
-    return dataset
+    return WithGeneralText.open(dataset, recipe) if recipe.general.data else dataset

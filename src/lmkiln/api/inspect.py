@@ -1,65 +1,79 @@
 """`lmkiln.inspect`: what would be read, file by file."""
 
 import hashlib
+import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmkiln.api.arguments import recipe_of
+from lmkiln.api.arguments import reading_of, recipe_of
 from lmkiln.config.merging import check_overrides
 from lmkiln.config.recipe import READING_FLAGS, with_settings
 from lmkiln.data.counts import nothing_read
 from lmkiln.data.dataset import TokenizerRequest, tokenizer_files
 from lmkiln.data.decimal_ids import with_decimal_ids
 from lmkiln.data.encoding import encoded
+from lmkiln.data.schemas.conversations import Conversations
 from lmkiln.data.schemas.documents import Documents as DocumentSchema
 from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.schemas.pairs import Pairs, row_batches
+from lmkiln.data.truncation import LONGEST_CONTEXT, truncated
 from lmkiln.errors import UserError
+from lmkiln.objectives.detection import detect_objective
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.objectives.table import schema_of
 from lmkiln.planning.sizing import vocab_size_for_an_epoch
+from lmkiln.readers.conversations import ConversationRows, PairRows
 from lmkiln.readers.corpus import Corpus, Documents
 from lmkiln.readers.detection import DataFile
 from lmkiln.readers.passages import Passage
 from lmkiln.readers.records import Faults, notices
-from lmkiln.readers.rows import Field, Rows
+from lmkiln.readers.rows import Field, Row, Rows
 from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.build import KINDS
+from lmkiln.tokenizer.chat import Example, with_chat_template_or_plain
 from lmkiln.tokenizer.fields import encode_fields
 from lmkiln.tokenizer.load import Listing, load_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from lmkiln.run.saved_model import SavedModel
+
 _PREVIEW = 120  # Characters.
 _MOST_ERRORS = 10
+_FLAGS = [*READING_FLAGS, "vocab", "vocab_size", "separator", "from_", "context"]
 
 
 def inspect(
     data: Data,
     *,
-    recipe: str | os.PathLike[str] = DEFAULT,
+    recipe: str | os.PathLike[str] | None = None,
     **flags: Any,
 ) -> dict[str, Any]:
     """Reads all of `data`, and returns what `lmkiln inspect --json` prints."""
     check_overrides(flags.get("set") or {}, ("data.", "vocab."), "inspect")
-    given = recipe_of(recipe, flags, [*READING_FLAGS, "vocab", "vocab_size", "separator"])
-    given = with_settings(given, {"data.held_out": 0.0})
+    inputs = inputs_of(data)
+    base = _model_of(flags.get("from_"))
+    if base and not recipe:
+        recipe = detect_objective(inputs, reading_of(flags, _FLAGS), base.config.kind)
+    given = with_settings(recipe_of(recipe or DEFAULT, flags, _FLAGS), {"data.held_out": 0.0})
     schema = schema_of(given.task.name)
     if isinstance(schema, Functions):
         raise UserError("For binaries, lmkiln asm extract shows what would be read.")
     if not isinstance(schema, DocumentSchema | Pairs):
         raise UserError(f"inspect reads documents and pairs, not the data of {given.task.name}.")
     vocab = flags.get("vocab")
-    inputs, reading = inputs_of(data), given.data.reading
-    tokenizer = None
+    reading = given.data.reading
+    tokenizer = base.tokenizer if base else None
     if vocab and (isinstance(schema, Pairs) or given.vocab.kind in KINDS):
-        request = TokenizerRequest(given.vocab, vocab_size_for_an_epoch)
+        request = TokenizerRequest(given.vocab, vocab_size_for_an_epoch, inherited=tokenizer)
         tokenizer = schema.open(inputs, None, given).tokenizer(request)
     elif vocab:
         tokenizer = load_tokenizer(given.vocab.kind, Listing(flags.get("separator")))
@@ -67,7 +81,11 @@ def inspect(
     (files,) = without_files([found], tokenizer_files(given.vocab))
     if not isinstance(schema, Pairs):
         files = with_decimal_ids(files, reading, lambda: tokenizer)
-    whole = _CorpusCounts(tokenizer)
+    chat = None
+    if tokenizer and isinstance(schema, Conversations):
+        context = given.model.context or _longest_context(base)
+        chat = _Chat(schema, with_chat_template_or_plain(tokenizer), context)
+    whole = _CorpusCounts(tokenizer, chat)
     reports = []
     errors = []
     for source in files:
@@ -90,12 +108,62 @@ def inspect(
     return whole.report(whole.counts, whole.lengths) | {
         "sha256": whole.digest.hexdigest(),
         "files": reports,
+        **({"examples": chat.examples} if chat else {}),
     }
 
 
+def _model_of(name: str | os.PathLike[str] | None) -> "SavedModel | None":
+    if name is None:
+        return None
+    from lmkiln.run.saved_model import find_model  # Imports torch.
+
+    return find_model(name)
+
+
+def _longest_context(base: "SavedModel | None") -> int:
+    """What training would allow, without --context."""
+    if base is None:
+        return LONGEST_CONTEXT
+    config = base.config
+    if config.objective and not config.learned_positions:
+        return max(config.context, LONGEST_CONTEXT)
+    return max(config.context, min(LONGEST_CONTEXT, vars(config).get("positions", 0)))
+
+
+@dataclass
+class _Chat:
+    """Counts the tokens of conversations, and keeps the first as the model would see it."""
+
+    schema: Conversations
+    tokenizer: Tokenizer
+    context: int
+    examples: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, rows: Sequence[Row], counts: Counter[str], lengths: Counter[int]) -> None:
+        for sides in self.schema.encode(self.tokenizer, rows):
+            kept = truncated(sides, self.context)
+            lengths[sum(len(side.ids) for side in sides)] += 1
+            counts["truncated"] += kept is not sides
+            counts["learnt_tokens"] += sum(int(side.learnt.sum()) for side in kept)
+            counts["unknown"] += sum(int((x.ids == self.tokenizer.unk_id).sum()) for x in sides)
+            if not self.examples:
+                names = ["chosen reply", "rejected reply"] if kept[1:] else ["example"]
+                self.examples += map(self._shown, names, kept)
+
+    def _shown(self, name: str, example: Example) -> dict[str, Any]:
+        ids, parts, start = example.ids.tolist(), [], 0
+        for is_learnt, run in itertools.groupby(example.learnt.tolist()):
+            end = start + len(list(run))
+            text = "".join(self.tokenizer.decode_stream(ids[start:end], after=ids[:start]))
+            parts.append({"text": text, "learnt": is_learnt})
+            start = end
+        return {"name": name, "ids": ids, "learnt": example.learnt.tolist(), "parts": parts}
+
+
 class _CorpusCounts:
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, chat: _Chat | None) -> None:
         self._tokenizer = tokenizer
+        self._chat = chat
         self.digest = hashlib.sha256()
         self.counts = Counter[str]()
         self.lengths = Counter[int]()  # How many documents have each length in tokens.
@@ -140,12 +208,14 @@ class _CorpusCounts:
             counts.update(documents=len(texts), characters=sum(map(len, texts)))
             self.digest.update("".join(texts).encode())
             preview = preview or texts[0][-_PREVIEW:].replace("\t", " → ")
-            if tokenizer := self._tokenizer:
+            if self._chat:
+                self._chat.add([row for _, row in batch], counts, lengths)
+            elif tokenizer := self._tokenizer:
                 ids, ends = encode_fields(tokenizer, [x for _, row in batch for x in row[:2]])
                 counts["unknown"] += int((ids == tokenizer.unk_id).sum())
                 lengths.update((np.diff(ends[1::2], prepend=0) - 2).tolist())  # Without the EOS.
         file = rows.corpus.examine(rows.corpus.files[0])
-        input_field, output_field, *_ = rows.names(file).values()
+        input_field, output_field = _field_names(rows, file)
         shown = {"input_field": input_field, "output_field": output_field, "preview": preview}
         return self._end_file(file, rows.faults[0], counts, lengths) | shown
 
@@ -181,7 +251,19 @@ class _CorpusCounts:
                     name: _quantile(lengths, fraction) for name, fraction in fractions.items()
                 },
             }
+        if self._chat:
+            report |= {name: counts[name] for name in ("learnt_tokens", "truncated")}
         return report
+
+
+def _field_names(rows: Rows, file: DataFile) -> tuple[str | None, str | None]:
+    """Of the input and the output."""
+    is_plain = isinstance(rows, PairRows) and not rows.has_messages(file)
+    if is_plain or not isinstance(rows, ConversationRows):
+        input_field, output_field, *_ = rows.names(file).values()
+        return input_field, output_field
+    layout = rows.layout(file)
+    return layout.whole or " + ".join(layout.prompt), layout.reply
 
 
 def _spelt(field: Field) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
-from lmkiln.api.arguments import recipe_of
+from lmkiln.api.arguments import reading_of, recipe_of
 from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
 from lmkiln.config.generation import ChatSampling, Sampling, Scoring, Search
@@ -15,16 +15,18 @@ from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings, Toke
 from lmkiln.config.synonyms import check_keywords
 from lmkiln.config.training import TrainSettings
 from lmkiln.data.dataset import tokenizer_files
+from lmkiln.data.schemas.conversations import Conversations
 from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.split.seen import Seen, read_seen
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.infer.chat import Chat
 from lmkiln.infer.generation import Generation
+from lmkiln.objectives.detection import scoring_objective
 from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
 from lmkiln.objectives.table import OBJECTIVES, objective_of, schema_of
+from lmkiln.readers.conversations import with_fields_first
 from lmkiln.readers.corpus import Corpus
-from lmkiln.readers.rows import Rows
 from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.readers.sources.paths import Paths, names_of
@@ -109,7 +111,10 @@ class LanguageModel:
         (files,) = without_files([found], self._vocab_files())
         corpus = Corpus(tuple(files), settings)
         schema = schema_of(self._objectives[0])
-        rows = schema.rows(corpus) if isinstance(schema, Pairs) else Rows(corpus)
+        if not isinstance(schema, Pairs):
+            schema = Conversations() if self._tokenizer.chat_template else Pairs()
+        config = self._model.config
+        rows = with_fields_first(schema.rows(corpus), config.input_field, config.output_field)
         by_line = given.get("documents", "lines") == "lines"
         rows = replace(rows, with_output=False, key_field=key_field, by_line=by_line)
         return self._backend.computed(self._objective.predict(self._loaded, rows, search))
@@ -131,15 +136,16 @@ class LanguageModel:
         For a model of functions, `data` is two builds: the queries, then the pool.
         """
         check_overrides(flags.get("set") or {}, SCORING_KEYS, "eval")
-        name = self._objectives[0]
-        if flags.get("input_field") or flags.get("output_field"):
-            name = next((x for x in self._objectives if schema_of(x).has_named_fields), name)
+        inputs, config = inputs_of(data), self._model.config
+        reading = reading_of(flags, READING_FLAGS)
+        remembered = config.input_field, config.output_field
+        name = scoring_objective(inputs, reading, self._objectives, remembered)
         recipe = recipe_of(OBJECTIVES[name].eval_recipe or name, flags, READING_FLAGS)
         if recipe.task.name not in self._objectives:
             raise UserError(f"--set task.name: this model cannot be scored by {recipe.task.name}.")
         scoring = values.decode(Scoring, {"context": context, "pool_size": pool_size})
         request = EvalRequest(
-            data=inputs_of(data),
+            data=inputs,
             recipe=recipe,
             context=scoring.context,
             search=values.decode(Search, vars(Search(beams, max_tokens, exclude_input))),

@@ -20,6 +20,7 @@ from lmkiln.planning import sizing
 from lmkiln.readers.sources.inputs import Data
 from lmkiln.readers.sources.paths import is_store
 from lmkiln.terminal import say, warn
+from lmkiln.tokenizer.load import load_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 
@@ -36,7 +37,7 @@ def prepare(
 
     The keywords are the flags of `lmkiln prepare`. The same call again changes nothing.
     """
-    given = recipe_of(recipe, flags, PREPARING_FLAGS)
+    given = recipe_of(recipe, flags, [*PREPARING_FLAGS, "from_"])
     model_size = {"size": (given.model.config or {}).get("vocab_size")}
     model_size = check(TokenizerSettings, model_size, lambda _: "model.config, vocab_size")
     folder = Path(out).expanduser()
@@ -53,6 +54,7 @@ def prepare(
         settings=given.vocab,
         size_for=sizing.vocab_size_for_an_epoch,
         model_size=model_size["size"],
+        inherited=load_tokenizer(given.model.start) if given.model.start else None,
         needs_sentinels=OBJECTIVES[given.task.name].needs_sentinels,
     )
     tokenizer = dataset.tokenizer(request)
@@ -63,7 +65,7 @@ def prepare(
             with as_private_as([*dataset.paths, *tokenizer_files(given.vocab)], folder):
                 _write_store(dataset, folder, tokenizer)
     store = open_store(folder, tokenizer)
-    columns = {name: [split, *split.columns.values()] for name, split in store.splits.items()}
+    columns = {name: [split, *split.id_columns.values()] for name, split in store.splits.items()}
     tokens = {name: sum(map(len, own)) for name, own in columns.items()}
     result = {
         "tokens": sum(tokens.values()),

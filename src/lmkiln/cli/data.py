@@ -16,6 +16,7 @@ def prepare(
     *,
     out: Path,
     recipe: flags.Recipe = "causal",
+    from_: str | None = None,
     val: flags.Val = None,
     preparing: flags.Preparing = flags.PREPARING,
     reading: flags.Reading = flags.READING,
@@ -28,10 +29,12 @@ def prepare(
     ----------
     out
         The folder for the store.
+    from_
+        The model to be trained, whose tokenizer and chat template are used. By default a new one.
     """
     options = keywords(preparing, reading)
     result = lmkiln.prepare(
-        data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options
+        data, out=out, recipe=recipe, from_=from_, val=val, set=flags.overrides(set), **options
     )
     if json:
         flags.print_json(result)
@@ -41,7 +44,9 @@ def inspect(
     data: flags.Data,
     /,
     *,
-    recipe: str = "causal",
+    recipe: str | None = None,
+    from_: str | None = None,
+    context: int | None = None,
     vocab: list[str] | None = None,
     vocab_size: int | None = None,
     separator: str | None = None,
@@ -54,7 +59,13 @@ def inspect(
     Parameters
     ----------
     recipe
-        A built-in recipe, or a TOML file, for how it reads. With seq2seq, a document is a pair.
+        A built-in recipe, or a TOML file, for how it reads. By default causal; with --from, the one
+        that suits the data. A pair or a conversation counts as a document.
+    from_
+        A model. Its tokens are counted, and a conversation is shown as it would see it. By default
+        none.
+    context
+        With --from: the most tokens in a conversation. By default as in training.
     vocab
         A tokenizer, as for train, to count tokens with. By default they are not counted.
     vocab_size
@@ -65,6 +76,8 @@ def inspect(
     found = lmkiln.inspect(
         data,
         recipe=recipe,
+        from_=from_,
+        context=context,
         vocab=vocab,
         vocab_size=vocab_size,
         separator=separator,
@@ -81,12 +94,15 @@ def inspect(
         show([file["path"], "\n  ", ", ".join(filter(None, facts)), ": ", _counts(file)])
         show(["  | ", file["preview"].replace("\n", "⏎")])
     show([f"{len(found['files']):,} file(s): {_counts(found)}"])
+    for example in found.get("examples", ()):
+        show([f"\nThe first {example['name']} as the model sees it. What it learns is ⟦marked⟧:"])
+        show(f"⟦{x['text']}⟧" if x["learnt"] else x["text"] for x in example["parts"])
 
 
 def _counts(found: Mapping[str, Any]) -> str:
-    names = "characters", "ids", "skipped", "tokens"
+    names = "characters", "ids", "skipped", "tokens", "learnt_tokens", "truncated"
     parts = [f"{found['documents']:,} document(s)"]
-    parts += [f"{found[name]:,} {name}" for name in names if found.get(name)]
+    parts += [f"{found[name]:,} {name.replace('_', ' ')}" for name in names if found.get(name)]
     if "lengths" in found:
         lengths = ", ".join(f"{name} {length:,}" for name, length in found["lengths"].items())
         parts.append(f"{found['unknown_rate']:.2%} unknown\n  tokens a document: {lengths}")

@@ -14,7 +14,7 @@ from lmkiln.cli.options import option_group
 from lmkiln.config import generation
 from lmkiln.config.merging import parse_override
 from lmkiln.config.reading import Reading as ReadingSettings
-from lmkiln.config.recipe import DataSettings, ModelSettings, TokenizerSettings
+from lmkiln.config.recipe import DataSettings, GeneralSettings, ModelSettings, TokenizerSettings
 from lmkiln.config.training import Budget, CheckpointSettings, OptimizerSettings, TrainSettings
 from lmkiln.objectives.recipes import recipe_summaries
 from lmkiln.readers.formats.table import FORMATS
@@ -65,7 +65,13 @@ Recipe = Annotated[
 Reading = option_group("Reading", ReadingSettings, choices={"format": FORMATS})
 Preparing = option_group("Preparing", TokenizerSettings, DataSettings, without=ReadingSettings)
 Training = option_group(
-    "Training", Budget, ModelSettings, TrainSettings, OptimizerSettings, CheckpointSettings
+    "Training",
+    Budget,
+    GeneralSettings,
+    ModelSettings,
+    TrainSettings,
+    OptimizerSettings,
+    CheckpointSettings,
 )
 Sampling = option_group("Sampling", generation.Sampling)
 Decoding = option_group("Decoding", generation.Decoding)

@@ -7,6 +7,7 @@ from lmkiln.config.recipe import (
     SECTIONS,
     DataSettings,
     EmbeddingSettings,
+    GeneralSettings,
     ModelSettings,
     Recipe,
     TaskSettings,
@@ -114,6 +115,7 @@ class Plan:
     budget: Budget
     task: TaskSettings
     data: DataSettings
+    general: GeneralSettings
     vocab: TokenizerSettings
     model: ModelPlan
     tables: EmbeddingPlan

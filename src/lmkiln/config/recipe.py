@@ -43,6 +43,22 @@ class DataSettings(Reading):
 
 
 @dataclass(frozen=True)
+class GeneralSettings:
+    data: tuple[Word, ...] = setting(
+        (),
+        "Other text, which is mixed into each step and scored, to limit and to show forgetting. By "
+        "default none.",
+        "general",
+        consume_multiple=1,
+    )
+    weight: BelowOne = setting(
+        0.2,
+        "The general text's loss, and its sequences in a step, as a fraction of the data's. 0 only "
+        "scores it.",
+    )
+
+
+@dataclass(frozen=True)
 class TokenizerSettings:
     kind: Word | tuple[Word, ...] = setting(
         "bpe",
@@ -151,6 +167,7 @@ class Recipe:
     budget: Budget = field(default_factory=Budget)
     task: TaskSettings = field(default_factory=TaskSettings)
     data: DataSettings = field(default_factory=DataSettings)
+    general: GeneralSettings = field(default_factory=GeneralSettings)
     vocab: TokenizerSettings = field(default_factory=TokenizerSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     tables: EmbeddingSettings = field(default_factory=EmbeddingSettings)

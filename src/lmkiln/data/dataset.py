@@ -33,6 +33,11 @@ class TokenizerRequest:
 
 class Dataset(ABC):
     @property
+    def reads_files(self) -> bool:
+        """Whether lmkiln splits and tokenizes it, which a later version may do otherwise."""
+        return isinstance(self, RawDataset)
+
+    @property
     @abstractmethod
     def identity(self) -> Mapping[str, str]:
         """A fingerprint of each file, by its name."""
@@ -74,7 +79,7 @@ class Schema(ABC):
     def check(self, settings: DataSettings) -> None:
         if (settings.input_field or settings.output_field) and not self.has_named_fields:
             raise UserError(
-                "--input-field and --output-field need --recipe seq2seq. Pass that too."
+                "--input-field and --output-field need --recipe seq2seq or sft. Pass that too."
             )
 
     @abstractmethod

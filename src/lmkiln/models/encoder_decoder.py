@@ -21,8 +21,6 @@ class EncoderDecoderConfig(ModelConfig):
         "start_id": "decoder_start_token_id",
         "truncation": "training_truncation",
         "longest_output": "training_longest_output",
-        "input_field": "training_input_field",
-        "output_field": "training_output_field",
     }
     pads_batches: ClassVar[bool] = True
 
@@ -30,8 +28,6 @@ class EncoderDecoderConfig(ModelConfig):
     start_id: TokenId = 0
     truncation: Literal["keep_first", "keep_last"] | None = None
     longest_output: Context | None = None
-    input_field: str | None = None  # These two, if they were named for training.
-    output_field: str | None = None
 
 
 class Memory(NamedTuple):

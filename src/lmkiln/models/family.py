@@ -38,6 +38,8 @@ class ModelConfig(ABC):
         "objective": "training_objective",
         "weight_type": "weight_type",  # These two are in a run's plan. In a folder, tensors tell.
         "fp32_weights": "fp32_weights",
+        "input_field": "training_input_field",
+        "output_field": "training_output_field",
     }
     hf_constants: ClassVar[Mapping[str, Any]]  # Keys for which only this value is implemented.
     hf_aliases: ClassVar[Mapping[str, str]] = {}  # Other names that `transformers` takes for keys.
@@ -63,6 +65,8 @@ class ModelConfig(ABC):
     objective: str | None = None  # The one that lmkiln last trained it with.
     weight_type: WeightType | None = None  # That of its saved weights. By default as in memory.
     fp32_weights: tuple[str, ...] = ()  # The names of those that are saved in fp32 all the same.
+    input_field: str | None = None  # These two, if they were named for training.
+    output_field: str | None = None
 
     @classmethod
     def sized(cls, fields: dict[str, Any]) -> Self:

@@ -10,7 +10,6 @@ from lmkiln.config.generation import Sampling
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import TaskSettings
 from lmkiln.data.store.store import Tokens, TokenStore
-from lmkiln.errors import UserError
 from lmkiln.infer.decoding import DecoderLM, continuation
 from lmkiln.models.family import Lengths
 from lmkiln.models.packed import Packed
@@ -102,10 +101,5 @@ class Causal(DecoderUse, TextObjective[TaskSettings]):
         return CausalTask(windows.tokens, windows.bytes_a_target()), NextTokens(windows)
 
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
-        positions = loaded.model.backbone.config.positions
-        if request.context and request.context > positions:
-            raise UserError(
-                f"--context {request.context}: the model has {positions:,} positions. "
-                "Give that many or fewer."
-            )
+        request.check_context(loaded.model.backbone.config.positions)
         return super().evaluate(loaded, request)

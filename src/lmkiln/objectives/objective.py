@@ -30,13 +30,14 @@ from lmkiln.readers.sources.named_splits import files_to_score
 from lmkiln.tokenizer.chat import ChatTemplate
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.backend import Backend
-from lmkiln.train.batches import SeekableBatches
+from lmkiln.train.batches import Batches
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.task import Task
 
 if TYPE_CHECKING:
     from lmkiln.asm.extraction import Extractor
     from lmkiln.objectives.similarity.embedder import Embedder
+    from lmkiln.objectives.tuning.reference import Reference
 
 Settings = TypeVar("Settings", bound=TaskSettings)
 
@@ -46,10 +47,12 @@ class Training:
     """What an objective gives the training loop."""
 
     task: Task[Any]
-    batches: SeekableBatches[Any]
-    validation: SeekableBatches[Any] | None
+    batches: Batches[Any]
+    validation: Batches[Any] | None
     validation_task: Task[Any] | None = None  # By default `task`.
     write_sample: Callable[[int], str] | None = None  # For the report, of so many new tokens.
+    samples_before_and_after: bool = False  # Otherwise after each quarter of the run.
+    reference: "Reference | None" = None  # What must be computed from the initial weights.
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,13 @@ class EvalRequest:
         (files,) = without_files([found], self.vocab_files)
         files = files_to_score(files) if self.recipe.data.named_splits else files
         return Corpus(tuple(files), self.recipe.data.reading)
+
+    def check_context(self, positions: int) -> None:
+        if self.context and self.context > positions:
+            raise UserError(
+                f"--context {self.context}: the model has {positions:,} positions. "
+                "Give that many or fewer."
+            )
 
     def refuse_search(self) -> None:
         if self.search != Search():
@@ -129,6 +139,10 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
 
     def transform(self, plan: Plan, model: Model[Any, Any], store: TokenStore) -> None:
         """May change how a new model's modules are trained."""
+
+    def end_ids(self, store: TokenStore) -> list[int]:
+        """The tokens with which it teaches the model to stop, which a base may never have seen."""
+        return []
 
     def describe_data(
         self, plan: Plan, config: ModelConfig, store: TokenStore, training: Training

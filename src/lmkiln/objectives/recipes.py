@@ -36,10 +36,10 @@ def read_recipe(
     own_layers = [_without_others_settings(layer, objective, warns=True) for layer in layers]
     recipe = merge(own_layers, settings_class(objective), exempt)
     values = dotted(recipe)
-    for other, entry in OBJECTIVES.items():
-        for key in set(entry.own_keys) - set(OBJECTIVES[objective].own_keys):
-            if values[key]:
-                raise UserError(f"{key} is for --recipe {other}.")
+    for key, value in values.items():
+        takers = [other for other, entry in OBJECTIVES.items() if key in entry.own_keys]
+        if value and takers and objective not in takers:
+            raise UserError(f"{key} is for --recipe {' or '.join(takers)}.")
     schema_of(objective).check(recipe.data)
     return recipe
 

@@ -12,8 +12,9 @@ from lmkiln.infer.batches import Ids, completions
 from lmkiln.infer.chat import prompt_room, truncated_prompt, without_oldest_turns
 from lmkiln.infer.decoding import opening
 from lmkiln.objectives.objective import LoadedModel
+from lmkiln.readers.conversations import ConversationRow
 from lmkiln.readers.records import notices
-from lmkiln.readers.rows import Field, Rows
+from lmkiln.readers.rows import Row, Rows
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.chat import ChatTemplate
 from lmkiln.tokenizer.fields import text_of
@@ -53,7 +54,7 @@ class Replies:
         counts: Counter[str] = Counter()  # Of the results that have each key.
         reading = iter(rows)
         while chunk := list(itertools.islice(reading, _CHUNK_ROWS)):
-            prompts = [self._prompt(row.input) for row in chunk]
+            prompts = [self._prompt(row) for row in chunk]
             for row, result in zip(chunk, self._replies(prompts), strict=True):
                 counts.update(result.keys())
                 yield {rows.key_field: row.key, **result} if rows.key_field else result
@@ -69,15 +70,16 @@ class Replies:
                 "the end of the context, and were cut there. --max-tokens sets that limit."
             )
 
-    def _prompt(self, field: Field) -> _Prompt:
-        text = text_of(field, self._tokenizer)
+    def _prompt(self, row: Row) -> _Prompt:
+        text = text_of(row.input, self._tokenizer)
         if not self._template:
             ids = opening(self._tokenizer.encode(text), self._tokenizer)
             kept = ids[-self._room :]
             if self._tokenizer.bos_id is not None:
                 kept[0] = ids[0]
             return _Prompt(tuple(kept), len(ids))
-        messages = [{"role": "user", "content": text}]
+        turns = row.conversation.messages if isinstance(row, ConversationRow) else []
+        messages = turns or [{"role": "user", "content": text}]
         kept = ids = self._template.prompt_ids(messages)
         if len(ids) > self._room:
             latest = without_oldest_turns(self._template, messages, self._room)

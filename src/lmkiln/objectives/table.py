@@ -23,7 +23,7 @@ class Entry:
     backbones: Sequence[str]  # The kinds that it takes: decoder, encoder or encoder-decoder.
     family: str  # Of a new model, by default.
     settings: str = "lmkiln.config.recipe:TaskSettings"
-    own_keys: Sequence[str] = ()  # Settings outside [task] that no other objective honours.
+    own_keys: Sequence[str] = ()  # Settings outside [task] that only some objectives honour.
     needs_sentinels: bool = False  # Whether its tokenizer gets <extra_id_0> and so on.
     eval_recipe: str | None = None  # By default the one of its own name.
     example: str = "eval {run} DATA"  # A command to suggest once a run has finished.
@@ -37,7 +37,26 @@ OBJECTIVES = {
         schema="lmkiln.data.schemas.documents:Documents",
         backbones=["decoder"],
         family="qwen3",
+        own_keys=["general.data"],
         example="generate {run}",
+    ),
+    "sft": Entry(
+        summary="A decoder that learns the replies in conversations or pairs.",
+        objective="lmkiln.objectives.tuning.sft:Sft",
+        schema="lmkiln.data.schemas.conversations:Conversations",
+        backbones=["decoder"],
+        family="qwen3",
+        own_keys=["general.data"],
+        example="chat {run}",
+    ),
+    "dpo": Entry(
+        summary="A decoder that learns to prefer the chosen reply to the rejected one.",
+        objective="lmkiln.objectives.tuning.dpo:Dpo",
+        schema="lmkiln.data.schemas.conversations:Preferences",
+        backbones=["decoder"],
+        family="qwen3",
+        settings="lmkiln.objectives.tuning.settings:DpoSettings",
+        example="chat {run}",
     ),
     "seq2seq": Entry(
         summary="A T5 that writes each pair's output from its input.",

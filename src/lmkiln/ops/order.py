@@ -31,6 +31,21 @@ def shuffled(
     return epochs, examples.astype(np.int64)
 
 
+def shuffled_sources(
+    positions: Sequence[int], ends: Sequence[int], weights: Sequence[float], seed: int
+) -> NDArray[np.int64]:
+    """The example at each position, of sources that end at `ends`. With `weights`, each has its
+    fraction of the positions, and goes through epochs of its own.
+    """
+    if not weights:
+        return shuffled(positions, ends[-1], seed)[1]
+    sources, examples = mixed(positions, weights)
+    for source, (start, stop) in enumerate(zip([0, *ends], ends, strict=False)):
+        own = sources == source
+        examples[own] = start + shuffled(examples[own].tolist(), stop - start, seed)[1]
+    return examples
+
+
 def epoch_cuts(epochs: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
     """For each epoch, a random offset below `size`."""
     return (noise(epochs, seed) % np.uint64(size)).astype(np.int64)

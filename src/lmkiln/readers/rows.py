@@ -109,7 +109,7 @@ class Rows:
                 )
             named = {names[_INPUT]: record}
         values = {flag: fields.field_value(named, name) for flag, name in names.items()}
-        key = _key(values.pop(_KEY, None), encoding)
+        key = json_key(values.pop(_KEY, None), encoding)
         instruction, given = values.pop(_INSTRUCTION, None), values[_INPUT]
         if isinstance(instruction, str) and (fields.is_null(given) or isinstance(given, str)):
             values[_INPUT] = f"{instruction}\n\n{'' if fields.is_null(given) else given}".strip()
@@ -220,7 +220,7 @@ def _field(value: Any, name: str, encoding: str, file: DataFile) -> Field:
     return [part for word in words for part in word.split("\n") if part]
 
 
-def _key(value: Any, encoding: str) -> Any:
+def json_key(value: Any, encoding: str) -> Any:
     """As JSON can hold it."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
@@ -228,7 +228,7 @@ def _key(value: Any, encoding: str) -> Any:
     if isinstance(value, str | bytes):
         return fields.content(value, "the key", encoding)
     if isinstance(value, list):
-        return [_key(item, encoding) for item in value]
+        return [json_key(item, encoding) for item in value]
     if fields.is_null(value):
         return None
     return value if isinstance(value, int | float | dict) else str(value)

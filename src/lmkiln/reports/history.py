@@ -36,6 +36,11 @@ class History:
         """Whether its validations scored only some of the held-out data."""
         return "sample" in self.facts.get("Validation", "")
 
+    @property
+    def before(self) -> Point:
+        """The scores of the starting weights, if those were validated."""
+        return next((point for point in self.validations[:1] if point["step"] == 0), {})
+
     def add_step(self, values: Mapping[str, float]) -> None:
         point = finite(values)
         before = (int(values["step"]) - 1) % self.stride  # Steps already in the last point.

@@ -113,7 +113,8 @@ def _headline(run: _Run, tag: str, metrics: Sequence[str]) -> str:
     tiles = {}
     for name in metrics:
         if name in best and name not in X_AXES:
-            tiles[f"Validation {_label(name)}{sample}"] = f"{best[name]:.4f}"
+            before = f"{history.before[name]:.4f} → " if name in history.before else ""
+            tiles[f"Validation {_label(name)}{sample}"] = f"{before}{best[name]:.4f}"
     if history.points:
         step, tokens, seconds = (history.points[-1][name] for name in X_AXES)
         tiles["Steps"] = f"{step:,.0f}"
@@ -166,7 +167,8 @@ def _curve(points: Sequence[Point], x_axis: str, name: str) -> list[tuple[float,
 
 
 def _sample(run: _Run, step: int, text: str, named: bool) -> str:
-    heading = f"{_name(run)}, step {step:,}" if named else f"Step {step:,}"
+    when = f"step {step:,}" if step else "before training"
+    heading = f"{_name(run)}, {when}" if named else when.capitalize()
     return f'<section><h3>{heading}</h3><pre dir="auto">\n{_text(text)}</pre></section>'
 
 

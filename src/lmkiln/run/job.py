@@ -257,7 +257,7 @@ def _shareable_settings(recipe: Recipe) -> dict[str, Any]:
 
     tables = encode(recipe)
     config = recipe.model.config or {}
-    tables |= {name: numbers(tables[name]) for name in ("data", "vocab", "model")}
+    tables |= {name: numbers(tables[name]) for name in ("data", "general", "vocab", "model")}
     if config:
         tables["model"]["config"] = numbers(config) | {"model_type": config["model_type"]}
     return tables
@@ -274,6 +274,7 @@ def _summary(
 ) -> dict[str, Any]:
     progress, timing = state.progress, state.timing
     scores, best_step = earlier_best.or_better(progress)
+    before = job.history.before
     return {
         "steps": progress.step,
         "skipped_steps": progress.skipped_steps,
@@ -281,6 +282,7 @@ def _summary(
         "epochs": progress.epoch,
         "parameters": count_weights(job.model),
         **{f"val_{name}": scores.get(name) for name in job.task.metric_names},
+        **{f"val_{name}_before": before[name] for name in job.task.metric_names if name in before},
         "val_loss_before": progress.val_loss_before,
         "val_sampled": bool(job.validation and job.validation.sampled),
         "val_tokens": progress.val_tokens if job.validation else None,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.data.dataset import Dataset
+from lmkiln.data.general import PREFIX as GENERAL
 from lmkiln.hub import is_hub_name
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.model import Model
@@ -31,6 +32,7 @@ def show_plan(
         "Files": _files(list(dataset.identity)),
         **setup.objective.describe_data(plan, config, store, training),
         **_sources(setup),
+        "General": _general(setup),
         "Validation": _validation(setup),
         **model_facts(config, count_weights(model), store.tokenizer),
         "Dropout": dropout and f"{up_to}{dropout:g}",
@@ -85,7 +87,7 @@ def _hardware(setup: Setup) -> str:
 
 
 def _files(paths: Sequence[str]) -> str:
-    names = [Path(path).name for path in paths if not path.startswith("--val ")]
+    names = [Path(path).name for path in paths if not path.startswith(("--val ", GENERAL))]
     shown = list(dict.fromkeys(names))[:5]
     more = f", and {len(names) - len(shown):,} more" if shown != names else ""
     return ", ".join(shown) + more
@@ -107,6 +109,13 @@ def _sources(setup: Setup) -> dict[str, str]:
             f"{size}, {fraction:.0%} of each batch, {fraction * epochs:.2f} epochs"
         )
     return lines
+
+
+def _general(setup: Setup) -> str:
+    if not (general := setup.store.general):
+        return ""
+    tokens, weight = len(general.splits["train"]), setup.plan.general.weight
+    return f"{tokens:,} tokens of other text, mixed in with a weight of {weight:g}"
 
 
 def _validation(setup: Setup) -> str:
@@ -137,6 +146,10 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> No
         if summary.get("val_sampled"):
             line += f" on a sample of {summary['val_tokens']:,} tokens"
         say(f"{line}, at step {summary['best_step']:,}.")
+    if (general := summary.get("val_general_loss")) is not None:
+        before = summary.get("val_general_loss_before")
+        change = "is" if before is None else f"went from {before:.4f} to"
+        say(f"The loss on the general text {change} {general:.4f}.")
     if summary["best_step"] == 0:
         say(
             "Training did not improve on the starting weights, so the model is those, unchanged. "

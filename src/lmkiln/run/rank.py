@@ -1,5 +1,6 @@
 """One rank's part in pre-training a language model: from files to a job for the loop."""
 
+import functools
 import math
 import time
 from collections.abc import Mapping
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe
-from lmkiln.data.dataset import Dataset, RawDataset
+from lmkiln.data.dataset import Dataset
 from lmkiln.data.split.seen import read_seen
 from lmkiln.models.io.folder import save_model
 from lmkiln.models.io.licence import Licence
 from lmkiln.models.model import Model
+from lmkiln.objectives.objective import Training
 from lmkiln.reports.history import History
 from lmkiln.run import overview
 from lmkiln.run.card import finish_card, keep_licence, write_run_card
@@ -78,7 +80,11 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -
         ranks.first(lambda: _set_initial_weights(model, start, len(tokenizer)))
         if ranks.is_first:
             stack.callback(finish_card, folder)
-        summary = fit(_job(setup, folder, dataset, model, started))
+        training = setup.training(model, ranks)
+        if training.reference:
+            initial_model = functools.partial(_initial_model, model, setup, start.is_new)
+            training.reference.complete(folder.path, initial_model, backend)
+        summary = fit(_job(setup, folder, dataset, model, training, started))
         ranks.first(lambda: record_checksums(folder))
     if ranks.is_first:
         overview.show_summary(summary, folder, recipe.task.name)
@@ -113,7 +119,7 @@ def _prepare(
         recipe,
         dataset.identity,
         stack,
-        reread=reread if isinstance(dataset, RawDataset) else None,
+        reread=reread if dataset.reads_files else None,
         starting_files=lambda: starting_fingerprints(recipe, start.base),
     )
     if not (plan := lock.recorded_plan(replan)):
@@ -153,13 +159,25 @@ def _set_initial_weights(model: Model[Any, Any], start: _Start, tokens: int) -> 
     start.base = None  # Its tokenizer may be large.
 
 
+def _initial_model(model: Model[Any, Any], setup: Setup, is_new: bool) -> Model[Any, Any]:
+    """With the weights that the run began with. A resumed run loads its checkpoint afterwards."""
+    settings = setup.given.model
+    if settings.start and not is_new:
+        find_model(settings.start, settings.config).load_into(model, len(setup.store.tokenizer))
+    return model
+
+
 def _job(
-    setup: Setup, folder: RunFolder, dataset: Dataset, model: Model[Any, Any], started: float
+    setup: Setup,
+    folder: RunFolder,
+    dataset: Dataset,
+    model: Model[Any, Any],
+    training: Training,
+    started: float,
 ) -> Job[Any]:
     plan = setup.plan
     ranks = setup.backend.ranks
     history = History()
-    training = setup.training(model, ranks)
     validation = None
     if training.validation:
         validation = Validation(
@@ -173,7 +191,9 @@ def _job(
         history.facts = overview.show_plan(setup, model, dataset, training)
     callbacks: dict[str, Callback] = {}  # Checkpoints hold these names.
     if training.write_sample:
-        callbacks["callback Samples 1"] = Samples(model, training.write_sample, history)
+        callbacks["callback Samples 1"] = Samples(
+            model, training.write_sample, history, training.samples_before_and_after
+        )
     if plan.model.adaptive_dropout:
         adaptive = AdaptiveDropout(model.backbone.set_dropout, model.config.most_dropout)
         callbacks["callback AdaptiveDropout 1"] = adaptive

@@ -12,6 +12,7 @@ from lmkiln.terminal import say
 from lmkiln.train.progress import Callback, Progress
 
 _SAMPLES = 4
+_REPLY_TOKENS = 48
 
 
 def sampled_tokens(steps: int) -> int:
@@ -26,27 +27,35 @@ def _length(steps: int) -> int:
 
 @dataclass
 class Samples(Callback):
-    """Shows the model's answer to one prompt, after each quarter of the run."""
+    """Shows what the model writes after each quarter of the run, or else before and after it."""
 
     model: nn.Module
     write: Callable[[int], str]  # With at most so many new tokens.
     history: History
+    before_and_after: bool = False
     shown: int = 0
 
     def start(self, progress: Progress) -> None:
         self.shown = int(progress.done * _SAMPLES)
+        if self.before_and_after and not (progress.step or self.history.samples):
+            self._show(0, _REPLY_TOKENS)
 
     def after_step(self, progress: Progress) -> None:
-        if (due := int(progress.done * _SAMPLES)) == self.shown:
-            return
-        self.shown = due
+        if self.before_and_after:
+            if progress.done == 1 or progress.stop:
+                self._show(progress.step, _REPLY_TOKENS)
+        elif (due := int(progress.done * _SAMPLES)) != self.shown:
+            self.shown = due
+            self._show(progress.step, _length(progress.step // due))
+
+    def _show(self, step: int, length: int) -> None:
         self.model.eval()
         try:
-            text = self.write(_length(progress.step // due))
+            text = self.write(length)
         except UserError:  # The model has diverged, which the loop reports.
             return
         finally:
             self.model.train()
-        self.history.samples.append((progress.step, text))
-        say(f"step {progress.step:,}  sample", style="cyan")
+        self.history.samples.append((step, text))
+        say(f"step {step:,}  sample", style="cyan")
         say(textwrap.indent(text, "  | ", lambda line: True))

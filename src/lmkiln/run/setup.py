@@ -21,6 +21,7 @@ from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.model import Model
 from lmkiln.models.table import build_model, config_from_hf, fields_from_hf
+from lmkiln.objectives.general import with_general_text
 from lmkiln.objectives.objective import Objective, Training
 from lmkiln.objectives.table import OBJECTIVES, objective_of, objectives_for
 from lmkiln.ops.softmax import Sampler
@@ -116,6 +117,9 @@ class Setup:
 
     def training(self, model: Model[Any, Any], ranks: Ranks) -> Training:
         training = self.objective.training(self.plan, model, self.store, ranks)
+        if general := self.store.general:
+            length, context = self.cost.lengths.outputs, self.config.context
+            training = with_general_text(training, self.plan, general, length, context, ranks)
         tokenizer = self.store.tokenizer
         is_readable = tokenizer.kind != "numbers" and len(tokenizer) < _MAX_SAMPLED_VOCAB
         if ranks.is_first and is_readable and not self.plan.train.shards_over(ranks.size):

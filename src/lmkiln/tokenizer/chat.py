@@ -33,6 +33,7 @@ _ESCAPE = "\ufdd2"  # Round its id, a special token that a message spelt.
 _ESCAPED = re.compile(f"{_ESCAPE}(\\d+){_ESCAPE}")
 _REPLY_END, _USER_START = "\ufdd3", "\ufdd4"
 
+PLAIN_WORDS = "System:\nUser:\nAssistant:\n\n"  # A new tokenizer must be able to spell them.
 _PLAIN = """\
 {{- FIRST }}
 {%- for message in messages %}
@@ -210,15 +211,28 @@ class ChatTemplate:
             )
         replies, previous_end = [], 0
         for turn, end in zip(turns, ends, strict=True):
-            prompt = self._render(escaped[:turn], prompts=True) if turn else ""
-            start = len(prompt)
-            if not (previous_end < start <= end and text.startswith(prompt)):
-                # The conversation does not begin with that prompt, so the reply's text must serve.
-                reply = self._unescaped(escaped[turn]["content"]).rstrip()
-                start = end - len(_common_suffix(reply, text[previous_end:end]).lstrip())
+            start = self._reply_start(escaped[: turn + 1], text, previous_end, end)
             replies.append((start, end))
             previous_end = end
         return _Rendered(text, replies, _positions(_USER_START, marked.replace(_REPLY_END, "")))
+
+    def _reply_start(self, escaped: Sequence[Message], text: str, earliest: int, end: int) -> int:
+        """Of the last of the messages, which ends at `end` in the whole conversation's text."""
+        reply = self._unescaped(escaped[-1]["content"]).rstrip()
+        if self._reply_marker and text.endswith(self._reply_marker + reply, earliest, end):
+            return end - len(reply)  # As usual, and so without rendering the prompt.
+        prompt = self._render(escaped[:-1], prompts=True) if escaped[1:] else ""
+        if earliest < len(prompt) <= end and text.startswith(prompt):
+            return len(prompt)
+        # The conversation does not begin with that prompt, so the reply's own text must serve.
+        return end - len(_common_suffix(reply, text[earliest:end]).lstrip())
+
+    @cached_property
+    def _reply_marker(self) -> str:
+        """What the generation prompt adds to a conversation, if it only adds."""
+        turn = [{"role": "user", "content": "a"}]
+        without, prompt = self._render(turn, prompts=False), self._render(turn, prompts=True)
+        return prompt.removeprefix(without) if prompt.startswith(without) else ""
 
     def _example(self, encoding: Encoding, rendered: _Rendered) -> Example:
         text, replies, user_starts = rendered

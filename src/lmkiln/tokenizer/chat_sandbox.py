@@ -24,7 +24,9 @@ def compile_template(source: str) -> Template:
         "dict": lambda *items, **named: dict(*items, **named),
         "namespace": _PublicNamespace,
     }
-    return sandbox.from_string(source)
+    template = sandbox.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them, slowly from a chain.
+    return template
 
 
 class _GenerationTag(Extension):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import ClassVar, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 import torch
 from torch import nn
@@ -58,7 +58,7 @@ class Tally:
 
 
 class Task(ABC, Generic[Batch]):
-    metric_names: ClassVar[tuple[str, ...]] = ("loss",)
+    metric_names: tuple[str, ...] = ("loss",)
 
     @abstractmethod
     def counts(self, batch: Batch) -> Counts:

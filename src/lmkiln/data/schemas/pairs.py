@@ -20,6 +20,7 @@ from lmkiln.data.split.selection import HISTORIES, ROWS, choose_split
 from lmkiln.data.split.units import Units, row_units
 from lmkiln.data.store.writer import StoreWriter
 from lmkiln.errors import UserError
+from lmkiln.readers.conversations import PairRows
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.passages import Passage
 from lmkiln.readers.rows import USUAL_NAMES, Field, Row, Rows
@@ -41,7 +42,7 @@ class Pairs(Schema):
         return PairDataset(self, sources_of(data, val, recipe, "records"))
 
     def rows(self, corpus: Corpus) -> Rows:
-        return Rows(corpus, usual_names=self.usual_names)
+        return PairRows(corpus, usual_names=self.usual_names)
 
     def write(self, store: StoreWriter, split: str, rows: Sequence[Row]) -> None:
         """Appends a batch, which may be empty."""

@@ -36,6 +36,11 @@ class Tokens:
         """How many tokens there are to predict: all that have one before them."""
         return max(0, len(self.ids) - (1 if self.ends is None else len(self.ends)))
 
+    @property
+    def id_columns(self) -> dict[str, "Tokens"]:
+        """Those of a split's other columns that hold token ids, and not a mask or positions."""
+        return {name: x for name, x in self.columns.items() if x.ids[:0].dtype.kind == "u"}
+
     def rows(self, context: int) -> int:
         """How many sequences hold every target once."""
         if self.ends is None:
@@ -89,6 +94,7 @@ class TokenStore:
     splits: Mapping[str, Tokens]
     weights: Sequence[float] = ()
     given_validation: bool = False
+    general: "TokenStore | None" = None  # That of --general.
 
 
 def open_store(

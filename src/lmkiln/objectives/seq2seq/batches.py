@@ -13,7 +13,7 @@ from lmkiln.data.store.store import Tokens
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.packed import Packed
 from lmkiln.objectives.cross_entropy import TokenBatch
-from lmkiln.ops.order import mixed, shuffled
+from lmkiln.ops.order import shuffled, shuffled_sources
 from lmkiln.train.batches import MicroBatch, SeekableBatches
 
 Numbers = NDArray[np.int64]
@@ -132,14 +132,8 @@ class ShuffledRows(_Rows):
         return np.asarray(steps[order].flatten())
 
     def _shuffled(self, positions: range) -> Numbers:
-        if not self.weights:
-            return shuffled(positions, len(self), self.seed)[1]
-        sources, rows = mixed(positions, self.weights)
-        ends = self.pairs.source_ends().tolist()
-        for source, (start, stop) in enumerate(zip([0, *ends], ends, strict=False)):
-            own = sources == source
-            rows[own] = start + shuffled(rows[own].tolist(), stop - start, self.seed)[1]
-        return rows
+        ends = self.pairs.source_ends().tolist() if self.weights else [len(self)]
+        return shuffled_sources(positions, ends, self.weights, self.seed)
 
 
 @dataclass(frozen=True)

@@ -72,15 +72,7 @@ class EncoderDecoderObjective(Objective[Settings]):
         return Generation(encoded, new, loaded.tokenizer, cut_at, sampling.stop)
 
     def predict(self, loaded: LoadedModel, rows: Rows, search: Search) -> Iterator[dict[str, Any]]:
-        return Predictor.of(loaded, search).predict(with_remembered_fields(rows, loaded))
-
-
-def with_remembered_fields(rows: Rows, loaded: LoadedModel) -> Rows:
-    """The fields that the model was trained on are the likeliest."""
-    config = loaded.model.config
-    assert isinstance(config, EncoderDecoderConfig)
-    own = [(config.input_field or x, config.output_field or y) for x, y in rows.usual_names]
-    return replace(rows, usual_names=list(dict.fromkeys([*own, *rows.usual_names])))
+        return Predictor.of(loaded, search).predict(rows)
 
 
 def sample_writer(

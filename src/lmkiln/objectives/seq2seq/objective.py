@@ -20,14 +20,13 @@ from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, Shuffled
 from lmkiln.objectives.seq2seq.encoder_decoder import (
     EncoderDecoderObjective,
     sample_writer,
-    with_remembered_fields,
 )
 from lmkiln.objectives.seq2seq.predictor import Predictor
 from lmkiln.objectives.seq2seq.scoring import score_rows
 from lmkiln.objectives.seq2seq.settings import Seq2SeqSettings
 from lmkiln.planning.costs import PADDED_LENGTH
 from lmkiln.planning.dataset_size import DatasetSize
-from lmkiln.readers.rows import Rows
+from lmkiln.readers.conversations import PairRows, with_fields_first
 from lmkiln.train.distributed.ranks import Ranks
 
 _LONGEST_CONTEXT = 4096  # Up to this, the context grows to fit the inputs and the outputs.
@@ -120,6 +119,8 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
 
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
         request.refuse_pool_size()
-        rows, seen = with_remembered_fields(Rows(request.corpus("records")), loaded), request.seen
+        config, seen = loaded.model.config, request.seen
+        pairs = PairRows(request.corpus("records"))
+        rows = with_fields_first(pairs, config.input_field, config.output_field)
         scores = score_rows(Predictor.of(loaded, request.search, request.context), rows)
         return scores | {"trained_fraction": seen.fraction(row_units(rows, seen.shape))}

@@ -30,12 +30,16 @@ _WORKBOOKS: dict[str, Callable[[Source, Allowance], Members]] = {
 }
 
 
-def find_sources(data: Data, reading: Reading, wanted: Wanted = "documents") -> list[Source]:
-    return [source for group in find_groups(data, reading, wanted) for source in group]
+def find_sources(
+    data: Data, reading: Reading, wanted: Wanted = "documents", quiet: bool = False
+) -> list[Source]:
+    return [source for group in find_groups(data, reading, wanted, quiet) for source in group]
 
 
-def find_groups(data: Data, reading: Reading, wanted: Wanted = "documents") -> list[list[Source]]:
-    """The sources of each input."""
+def find_groups(
+    data: Data, reading: Reading, wanted: Wanted = "documents", quiet: bool = False
+) -> list[list[Source]]:
+    """The sources of each input. Unless it is `quiet`, it says which files it passes over."""
     inputs = inputs_of(data)
     names = [x for x in inputs if isinstance(x, str) and not urls.is_url(x)]
     local = iter(paths.find_file_groups(names, wanted == "code") if names or not inputs else ())
@@ -57,7 +61,7 @@ def find_groups(data: Data, reading: Reading, wanted: Wanted = "documents") -> l
     if not any(groups):
         parts = f"{describe(inputs)}: found no files to read.", summary, discovery.advice()
         raise UserError(" ".join(filter(None, parts)))
-    if summary:
+    if summary and not quiet:
         say(summary)
     return groups
 

@@ -1,0 +1,153 @@
+"""Tells the objective that suits some data from its first records, without torch."""
+
+import itertools
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lmkiln.config.reading import Reading
+from lmkiln.data.store.index import read_index
+from lmkiln.errors import UserError
+from lmkiln.objectives.table import OBJECTIVES, objectives_for, schema_of
+from lmkiln.readers import fields
+from lmkiln.readers.conversations import CHOSEN, REJECTED, conversation_field
+from lmkiln.readers.detection import DataFile, examine
+from lmkiln.readers.sources.discovery import find_sources
+from lmkiln.readers.sources.inputs import Inputs, name_of
+from lmkiln.readers.sources.paths import is_store
+from lmkiln.readers.text_field import Sample, guess_text_field, listed, names_in
+from lmkiln.terminal import say
+
+_DOCUMENTS, _REPLIES, _PREFERENCES = "documents", "replies", "preferences"
+_OBJECTIVES = {  # By the kind of backbone, then by what the data holds.
+    "decoder": {_DOCUMENTS: "causal", _REPLIES: "sft", _PREFERENCES: "dpo"},
+    "encoder-decoder": {_DOCUMENTS: "span", _REPLIES: "seq2seq"},
+}
+_FILES, _LINES = 8, 50  # That are looked at.
+
+
+class _Reading(NamedTuple):
+    """A way to read a file."""
+
+    holds: str
+    where: str  # For the user, as in 'the text in "body"'.
+
+
+def detect_objective(inputs: Inputs, reading: Reading, backbone_kind: str) -> str:
+    """Where two readings are possible, it raises an error that names both."""
+    if backbone_kind not in _OBJECTIVES:
+        return objectives_for(backbone_kind)[0]
+    if len(inputs) == 1 and is_store(folder := Path(name_of(inputs[0])).expanduser()):
+        return _of_store(folder, backbone_kind)
+    objectives = _OBJECTIVES[backbone_kind]
+    readings = _readings(inputs, reading)
+    usable = [found for found in readings if found.holds in objectives]
+    if readings and not usable:
+        raise UserError(
+            f"The data can be read as {readings[0].where}, which only a decoder learns from. "
+            "To learn the chosen replies, pass --recipe seq2seq --output-field chosen."
+        )
+    if usable[1:]:
+        options = (f"as {x.where} (--recipe {objectives[x.holds]})" for x in usable)
+        raise UserError(f"The data can be read {', or '.join(options)}. Choose with --recipe.")
+    return objectives[usable[0].holds if usable else _DOCUMENTS]
+
+
+def scoring_objective(
+    inputs: Inputs, reading: Reading, own: Sequence[str], named: Sequence[str | None]
+) -> str:
+    """For `eval`. `own` are those that the model could have, with that of its training first, and
+    `named` are the fields that it remembers. Only a decoder is scored by the data's schema.
+    """
+    objectives = _OBJECTIVES["decoder"]
+    if own[0] not in objectives.values():
+        is_named = reading.input_field or reading.output_field
+        return next((x for x in own if is_named and schema_of(x).has_named_fields), own[0])
+    try:
+        readings = _readings(inputs, reading, named)
+    except UserError:  # Its own reader says what is wrong.
+        return own[0]
+    if not readings:
+        return objectives[_DOCUMENTS]
+    wanted = _DOCUMENTS if own[0] == objectives[_DOCUMENTS] else _REPLIES
+    chosen = next((found for found in readings if found.holds == wanted), readings[0])
+    if others := [found.where for found in readings if found is not chosen]:
+        flags = "--input-field and --output-field" if wanted == _DOCUMENTS else "--text-field"
+        say(f"Scoring {chosen.where}, and not {others[0]}. {flags} would change that.")
+    return objectives[chosen.holds]
+
+
+def _of_store(folder: Path, backbone_kind: str) -> str:
+    schema = read_index(folder).schema
+    for name in objectives_for(backbone_kind):
+        if schema_of(name).name == schema:
+            return name
+    recipes = " or ".join(name for name in OBJECTIVES if schema_of(name).name == schema)
+    raise UserError(
+        f"{folder}: prepared for --recipe {recipes}, which this model cannot be trained by. "
+        "Give the files themselves as the data."
+    )
+
+
+def _readings(
+    inputs: Inputs, reading: Reading, named: Sequence[str | None] = (None, None)
+) -> list[_Reading]:
+    """One for each thing that the first files could hold."""
+    found: dict[str, _Reading] = {}
+    sources = find_sources(inputs, reading, "documents", quiet=True)
+    files = [examine(source, reading) for source in sources[:: 1 + len(sources) // _FILES]]
+    for file in files:
+        for holds, where in _of_file(file, reading, named):
+            found.setdefault(holds, _Reading(holds, f"{where} of {file.source}"))
+    return list(found.values())
+
+
+def _of_file(file: DataFile, reading: Reading, named: Sequence[str | None]) -> list[_Reading]:
+    is_paired = reading.input_field or reading.output_field
+    if file.fault or not file.format:
+        return []
+    if reading.text_field and not is_paired:
+        return [_Reading(_DOCUMENTS, f'the text in "{reading.text_field}"')]
+    sample = [] if file.is_text else list(file.sample().values())
+    names = names_in(sample)
+    has_preferences = all(fields.spelt_in(name, names) for name in (CHOSEN, REJECTED))
+    if has_preferences and not reading.output_field:
+        return [_Reading(_PREFERENCES, "the preferences")]
+    if is_paired:
+        return [_Reading(_REPLIES, "the pairs")]
+    if not sample:
+        lines = [_Reading(_REPLIES, "a prompt and a reply on each line")]
+        return [_Reading(_DOCUMENTS, "the text"), *lines * _is_tab_separated(file)]
+    if any(named) and all(fields.spelt_in(name, names) for name in named if name):
+        return [_Reading(_REPLIES, "the pairs")]
+    return _of_records(file, sample)
+
+
+def _of_records(file: DataFile, sample: Sample) -> list[_Reading]:
+    names = names_in(sample)
+    replies = []
+    if conversation_field(sample) is not None:
+        replies = [_Reading(_REPLIES, "the conversations")]
+    elif pair := fields.pair_in(names) or (names == ["0", "1"] and names):
+        replies = [_Reading(_REPLIES, f'the pairs in "{pair[0]}" and "{pair[1]}"')]
+    text = guess_text_field(sample)
+    if text and (fields.is_usual_name(text) or text.isdecimal() or not replies):
+        return [_Reading(_DOCUMENTS, f'the text in "{text}"'), *replies]
+    if not replies:
+        first, last = shlex.quote(names[0]), shlex.quote(names[-1])
+        raise UserError(
+            f"{file.source}: it is not plain what to learn {listed(sample)}. To learn replies, "
+            f"name their fields, as in --input-field {first} --output-field {last}. To learn one "
+            "field as text, pass --text-field."
+        )
+    return replies
+
+
+def _is_tab_separated(file: DataFile) -> bool:
+    if file.format != "text":
+        return False
+    with file.text() as stream:
+        lines = itertools.islice(filter(str.strip, stream.read(2**16).split("\n")[:-1]), _LINES)
+        tabs = [line.strip().count("\t") for line in lines]
+    return bool(tabs) and set(tabs) == {1}

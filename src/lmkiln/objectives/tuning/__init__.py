@@ -1,0 +1,1 @@
+"""The objectives that teach a decoder to reply: `sft` and `dpo`."""
