@@ -37,9 +37,10 @@ def talker(random_model, tmp_path_factory):
     with torch.no_grad():
         model.head.output.weight[list(tokenizer.special.values())] = 0
     folder = tmp_path_factory.mktemp("talker") / "model"
-    save_model(folder, model, tokenizer.with_chat_template(CHATML))
-    stock, stock_tokenizer = AutoModelForCausalLM, AutoTokenizer.from_pretrained(folder)
-    stock = stock.from_pretrained(folder)
+    tokenizer = tokenizer.with_chat_template(CHATML)
+    save_model(folder, model, tokenizer)
+    stock = AutoModelForCausalLM.from_pretrained(folder)
+    stock_tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def reply(messages, **options):
         inputs = stock_tokenizer.apply_chat_template(
@@ -140,6 +141,23 @@ def test_predict_takes_each_input_as_a_turn(talker):
     results = lmkiln.load(talker.path).predict(texts, beams=3, max_tokens=8)
     options = {"num_beams": 3, "suppress_tokens": sorted(talker.tokenizer.special.values())}
     assert [x["output"] for x in results] == [talker.reply([user(x)], **options) for x in texts]
+
+
+def test_predict_answers_a_conversation_up_to_the_users_last_turn(talker):
+    asked = [{"role": "system", "content": "hi"}, user("a"), {"role": "assistant", "content": "b"}]
+    asked.append(user("why"))
+    records = [{"id": 7, "messages": [*asked, {"role": "assistant", "content": "unread"}]}]
+    results = lmkiln.load(talker.path).predict(records, key_field="id", max_tokens=8)
+    assert list(results) == [{"id": 7, "output": talker.reply(asked), "finish_reason": "length"}]
+
+
+def test_a_truncated_input_keeps_the_template_round_it(talker, random_model, tmp_path):
+    save_model(tmp_path / "hf", random_model(len(talker.tokenizer), context=32), talker.tokenizer)
+    model, read = watched(tmp_path / "hf")
+    (result,) = model.predict(["a" * 50 + "the end"], max_tokens=4)
+    prompt = "<|im_start|>user\naathe end<|im_end|>\n<|im_start|>assistant\n"
+    assert talker.tokenizer.decode(read[1]) == prompt
+    assert (result["input_tokens"], result["truncated_tokens"]) == (28 + 48, 48)
 
 
 def test_the_generation_config_gives_the_defaults():

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import subprocess
 
 import gguf
@@ -16,6 +17,7 @@ from transformers.tokenization_utils_base import generate_merges
 import lmkiln
 from lmkiln.models.io.folder import save_model
 from lmkiln.tokenizer.build import build_bpe, build_characters, build_unigram, build_words
+from lmkiln.tokenizer.chat import with_chat_template_or_plain
 from lmkiln.tokenizer.extend import with_tokens
 from lmkiln.tokenizer.lists import number_list
 from lmkiln.tokenizer.load import load_tokenizer
@@ -197,6 +199,24 @@ def test_each_familys_kind_of_tokenizer_gives_the_same_ids(
     path = lmkiln.export(tmp_path / "hf", out=tmp_path, format="gguf")
     text = f"A <table> <think>{TEXT} 1234567 camelCase\n\n\n     x{text}"
     assert ids_of(llama, path, text) == stock.encode(text)
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen", "gemma"])
+def test_a_chat_by_the_plain_template_has_the_same_ids_and_one_bos(
+    shared_data, random_model, program, tmp_path, family
+):
+    text = (shared_data / "english/books/dracula.txt").read_text(encoding="utf-8")[:20_000]
+    tokenizer_like(family, text).save_pretrained(tmp_path / "tokenizer")
+    tokenizer = with_chat_template_or_plain(load_tokenizer(str(tmp_path / "tokenizer")))
+    save_model(tmp_path / "hf", random_model(len(tokenizer), context=64), tokenizer)
+    path = lmkiln.export(tmp_path / "hf", out=tmp_path, format="gguf")
+    flags = "--jinja", "-cnv", "-st", "--verbose-prompt", "-t", "1", "-n", "1", "-p", "Who is he?"
+    words = [program("llama-completion"), "-m", path, *flags]
+    log = subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, check=True).stderr
+    stock = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    turn = {"role": "user", "content": "Who is he?"}
+    expected = stock.apply_chat_template([turn], add_generation_prompt=True)["input_ids"]
+    assert list(map(int, re.findall(rb" (\d+) -> '", log))) == expected
 
 
 def test_a_published_model_tokenizes_alike_chats_and_stops(hub, llama, shared_data, tmp_path):
