@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -15,12 +16,12 @@ import lmkiln
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.schemas.conversations import Conversations, Preferences
 from lmkiln.data.truncation import truncated
-from lmkiln.objectives.tuning.batches import StoredConversations
+from lmkiln.objectives.tuning.batches import Ordered, StoredConversations
 from lmkiln.objectives.tuning.dpo import DpoTask
 from lmkiln.objectives.tuning.reference import reply_log_probs
 from lmkiln.objectives.tuning.sft import SftTask
 from lmkiln.run.saved_model import find_model
-from lmkiln.tokenizer.chat import ChatTemplate
+from lmkiln.tokenizer.chat import ChatTemplate, with_chat_template_or_plain
 
 CPU = torch.device("cpu")
 COLOURS = "red", "green", "blue"
@@ -312,3 +313,53 @@ def test_a_t5_learns_from_conversations(tmp_path):
     run = lmkiln.pretrain(records, out=tmp_path / "run", recipe="seq2seq", steps=40)
     assert next(lmkiln.load(run).predict(records[:1]))["output"].startswith("It is")
     assert lmkiln.load(run).evaluate(records[:5])["rows"] == 5
+
+
+def test_a_record_that_the_template_refuses_is_named_or_skipped(base):
+    refusing = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    tokenizer = find_model(base).tokenizer.with_chat_template(refusing + CHAT_ML)
+    records = [{"system": "Be brief" * (n == 1), **x} for n, x in enumerate(questions(3))]
+
+    def store(skip_bad):
+        recipe = Recipe(data=replace(Recipe().data, held_out=0, skip_bad=skip_bad))
+        return Conversations().open(records, None, recipe).store(tokenizer)
+
+    with pytest.raises(lmkiln.UserError, match=r"line 2: .* No system"):
+        store(skip_bad=False)
+    assert store(skip_bad=True).splits["train"].documents == 2
+
+
+def test_weighted_sources_have_their_fractions_of_the_examples(base, tmp_path):
+    for name, count in ("few", 10), ("many", 90):
+        records = [{"question": f"{name} {n}", "answer": name} for n in range(count)]
+        (tmp_path / f"{name}.json").write_text(json.dumps(records))
+    recipe = Recipe(data=replace(Recipe().data, held_out=0, weights=(1.0, 1.0)))
+    dataset = Conversations().open([tmp_path / "few.json", tmp_path / "many.json"], None, recipe)
+    store = dataset.store(with_chat_template_or_plain(find_model(base).tokenizer))
+    stored = StoredConversations(store.splits["train"], Conversations.sides)
+    batch = Ordered.for_training(stored, 64, 0, store.weights).batch(range(40))
+    assert store.tokenizer.decode(batch.targets.tolist()).count("few<|endoftext|>") == 20
+
+
+def test_the_plain_template_chats_and_stops_in_llama_cpp(tuned, tmp_path, program):
+    path = lmkiln.export(tuned, out=tmp_path / "tuned.gguf", format="gguf")
+    flags = [
+        "--jinja",
+        "-cnv",
+        "-st",
+        "-p",
+        "Glaze pot 7 red",
+        "-n",
+        "30",
+        "--temp",
+        "0",
+        "-t",
+        "1",
+    ]
+    words = [program("llama-completion"), "-m", path, *flags, "--no-display-prompt"]
+    for _ in range(10):  # The program does not always wait for the thread that prints.
+        done = subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, check=True)
+        if b"total time" in done.stderr:
+            break
+    reply = lmkiln.load(tuned).chat(temperature=0).send("Glaze pot 7 red")
+    assert done.stdout.decode().strip() == f"{reply} [end of text]"

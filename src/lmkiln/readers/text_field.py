@@ -58,7 +58,7 @@ def find_text_field(file: DataFile, reading: Reading) -> TextField | None:
     if not (guess and fields.is_usual_name(guess)) and (pair := fields.pair_in(sample[0])):
         raise UserError(
             f'{place}: has "{pair[0]}" and "{pair[1]}". To learn to write the one from the other, '
-            "pass --recipe seq2seq. To take one of them as text, "
+            "pass --recipe seq2seq, or sft for a decoder. To take one of them as text, "
             f"pass --text-field {shlex.quote(pair[1])}."
         )
     if file.header and file.header.is_doubtful:
