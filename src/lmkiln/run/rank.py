@@ -55,6 +55,7 @@ class _Start:
     tokenizer: Tokenizer | None = None
     base: SavedModel | None = None
     is_new: bool = False  # Otherwise a checkpoint has the weights.
+    has_loaded_base: bool = False
 
 
 def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> dict[str, Any]:
@@ -82,7 +83,7 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -
             stack.callback(finish_card, folder)
         training = setup.training(model, ranks)
         if training.reference:
-            initial_model = functools.partial(_initial_model, model, setup, start.is_new)
+            initial_model = functools.partial(_initial_model, model, setup, start)
             training.reference.complete(folder.path, initial_model, backend)
         summary = fit(_job(setup, folder, dataset, model, training, started))
         ranks.first(lambda: record_checksums(folder))
@@ -156,13 +157,14 @@ def _set_initial_weights(model: Model[Any, Any], start: _Start, tokens: int) -> 
         start.base.load_into(model, tokens)
     elif start.is_new:
         model.initialise()
+    start.has_loaded_base = start.base is not None
     start.base = None  # Its tokenizer may be large.
 
 
-def _initial_model(model: Model[Any, Any], setup: Setup, is_new: bool) -> Model[Any, Any]:
+def _initial_model(model: Model[Any, Any], setup: Setup, start: _Start) -> Model[Any, Any]:
     """With the weights that the run began with. A resumed run loads its checkpoint afterwards."""
     settings = setup.given.model
-    if settings.start and not is_new:
+    if settings.start and not start.has_loaded_base:
         find_model(settings.start, settings.config).load_into(model, len(setup.store.tokenizer))
     return model
 
