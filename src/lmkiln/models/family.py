@@ -51,7 +51,7 @@ class ModelConfig(ABC):
     new_model_fields: ClassVar[Mapping[str, Any]] = {}  # lmkiln's choices, where it has no config.
     # For estimates of memory:
     pads_batches: ClassVar[bool] = False  # Whether it computes on padding, up to the longest.
-    saves_transposed: ClassVar[bool] = False  # Whether saving copies its matrices.
+    saves_transposed: ClassVar[bool] = False  # Whether its files have the matrices transposed.
 
     vocab_size: VocabSize
     context: Context  # The longest sequence that it is trained on, and so used with.

@@ -1,7 +1,7 @@
 """Embedding matrices: lookups, weight tying, and sparse gradients for very large vocabularies."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -85,12 +85,35 @@ class _Lookup(torch.autograd.Function):
         return None, None, None
 
 
+class TrainedRows(nn.Module):
+    """A few rows of a frozen matrix that are trained nonetheless."""
+
+    ids: Tensor  # [K], sorted.
+
+    def __init__(self, weight: Tensor, ids: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("ids", torch.tensor(sorted(ids)))
+        self.values = nn.Parameter(weight.detach()[self.ids].float())  # [K, W]
+
+    def write_into(self, weight: Tensor) -> Tensor:
+        """So that one matmul serves for all rows. Returns the values, which get their gradient."""
+        weight.data[self.ids] = self.values.detach().to(weight.dtype)
+        return self.values
+
+    def looked_up(self, ids: Tensor, frozen: Tensor) -> Tensor:
+        """`frozen` are the rows of all `ids` in the matrix."""
+        slots = torch.searchsorted(self.ids, ids.contiguous()).clamp(max=len(self.ids) - 1)
+        is_trained = (self.ids[slots] == ids)[..., None]
+        return torch.where(is_trained, F.embedding(slots, self.values), frozen)
+
+
 class TokenEmbedding(nn.Embedding):
     def __init__(self, vocab_size: int, width: int, dtype: torch.dtype) -> None:
         super().__init__(vocab_size, width, dtype=dtype)
         self.tie: Tie | None = None
         self.sparse_rows: SparseRows | None = None
         self.mixing: Mixing | None = None  # Where its rows are trained through shared parts.
+        self.trained_rows: TrainedRows | None = None
 
     def reset_parameters(self) -> None:
         """The model initialises or loads it. Until then it takes no memory."""
@@ -98,6 +121,8 @@ class TokenEmbedding(nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         if self.sparse_rows:
             return self.sparse_rows.rows(ids)
+        if self.trained_rows:
+            return self.trained_rows.looked_up(ids, F.embedding(ids, self.weight).float())
         if self.tie and self.weight.is_cpu:  # A GPU's index_add_ has no fixed order.
             return _Lookup.apply(ids, self.weight, self.tie).float()
         return F.embedding(ids, self.weight).float()

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lmkiln.ops.embeddings import row_blocks
 from lmkiln.ops.machine import native
 from lmkiln.ops.machine.hardware import matmul_dtype
 
 _FEW_ROWS = 4
+_LARGEST_COPY = 2**24  # Values.
 
 
 class Linear(nn.Linear):
@@ -31,6 +33,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return out
     if is_native and native.multiplies(dtype):
         return _Linear.apply(x, weight, bias, dtype)
+    if weight.dtype not in (dtype, torch.float32):  # It is frozen, and held in fewer bits.
+        return _Linear.apply(x, weight, bias, dtype)
     return F.linear(x, weight, bias)
 
 
@@ -48,6 +52,33 @@ def product(
         sizes = len(a), b.size(1), len(b)
         native.call("matmul", operands, out, bias, sizes, adds, dtype == torch.bfloat16)
         return out
+    out_shape, out = out.shape, out.view(len(a), -1)
+    if b.dtype != dtype and b.numel() > _LARGEST_COPY and b.element_size() < dtype.itemsize:
+        _product_in_blocks(a, b, dtype, out, bias, adds)
+    else:
+        _plain_product(a, b, dtype, out, bias, adds)
+    return out.view(out_shape)
+
+
+def _product_in_blocks(
+    a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor, bias: Tensor | None, adds: bool
+) -> None:
+    """A frozen LM head is widened a part at a time, along its vocabulary."""
+    if len(b) > b.size(1):
+        for number, block in enumerate(row_blocks(*b.shape)):
+            is_first = not (number or adds)
+            _plain_product(
+                a[:, block], b[block], dtype, out, bias if is_first else None, not is_first
+            )
+        return
+    for block in row_blocks(*b.T.shape):
+        part = None if bias is None else bias[block]
+        _plain_product(a, b[:, block], dtype, out[:, block], part, adds)
+
+
+def _plain_product(
+    a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor, bias: Tensor | None, adds: bool
+) -> Tensor:
     a, b = a.to(dtype), b.to(dtype)
     if out.dtype != dtype:
         return out.add_(a @ b) if adds else out.copy_(F.linear(a, b.T, bias))

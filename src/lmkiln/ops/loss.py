@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmkiln.ops.embeddings import SparseRows, Tie
+from lmkiln.ops.embeddings import SparseRows, Tie, TrainedRows
 from lmkiln.ops.linear import Linear, column_sums, product
 from lmkiln.ops.machine import native
 from lmkiln.ops.machine.compilation import Compilable
@@ -40,8 +40,14 @@ class OutputLayer(Linear):
         self.sparse_rows: SparseRows | None = None
         self.sampler: Sampler | None = None
         self.sample: Sample | None = None
+        self.trained_rows: TrainedRows | None = None  # Where the rest is frozen.
+
+    def _trained(self) -> Tensor:
+        """What gets the gradient: the weight, or the rows of it that are trained."""
+        return self.trained_rows.write_into(self.weight) if self.trained_rows else self.weight
 
     def forward(self, hidden: Tensor) -> Tensor:
+        self._trained()
         if self.weight.dtype == torch.float32:
             return super().forward(hidden)
         blocks = logit_blocks(hidden.flatten(0, -2), self.weight)
@@ -51,6 +57,7 @@ class OutputLayer(Linear):
         """The summed loss of [..., W] states against [...] targets."""
         hidden = hidden.flatten(0, -2)
         targets = targets.flatten()
+        trained = self._trained()
         if self.sparse_rows and self.sample and torch.is_grad_enabled():
             return -self.log_probs(hidden, targets).sum()
         if self.out_features > _WIDEST_CHUNK and self.bias is None and not torch.is_grad_enabled():
@@ -61,7 +68,7 @@ class OutputLayer(Linear):
             rows = min(rows, 2048)
         chunks = -(-len(targets) // rows)
         return _ChunkedLoss.apply(
-            hidden, self.weight, self.bias, targets, chunks, self, torch.is_grad_enabled()
+            hidden, trained, self.bias, targets, chunks, self, torch.is_grad_enabled()
         )
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -73,7 +80,16 @@ class OutputLayer(Linear):
             losses = sampled_losses(hidden, targets.clamp(min=0), self.sparse_rows, self.sample)
             return -losses * (targets != IGNORED)
         rows = chunk_rows(self.out_features, hidden.device.type)
-        return _ChunkedLogProbs.apply(hidden, self.weight, self.bias, targets, rows)
+        return _ChunkedLogProbs.apply(hidden, self._trained(), self.bias, targets, rows, self)
+
+    def matrix(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+        """The weight for `product`. It is narrowed once for all chunks, unless that does it."""
+        converts_itself = native.takes(hidden, self.weight) and native.multiplies(dtype)
+        is_wider = self.weight.element_size() > dtype.itemsize
+        return self.weight.to(dtype) if is_wider and not converts_itself else self.weight
+
+    def trained_columns(self, logits: Tensor) -> Tensor:
+        return logits[:, self.trained_rows.ids] if self.trained_rows else logits
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -81,15 +97,22 @@ class _ChunkedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int
+        ctx: Any,
+        hidden: Tensor,
+        trained: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rows: int,
+        layer: OutputLayer,
     ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.save_for_backward(hidden, trained, bias, targets)
+        ctx.layer = layer
         ctx.rows = rows
         ctx.dtype = matmul_dtype(hidden)
         found = [
             log_p.gather(1, wanted.clamp(min=0)[:, None])[:, 0]
             for (_, log_p), wanted in zip(
-                _log_softmax_chunks(hidden, weight, bias, rows, ctx.dtype),
+                _log_softmax_chunks(hidden, layer.matrix(hidden, ctx.dtype), bias, rows, ctx.dtype),
                 targets.split(rows),
                 strict=True,
             )
@@ -98,30 +121,39 @@ class _ChunkedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
+        hidden, trained, bias, targets = ctx.saved_tensors
         rows, dtype = ctx.rows, ctx.dtype
         scales = (gradients[0] * (targets != IGNORED))[:, None].split(rows)
         wanted = targets.clamp(min=0)[:, None].split(rows)
         hidden_grad = hidden.new_empty(hidden.shape)
-        weight_grad = weight.new_empty(weight.shape)
-        bias_grad = None if bias is None else torch.zeros_like(bias)
-        matrix = weight.to(dtype)
+        weight_grad, bias_grad = _empty_gradients(ctx, trained, bias)
+        matrix = ctx.layer.matrix(hidden, dtype)
         chunk_grads = hidden_grad.split(rows)
         for n, (chunk, log_p) in enumerate(_log_softmax_chunks(hidden, matrix, bias, rows, dtype)):
             logits_grad = log_p.exp_().mul_(-scales[n]).scatter_add_(1, wanted[n], scales[n])
             logits_grad = logits_grad.to(dtype)
             product(logits_grad, matrix, dtype, chunk_grads[n])
-            product(logits_grad.T, chunk, dtype, weight_grad, adds=n > 0)
+            if weight_grad is not None:
+                columns = ctx.layer.trained_columns(logits_grad)
+                product(columns.T, chunk, dtype, weight_grad, adds=n > 0)
             if bias_grad is not None:
                 bias_grad += column_sums(logits_grad)
-        return hidden_grad, weight_grad, bias_grad, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None, None
+
+
+def _empty_gradients(
+    ctx: Any, trained: Tensor, bias: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """None for what is frozen."""
+    _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+    weight_grad = trained.new_empty(trained.shape) if needs_weight else None
+    return weight_grad, torch.zeros_like(bias) if needs_bias and bias is not None else None
 
 
 def _log_softmax_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: int, dtype: torch.dtype
+    hidden: Tensor, matrix: Tensor, bias: Tensor | None, rows: int, dtype: torch.dtype
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each chunk of rows: those rows, and their [rows, V] log-probabilities in fp32."""
-    matrix = weight.to(dtype)
     for chunk in hidden.to(dtype).split(rows):
         logits = product(chunk, matrix.T, dtype, chunk.new_empty(len(chunk), len(matrix)), bias)
         yield chunk, logits.log_softmax(-1, dtype=torch.float32)
@@ -166,7 +198,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        trained: Tensor,
         bias: Tensor | None,
         targets: Tensor,
         chunks: int,
@@ -175,11 +207,9 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         dtype = matmul_dtype(hidden)
         total = hidden.new_zeros((), dtype=torch.float32)
-        converts_itself = native.takes(hidden, weight) and native.multiplies(dtype)
-        matrix = weight if converts_itself else weight.to(dtype)  # [V, W]
+        matrix = layer.matrix(hidden, dtype)  # [V, W]
         hidden_grad = hidden.new_empty(hidden.shape)
-        weight_grad = weight.new_empty(weight.shape)
-        bias_grad = None if bias is None else torch.zeros_like(bias)
+        weight_grad, bias_grad = _empty_gradients(ctx, trained, bias)
         parts = (x.chunk(chunks) for x in (hidden.to(dtype), targets, hidden_grad))
         for number, (rows, wanted, rows_grad) in enumerate(zip(*parts, strict=True)):
             logits = product(rows, matrix.T, dtype, rows.new_empty(len(rows), len(matrix)), bias)
@@ -187,11 +217,12 @@ class _ChunkedLoss(torch.autograd.Function):
             total += loss
             if gradient:
                 product(logits, matrix, dtype, rows_grad)
-                product(logits.T, rows, dtype, weight_grad, adds=number > 0)
+            if gradient and weight_grad is not None:
+                product(layer.trained_columns(logits).T, rows, dtype, weight_grad, adds=number > 0)
             if gradient and bias_grad is not None:
                 bias_grad += column_sums(logits)
         ctx.gradients = (hidden_grad, weight_grad, bias_grad) if gradient else None
-        ctx.tie = layer.tie
+        ctx.tie = layer.tie if trained is layer.weight and weight_grad is not None else None
         return total
 
     @staticmethod

@@ -1,0 +1,71 @@
+"""A LoRA adapter as a folder that PEFT reads."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkiln.files import atomic, write_json
+from lmkiln.models.lora import ROW_IDS, ROW_VALUES, A, B, frozen_weights
+from lmkiln.models.model import Model
+from lmkiln.ops.tensor_files import write_tensors
+from lmkiln.tokenizer.tokenizer import Tokenizer
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+_TASKS = {"decoder": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM"}
+
+
+def save_adapter(
+    folder: Path,
+    model: Model[Any, Any],
+    tokenizer: Tokenizer,
+    learnt: Mapping[str, Tensor],
+    settings: Mapping[str, Any],
+) -> None:
+    """`settings` are those of PEFT's config that the model does not tell. That file comes last."""
+    tensors: dict[str, Tensor] = {}
+    targets, tokens, is_transposed = set(), {}, False
+    for stem, (module, transposes) in _hf_modules(model).items():
+        key = f"base_model.model.{module}"
+        if stem + A in learnt:
+            tensors[f"{key}.lora_A.weight"] = learnt[stem + A]
+            tensors[f"{key}.lora_B.weight"] = learnt[stem + B]
+            targets.add(module.rpartition(".")[2])
+            is_transposed |= transposes
+        elif stem + ROW_IDS in learnt:
+            tensors[f"{key}.token_adapter.trainable_tokens_delta"] = learnt[stem + ROW_VALUES]
+            tokens[module.rpartition(".")[2]] = learnt[stem + ROW_IDS].tolist()
+    config = {
+        "peft_type": "LORA",
+        "task_type": _TASKS.get(model.config.kind),
+        "target_modules": sorted(targets),
+        "fan_in_fan_out": is_transposed,
+        "trainable_token_indices": tokens or None,
+        "inference_mode": True,
+        **settings,
+    }
+    folder.mkdir(exist_ok=True)
+    with atomic(folder / WEIGHTS) as draft:
+        write_tensors(draft, tensors)
+    if not (folder / CONFIG).exists():
+        # By its size, PEFT's Auto classes make room in the base for any new tokens.
+        tokenizer.save(folder, "end" if model.config.kind == "encoder-decoder" else None)
+        write_json(folder / CONFIG, config)
+
+
+def _hf_modules(model: Model[Any, Any]) -> dict[str, tuple[str, bool]]:
+    """For each matrix, by its stored name without "weight": its module's name in `transformers`,
+    and whether it is transposed there.
+    """
+    state = {name: torch.empty(x.shape, device="meta") for name, x in frozen_weights(model).items()}
+    names = {id(tensor): name for name, tensor in state.items()}
+    modules = {}
+    for theirs, view in model.hf_views(state).items():
+        ours = names.get(id(view if view._base is None else view._base), "")
+        if ours.endswith("weight") and view.ndim == 2:
+            stem = ours.removesuffix("weight")
+            modules[stem] = theirs.removesuffix(".weight"), not view.is_contiguous()
+    return modules
