@@ -21,6 +21,7 @@ __all__ = [
     "cache_prune",
     "export",
     "extract",
+    "finetune",
     "inspect",
     "load",
     "plan",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from lmkiln.api.cache import cache_list, cache_prune
     from lmkiln.api.export import export
     from lmkiln.api.extract import extract
+    from lmkiln.api.finetune import finetune
     from lmkiln.api.inspect import inspect
     from lmkiln.api.language_model import LanguageModel, load
     from lmkiln.api.plan import plan
@@ -57,6 +59,7 @@ else:
         "cache_prune": "api.cache",
         "export": "api.export",
         "extract": "api.extract",
+        "finetune": "api.finetune",
         "inspect": "api.inspect",
         "load": "api.language_model",
         "plan": "api.plan",

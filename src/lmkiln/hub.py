@@ -68,8 +68,15 @@ def cached_folder(name: str) -> Path | None:
 class Repository:
     """A model on the Hub. `advice` ends the error that there is no such model."""
 
-    def __init__(self, name: str, announce: Callable[[str], None], advice: str = "") -> None:
+    def __init__(
+        self,
+        name: str,
+        announce: Callable[[str], None],
+        advice: str = "",
+        revision: str | None = None,
+    ) -> None:
         self.name = name.removeprefix(PREFIX)
+        self._revision = revision
         self._advice = advice
         if not _NAME.fullmatch(self.name):
             raise UserError(f"{name}: expected {PREFIX}OWNER/NAME.")
@@ -83,7 +90,8 @@ class Repository:
         for file in files:
             try:
                 token = None if self._needs_token else False  # None is the user's, if there is one.
-                folder = Path(hf_hub_download(self.name, file, token=token)).parent
+                found = hf_hub_download(self.name, file, revision=self._revision, token=token)
+                folder = Path(found).parent
             except errors.LocalEntryNotFoundError as error:
                 if folder is None:  # Offline, the cache serves what it has.
                     raise self._not_found("cannot be reached, or lacks it") from error

@@ -10,10 +10,13 @@ from lmkiln.config.synonyms import check_keywords
 from lmkiln.config.values import Exempt, none_exempt
 from lmkiln.data.dataset import Dataset, PreparedDataset, open_dataset
 from lmkiln.data.general import WithGeneralText
-from lmkiln.objectives.recipes import read_recipe, setting_types
+from lmkiln.errors import UserError
+from lmkiln.objectives.detection import detect_objective
+from lmkiln.objectives.recipes import TUNING, names_objective, read_recipe, setting_types
 from lmkiln.objectives.table import OBJECTIVES, schema_of
-from lmkiln.readers.sources.inputs import Data
-from lmkiln.terminal import warn
+from lmkiln.readers.sources.inputs import Data, Inputs
+from lmkiln.run.folder import RunFolder
+from lmkiln.terminal import say, warn
 
 
 def recipe_of(
@@ -21,13 +24,14 @@ def recipe_of(
     keywords: Mapping[str, Any],
     allowed: Collection[str],
     exempt: Exempt = none_exempt,
+    tunes: bool = False,
 ) -> Recipe:
     """`keywords` may have those that are `allowed`, and `set`."""
     is_training = "steps" in allowed
     keys = [key for key in setting_types() if is_training or key.startswith(PREPARING_KEYS)]
     check_keywords(keywords, [*allowed, "set"], keys)
     flags = {keyword: value for keyword, value in keywords.items() if keyword != "set"}
-    return read_recipe(name, flags, keywords.get("set") or {}, exempt)
+    return read_recipe(name, flags, keywords.get("set") or {}, exempt, tunes)
 
 
 def reading_of(keywords: Mapping[str, Any], allowed: Collection[str]) -> Reading:
@@ -37,10 +41,47 @@ def reading_of(keywords: Mapping[str, Any], allowed: Collection[str]) -> Reading
     return recipe_of(paired, {**keywords, "set": for_data}, allowed).data.reading
 
 
-def training_recipe(
-    name: str | os.PathLike[str], keywords: Mapping[str, Any], exempt: Exempt = none_exempt
+def recipe_for(
+    name: str | os.PathLike[str],
+    inputs: Inputs,
+    keywords: Mapping[str, Any],
+    folder: RunFolder | None = None,
 ) -> Recipe:
-    return recipe_of(name, keywords, FLAGS, exempt)
+    """For `train` and `plan`. A run that is in `folder` may have values over today's limits."""
+    if name == TUNING:
+        return tuning_recipe(None, inputs, keywords, folder)
+    return recipe_of(name, keywords, FLAGS, folder.has_setting if folder else none_exempt)
+
+
+def tuning_recipe(
+    name: str | os.PathLike[str] | None,
+    inputs: Inputs,
+    keywords: Mapping[str, Any],
+    folder: RunFolder | None = None,
+) -> Recipe:
+    """Unless an objective is named, it is the run's, or else follows from the model and data."""
+    exempt = folder.has_setting if folder else none_exempt
+    overrides = dict(keywords.get("set") or {})
+    if "task.name" not in overrides and not (name and names_objective(name)):
+        # Any objective that takes named fields serves for checking how the data is to be read.
+        own = {key: x for key, x in overrides.items() if not key.startswith("task.")}
+        checked = {**keywords, "set": own | {"task.name": "seq2seq"}}
+        given = recipe_of(name or TUNING, checked, FLAGS, exempt)
+        overrides["task.name"] = _objective(given, inputs, folder)
+    return recipe_of(name or TUNING, {**keywords, "set": overrides}, FLAGS, exempt, tunes=True)
+
+
+def _objective(given: Recipe, inputs: Inputs, folder: RunFolder | None) -> str:
+    if not given.model.start:
+        raise UserError(f"--recipe {TUNING} needs a model. Name it with --from.")
+    if folder and folder.is_run and folder.config.is_file():  # Its base model may be gone.
+        return folder.read().given.task.name
+    from lmkiln.run.saved_model import kind_of  # It imports torch.
+
+    kind = kind_of(given.model.start, given.model.config)
+    name = detect_objective(inputs, given.data.reading, kind)
+    say(f"The objective is {name}. {OBJECTIVES[name].summary} --recipe names another.")
+    return name
 
 
 def open_data(data: Data, val: Data | None, recipe: Recipe) -> Dataset:

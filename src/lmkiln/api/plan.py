@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
-from lmkiln.api.arguments import open_data, training_recipe
+from lmkiln.api.arguments import open_data, recipe_for
 from lmkiln.errors import UserError, explaining_memory
+from lmkiln.models.model import Model
 from lmkiln.models.table import build_model
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, memory
 from lmkiln.planning.resources import Resources
-from lmkiln.readers.sources.inputs import Data
+from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run import overview
+from lmkiln.run.adapter import adapt
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.job import training_memory
 from lmkiln.run.samples import sampled_tokens
@@ -46,7 +48,8 @@ def plan(
 
     It tokenizes the data into the cache, and writes nothing to `out`.
     """
-    given = training_recipe(recipe, flags)
+    data = inputs_of(data)
+    given = recipe_for(recipe, data, flags)
     folder = RunFolder(Path(out or ".").expanduser())
     if out is not None:
         folder.check_usable()
@@ -65,6 +68,7 @@ def plan(
         setup = set_up(given, dataset, backend, lambda: _IMPORT_SECONDS, checks=False)
         with torch.device("meta"):
             meta_model = build_model(setup.config, setup.objective.head)
+            _adapt(meta_model, setup)
         overview.show_plan(setup, meta_model, dataset, setup.training(meta_model, Ranks()))
         try:
             setup.check_room(folder.path)
@@ -96,6 +100,11 @@ def plan(
     return result
 
 
+def _adapt(model: Model[Any, Any], setup: Setup) -> None:
+    if setup.base and setup.plan.lora.rank:
+        adapt(model, setup, len(setup.base.tokenizer))
+
+
 def _seconds(setup: Setup, out: Path) -> float:
     """A time estimate from trial steps on one device. More GPUs divide it; CPU ranks do not."""
     plan, backend = setup.plan, setup.backend
@@ -103,6 +112,7 @@ def _seconds(setup: Setup, out: Path) -> float:
     with training_memory(replace(plan.train, shard=False), backend, setup.resources.total):
         model = setup.model()
         model.initialise()
+        _adapt(model, setup)
         startup = time.perf_counter() - began
         times = time_steps(setup, model)
     devices = 1 if backend.device.type == "cpu" else backend.ranks.size

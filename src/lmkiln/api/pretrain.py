@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.access import as_private_as
-from lmkiln.api.arguments import open_data, training_recipe
+from lmkiln.api.arguments import open_data, recipe_for
 from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.data.dataset import Dataset, tokenizer_files
 from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, host
-from lmkiln.readers.sources.inputs import Data
+from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.launcher import launch
 from lmkiln.terminal import size_text, warn
@@ -49,7 +49,8 @@ def pretrain(
     Raises `lmkiln.UserError` for bad data or settings, before anything is written to `out`.
     """
     folder = RunFolder(Path(out).expanduser())
-    return run_recipe(training_recipe(recipe, flags, folder.has_setting), data, val, folder)
+    inputs = inputs_of(data)
+    return run_recipe(recipe_for(recipe, inputs, flags, folder), inputs, val, folder)
 
 
 @explaining_memory()

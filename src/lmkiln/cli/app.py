@@ -24,6 +24,7 @@ app = App(
 )
 app.command(training.demo, sort_key=0)
 app.command(training.train, sort_key=1)
+app.command(training.finetune, sort_key=1.25)
 app.command(training.plan, sort_key=1.5)
 app.command(using.generate, sort_key=2)
 app.command(chat.chat, sort_key=2.5)

@@ -14,7 +14,13 @@ from lmkiln.cli.options import option_group
 from lmkiln.config import generation
 from lmkiln.config.merging import parse_override
 from lmkiln.config.reading import Reading as ReadingSettings
-from lmkiln.config.recipe import DataSettings, GeneralSettings, ModelSettings, TokenizerSettings
+from lmkiln.config.recipe import (
+    DataSettings,
+    GeneralSettings,
+    LoRASettings,
+    ModelSettings,
+    TokenizerSettings,
+)
 from lmkiln.config.training import Budget, CheckpointSettings, OptimizerSettings, TrainSettings
 from lmkiln.objectives.recipes import recipe_summaries
 from lmkiln.readers.formats.table import FORMATS
@@ -69,6 +75,7 @@ Training = option_group(
     Budget,
     GeneralSettings,
     ModelSettings,
+    LoRASettings,
     TrainSettings,
     OptimizerSettings,
     CheckpointSettings,

@@ -67,6 +67,8 @@ def _field(keyword: str, declared: dataclasses.Field[Any], choices: Any) -> tupl
 def _parsed_type(kind: Any) -> Any:
     """What the command line is parsed as. The range is checked later, as for any other layer."""
     origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType) and any(get_origin(x) is Literal for x in arguments[1:]):
+        return _parsed_type(arguments[0]) | str  # A number, or a word such as "auto".
     if origin in (Union, UnionType):
         kinds = [_parsed_type(part) for part in arguments if part is not type(None)]
         return kinds[-1]  # A flag that takes one value or several is parsed as a list.

@@ -6,6 +6,7 @@ import lmkiln
 from lmkiln.cli import flags
 from lmkiln.cli.options import keywords
 from lmkiln.cli.using import generate
+from lmkiln.errors import UserError
 
 
 def demo(*, out: Path | None = None, minutes: float = 1.0) -> None:
@@ -46,6 +47,40 @@ def train(
     options = keywords(training, preparing, reading)
     run = lmkiln.pretrain(
         data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options
+    )
+    if json:
+        flags.print_json(run.summary)
+
+
+def finetune(
+    model: flags.Model,
+    data: flags.Data,
+    /,
+    *,
+    out: Path,
+    recipe: str | None = None,
+    val: flags.Val = None,
+    training: flags.Training = flags.TRAINING,
+    preparing: flags.Preparing = flags.PREPARING,
+    reading: flags.Reading = flags.READING,
+    set: flags.Set = None,
+    json: flags.Json = False,
+) -> None:
+    """Adapt a trained model to your documents, pairs, conversations or preferences.
+
+    Parameters
+    ----------
+    out
+        The run folder. The same command again resumes the run there.
+    recipe
+        An objective, such as causal, sft, dpo or seq2seq, or a TOML file. By default the
+        objective follows from the data and the model.
+    """
+    options = keywords(training, preparing, reading)
+    if "from_" in options:
+        raise UserError("--from: finetune takes its model as the first argument. Leave it out.")
+    run = lmkiln.finetune(
+        model, data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options
     )
     if json:
         flags.print_json(run.summary)

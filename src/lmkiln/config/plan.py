@@ -8,6 +8,7 @@ from lmkiln.config.recipe import (
     DataSettings,
     EmbeddingSettings,
     GeneralSettings,
+    LoRASettings,
     ModelSettings,
     Recipe,
     TaskSettings,
@@ -93,6 +94,15 @@ class ModelPlan(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoRAPlan(LoRASettings):
+    rank: int = 0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+@dataclass(frozen=True, kw_only=True)
 class EmbeddingPlan(EmbeddingSettings):
     sparse: bool = False
     samples: int = 0
@@ -118,6 +128,7 @@ class Plan:
     general: GeneralSettings
     vocab: TokenizerSettings
     model: ModelPlan
+    lora: LoRAPlan
     tables: EmbeddingPlan
     train: TrainPlan
     optimizer: OptimizerPlan

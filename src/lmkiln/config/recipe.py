@@ -4,7 +4,16 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from lmkiln.config.ranges import Context, FeedForward, Heads, Layers, VocabSize, Width
+from lmkiln.config.ranges import (
+    Context,
+    FeedForward,
+    Heads,
+    Layers,
+    LoRAAlpha,
+    LoRARank,
+    VocabSize,
+    Width,
+)
 from lmkiln.config.reading import Reading
 from lmkiln.config.training import (
     Budget,
@@ -163,6 +172,23 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class LoRASettings:
+    rank: LoRARank | Literal["auto"] = setting(
+        0,
+        "Freeze the model and train a LoRA adapter of this rank; 0 tunes all weights. `auto`, "
+        "which `finetune` has, chooses by the data and the memory.",
+        "lora",
+    )
+    alpha: LoRAAlpha = setting(32.0, "The adapter's update is scaled by this over its rank.")
+    base_type: Literal["fp32", "bf16", "int8"] | None = setting(
+        None, "How the frozen matrices are held. By default in their own type, if that fits."
+    )
+    tokens: bool = setting(
+        True, "Also train the embeddings of new tokens and of those that end a reply."
+    )
+
+
+@dataclass(frozen=True)
 class Recipe:
     budget: Budget = field(default_factory=Budget)
     task: TaskSettings = field(default_factory=TaskSettings)
@@ -170,6 +196,7 @@ class Recipe:
     general: GeneralSettings = field(default_factory=GeneralSettings)
     vocab: TokenizerSettings = field(default_factory=TokenizerSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
+    lora: LoRASettings = field(default_factory=LoRASettings)
     tables: EmbeddingSettings = field(default_factory=EmbeddingSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)

@@ -115,8 +115,8 @@ class OptimizerSettings:
     lr: Positive | None = setting(
         None,
         "The peak learning rate of the blocks' matrices; the others scale with it. By default 0.02 "
-        "to 0.04 for Muon (0.004 for similarity) and 0.4 / width for AdamW; a tenth of that for a "
-        "model that is continued.",
+        "to 0.04 for Muon (0.004 for similarity) and 0.4 / width for AdamW. For a trained model, "
+        "a tenth of that for Muon; for AdamW 0.15 / width, or with LoRA 0.04 / √width.",
         "lr",
     )
     device_lr: Positive | None = setting(

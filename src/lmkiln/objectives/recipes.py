@@ -18,7 +18,7 @@ from lmkiln.errors import UserError, suggest
 from lmkiln.objectives.table import OBJECTIVES, schema_of, settings_class
 from lmkiln.terminal import warn
 
-DEFAULT = "causal"
+DEFAULT, TUNING = "causal", "finetune"
 RECORD = "run"  # The table of a run's config.toml that holds facts instead of settings.
 
 
@@ -27,12 +27,17 @@ def read_recipe(
     flags: Mapping[str, Any],
     overrides: Mapping[str, Any],
     exempt: Exempt = none_exempt,
+    tunes: bool = False,
 ) -> Recipe:
-    """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys."""
+    """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys.
+
+    If it `tunes` a trained model, the defaults for that come after the objective's.
+    """
     named = _read_file(os.fspath(name))
     given = flag_layer(flags, overrides)
     objective = _objective_in(named | given)
-    layers = [_read_file(DEFAULT), _read_file(objective), named, given]
+    layers = [_read_file(DEFAULT), _read_file(objective), _read_file(TUNING) if tunes else {}]
+    layers += [given] if name == objective else [named, given]
     own_layers = [_without_others_settings(layer, objective, warns=True) for layer in layers]
     recipe = merge(own_layers, settings_class(objective), exempt)
     values = dotted(recipe)
@@ -42,6 +47,10 @@ def read_recipe(
             raise UserError(f"{key} is for --recipe {' or '.join(takers)}.")
     schema_of(objective).check(recipe.data)
     return recipe
+
+
+def names_objective(name: str | os.PathLike[str]) -> bool:
+    return name in OBJECTIVES or "task.name" in _read_file(os.fspath(name))
 
 
 def stored_recipe(tables: Mapping[str, Any], source: str) -> Recipe:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lmkiln.config.plan import Hardware
 from lmkiln.models.family import Lengths, ModelConfig
+from lmkiln.planning.tuning import adapter_weights
 
 PADDED_LENGTH = 2  # Where sequences are padded, a micro-batch has room for this times the mean.
 
@@ -18,13 +19,17 @@ class SequenceCost:
     hardware: Hardware
     samples: int | None = None  # The tokens in the softmax, where the embeddings are sparse.
     repeats_micro_batches: bool = False
+    lora_rank: int = 0
+    base_type: str = "fp32"  # Of the frozen matrices, under LoRA.
 
     @property
     def flops(self) -> float:
         """Of the forward and backward passes on one sequence."""
         classes = self.samples or self.config.vocab_size
         head_flops = 6 * self.lengths.outputs * classes * self.config.width
-        return self.config.block_flops(self.lengths) + head_flops
+        whole = self.config.block_flops(self.lengths) + head_flops
+        # A frozen matrix has two matmuls of the three. Attention has all, and the adapter more.
+        return whole * (0.72 if self.lora_rank else 1)
 
     def step_seconds(self, sequences: int, matmul_flops: float) -> float:
         dispatch = 0.001 * (self.config.depth + 1)
@@ -60,7 +65,18 @@ class SequenceCost:
 
     @property
     def dense_weights(self) -> int:
+        """Those that are trained."""
+        if self.lora_rank:
+            return adapter_weights(self.config, self.lora_rank)
         return self.config.hidden_weights + (0 if self.samples else self.config.embedding_weights)
+
+    @property
+    def frozen_bytes(self) -> int:
+        """int8 is for the blocks' matrices. The embeddings are then in bf16."""
+        if not self.lora_rank:
+            return 0
+        size = {"fp32": 4, "bf16": 2, "int8": 1}[self.base_type]
+        return size * self.config.hidden_weights + max(2, size) * self.config.embedding_weights
 
     @property
     def padding_factor(self) -> int:
@@ -82,7 +98,7 @@ class SequenceCost:
         memory = hardware.memory_bytes or 0
         sampled_logits = 12 * PADDED_LENGTH * self.lengths.outputs * (self.samples or 0)
         if not hardware.is_cpu:
-            budget = (memory - 16 * self.dense_weights - self.sparse_bytes) // 2
+            budget = (memory - 16 * self.dense_weights - self.sparse_bytes - self.frozen_bytes) // 2
         else:
             budget = 2**27 * max(2, hardware.threads)  # Beyond this, a CPU gains nothing,
             if self.repeats_micro_batches:  # unless each further micro-batch costs double.

@@ -6,6 +6,7 @@ from typing import Any
 
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.config.training import DECAYED_ROWS, OptimizerSettings
+from lmkiln.planning import tuning
 from lmkiln.planning.defaults import PlanningDefaults
 
 _CONTINUING = 0.1  # A pretrained model's learning rates, as a fraction of a new model's.
@@ -74,8 +75,17 @@ def _optimizer(
 
 
 def _adam(recipe: Recipe, width: int) -> dict[str, Any]:
-    lr = recipe.optimizer.lr or _rounded(0.4 * _scale(recipe) / width)
-    return {"lr": lr, "embedding_lr": lr, "head_lr": lr, "betas": (0.9, 0.95), "weight_decay": 0.1}
+    is_trained = recipe.model.start is not None
+    usual = tuning.learning_rate(width, bool(recipe.lora.rank)) if is_trained else 0.4 / width
+    lr = recipe.optimizer.lr or _rounded(usual)
+    decay = 0.0 if is_trained else 0.1  # It would only make a trained model forget.
+    return {
+        "lr": lr,
+        "embedding_lr": lr,
+        "head_lr": lr,
+        "betas": (0.9, 0.95),
+        "weight_decay": decay,
+    }
 
 
 def _muon(

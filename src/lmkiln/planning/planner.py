@@ -5,6 +5,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from lmkiln.config.plan import Hardware, Plan
 from lmkiln.config.recipe import Recipe, with_settings
@@ -12,10 +13,11 @@ from lmkiln.config.training import LEAST_TRAINING
 from lmkiln.errors import UserError
 from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.models.table import config_to_hf
-from lmkiln.planning import learning_rates, sizing
+from lmkiln.planning import learning_rates, sizing, tuning
 from lmkiln.planning.architecture import Architecture
 from lmkiln.planning.costs import SequenceCost, repays_compiling
 from lmkiln.planning.dataset_size import DatasetSize, TokenizedSize
+from lmkiln.planning.resources import Resources
 
 _USUAL_VALIDATIONS = 20
 _MOST_VALIDATIONS = 200  # Up to these, one an epoch: a small corpus overfits early.
@@ -109,6 +111,39 @@ class Planner:
             warnings.append(f"Running uncompiled, which is slower: {obstacle}.")
         return plan, warnings
 
+    def with_lora_chosen(self, data: TokenizedSize) -> tuple["Planner", str]:
+        """With the adapter's rank and its base's type settled, and the reason for `auto`'s rank."""
+        lora, reason = self.recipe.lora, ""
+        if lora.rank == "auto":
+            uses_lora, reason = self._suits_lora(data)
+            lora = replace(lora, rank=tuning.RANK if uses_lora else 0)
+        planner = replace(self, recipe=replace(self.recipe, lora=lora))
+        if not lora.rank or lora.base_type:
+            return planner, reason
+        kinds = ["fp32", "bf16", "int8"][self.architecture.fixed.get("weight_type") == "bf16" :]
+        options = [planner._with({"lora.base_type": kind}) for kind in kinds]
+        return next((x for x in options if x._fits(data)), options[-1]), reason
+
+    def _suits_lora(self, data: TokenizedSize) -> tuple[bool, str]:
+        whole = self._with({"lora.rank": 0})
+        size = whole._size_on(data)
+        seen = min(size.tokens, data.train.tokens(size.config.context))
+        if size.cost.samples:
+            return False, "its embeddings are trained sparsely"
+        if not whole._fits(data):
+            return True, "tuning all weights would not fit in memory"
+        if size.config.hidden_weights < tuning.SMALL_MODEL:
+            return False, "the model is small"
+        if seen > tuning.adapter_weights(size.config, tuning.RANK):
+            return False, f"{seen:,.0f} tokens are more than an adapter can learn"
+        return True, f"an adapter can learn {seen:,.0f} tokens, and is quicker"
+
+    def _with(self, settings: dict[str, Any]) -> "Planner":
+        return replace(self, recipe=with_settings(self.recipe, settings))
+
+    def _fits(self, data: TokenizedSize) -> bool:
+        return Resources(self._size_on(data).cost, self.recipe, self.architecture).fits
+
     def lengthened(self, plan: Plan, data: TokenizedSize) -> Plan:
         """The same plan under this planner's budget."""
         return replace(plan, steps=self._size_on(data).steps, seconds=self._whole_seconds)
@@ -124,6 +159,11 @@ class Planner:
             validation_rows=validations.sequences,
             validation_steps=validations.steps,
         )
+
+    @property
+    def _tunes(self) -> bool:
+        """Muon's update costs too much for the small batches that suit a trained model."""
+        return bool(self.recipe.model.start) and self.recipe.optimizer.name != "muon"
 
     @property
     def _budget_seconds(self) -> float:
@@ -156,7 +196,10 @@ class Planner:
             raise UserError(
                 f"tables.sparse: {self.recipe.task.name} has no sparse embeddings. Leave it unset."
             )
-        is_large = is_word_list and vocab_size >= sizing.SPARSE_WORDS
+        has_lora = self.recipe.lora.rank not in (0, "auto")
+        if given and has_lora:
+            raise UserError("tables.sparse: LoRA freezes the embeddings. Leave one of them out.")
+        is_large = is_word_list and vocab_size >= sizing.SPARSE_WORDS and not has_lora
         return is_large and is_allowed if given is None else given
 
     def _size(self, train: DatasetSize, vocab_size: int, sparse: bool) -> _Size:
@@ -181,6 +224,8 @@ class Planner:
         embeddings = self.recipe.tables
         budget = self.recipe.budget
         config = self.architecture.config(tokens, corpus, vocab_size)
+        if self._tunes and defaults.fills_context and not self.recipe.model.context:
+            config = replace(config, context=tuning.context(tokens, config.context))
         embedding_type = embeddings.type or sizing.embedding_type(config.vocab_size, config.width)
         config = replace(config, embedding_type=embedding_type if sparse else None)
         samples = min(embeddings.samples or sizing.samples(vocab_size), config.vocab_size)
@@ -190,8 +235,14 @@ class Planner:
             self.hardware,
             samples if sparse else None,
             defaults.repeats_micro_batches,
+            tuning.RANK if self.recipe.lora.rank == "auto" else self.recipe.lora.rank,
+            self.recipe.lora.base_type or "int8",
         )
         given = learning_rates.given_batch_size(self.recipe, self.hardware.ranks)
+        if self._tunes:
+            given = given or tuning.batch_size(
+                tokens, corpus, train.sequence_tokens(config.context)
+            )
         batch_size = defaults.batch_size(given, tokens, corpus, train, config)
         step_tokens = batch_size * train.sequence_tokens(config.context)
         steps: float

@@ -11,7 +11,7 @@ from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.errors import UserError
 from lmkiln.models.family import Lengths
 from lmkiln.ops.loss import chunk_rows
-from lmkiln.planning import sizing
+from lmkiln.planning import sizing, tuning
 from lmkiln.planning.architecture import Architecture
 from lmkiln.planning.costs import SequenceCost
 from lmkiln.terminal import size_text
@@ -44,9 +44,9 @@ class Resources:
             activations = activations / config.depth + inputs
         scratch = 0.0
         if self.recipe.optimizer.name == "muon":  # It makes four copies of up to half the matrices.
-            scratch = 8 * config.hidden_weights
+            scratch = 8 * min(config.hidden_weights, cost.dense_weights)
         parts = {
-            "weights": cost.sparse_bytes + 4 * cost.dense_weights / shards,
+            "weights": cost.sparse_bytes + cost.frozen_bytes + 4 * cost.dense_weights / shards,
             "gradients": 4 * cost.dense_weights / shards,
             "optimizer": self._moment_bytes / shards + scratch,
             "activations": activations,
@@ -56,6 +56,9 @@ class Resources:
             "words": _WORD_BYTES * config.vocab_size if cost.samples and is_cpu else 0,
             "program": PROGRAM_BYTES if is_cpu else 0,
         }
+        if cost.lora_rank and cost.base_type == "int8":  # They are loaded in bf16 first.
+            later = sum(parts[name] for name in ("gradients", "optimizer", "activations", "loss"))
+            parts["loading"] = max(0, config.hidden_weights - later) if is_cpu else 0
         return {name: round(size) for name, size in parts.items()}
 
     @property
@@ -64,11 +67,24 @@ class Resources:
 
     @property
     def model_bytes(self) -> int:
-        return self.cost.sparse_bytes + 4 * self.cost.dense_weights
+        config = self.cost.config
+        merged = (
+            4 * (config.hidden_weights + config.embedding_weights) if self.cost.lora_rank else 0
+        )
+        return merged + self._trained_bytes
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self.model_bytes + self._moment_bytes
+        return self._trained_bytes + self._moment_bytes
+
+    @property
+    def fits(self) -> bool:
+        """With room to spare."""
+        return not self._shortage(_SAFE_FRACTION)
+
+    @property
+    def _trained_bytes(self) -> int:
+        return self.cost.sparse_bytes + 4 * self.cost.dense_weights
 
     def disk(self, saves: float, epochs: float) -> int:
         """The most that the run folder holds. A new checkpoint is whole before an old one goes."""
@@ -142,19 +158,17 @@ class Resources:
 
     @property
     def _saving_bytes(self) -> int:
-        """Tensors are written from where they are, unless the model's files need them otherwise."""
+        """Tensors are written from where they are, unless their shards must be joined."""
         cost = self.cost
-        if not cost.hardware.is_cpu:  # Any copies are on the host.
+        if cost.lora_rank or not cost.hardware.is_cpu:  # Any copies are small, or on the host.
             return 0
-        transposed = 4 * cost.config.hidden_weights if cost.config.saves_transposed else 0
-        joined = self.model_bytes if self.recipe.train.shards_over(cost.hardware.ranks) else 0
-        return transposed + joined
+        return self.model_bytes if self.recipe.train.shards_over(cost.hardware.ranks) else 0
 
     @property
     def _moment_bytes(self) -> int:
         """Adam keeps two fp32 moments a weight, and Muon one."""
         under_muon = self.cost.config.hidden_weights if self.recipe.optimizer.name == "muon" else 0
-        return 8 * self.cost.dense_weights - 4 * under_muon
+        return 8 * self.cost.dense_weights - 4 * min(under_muon, self.cost.dense_weights)
 
     def _loss_bytes(self, targets: float) -> float:
         """A chunk of logits, and a second gradient of the LM head."""
@@ -162,7 +176,8 @@ class Resources:
         if cost.samples or not targets:
             return _SLACK * 20 * cost.padding_factor * targets * (cost.samples or 0)
         rows = min(targets, chunk_rows(config.vocab_size, cost.hardware.device))
-        return config.vocab_size * (rows * cost.hardware.activation_size + 4 * config.width)
+        gradient = 0 if cost.lora_rank else 4 * config.width
+        return config.vocab_size * (rows * cost.hardware.activation_size + gradient)
 
     def _remedies(self) -> Iterator[Iterable[tuple[str, "Resources"]]]:
         """For each way to save memory, mildest first: its flags, and the resources with them."""
@@ -200,6 +215,13 @@ class Resources:
             halves = (batch_size >> shift for shift in range(1, batch_size.bit_length()))
             yield ((f"--batch-size {n}", changed("train.batch_size", n)) for n in halves)
         yield [(f"--set {recomputing}=true", changed(recomputing, True))]
+        if self.architecture.settings.start:
+            yield (
+                (f"--lora {rank} --set lora.base_type={kind}", replace(self, cost=adapted))
+                for kind in ("bf16", "int8")
+                for rank in [cost.lora_rank or tuning.RANK]
+                for adapted in [replace(cost, lora_rank=rank, base_type=kind)]
+            )
         if self.architecture.defaults.fills_context:
             yield shorter()
         if cost.hardware.device == "cuda":

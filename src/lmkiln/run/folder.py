@@ -84,6 +84,14 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def base(self) -> Path:
+        return self.path / "base.json"
+
+    @property
     def model_checksums(self) -> Path:
         return self.path / "model-checksums.json"
 

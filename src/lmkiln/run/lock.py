@@ -104,7 +104,13 @@ class RunLock:
         self.stack.enter_context(folder.locked())
         self._locked = True
         folder.checkpoints.mkdir(exist_ok=True)
-        subfolders = folder.checkpoints, folder.model, folder.tokenizer, folder.previous
+        subfolders = (
+            folder.checkpoints,
+            folder.model,
+            folder.adapter,
+            folder.tokenizer,
+            folder.previous,
+        )
         for path in (folder.path, *subfolders):
             remove_drafts(path)
 

@@ -37,6 +37,7 @@ def show_plan(
         **model_facts(config, count_weights(model), store.tokenizer),
         "Dropout": dropout and f"{up_to}{dropout:g}",
         "Base model": plan.model.start and _public_name(plan.model.start),
+        "Adapter": _adapter(setup, model),
         "Embeddings": _sparse_embeddings(setup),
         "Budget": about + amount,
         "Step": _step(setup),
@@ -59,6 +60,13 @@ def model_facts(config: ModelConfig, parameters: int, tokenizer: Tokenizer) -> d
         "Parameters": f"{parameters:,}, of which {config.hidden_weights:,} are in the blocks' "
         "matrices",
     }
+
+
+def _adapter(setup: Setup, model: Model[Any, Any]) -> str:
+    if not (lora := setup.plan.lora).rank:
+        return ""
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    return f"LoRA of rank {lora.rank}: {trained:,} parameters, over frozen ones in {lora.base_type}"
 
 
 def _sparse_embeddings(setup: Setup) -> str:

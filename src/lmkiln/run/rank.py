@@ -21,6 +21,8 @@ from lmkiln.models.model import Model
 from lmkiln.objectives.objective import Training
 from lmkiln.reports.history import History
 from lmkiln.run import overview
+from lmkiln.run.adapter import adapt, save_adapted
+from lmkiln.run.base_model import BaseModel
 from lmkiln.run.card import finish_card, keep_licence, write_run_card
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.job import (
@@ -34,7 +36,7 @@ from lmkiln.run.job import (
 from lmkiln.run.lock import RunLock
 from lmkiln.run.model_damage import record_checksums, set_aside_if_damaged
 from lmkiln.run.samples import Samples
-from lmkiln.run.saved_model import SavedModel, find_model
+from lmkiln.run.saved_model import SavedModel, base_of, find_model
 from lmkiln.run.setup import Setup, planner_for, set_up
 from lmkiln.run.starting_files import starting_fingerprints
 from lmkiln.tokenizer.load import saved_tokenizer
@@ -79,6 +81,8 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -
         stack.enter_context(training_memory(recipe.train, backend, setup.resources.total))
         model = setup.model()
         ranks.first(lambda: _set_initial_weights(model, start, len(tokenizer)))
+        if plan.lora.rank:
+            adapt(model, setup, BaseModel.of(folder).tokens)
         if ranks.is_first:
             stack.callback(finish_card, folder)
         training = setup.training(model, ranks)
@@ -110,7 +114,12 @@ def _prepare(
     def reread(plan: Plan) -> Plan:
         return planner_for(plan.as_recipe(), backend).with_new_split(plan, resumed(plan).size)
 
+    def find_base(plan: Plan) -> None:
+        if plan.lora.rank and not start.base:
+            start.base = base_of(folder, recipe.model.start)
+
     def replan(plan: Plan) -> Plan:
+        find_base(plan)  # Before the finished model is set aside.
         longer = planner_for(plan.as_recipe(), backend).lengthened(plan, resumed(plan).size)
         resumed(longer).check_disk(folder.path)
         return longer
@@ -137,7 +146,8 @@ def _prepare(
         return finished_summary(folder)
     # Once there is a checkpoint, the model that the run began from may go.
     start.is_new = not Checkpoints(folder.checkpoints).all()
-    if start.is_new and recipe.model.start:
+    find_base(plan)
+    if start.is_new and recipe.model.start and not start.base:
         start.base = find_model(recipe.model.start, recipe.model.config)
     return plan
 
@@ -146,6 +156,8 @@ def _save_starting_files(folder: RunFolder, setup: Setup, licence: Licence | Non
     """All that the run needs of its store and its base model, which may be gone later."""
     setup.store.tokenizer.save(folder.tokenizer)
     keep_licence(folder, licence)
+    if setup.base and setup.plan.lora.rank:
+        setup.base.as_base().save(folder)
     if seen := read_seen(setup.store.folder):
         base_run = setup.base.run if setup.base else None
         earlier = read_seen(base_run.path) if base_run else None
@@ -196,12 +208,17 @@ def _job(
         callbacks["callback Samples 1"] = Samples(
             model, training.write_sample, history, training.samples_before_and_after
         )
+    if plan.lora.rank:
+        callbacks["base model"] = BaseModel.of(folder)
     if plan.model.adaptive_dropout:
         adaptive = AdaptiveDropout(model.backbone.set_dropout, model.config.most_dropout)
         callbacks["callback AdaptiveDropout 1"] = adaptive
 
     def export(weights: Mapping[str, Tensor]) -> None:
-        save_model(folder.model, model, setup.store.tokenizer, weights)
+        if plan.lora.rank:
+            save_adapted(folder, setup, model, weights)
+        else:
+            save_model(folder.model, model, setup.store.tokenizer, weights)
         write_run_card(folder, folder.model, history)
 
     return Job(

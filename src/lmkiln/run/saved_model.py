@@ -10,18 +10,21 @@ from typing import Any
 import torch
 
 from lmkiln import hub
+from lmkiln.cache import content_hashes, fingerprint
 from lmkiln.config.values import all_exempt, none_exempt
 from lmkiln.errors import UserError
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig, WeightType
 from lmkiln.models.io import folder as layout
 from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
+from lmkiln.models.lora import merge_into
 from lmkiln.models.model import Model
 from lmkiln.models.table import build_model, config_from_hf, config_to_hf
 from lmkiln.objectives.objective import Objective
 from lmkiln.objectives.table import objective_of, objectives_for, settings_class
 from lmkiln.ops.machine import host, memory
 from lmkiln.readers.sources.paths import Paths, names_of
+from lmkiln.run.base_model import BaseModel
 from lmkiln.run.card import inherited_licence
 from lmkiln.run.folder import RunFolder
 from lmkiln.terminal import say, size_text, warn
@@ -64,6 +67,7 @@ class SavedModel:
     tokenizer: Tokenizer
     weights: Path | Checkpoint
     hub_name: str | None = None
+    adapted_run: RunFolder | None = None  # Its checkpoint holds only an adapter, of this run's.
 
     def with_tokenizer(self, names: Paths | None) -> "SavedModel":
         saved, config = self, self.config
@@ -157,6 +161,9 @@ class SavedModel:
             layout.load_weights(model, tensors, rows, self.weights)
         elif damage := self.weights.damage():
             raise UserError(f"{self.weights.path} is damaged: {damage}.")
+        elif run := self.adapted_run:
+            base_of(run).load_into(model, len(self.tokenizer))
+            merge_into(model, self.weights.whole_tensors(MODEL), run.read().plan.lora.scale)
         else:
             weights = layout.first_rows(model, rows)
             self.weights.load_into({MODEL + name: x for name, x in weights.items()}, {})
@@ -165,6 +172,26 @@ class SavedModel:
         for matrix in model.token_matrices().values():
             mean = matrix[:known:stride].float().mean(0)
             matrix[known:tokens] = matrix[rows:] = mean
+
+    @property
+    def weight_files(self) -> list[Path]:
+        if isinstance(self.weights, Checkpoint):
+            return sorted(self.path.glob("rank-*.safetensors"))
+        if self.path.name == layout.SHARDS:
+            return [self.path.with_name(shard) for shard in layout.shard_names(self.path)]
+        return [self.path]
+
+    def as_base(self) -> BaseModel:
+        """What finds it again, and tells whether it is the same."""
+        weights_hash = fingerprint(content_hashes(self.weight_files))
+        if self.hub_name:  # Its folder in the Hub's cache is named for the commit.
+            return BaseModel(
+                self.hub_name, self.path.parent.name, weights_hash, len(self.tokenizer)
+            )
+        place = self.path if isinstance(self.weights, Checkpoint) else self.path.parent
+        is_alone = isinstance(self.weights, Path) and self.path.name not in layout.WEIGHT_FILES
+        name = os.path.abspath(self.path if is_alone else place)
+        return BaseModel(name, None, weights_hash, len(self.tokenizer))
 
     @property
     def is_checkpoint(self) -> bool:
@@ -210,8 +237,12 @@ def find_model(
         advice = hub.prefix_advice(name) if isinstance(name, str) else ""
         raise UserError(f"{path}: no such file or folder. {advice}".strip())
     if (path / "checksums.json").exists() and (run := RunFolder(path.resolve().parents[1])).is_run:
-        found = config_from_hf(run.read().plan.model.config, str(run.config))
-        return SavedModel(found, saved_tokenizer(run.tokenizer), Checkpoint(path))
+        plan = run.read().plan
+        found = config_from_hf(plan.model.config, str(run.config))
+        adapted_run = run if plan.lora.rank else None
+        return SavedModel(
+            found, saved_tokenizer(run.tokenizer), Checkpoint(path), None, adapted_run
+        )
     if (run := RunFolder(path)).model.is_dir() and not (path / layout.CONFIG).is_file():
         path = run.model
     folder = path.parent if path.is_file() else path
@@ -223,6 +254,32 @@ def find_model(
         raise UserError(f"{path}: not a run folder or a model folder: it has no {layout.WEIGHTS}.")
     with _advising_rebuild(folder):
         return _saved_model(weights, config, insist)
+
+
+def base_of(run: RunFolder, moved_to: str | None = None) -> SavedModel:
+    """The very model that a LoRA run adapts. `moved_to` is where it may be now."""
+    base = BaseModel.of(run)
+    place = base.name
+    if base.revision:
+        place = str(_fetch(hub.Repository(base.name, say, revision=base.revision)))
+    elif moved_to and os.path.exists(os.path.expanduser(moved_to)):
+        place = moved_to
+    advice = f"The checkpoints of {run.path} hold only an adapter for it. Restore it"
+    if not os.path.exists(os.path.expanduser(place)):
+        raise UserError(f"{place}: no such model. {advice}, or use the merged {run.model}.")
+    found = find_model(Path(place), run.read().given.model.config)
+    if found.as_base().weights_hash != base.weights_hash:
+        raise UserError(f"{place}: has changed. {advice}, or use the merged {run.model}.")
+    return found
+
+
+def kind_of(name: Location, config: dict[str, Any] | None = None) -> str:
+    """Of its backbone. No weights are downloaded."""
+    if isinstance(name, str) and hub.is_hub_name(name):
+        model = hub.Repository(name, lambda _: None, "Name a run folder or a model folder.")
+        path = model.fetch([layout.CONFIG]) / layout.CONFIG
+        return config_from_hf(layout.read_config(path), model.name).kind
+    return find_model(name, config).config.kind
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, with_settings
@@ -19,6 +20,7 @@ from lmkiln.errors import UserError
 from lmkiln.files import nearest_existing
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
+from lmkiln.models.lora import hold_matrices_in
 from lmkiln.models.model import Model
 from lmkiln.models.table import build_model, config_from_hf, fields_from_hf
 from lmkiln.objectives.general import with_general_text
@@ -30,6 +32,7 @@ from lmkiln.planning.costs import SequenceCost
 from lmkiln.planning.dataset_size import TokenizedSize
 from lmkiln.planning.planner import Planner
 from lmkiln.planning.resources import Resources
+from lmkiln.planning.tuning import RANK
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.saved_model import SavedModel, find_model
 from lmkiln.terminal import say, warn
@@ -66,7 +69,9 @@ class Setup:
         lengths = self.size.train.lengths(self.config.context)
         samples = self.plan.tables.samples or None
         repeats = self.objective.repeats_micro_batches
-        return SequenceCost(self.config, lengths, self.backend.hardware(), samples, repeats)
+        lora, hardware = self.plan.lora, self.backend.hardware()
+        base_type = lora.base_type or "fp32"
+        return SequenceCost(self.config, lengths, hardware, samples, repeats, lora.rank, base_type)
 
     @property
     def resources(self) -> Resources:
@@ -107,9 +112,11 @@ class Setup:
 
     def model(self) -> Model[Any, Any]:
         """Its weights are yet to be drawn or loaded. Its transforms are applied in this order:
-        sparse embeddings, the objective's, and later compiling, recomputing and sharding.
+        sparse embeddings, the objective's, and later LoRA, compiling, recomputing and sharding.
         """
         model = build_model(self.config, self.objective.head)
+        if self.plan.lora.rank and self.plan.lora.base_type != "fp32":
+            hold_matrices_in(model, torch.bfloat16)
         if samples := self.plan.tables.samples:
             make_sparse(model, _sampler(self.store, self.config.vocab_size, samples))
         self.objective.transform(self.plan, model, self.store)
@@ -158,6 +165,8 @@ def set_up(
 
     `spent` tells how many seconds of --minutes have gone.
     """
+    if recipe.lora.rank and not recipe.model.start:
+        raise UserError("--lora adapts a trained model. Name one with --from, or use finetune.")
     if recipe.model.config:
         fields_from_hf(recipe.model.config, "--model-config", strict=True, exempt=none_exempt)
     base = find_model(recipe.model.start, recipe.model.config) if recipe.model.start else None
@@ -187,7 +196,13 @@ def set_up(
     objective.check_data(recipe, store)
     decided = objective.fields_from_data(recipe, architecture.fixed, store)
     planner = replace(planner, architecture=replace(architecture, decided=decided), spent=spent())
-    plan, warnings = planner.plan(_tokenized_size(objective, store))
+    size = _tokenized_size(objective, store)
+    planner, reason = planner.with_lora_chosen(size)
+    if reason and planner.recipe.lora.rank:
+        say(f"Tuning with LoRA, since {reason}. --lora 0 tunes all weights.")
+    elif reason:
+        say(f"Tuning all weights, since {reason}. --lora {RANK} trains an adapter instead.")
+    plan, warnings = planner.plan(size)
     setup = Setup(plan, store, backend, recipe, base)
     objective.check_model(setup.config, store)
     if base:

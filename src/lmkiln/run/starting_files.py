@@ -6,7 +6,6 @@ from pathlib import Path
 from lmkiln.cache import content_hashes, fingerprint
 from lmkiln.config.recipe import Recipe
 from lmkiln.errors import UserError
-from lmkiln.models.io import folder as layout
 from lmkiln.readers.sources.paths import expand_glob, names_of
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.saved_model import SavedModel, find_model
@@ -31,15 +30,8 @@ def _weight_files(recipe: Recipe, saved: SavedModel | None) -> list[Path]:
         return []
     with suppress(UserError):
         saved = saved or find_model(name, recipe.model.config)
-    if saved is None:
-        return []
-    path = saved.path
-    if path.is_dir():  # A checkpoint.
-        return sorted(path.glob("rank-*.safetensors"))
-    if path.name == layout.SHARDS:
-        shards = [path.with_name(shard) for shard in layout.shard_names(path)]
-        return shards if all(map(Path.is_file, shards)) else []
-    return [path]
+    files = saved.weight_files if saved else []
+    return files if all(map(Path.is_file, files)) else []
 
 
 def _tokenizer_files(recipe: Recipe) -> list[Path]:

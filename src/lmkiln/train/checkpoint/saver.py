@@ -22,6 +22,7 @@ from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints, seal
 from lmkiln.train.checkpoint.state import MODEL, TrainingState
 from lmkiln.train.clock import Span
 from lmkiln.train.optim import schedules
+from lmkiln.train.optim.parameters import base_weights
 from lmkiln.train.progress import EarlierBest
 
 Export = Callable[[Mapping[str, Tensor]], None]  # Writes the model for use, from its weights.
@@ -58,6 +59,7 @@ class Saver:
         self._weights_free.set()
         self._saved_at = time.monotonic()
         self._write_seconds = 0.0
+        self._copies_weights = bool(base_weights(self.state.replica.model))  # They are few.
 
     def start(self) -> None:
         """Finds what would keep a save from working now, rather than after minutes of training."""
@@ -117,7 +119,7 @@ class Saver:
         if not self._ranks.is_first:  # The first rank writes whatever is not sharded.
             live = {name: live[name] for name in state.first_rows()}
         # A user's forward pass may update buffers or clamp weights, so those are copied.
-        changes = getattr(replica.model, "forward_changes_weights", True)
+        changes = getattr(replica.model, "forward_changes_weights", True) or self._copies_weights
         tensors = {
             name: x.to("cpu", copy=changes and name.startswith(MODEL)) for name, x in live.items()
         }
@@ -166,6 +168,8 @@ class Saver:
                 return {}
             checkpoint.draft.mkdir(exist_ok=True)
             write_tensors(path, tensors)
+            if self._copies_weights:  # Merging an adapter into its base takes long.
+                self._weights_free.set()
             if export and not sharded:
                 self.export(
                     {k.removeprefix(MODEL): v for k, v in tensors.items() if k.startswith(MODEL)}

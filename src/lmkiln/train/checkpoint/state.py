@@ -14,7 +14,7 @@ from lmkiln.errors import UserError
 from lmkiln.train.checkpoint.checkpoints import Checkpoint
 from lmkiln.train.distributed.replica import Replica, is_sharded, local
 from lmkiln.train.optim.optimizers import Optimizer
-from lmkiln.train.optim.parameters import stored_name, stored_parameters
+from lmkiln.train.optim.parameters import base_weights, stored_name, stored_parameters
 from lmkiln.train.progress import Progress, Stateful, Timing
 
 MODEL, OTHER = "model.", "other."  # Prefixes of tensors' names.
@@ -110,7 +110,10 @@ class TrainingState:
         model = self.replica.model
         kept = model.state_dict().keys()
         buffers = {stored_name(model, name): x for name, x in model.named_buffers() if name in kept}
-        return stored_parameters(model) | buffers
+        left_out = base_weights(model)
+        return {
+            name: x for name, x in stored_parameters(model).items() if x not in left_out
+        } | buffers
 
     def _extra(self) -> dict[str, Any]:
         state = self.replica.model.state_dict()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lmkiln.train.backend import Backend
-from lmkiln.train.optim.parameters import stored_parameters
+from lmkiln.train.optim.parameters import base_weights, stored_parameters
 from lmkiln.train.optim.sparse import SparseEmbeddings
 
 Sums = Mapping[str, Tensor]
@@ -140,6 +140,7 @@ class Replica:
         device = self.backend.device
         mesh = DeviceMesh.from_group(self.ranks.tensor_group(device), device.type)
         whole: set[Any] = {record.weight for record in self.sparse.records.values()}
+        whole |= base_weights(self.model)
         for part in (*_blocks(self.model), self.model):
             fully_shard(part, mesh=mesh, ignored_params=whole)
 

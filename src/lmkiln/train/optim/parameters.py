@@ -28,6 +28,12 @@ def stored_parameters(model: nn.Module) -> Weights:
     return {name: weights[name] for name in names}
 
 
+def base_weights(model: nn.Module) -> set[Tensor]:
+    """The frozen ones under an adapter. They are neither saved nor sharded."""
+    is_adapted = not getattr(model, "stores_frozen_weights", True)
+    return {weight for weight in model.parameters() if is_adapted and not weight.requires_grad}
+
+
 def parameter_kinds(model: nn.Module) -> dict[Kind, Weights]:
     """The trainable ones, by name. A "matrix" is the weight of a hidden matmul or convolution."""
     heads = output_weights(model)
