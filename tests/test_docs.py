@@ -1,5 +1,6 @@
 """Runs what the README and the guides show, on small data and for a few steps."""
 
+import io
 import json
 import math
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import openpyxl
 import pytest
 import transformers
 
@@ -43,6 +45,15 @@ def users_files(tmp_path, monkeypatch, prose, builds):
             {"user": n, "input": f"{n % 9}#{n % 7}", "output": f"{n % 20}"} for n in range(users)
         )
         Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    pairs = [(f"Who has pot {n}?", prose(1, n).strip()) for n in range(100)]
+    tickets = ({"question": question, "answer": answer} for question, answer in pairs)
+    Path("tickets.jsonl").write_text("".join(json.dumps(ticket) + "\n" for ticket in tickets))
+    for name, rows in {"faq.xlsx": pairs[5:], "new-faq.xlsx": pairs[:5]}.items():
+        book = openpyxl.Workbook()
+        for row in [("Customer asks", "We answer"), *rows]:
+            book.active.append(row)
+        book.save(name)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Who has pot 3?\n")))
     Path("items.txt").write_text("".join(f"{n}\n" for n in range(30)))
     shutil.copytree(builds, "builds")
     for name in ("other/gcc-O0", "other/clang-O2", "known"):
@@ -51,10 +62,13 @@ def users_files(tmp_path, monkeypatch, prose, builds):
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
-def test_a_guide_runs_from_top_to_bottom_and_leaves_trained_models(users_files, page, column):
-    names = {}
+def test_a_guide_runs_from_top_to_bottom_and_leaves_trained_models(
+    users_files, page, column, trained_once
+):
+    names, small = {}, trained_once("qwen3", "bpe").path
     for language, block in blocks(page):
         block = re.sub(r"minutes(?=[ =]\d)", "steps", block)
+        block = block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(small))
         if language == "python":
             exec(block, names)
         for words in commands(block) if language == "sh" else ():
