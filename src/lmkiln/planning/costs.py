@@ -10,6 +10,7 @@ from lmkiln.planning.tuning import adapter_weights
 PADDED_LENGTH = 2  # Where sequences are padded, a micro-batch has room for this times the mean.
 
 _DISK_BYTES_A_SECOND = 2e8
+_TOKENS_A_READ = 640  # With so many, reading and packing a matrix is a small part of its matmul.
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,15 @@ class SequenceCost:
         memory = hardware.memory_bytes or 0
         sampled_logits = 12 * PADDED_LENGTH * self.lengths.outputs * (self.samples or 0)
         if not hardware.is_cpu:
-            budget = (memory - 16 * self.dense_weights - self.sparse_bytes - self.frozen_bytes) // 2
+            budget: float = (
+                memory - 16 * self.dense_weights - self.sparse_bytes - self.frozen_bytes
+            ) // 2
         else:
             budget = 2**27 * max(2, hardware.threads)  # Beyond this, a CPU gains nothing,
-            if self.repeats_micro_batches:  # unless each further micro-batch costs double.
+            # except that a large model's weights are read again for each micro-batch,
+            for_reuse = self.activation_bytes * _TOKENS_A_READ / sum(self.lengths)
+            budget = max(budget, min(for_reuse, memory // hardware.ranks // 16))
+            if self.repeats_micro_batches:  # or that each further micro-batch costs double.
                 limit = hardware.process_limit
                 own = min(memory // hardware.ranks, limit.size if limit else memory)
                 budget = max(budget, own // 8)
