@@ -140,12 +140,6 @@ def test_a_run_is_refused_what_the_process_may_not_allocate(corpus, tmp_path, na
     assert run.summary["steps"] == 1
 
 
-def test_saving_counts_the_copies_that_it_makes(corpus):
-    shape = {"model.family": "gpt2", "model.layers": 2, "model.width": 64}
-    plan = lmkiln.plan(corpus, minutes=1, device="cpu", set=shape | {"optimizer.name": "adamw"})
-    assert plan["memory_bytes"]["saving"] == 4 * 2 * 12 * 64**2  # Each matrix, transposed.
-
-
 @pytest.mark.parametrize("place", ["run.rank.save_model", "run.rank._set_initial_weights"])
 def test_a_failed_allocation_in_a_run_is_a_message(corpus, tmp_path, monkeypatch, place):
     monkeypatch.setattr(f"lmkiln.{place}", lambda *_: torch.empty(2**60, dtype=torch.uint8))
@@ -157,3 +151,14 @@ def test_a_failed_allocation_in_generation_is_a_message(trained_once, monkeypatc
     monkeypatch.setattr("lmkiln.infer.decoding.next_logits", lambda *_: bytes(2**60))
     with pytest.raises(lmkiln.UserError, match="Out of memory"):
         lmkiln.load(trained_once("qwen3", "bpe")).generate("The")
+
+
+def test_saving_copies_the_weights_only_to_join_their_shards(corpus):
+    shape = {"model.family": "gpt2", "model.layers": 2, "model.width": 64}
+    shape["optimizer.name"] = "adamw"
+    alone = lmkiln.plan(corpus, steps=1, device="cpu", set=shape)
+    sharded = lmkiln.plan(
+        corpus, steps=1, device="cpu", devices=2, set=shape | {"train.shard": True}
+    )
+    assert not alone["memory_bytes"]["saving"]
+    assert sharded["memory_bytes"]["saving"] >= 4 * 2 * 12 * 64**2

@@ -3,6 +3,7 @@
 import io
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -192,11 +193,16 @@ def test_in_a_terminal_ctrl_c_ends_a_reply_and_ctrl_d_leaves(talker):
     termios, fcntl = pytest.importorskip("termios"), pytest.importorskip("fcntl")
     keyboard, terminal = os.openpty()
     flags = "--temperature", "0", "--max-tokens", "50000"
+
+    def as_in_the_foreground():
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Tests in the background ignore it.
+
     process = subprocess.Popen(
         [sys.executable, "-m", "lmkiln", "chat", talker.path, *flags],
         **dict.fromkeys(("stdin", "stdout", "stderr"), terminal),
         start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        preexec_fn=as_in_the_foreground,
     )
 
     def type_and_wait(keys, is_done):

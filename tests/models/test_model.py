@@ -19,6 +19,8 @@ LLAMA = weights("""
     blocks.0.self_attn.o_proj blocks.0.mlp.gate_proj blocks.0.mlp.up_proj blocks.0.mlp.down_proj
 """)
 QWEN3 = LLAMA | weights("blocks.0.self_attn.q_norm blocks.0.self_attn.k_norm")
+QWEN2 = LLAMA | {f"blocks.0.self_attn.{x}_proj.bias" for x in "qkv"}
+GEMMA3 = QWEN3 | weights("blocks.0.pre_feedforward_layernorm blocks.0.post_feedforward_layernorm")
 GPT2 = weights("embedding positions head") | with_biases("""
     norm blocks.0.attention_norm blocks.0.qkv blocks.0.attention_out
     blocks.0.feed_forward_norm blocks.0.up blocks.0.down
@@ -46,6 +48,7 @@ GATED_T5 = EVERY_T5 | weights("""
     decoder.blocks.0.feed_forward.wi_0 decoder.blocks.0.feed_forward.wi_1
 """)
 NAMES = {"qwen3": QWEN3, "llama": LLAMA, "gpt2": GPT2, "t5": T5, "bert": BERT}
+NAMES |= {"qwen2": QWEN2, "mistral": LLAMA, "gemma3_text": GEMMA3}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -82,12 +82,6 @@ class OutputLayer(Linear):
         rows = chunk_rows(self.out_features, hidden.device.type)
         return _ChunkedLogProbs.apply(hidden, self._trained(), self.bias, targets, rows, self)
 
-    def matrix(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
-        """The weight for `product`. It is narrowed once for all chunks, unless that does it."""
-        converts_itself = native.takes(hidden, self.weight) and native.multiplies(dtype)
-        is_wider = self.weight.element_size() > dtype.itemsize
-        return self.weight.to(dtype) if is_wider and not converts_itself else self.weight
-
     def trained_columns(self, logits: Tensor) -> Tensor:
         return logits[:, self.trained_rows.ids] if self.trained_rows else logits
 
@@ -107,12 +101,14 @@ class _ChunkedLogProbs(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, trained, bias, targets)
         ctx.layer = layer
+        ctx.weight = layer.weight  # The layer may have another by the backward pass.
         ctx.rows = rows
         ctx.dtype = matmul_dtype(hidden)
+        matrix = _matrix(layer.weight, hidden, ctx.dtype)
         found = [
             log_p.gather(1, wanted.clamp(min=0)[:, None])[:, 0]
             for (_, log_p), wanted in zip(
-                _log_softmax_chunks(hidden, layer.matrix(hidden, ctx.dtype), bias, rows, ctx.dtype),
+                _log_softmax_chunks(hidden, matrix, bias, rows, ctx.dtype),
                 targets.split(rows),
                 strict=True,
             )
@@ -127,7 +123,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         wanted = targets.clamp(min=0)[:, None].split(rows)
         hidden_grad = hidden.new_empty(hidden.shape)
         weight_grad, bias_grad = _empty_gradients(ctx, trained, bias)
-        matrix = ctx.layer.matrix(hidden, dtype)
+        matrix = _matrix(ctx.weight, hidden, dtype)
         chunk_grads = hidden_grad.split(rows)
         for n, (chunk, log_p) in enumerate(_log_softmax_chunks(hidden, matrix, bias, rows, dtype)):
             logits_grad = log_p.exp_().mul_(-scales[n]).scatter_add_(1, wanted[n], scales[n])
@@ -139,6 +135,13 @@ class _ChunkedLogProbs(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad += column_sums(logits_grad)
         return hidden_grad, weight_grad, bias_grad, None, None, None
+
+
+def _matrix(weight: Tensor, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weight for `product`. It is narrowed once for all chunks, unless that does it."""
+    converts_itself = native.takes(hidden, weight) and native.multiplies(dtype)
+    is_wider = weight.element_size() > dtype.itemsize
+    return weight.to(dtype) if is_wider and not converts_itself else weight
 
 
 def _empty_gradients(
@@ -207,7 +210,7 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         dtype = matmul_dtype(hidden)
         total = hidden.new_zeros((), dtype=torch.float32)
-        matrix = layer.matrix(hidden, dtype)  # [V, W]
+        matrix = _matrix(layer.weight, hidden, dtype)  # [V, W]
         hidden_grad = hidden.new_empty(hidden.shape)
         weight_grad, bias_grad = _empty_gradients(ctx, trained, bias)
         parts = (x.chunk(chunks) for x in (hidden.to(dtype), targets, hidden_grad))

@@ -10,7 +10,7 @@ from lmkiln.readers import fields
 from lmkiln.readers.detection import DataFile
 from lmkiln.readers.messages import Messages, holds_messages, messages_of, text_in, transcript
 from lmkiln.readers.records import Faults
-from lmkiln.readers.rows import Row, Rows, json_key
+from lmkiln.readers.rows import INSTRUCTION, Row, Rows, json_key
 from lmkiln.readers.text_field import Sample, listed, names_in
 
 CHOSEN, REJECTED = "chosen", "rejected"
@@ -75,7 +75,8 @@ class ConversationRows(Rows):
         if whole is not None:
             return Layout(whole=whole, system=system)
         names = super().names(file)
-        prompt, reply = names["--input-field"], names.get("--output-field")
+        prompt = names.get(INSTRUCTION) or names["--input-field"]
+        reply = names.get("--output-field")
         parts = [prompt] if given else _prompt_parts(prompt, present)
         system = None if system in (prompt, reply) else system
         return Layout([x for x in parts if x != reply], reply, system=system)

@@ -20,7 +20,7 @@ Field = str | Sequence[str | int]
 
 USUAL_NAMES = (*fields.PAIR_NAMES, ("0", "1"))
 _INPUT, _OUTPUT, _KEY = "--input-field", "--output-field", "--key-field"
-_INSTRUCTION = "the instruction"  # Alpaca has one before each input.
+INSTRUCTION = "the instruction"  # Alpaca has one before each input.
 _ITEM = r"""\d++|'[^'\\\n]+'|"[^"\\\n]+\""""
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM}),?\s*+)*+\]")  # As pandas writes one to CSV.
 
@@ -110,7 +110,7 @@ class Rows:
             named = {names[_INPUT]: record}
         values = {flag: fields.field_value(named, name) for flag, name in names.items()}
         key = json_key(values.pop(_KEY, None), encoding)
-        instruction, given = values.pop(_INSTRUCTION, None), values[_INPUT]
+        instruction, given = values.pop(INSTRUCTION, None), values[_INPUT]
         if isinstance(instruction, str) and (fields.is_null(given) or isinstance(given, str)):
             values[_INPUT] = f"{instruction}\n\n{'' if fields.is_null(given) else given}".strip()
         if missing := [names[flag] for flag, value in values.items() if fields.is_null(value)]:
@@ -138,10 +138,10 @@ class Rows:
         }
         present = names_in(sample)
         if not given and fields.plain(usual[0]) == "input":
-            names[_INSTRUCTION] = fields.spelt_in("instruction", present)
+            names[INSTRUCTION] = fields.spelt_in("instruction", present)
         context = fields.spelt_in("context", present)
         if context and not given and fields.plain(usual[0]) in ("instruction", "question"):
-            names |= {_INSTRUCTION: usual[0], _INPUT: context}  # As Dolly and SQuAD have it.
+            names |= {INSTRUCTION: usual[0], _INPUT: context}  # As Dolly and SQuAD have it.
         is_doubtful = bool(file.header and file.header.is_doubtful)
         if sample and not (self.with_output or given or usual[0] in present or is_doubtful):
             names[_INPUT] = guess_text_field(sample) or usual[0]
