@@ -225,7 +225,8 @@ def clock(monkeypatch):
     monkeypatch.setattr(Loop, "_step", timed_step)
     monkeypatch.setattr(Task, "evaluate", timed_evaluation)
     monkeypatch.setattr("lmkiln.ops.machine.hardware.measure_flops", lambda *_: 1e10)
-    modules = "api.pretrain run.rank run.job train.loop train.progress train.checkpoint.saver"
+    modules = """api.pretrain api.finetune run.rank run.job run.samples train.loop train.progress
+        train.checkpoint.saver"""
     for name in modules.split():
         monkeypatch.setattr(f"lmkiln.{name}.time", clock)
     return clock

@@ -15,6 +15,7 @@ from transformers import (
 
 import lmkiln
 from lmkiln import UserError
+from lmkiln.run.samples import Samples
 
 THINGS = "the bowl", "a blue jug", "seven cups"  # The base knows these words.
 CHAT_ML = (
@@ -207,6 +208,18 @@ def test_the_plan_says_whether_it_chose_lora(base, data, corpus, tmp_path, comma
     assert "LoRA of rank 16" in chosen
     assert "frozen ones in bf16" in chosen
     assert "LoRA" not in said(narrow, data, "--epochs", 1, "--lora", 0)
+
+
+def test_minutes_leave_time_for_the_last_sample(base, data, tmp_path, clock, monkeypatch):
+    show = Samples._show
+
+    def slowly(*arguments):
+        clock.now += 1
+        show(*arguments)
+
+    monkeypatch.setattr(Samples, "_show", slowly)
+    lmkiln.finetune(base, data, out=tmp_path / "run", lora=4, minutes=0.1)
+    assert clock.now == pytest.approx(6, abs=2 * clock.step_seconds)
 
 
 def test_lora_without_a_model_is_refused(corpus, tmp_path):

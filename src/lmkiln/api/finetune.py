@@ -1,6 +1,7 @@
 """`lmkiln.finetune`: `train --from`, with the objective and the defaults that suit it."""
 
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ def finetune(
     """
     if flags.get("from_"):
         raise TypeError("finetune takes its model as the first argument, and no from_.")
+    started = time.monotonic()
     folder, inputs = RunFolder(Path(out).expanduser()), inputs_of(data)
     given = tuning_recipe(recipe, inputs, flags | {"from_": model}, folder)
-    return run_recipe(given, inputs, val, folder)
+    return run_recipe(given, inputs, val, folder, started)

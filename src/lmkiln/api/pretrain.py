@@ -48,14 +48,18 @@ def pretrain(
     The same call again resumes the run, or returns it if it has finished.
     Raises `lmkiln.UserError` for bad data or settings, before anything is written to `out`.
     """
+    started = time.monotonic()
     folder = RunFolder(Path(out).expanduser())
     inputs = inputs_of(data)
-    return run_recipe(recipe_for(recipe, inputs, flags, folder), inputs, val, folder)
+    return run_recipe(recipe_for(recipe, inputs, flags, folder), inputs, val, folder, started)
 
 
 @explaining_memory()
-def run_recipe(recipe: Recipe, data: Data, val: Data | None, folder: RunFolder) -> Run:
-    started = time.monotonic()
+def run_recipe(
+    recipe: Recipe, data: Data, val: Data | None, folder: RunFolder, started: float | None = None
+) -> Run:
+    """`started` is when --minutes began, by `time.monotonic`. By default that is now."""
+    started = time.monotonic() if started is None else started
     folder.check_usable()
     building.begin()
     dataset = open_data(data, val, recipe)

@@ -1,7 +1,7 @@
 """Runs a plan, for any model and task: builds the loop, resumes it, and writes the summary."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
@@ -64,6 +64,7 @@ class Job(Generic[Batch]):
     history: History = field(default_factory=History)  # With its facts. Training fills in the rest.
     validates_start: bool = False  # Whether the starting weights may be the best.
     chance_loss: float | None = None  # That of a uniform guess, if the loss is a cross-entropy.
+    closing_seconds: Callable[[], float] = float  # What its callbacks will take at the end.
 
 
 def backend_for(given: Recipe, ranks: Ranks) -> Backend:
@@ -214,7 +215,14 @@ def _clock(job: Job[Batch]) -> Clock:
         return StepClock(plan.steps)
     # Scoring and saving the starting weights come after the plan, and may take longer than it says.
     least = LEAST_TRAINING * 60 * (plan.budget.minutes or 0) if job.validates_start else 0
-    return DeadlineClock(plan.seconds, plan.steps, plan.validation_steps, job.backend.ranks, least)
+    return DeadlineClock(
+        plan.seconds,
+        plan.steps,
+        plan.validation_steps,
+        job.backend.ranks,
+        least,
+        job.closing_seconds,
+    )
 
 
 def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> dict[str, Callback]:

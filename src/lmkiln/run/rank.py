@@ -204,10 +204,10 @@ def _job(
     if ranks.is_first:
         history.facts = overview.show_plan(setup, model, dataset, training)
     callbacks: dict[str, Callback] = {}  # Checkpoints hold these names.
+    samples = None
     if training.write_sample:
-        callbacks["callback Samples 1"] = Samples(
-            model, training.write_sample, history, training.samples_before_and_after
-        )
+        samples = Samples(model, training.write_sample, history, training.samples_before_and_after)
+        callbacks["callback Samples 1"] = samples
     if plan.lora.rank:
         callbacks["base model"] = BaseModel.of(folder)
     if plan.model.adaptive_dropout:
@@ -237,4 +237,5 @@ def _job(
         history=history,
         validates_start=plan.model.start is not None,
         chance_loss=math.log(max(model.config.vocab_size, plan.train.batch_size)),
+        closing_seconds=lambda: samples.closing_seconds if samples else 0.0,
     )

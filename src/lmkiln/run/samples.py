@@ -1,6 +1,7 @@
 """Shows what a language model writes as it learns."""
 
 import textwrap
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,11 +35,14 @@ class Samples(Callback):
     history: History
     before_and_after: bool = False
     shown: int = 0
+    closing_seconds: float = 0.0  # The last sample should take no longer than the first.
 
     def start(self, progress: Progress) -> None:
         self.shown = int(progress.done * _SAMPLES)
         if self.before_and_after and not (progress.step or self.history.samples):
+            began = time.perf_counter()
             self._show(0, _REPLY_TOKENS)
+            self.closing_seconds = time.perf_counter() - began
 
     def after_step(self, progress: Progress) -> None:
         if self.before_and_after:

@@ -1,5 +1,6 @@
 """Clocks tell how much of the run each step stands for, by counting steps or by a deadline."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -56,6 +57,7 @@ class DeadlineClock:
     validation_steps: float  # What a validation should cost, in steps, until one has been timed.
     ranks: Ranks = field(default_factory=Ranks)
     least_training: float = 0.0  # Seconds of steps that it has, even past the deadline.
+    closing_seconds: Callable[[], float] = float  # What follows the last validation and save.
 
     def next_span(self, progress: Progress, timing: Timing) -> Span:
         start = progress.done
@@ -64,7 +66,7 @@ class DeadlineClock:
         if pace := timing.pace:
             # Steps that are slower than planned need not mean that a validation is.
             expected = min(self.validation_steps * pace, _MOST_VALIDATION * self.seconds)
-            ending = (timing.last_validation or expected) + timing.save
+            ending = (timing.last_validation or expected) + timing.save + self.closing_seconds()
             steps = max(left - ending, owed) / pace
         else:
             steps = max((1 - start) * self.expected_steps, 3) if max(left, owed) > 0 else 1

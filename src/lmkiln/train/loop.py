@@ -221,9 +221,12 @@ class Loop(Generic[Batch]):
     def _started(self) -> ExitStack:
         with ExitStack() as stack:
             stack.callback(self.batches.close)
+            began = time.perf_counter()
             for callback in self.callbacks:
                 callback.start(self.progress)
                 stack.callback(callback.close)
+            if not self.progress.step:
+                self.timing.startup += time.perf_counter() - began
             if self.saver:
                 self.saver.start()
                 stack.callback(self.saver.finish)
