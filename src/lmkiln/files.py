@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -203,3 +204,16 @@ def read_record(path: Path, kind: type[T], known_format: int) -> T:
 def check_format(path: Path, found: object, known: int) -> None:
     if found != known:
         raise UserError(f"{path}: a later version of lmkiln wrote this. Upgrade lmkiln.")
+
+
+def lock_file(descriptor: int) -> None:
+    """Raises OSError at once if another process has the lock."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Unlike flock, this is not inherited by forked workers, which may outlive a killed run.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lmkiln.cache.entries import ENTRY_NAME
+from lmkiln.files import lock_file
 
 BOOKKEEPING = ".usage"  # The folder of the leases, beside the entries.
 
@@ -136,15 +137,7 @@ def _new_lease(layout: Path) -> Lease:
 
 def _try_lock(descriptor: int) -> bool:
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Unlike flock, this is not inherited by forked workers, which may outlive a killed run.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock_file(descriptor)
     except (BlockingIOError, PermissionError):
         return False
     return True

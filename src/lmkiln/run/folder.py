@@ -3,7 +3,6 @@
 import itertools
 import shlex
 import shutil
-import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -24,6 +23,7 @@ from lmkiln.files import (
     check_format,
     check_vacant,
     explaining_writes,
+    lock_file,
     read_json,
     write_json,
     write_text,
@@ -191,7 +191,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / OUTPUT_MARKER).open("a") as marker:
             try:
-                _lock(marker.fileno())
+                lock_file(marker.fileno())
             except (BlockingIOError, PermissionError) as error:
                 raise UserError(
                     f"{self.path}: another process is training this run. "
@@ -227,15 +227,3 @@ class RunFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.config}: damaged, or not a run's ({error}).") from error
         return RunRecord(plan, given, read_json(self.path / "data.json"), facts["format"], **rest)
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        # Unlike flock, this is not inherited by DataLoader workers, which may outlive a killed run.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
