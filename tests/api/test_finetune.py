@@ -222,6 +222,11 @@ def test_minutes_leave_time_for_the_last_sample(base, data, tmp_path, clock, mon
     assert clock.now == pytest.approx(6, abs=2 * clock.step_seconds)
 
 
+def test_general_text_needs_no_recipe(base, data, corpus, tmp_path):
+    run = lmkiln.finetune(base, data, out=tmp_path / "run", general=corpus, lora=4, steps=2)
+    assert run.summary["val_general_loss"] != run.summary["val_general_loss_before"]
+
+
 def test_lora_without_a_model_is_refused(corpus, tmp_path):
     with pytest.raises(UserError, match="--lora adapts a trained model"):
         lmkiln.pretrain(corpus, out=tmp_path / "run", lora=4, steps=2)

@@ -36,9 +36,13 @@ def recipe_of(
 
 def reading_of(keywords: Mapping[str, Any], allowed: Collection[str]) -> Reading:
     """How the data is to be read, before its objective is known. It checks no other setting."""
-    paired = next(name for name in OBJECTIVES if schema_of(name).has_named_fields)
     for_data = {k: x for k, x in (keywords.get("set") or {}).items() if k.startswith("data.")}
-    return recipe_of(paired, {**keywords, "set": for_data}, allowed).data.reading
+    return recipe_of(_any_paired(), {**keywords, "set": for_data}, allowed).data.reading
+
+
+def _any_paired() -> str:
+    """Any objective that takes named fields serves for checking how the data is to be read."""
+    return next(name for name in OBJECTIVES if schema_of(name).has_named_fields)
 
 
 def recipe_for(
@@ -63,9 +67,8 @@ def tuning_recipe(
     exempt = folder.has_setting if folder else none_exempt
     overrides = dict(keywords.get("set") or {})
     if "task.name" not in overrides and not (name and names_objective(name)):
-        # Any objective that takes named fields serves for checking how the data is to be read.
-        own = {key: x for key, x in overrides.items() if not key.startswith("task.")}
-        checked = {**keywords, "set": own | {"task.name": "seq2seq"}}
+        own = {key: x for key, x in overrides.items() if key.startswith(("data.", "model."))}
+        checked = {**keywords, "set": own | {"task.name": _any_paired()}}
         given = recipe_of(name or TUNING, checked, FLAGS, exempt)
         overrides["task.name"] = _objective(given, inputs, folder)
     return recipe_of(name or TUNING, {**keywords, "set": overrides}, FLAGS, exempt, tunes=True)
