@@ -13,7 +13,8 @@ from lmkiln.models.packed import Packed
 from lmkiln.ops import attention, norm, updates
 from lmkiln.ops.activation import activate
 from lmkiln.ops.dropout import dropout, residual
-from lmkiln.ops.linear import linear
+from lmkiln.ops.linear import Linear, linear
+from lmkiln.ops.lora import LoRALinear
 from lmkiln.ops.loss import IGNORED, OutputLayer
 from lmkiln.ops.machine import building, hardware, native
 from lmkiln.ops.relative import View
@@ -151,6 +152,32 @@ def test_linear_is_that_of_pytorch(device, precision, sizes):
         few = [inputs[0][:, :3], *inputs[1:]]
         found = linear(*(x.to(device) for x in few)).cpu()
         torch.testing.assert_close(found, F.linear(*few), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "sizes", [(5, 7, 9, 1), (37, 51, 44, 3), (261, 330, 1600, 16), (530, 40, 32, 40)], ids=str
+)
+def test_lora_adds_its_scaled_update_to_the_frozen_layer(device, precision, sizes):
+    rows, outputs, width, rank = sizes
+    frozen = Linear(width, outputs).requires_grad_(False)
+    weight, bias = (x.normal_().double() for x in frozen.parameters())
+    layer = LoRALinear(frozen, rank, 0.5, quantises=False).to(device)
+
+    def fast(x, a, b):
+        with hardware.autocast(device, precision):
+            return torch.func.functional_call(layer, {"lora_a": a, "lora_b": b}, x)
+
+    def plain(x, a, b):
+        return F.linear(x, weight, bias) + 0.5 * F.linear(F.linear(x, a), b)
+
+    x, a, b = torch.randn(1, rows, width), torch.randn(rank, width), torch.randn(outputs, rank)
+    assert_same(fast, plain, [x, a, b], device, precision)
+    for count in (1, 3, 5):  # As in decoding.
+        with torch.no_grad():
+            found = fast(*(part.to(device) for part in (x[:, :count], a, b))).cpu()
+        expected = plain(x[:, :count].double(), a.double(), b.double())
+        assert (found - expected).abs().max() <= TOLERANCE[precision] * expected.abs().max()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -10,8 +10,9 @@ from lmkiln.ops.embeddings import row_blocks
 from lmkiln.ops.machine import native
 from lmkiln.ops.machine.hardware import matmul_dtype
 
-_FEW_ROWS = 4
+_FEW_ROWS = 8
 _LARGEST_COPY = 2**24  # Values.
+_NO_LOW_RANK = (0,) * 9  # Two Operand structs, and the rank.
 
 
 class Linear(nn.Linear):
@@ -22,20 +23,41 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
+def is_decoding(x: Tensor) -> bool:
+    """Whether there are so few rows that reading the weights is all the work."""
+    return x.numel() <= _FEW_ROWS * x.size(-1) and not torch.is_grad_enabled()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_native = native.takes(x, weight)
     dtype = matmul_dtype(x)
-    if is_native and x.numel() <= _FEW_ROWS * x.size(-1) and not torch.is_grad_enabled():
-        rows = x.contiguous().view(-1, x.size(-1))
-        out = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
-        operands = (rows, rows.stride(0), True), (weight, weight.stride(0), True)
-        native.call("matvec", operands, out, bias, len(rows), *weight.shape, False, False)
-        return out
+    if is_native and is_decoding(x):
+        return matvec(x, weight, bias, dtype)
     if is_native and native.multiplies(dtype):
         return _Linear.apply(x, weight, bias, dtype)
     if weight.dtype not in (dtype, torch.float32):  # It is frozen, and held in fewer bits.
         return _Linear.apply(x, weight, bias, dtype)
     return F.linear(x, weight, bias)
+
+
+def matvec(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """`linear` by the kernel for few rows. That of a contiguous `low_rank` pair is added."""
+    outputs, inputs = weight.shape
+    out = x.new_empty(*x.shape[:-1], outputs, dtype=dtype)
+    operands = (x.contiguous(), inputs, True), (weight, weight.stride(0), True)
+    thin: tuple[Any, ...] = _NO_LOW_RANK
+    if low_rank:
+        rank = low_rank[1].size(1)
+        thin = (low_rank[0], rank, True), (low_rank[1], rank, True), rank
+    sizes = x.numel() // inputs, outputs, inputs
+    native.call("matvec", operands, out, bias, sizes, False, False, thin)
+    return out
 
 
 def product(
@@ -45,18 +67,27 @@ def product(
     out: Tensor,
     bias: Tensor | None = None,
     adds: bool = False,
+    low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """a·b, multiplied in `dtype`. It is written to `out` with any `bias`, or else added to it."""
+    """a·b, multiplied in `dtype`. It is written to `out` with any `bias`, or else added to it.
+
+    The product of the two `low_rank` matrices is added too.
+    """
     if native.takes(a, b) and native.multiplies(dtype):
         operands = _operand(a), _operand(b.T)
         sizes = len(a), b.size(1), len(b)
-        native.call("matmul", operands, out, bias, sizes, adds, dtype == torch.bfloat16)
+        thin: tuple[Any, ...] = _NO_LOW_RANK
+        if low_rank:
+            thin = _operand(low_rank[0]), _operand(low_rank[1].T), len(low_rank[1])
+        native.call("matmul", operands, out, bias, sizes, adds, dtype == torch.bfloat16, thin)
         return out
     out_shape, out = out.shape, out.view(len(a), -1)
     if b.dtype != dtype and b.numel() > _LARGEST_COPY and b.element_size() < dtype.itemsize:
         _product_in_blocks(a, b, dtype, out, bias, adds)
     else:
         _plain_product(a, b, dtype, out, bias, adds)
+    if low_rank:
+        _plain_product(*low_rank, dtype, out, None, adds=True)
     return out.view(out_shape)
 
 
@@ -98,9 +129,10 @@ def column_sums(x: Tensor) -> Tensor:
 
 def _operand(x: Tensor) -> tuple[Tensor, int, bool]:
     """The kernel's Operand struct, for a matrix whose second dimension is summed over."""
-    if x.stride(1) != 1 and x.stride(0) != 1:
-        x = x.contiguous()
-    return (x, x.stride(0), True) if x.stride(1) == 1 else (x, x.stride(1), False)
+    across, along = x.stride()
+    if along == 1:
+        return x, across, True
+    return (x, along, False) if across == 1 else _operand(x.contiguous())
 
 
 class _Linear(torch.autograd.Function):

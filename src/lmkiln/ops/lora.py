@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lmkiln.ops.embeddings import row_blocks
-from lmkiln.ops.linear import Linear, linear, product
+from lmkiln.ops.linear import Linear, is_decoding, matvec, product
+from lmkiln.ops.machine import native
 from lmkiln.ops.machine.hardware import matmul_dtype
 
 _LARGEST_INT8 = 127
@@ -32,10 +33,11 @@ class LoRALinear(nn.Module):
         self.lora_b = nn.Parameter(torch.zeros(layer.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or self.row_scales is not None:
+        if not (is_decoding(x) and native.takes(x, self.weight)):
             return _LoRA.apply(x, self.lora_a, self.lora_b, self)
-        low = linear(x, self.lora_a).mul_(self.scale)
-        return linear(x, self.weight, self.bias).add_(linear(low, self.lora_b))
+        dtype = matmul_dtype(self.lora_a)
+        low = matvec(x, self.lora_a, None, dtype).mul_(self.scale)
+        return matvec(x, self.weight, self.bias, dtype, (low, self.lora_b))
 
     def frozen(self, dtype: torch.dtype) -> Tensor:
         """The weight in a floating type: in `dtype`, if it has to be converted."""
@@ -56,7 +58,7 @@ def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _LoRA(torch.autograd.Function):
-    """It keeps only its input and the [N, rank] values, and adds each update in place."""
+    """It keeps only its input and the [N, rank] values, and adds the update within each matmul."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, layer: LoRALinear) -> Tensor:
@@ -64,9 +66,7 @@ class _LoRA(torch.autograd.Function):
         rows = x.reshape(-1, x.size(-1)).to(dtype)  # [N, in]
         low = product(rows, a.T, dtype, rows.new_empty(len(rows), len(a))).mul_(layer.scale)
         out = rows.new_empty(*x.shape[:-1], len(b))
-        flat = out.view(len(rows), -1)
-        product(rows, layer.frozen(dtype).T, dtype, flat, layer.bias)
-        product(low, b.T, dtype, flat, adds=True)
+        product(rows, layer.frozen(dtype).T, dtype, out, layer.bias, low_rank=(low, b.T))
         ctx.save_for_backward(rows, low, a, b)
         ctx.layer = layer
         ctx.input = x.shape, x.dtype
@@ -84,6 +84,5 @@ class _LoRA(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             shape, input_dtype = ctx.input
             x_grad = rows.new_empty(shape, dtype=input_dtype)
-            product(gradient, layer.frozen(dtype), dtype, x_grad.view(rows.shape))
-            product(low_grad, a, dtype, x_grad.view(rows.shape), adds=True)
+            product(gradient, layer.frozen(dtype), dtype, x_grad, low_rank=(low_grad, a))
         return x_grad, a_grad, b_grad, None

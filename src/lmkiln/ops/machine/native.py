@@ -29,7 +29,10 @@ def takes(*tensors: Tensor) -> bool:
         return False
     if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") not in _TYPES:
         return False
-    return all(x.is_cpu and x.dtype in _TYPES and x.numel() for x in tensors) and not obstacle()
+    for x in tensors:
+        if not (x.is_cpu and x.dtype in _TYPES and x.numel()):
+            return False
+    return not obstacle()
 
 
 @functools.cache
@@ -46,18 +49,23 @@ def call(name: str, *fields: Any) -> None:
     library: Any = _library()
     cores.watch.check()
     values = _flattened(fields, [])
-    layout = "".join(["d" if type(value) is float else "q" for value in values])
-    getattr(library, name)(struct.pack(layout, *values), torch.get_num_threads())
+    getattr(library, name)(struct.pack(f"{len(values)}q", *values), torch.get_num_threads())
 
 
-def _flattened(fields: tuple[Any, ...], values: list[Any]) -> list[Any]:
+def _flattened(fields: tuple[Any, ...], values: list[int]) -> list[int]:
+    """Every field takes 64 bits. The commonest kinds are asked for first."""
     for field in fields:
-        if isinstance(field, Tensor):
-            values += field.data_ptr(), field.dtype is torch.bfloat16
+        kind = type(field)
+        if kind is int or kind is bool:
+            values.append(field)
+        elif kind is tuple:
+            _flattened(field, values)
         elif field is None:
             values += 0, 0
-        elif type(field) is tuple:
-            _flattened(field, values)
+        elif kind is float:
+            values += struct.unpack("q", struct.pack("d", field))
+        elif isinstance(field, Tensor):
+            values += field.data_ptr(), field.dtype is torch.bfloat16
         else:
             values.append(field)
     return values

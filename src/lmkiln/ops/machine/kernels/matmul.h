@@ -4,6 +4,7 @@
 // makes no pass over either just to convert it.
 
 static const Size BLOCK_ROWS = 512, BLOCK_COLUMNS = 256, BLOCK_WORDS = 384;
+static const Size CACHE_LINE = 64;
 
 struct Operand {
     Array values;
@@ -12,24 +13,94 @@ struct Operand {
     Array at(Size other, Size k) const {
         return values + (is_along_k ? other * step + k : k * step + other);
     }
+
+    // Whether the inner loop can read rows of this length as they are.
+    bool has_words(Size length, Size pairs) const {
+        return is_along_k && values.is_short == pairs && !((length | step) & pairs);
+    }
 };
 
-struct Product {
-    Operand a, b;
-    Array c, bias;
-    Size m, n, k, adds, pairs;  // With `adds`, c += a · b.
+// Asks for a part of an operand a little at a time, so that it arrives while others are multiplied.
+struct Prefetch {
+    char *row;
+    Size step, rows, bytes, each, done = 0;
 
-    void pack(
-        float *panels, Size size, Operand x, Size first, Size count, Size from, Size length
-    ) const {
+    Prefetch(Operand x, Size first, Size count, Size from, Size length, Size calls) {
+        Size shift = 2 - x.values.is_short;
+        row = x.at(first, from).start;
+        step = x.step << shift;
+        rows = x.is_along_k ? count : length;
+        bytes = (x.is_along_k ? length : count) << shift;
+        each = count > 0 ? parts(rows * parts(bytes, CACHE_LINE), calls) : 0;
+    }
+
+    void some() {
+        for (Size n = 0; n < each && rows > 0; n++) {
+            __builtin_prefetch(row + done, 0, 2);
+            if ((done += CACHE_LINE) >= bytes) done = 0, row += step, rows--;
+        }
+    }
+};
+
+// Some of k, of the rows of a and the columns of b, in the form that the inner loop reads.
+struct Panels {
+    Size pairs, length, words, size;  // Panels are `size` floats apart.
+    float *a_panels, *b_panels;
+    Operand a;
+    bool in_place;  // Whether a is read where it is.
+
+    static Size size_for(Size length, Size pairs) {
+        // One vector more, or the panels would all fall in the same sets of the cache.
+        return rounded_up((length + pairs) >> pairs, LANES) * COLUMNS + LANES;
+    }
+
+    static Size room_for(Size length, Size pairs) {
+        return (BLOCK_ROWS + BLOCK_COLUMNS) / COLUMNS * size_for(length, pairs);
+    }
+
+    Panels(float *room, Operand x, Size top, Size rows, Size from, Size length, Size pairs)
+        : pairs(pairs), length(length), words((length + pairs) >> pairs),
+          size(size_for(length, pairs)), a_panels(room),
+          b_panels(room + BLOCK_ROWS / COLUMNS * size), a{x.at(top, from), x.step, x.is_along_k},
+          in_place(a.has_words(length, pairs) && rows >= ROWS) {
+        if (length && !in_place) pack(a_panels, a, 0, rows, 0);
+    }
+
+    void pack(float *panels, Operand x, Size first, Size count, Size from) const {
         if (!x.is_along_k)
             return panels_of_columns(panels, size, x.at(first, from), x.step, count, length, pairs);
         for (Size at = 0; at < count; at += COLUMNS, panels += size)
             panel_of_rows(panels, x.at(first + at, from), x.step, count - at, length, pairs);
     }
 
+    // `count` of the tile's rows are wanted.
+    void multiply(Tile &tile, Size row, Size count, Size column) const {
+        float *panel = b_panels + column / COLUMNS * size;
+        if (!in_place) {
+            float *strip = a_panels + row / COLUMNS * size + row % COLUMNS;
+            return multiplier(pairs)(tile, strip, 1, COLUMNS, panel, COLUMNS, words);
+        }
+        Size overlap = ROWS - count;  // A last strip that is short takes rows of the one before.
+        float *strip = (float *)a.at(row - overlap, 0).start;
+        multiplier(pairs)(tile, strip, a.step >> pairs, 1, panel, COLUMNS, words);
+        if (overlap) __builtin_memmove(tile.sums, tile.sums + overlap, count * sizeof *tile.sums);
+    }
+};
+
+INLINE void add(Tile &tile, const Tile &other) {
+    UNROLLED (int n = 0; n < 2 * ROWS; n++) tile.sums[n / 2][n % 2] += other.sums[n / 2][n % 2];
+}
+
+struct Product {
+    Operand a, b;
+    Array c, bias;
+    Size m, n, k, adds, pairs;  // With `adds`, c += a · b.
+    Operand thin_a, thin_b;     // A product of low rank, such as LoRA's, that is added to a · b.
+    Size rank;
+
     void write(const Tile &tile, Size row, Size rows, Size column) const {
         for (Size half = 0; half < 2; half++, column += LANES) {
+            if (column >= n) return;
             Floats base = bias ? load(bias, column, n) : Floats{};
             for (Size r = 0; r < rows; r++) {
                 Array line = c + (row + r) * n;
@@ -38,35 +109,38 @@ struct Product {
         }
     }
 
-    void block(Size top, Size rows, Size left, Size columns) const {
+    // This thread will probably go on with the block that begins at column `next_left`.
+    void block(Size top, Size rows, Size left, Size columns, Size next_left) const {
         Size depth = rounded_up(parts(k, parts(k, BLOCK_WORDS << pairs)), COLUMNS);
-        // One vector more, or the panels would all fall in the same sets of the cache.
-        Size size = rounded_up(depth >> pairs, LANES) * COLUMNS + LANES;
-        Size a_room = BLOCK_ROWS / COLUMNS * size, b_room = BLOCK_COLUMNS / COLUMNS * size;
-        float *a_panels = scratch(a_room + b_room + BLOCK_ROWS * BLOCK_COLUMNS);
-        float *b_panels = a_panels + a_room;
+        Size main_room = Panels::room_for(depth, pairs), thin_room = Panels::room_for(rank, pairs);
+        float *room = scratch(main_room + thin_room + BLOCK_ROWS * BLOCK_COLUMNS);
+        Panels thin(room + main_room, thin_a, top, rows, 0, rank, pairs);
+        if (rank) thin.pack(thin.b_panels, thin_b, left, columns, 0);
         for (Size from = 0; from < k; from += depth) {
-            Size length = least(depth, k - from), words = (length + pairs) >> pairs;
-            bool has_words = a.values.is_short == pairs && !((length | a.step) & pairs);
-            bool in_place = a.is_along_k && has_words && rows % ROWS == 0;
-            Size a_row = in_place ? a.step >> pairs : 1, a_step = in_place ? 1 : COLUMNS;
-            pack(b_panels, size, b, left, columns, from, length);
-            if (!in_place) pack(a_panels, size, a, top, rows, from, length);
-            Tile tile, *earlier = (Tile *)(b_panels + b_room);  // The sums before `from`.
-            for (Size row = 0; row < rows; row += ROWS) {
-                float *strip = a_panels + row / COLUMNS * size + row % COLUMNS, *panel = b_panels;
-                if (in_place) strip = (float *)a.at(top + row, from).start;
-                for (Size column = 0; column < columns;
-                     column += COLUMNS, earlier++, panel += size) {
-                    multiplier(pairs)(tile, strip, a_row, a_step, panel, COLUMNS, words);
-                    for (Size n = 0; from && n < 2 * ROWS; n++)
-                        tile.sums[n / 2][n % 2] += earlier->sums[n / 2][n % 2];
-                    if (from + length < k)
+            Panels main(room, a, top, rows, from, least(depth, k - from), pairs);
+            main.pack(main.b_panels, b, left, columns, from);
+            bool is_last = from + depth >= k;
+            Size first = is_last ? next_left : left, next = is_last ? 0 : from + depth;
+            Size tiles = parts(rows, ROWS) * parts(columns, COLUMNS);
+            Size next_columns = least(columns, n - first);
+            Prefetch ahead(b, first, next_columns, next, least(depth, k - next), tiles);
+            Tile tile, other, *earlier = (Tile *)(room + main_room + thin_room);  // Before `from`.
+            for (Size row = 0; row < rows; row += ROWS)
+                for (Size column = 0; column < columns; column += COLUMNS, earlier++) {
+                    Size count = least(ROWS, rows - row);
+                    ahead.some();
+                    main.multiply(tile, row, count, column);
+                    if (from) add(tile, *earlier);
+                    if (!is_last) {
                         *earlier = tile;
-                    else
-                        write(tile, top + row, least(ROWS, rows - row), left + column);
+                        continue;
+                    }
+                    if (rank) {
+                        thin.multiply(other, row, count, column);
+                        add(tile, other);
+                    }
+                    write(tile, top + row, count, left + column);
                 }
-            }
         }
     }
 };
@@ -82,42 +156,63 @@ extern "C" int multiplies(int pairs) {
 KERNEL(matmul, Product) {
     Product x = *given;
     Size across = parts(x.n, BLOCK_COLUMNS), down = parts(x.m, BLOCK_ROWS);
+    // Where a is not packed, narrow blocks cost nothing, and the threads then end together.
+    if (x.a.has_words(x.k, x.pairs) && across * down < 8 * threads)
+        across = least(parts(8 * threads, down), parts(x.n, 2 * COLUMNS));
     // Blocks are cut further until the threads can share them evenly, unless they are tiny.
     for (Size tasks; (tasks = across * down) % threads && tasks < 4 * threads;) {
         if (x.m * x.n <= 2048 * tasks) break;
         (x.m / down >= x.n / across ? down : across)++;
     }
     Size rows = rounded_up(parts(x.m, down), COLUMNS);
-    Size columns = rounded_up(parts(x.n, across), COLUMNS);
+    Size columns = rounded_up(parts(x.n, across), COLUMNS), ahead = threads;
     across = parts(x.n, columns);
     for_each(across * parts(x.m, rows), [=](Size task) {
         Size top = task / across * rows, left = task % across * columns;
-        x.block(top, least(rows, x.m - top), left, least(columns, x.n - left));
+        Size next_left = (task + ahead) % across * columns;
+        x.block(top, least(rows, x.m - top), left, least(columns, x.n - left), next_left);
     });
 }
 
-// The same for a few rows of a, as in generation, where reading b once is all the work. Both run
-// along k.
+// Four columns of c, in `count` rows from `top`. All operands run along k.
+template <int count>
+INLINE void dot_products(const Product &x, Size top, Size column) {
+    Floats sums[count][4] = {};
+    for (int is_thin = 0; is_thin < 2; is_thin++) {
+        Operand a = is_thin ? x.thin_a : x.a, b = is_thin ? x.thin_b : x.b;
+        for (Size at = 0, k = is_thin ? x.rank : x.k; at < k; at += LANES) {
+            Floats own[count];
+            UNROLLED (int r = 0; r < count; r++)
+                own[r] = load(a.at(least(top + r, x.m - 1), 0), at, k);
+            UNROLLED (int n = 0; n < 4; n++) {
+                Array line = b.at(least(column + n, x.n - 1), 0);
+                // The processor's own prefetching begins anew with each row, too late.
+                __builtin_prefetch((line + 4 * b.step + at).start, 0, 2);
+                Floats weights = load(line, at, k);
+                UNROLLED (int r = 0; r < count; r++) sums[r][n] += own[r] * weights;
+            }
+        }
+    }
+    Size columns = least(4, x.n - column);
+    UNROLLED (int r = 0; r < count; r++) {
+        Floats found = {};
+        UNROLLED (int n = 0; n < 4; n++) found[n] = total(sums[r][n]);
+        if (x.bias) found += load(x.bias + column, 0, columns);
+        if (top + r < x.m) store(x.c + (top + r) * x.n + column, 0, columns, found);
+    }
+}
+
+// The same for a few rows of a, as in generation, where reading b once is all the work.
 KERNEL(matvec, Product) {
     Product x = *given;
+    const int together = ROWS / 2;
     for_rows(parts(x.n, 4), 4 * x.k, [=](Size first, Size stop) {
         for (Size column = 4 * first; column < 4 * stop; column += 4)
-            for (Size row = 0; row < x.m; row++) {
-                Floats sums[4] = {}, found = {};
-                for (Size at = 0; at < x.k; at += LANES) {
-                    Floats own = load(x.a.at(row, 0), at, x.k);
-                    UNROLLED (int n = 0; n < 4; n++) {
-                        Array line = x.b.at(least(column + n, x.n - 1), 0);
-                        // The processor's own prefetching begins anew with each row, too late.
-                        __builtin_prefetch((line + 4 * x.b.step + at).start, 0, 2);
-                        sums[n] += own * load(line, at, x.k);
-                    }
-                }
-                UNROLLED (int n = 0; n < 4; n++) found[n] = total(sums[n]);
-                Size count = least(4, x.n - column);
-                if (x.bias) found += load(x.bias + column, 0, count);
-                store(x.c + row * x.n + column, 0, count, found);
-            }
+            if (x.m == 1)
+                dot_products<1>(x, 0, column);
+            else
+                for (Size top = 0; top < x.m; top += together)
+                    dot_products<together>(x, top, column);
     });
 }
 

@@ -10,7 +10,7 @@ struct Polar {
         Product x = {left, right, out, {}, m, n, k, 0, found.is_short};
         for (Size top = 0; top < m; top += BLOCK_ROWS)
             for (Size at = 0; at < n; at += BLOCK_COLUMNS)
-                x.block(top, least(BLOCK_ROWS, m - top), at, least(BLOCK_COLUMNS, n - at));
+                x.block(top, least(BLOCK_ROWS, m - top), at, least(BLOCK_COLUMNS, n - at), n);
     }
 
     void normalise(Array from, Array to, Size size) const {

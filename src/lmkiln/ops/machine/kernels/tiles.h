@@ -67,9 +67,16 @@ static void panel_of_rows(
     for (Size half = 0; half < COLUMNS; half += LANES)
         for (Size at = 0; at < (length + pairs) >> pairs; at += LANES) {
             Floats block[LANES];
-            for (Size n = 0; n < LANES; n++)
-                block[n] = half + n < count ? words_of(rows + (half + n) * step, at, length, pairs)
-                                            : Floats{};
+            bool is_whole = half + LANES <= count && (at + LANES) << pairs <= length;
+            if (is_whole && rows.is_short == pairs) {
+                UNROLLED (int n = 0; n < LANES; n++)
+                    block[n] = vector((float *)(rows + (half + n) * step).start + at);
+            } else {
+                for (Size n = 0; n < LANES; n++) {
+                    Array row = rows + (half + n) * step;
+                    block[n] = half + n < count ? words_of(row, at, length, pairs) : Floats{};
+                }
+            }
             transpose(block);
             for (Size n = 0; n < LANES; n++) vector(panel + (at + n) * COLUMNS + half) = block[n];
         }
@@ -79,8 +86,18 @@ static void panel_of_rows(
 static void panels_of_columns(
     float *panels, Size size, Array rows, Size step, Size count, Size length, bool pairs
 ) {
-    for (Size k = 0; k < length; k += 1 + pairs)
-        for (Size at = 0; at < rounded_up(count, COLUMNS); at += LANES) {
+    for (Size k = 0; k < length; k += 1 + pairs) {
+        Size at = 0;
+        if (pairs && rows.is_short && k + 1 < length)  // As below, but with nothing to decide.
+            for (float *words = panels + k / 2 * COLUMNS; at + COLUMNS <= count; words += size) {
+                Shorts *first = (Shorts *)(rows + k * step + at).start;
+                Shorts *second = (Shorts *)(rows + (k + 1) * step + at).start;
+                UNROLLED (int n = 0; n < 2; n++)
+                    vector(words + n * LANES) =
+                        (Floats)((Bits)widened(first[n]) >> 16 | (Bits)widened(second[n]));
+                at += COLUMNS;
+            }
+        for (; at < rounded_up(count, COLUMNS); at += LANES) {
             Floats word = load(rows + k * step, at, count);
             if (pairs) {
                 Floats second = k + 1 < length ? load(rows + (k + 1) * step, at, count) : Floats{};
@@ -89,4 +106,5 @@ static void panels_of_columns(
             }
             vector(panels + at / COLUMNS * size + (k >> pairs) * COLUMNS + at % COLUMNS) = word;
         }
+    }
 }
