@@ -71,3 +71,24 @@ def test_a_packed_sequence_has_the_hidden_states_that_it_has_alone(
         wanted = torch.tensor(wanted)
         expected = expected[wanted]
     torch.testing.assert_close(hidden_states(slice(None), wanted), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("family", [x for x in FAMILIES if FAMILIES[x].config.kind == "decoder"])
+def test_a_shared_prefix_is_computed_once_and_changes_no_state_or_gradient(
+    random_model, device, family
+):
+    backbone = random_model(family=family).backbone.to(device)
+    sequences = [[1, 2, 3, 4], [9, 2, 3], [1, 2, 5, 4, 6], [1, 2], [1, 2, 3, 4], [1, 2, 5, 7]]
+    whole = Packed.of_sequences(list(map(np.array, sequences)))
+    whole = whole._replace(wanted=torch.tensor([0, 3, 6, 8, 10, 13, 17, 21]))
+    shared = whole.sharing_prefixes()
+    prefixes = {tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))}
+    assert len(shared.distinct) == len(prefixes)
+    upstream = torch.randn(8, 32, device=device)
+
+    def results(batch):
+        hidden = backbone(batch.to(device))
+        return hidden, *torch.autograd.grad(hidden, list(backbone.parameters()), upstream)
+
+    torch.testing.assert_close(results(shared), results(whole), atol=1e-4, rtol=1e-4)

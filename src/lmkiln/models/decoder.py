@@ -13,6 +13,7 @@ from lmkiln.config.values import BelowOne
 from lmkiln.models.family import Backbone, Lengths, ModelConfig
 from lmkiln.models.kv_cache import KVCache
 from lmkiln.models.packed import Packed
+from lmkiln.ops.attention import causal_attention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,19 @@ class BlockInputs(NamedTuple):
 
     firsts: Tensor | None  # [B, T]: where each token's sequence begins, if a row holds several.
     dropouts: Dropouts
+    distinct: Tensor | None = None  # As in `Packed`. The blocks then have only those tokens.
+    copied_from: Tensor | None = None
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale: float | None = None
+    ) -> Tensor:
+        """Causal attention within each sequence, for [B, T, H, D]."""
+        if self.copied_from is not None:
+            q, k, v = (x[0].index_select(0, self.copied_from)[None] for x in (q, k, v))
+        attended = causal_attention(q, k, v, self.dropouts.attention, self.firsts, window, scale)
+        if self.distinct is None:
+            return attended
+        return attended[0].index_select(0, self.distinct)[None]
 
 
 class Decoder(Backbone):
@@ -94,9 +108,16 @@ class Decoder(Backbone):
         else:
             start = cache[0].length if cache else 0
             firsts = torch.arange(start, start + ids.size(1), device=ids.device) - positions
-        inputs = BlockInputs(firsts, self.dropouts if self.training else Dropouts())
+        wanted = batch.wanted
+        if batch.copied_from is not None:
+            ids, positions = ids[:, batch.distinct], positions[:, batch.distinct]
+            wanted = batch.copied_from if wanted is None else batch.copied_from[wanted]
+        dropouts = self.dropouts if self.training else Dropouts()
+        inputs = BlockInputs(firsts, dropouts, batch.distinct, batch.copied_from)
         hidden = self.hidden_states(ids, positions, inputs, cache or [None] * self.config.layers)
-        return hidden.flatten(0, 1) if batch.wanted is None else hidden.flatten(0, 1)[batch.wanted]
+        return (
+            hidden.flatten(0, 1) if wanted is None else hidden.flatten(0, 1).index_select(0, wanted)
+        )
 
     def new_cache(self, capacity: int) -> list[KVCache]:
         return [KVCache(capacity) for _ in range(self.config.layers)]

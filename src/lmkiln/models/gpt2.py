@@ -12,7 +12,6 @@ from lmkiln.errors import UserError
 from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
 from lmkiln.models.kv_cache import KVCache
 from lmkiln.ops.activation import Curve, activate
-from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.linear import Linear
 from lmkiln.ops.machine.compilation import Compilable
@@ -103,7 +102,7 @@ class Block(Compilable):
         q, k, v = self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2)  # [B, T, H, D]
         if cache:
             k, v = cache.extend(k, v)
-        return causal_attention(q, k, v, inputs.dropouts.attention, inputs.firsts).flatten(2)
+        return inputs.attend(q, k, v).flatten(2)
 
 
 _HF_LAYERS = {

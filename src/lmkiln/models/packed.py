@@ -1,5 +1,6 @@
 """The batch that every backbone takes: sequences laid end to end."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+_WORTH_SHARING = 1 / 16  # Of the tokens. Copying them for attention costs about half as much.
 
 
 class Packed(NamedTuple):
@@ -18,6 +21,9 @@ class Packed(NamedTuple):
     host_ends: NDArray[np.int64]
     rows: int = 1  # The tokens divide into this many equal rows, and no sequence crosses one.
     wanted: Tensor | None = None  # The tokens whose hidden states are returned. By default all.
+    # For a decoder, where sequences begin alike and what they share is computed once:
+    distinct: Tensor | None = None  # [U]: the tokens that are computed.
+    copied_from: Tensor | None = None  # [N]: the one of those that each token equals.
     # For an encoder:
     token_types: Tensor | None = None  # [N]. By default 0.
     visible: Tensor | None = None  # [N]: each token attends to this long a prefix. By default all.
@@ -34,6 +40,24 @@ class Packed(NamedTuple):
     @classmethod
     def of_sequences(cls, sequences: Sequence[NDArray[Any]]) -> "Packed":
         return cls.of_lengths(np.concatenate(sequences), np.array(list(map(len, sequences))))
+
+    def sharing_prefixes(self) -> "Packed":
+        """For a batch of one row, on the host. A system prompt is then read once, and so is the
+        prompt of a preference's two replies.
+        """
+        ids, starts = self.ids.numpy(), self.starts.tolist()
+        sequences = dict(zip(starts, np.split(ids, starts[1:]), strict=True))
+        order = sorted(sequences, key=lambda start: sequences[start].tobytes())
+        origins = np.arange(len(ids))
+        for earlier, start in itertools.pairwise(order):
+            length = min(len(sequences[earlier]), len(sequences[start]))
+            differs = sequences[earlier][:length] != sequences[start][:length]
+            shared = differs.argmax() if differs.any() else length
+            origins[start : start + shared] = origins[earlier : earlier + shared]
+        distinct, copied_from = map(torch.from_numpy, np.unique(origins, return_inverse=True))
+        if len(distinct) > (1 - _WORTH_SHARING) * len(ids):
+            return self
+        return self._replace(distinct=distinct, copied_from=copied_from)
 
     @classmethod
     def of_rows(cls, ids: Tensor, begins: Tensor | None = None, start: int = 0) -> "Packed":

@@ -20,7 +20,6 @@ from lmkiln.models.family import even_head_size
 from lmkiln.models.induction import AttentionHead, wire_induction_heads
 from lmkiln.models.kv_cache import KVCache
 from lmkiln.ops.activation import Curve, activate
-from lmkiln.ops.attention import causal_attention
 from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.embeddings import fill_normal
 from lmkiln.ops.linear import Linear
@@ -187,9 +186,7 @@ class Attention(nn.Module):
         q, k = rotate(q, self.q_norm), rotate(k, self.k_norm)
         if cache:
             k, v = cache.extend(k, v)
-        dropout_p = inputs.dropouts.attention
-        attended = causal_attention(q, k, v, dropout_p, inputs.firsts, self.window, self.scale)
-        return self.o_proj(attended.flatten(2))
+        return self.o_proj(inputs.attend(q, k, v, self.window, self.scale).flatten(2))
 
     def first_head(self) -> AttentionHead:
         weights = (layer.weight for layer in (self.q_proj, self.k_proj, self.v_proj))

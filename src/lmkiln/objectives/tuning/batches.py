@@ -34,7 +34,7 @@ class ReplyBatch(NamedTuple):
 
 
 def reply_batch(sequences: Sequence[Example], numbers: Numbers) -> ReplyBatch:
-    inputs = Packed.of_sequences([sequence.ids[:-1] for sequence in sequences])
+    inputs = Packed.of_sequences([sequence.ids[:-1] for sequence in sequences]).sharing_prefixes()
     following = np.concatenate([sequence.ids[1:] for sequence in sequences]).astype(np.int64)
     wanted = np.flatnonzero(np.concatenate([sequence.learnt[1:] for sequence in sequences]))
     return ReplyBatch(
