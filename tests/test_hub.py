@@ -34,7 +34,7 @@ def server(random_model, tmp_path, monkeypatch):
         def do_GET(self):
             name, _, file = self.path[1:].partition("/resolve/")
             path, token = folder / file.partition("/")[2], self.headers["Authorization"]
-            requests.append(SimpleNamespace(name=name, token=token))
+            requests.append(SimpleNamespace(name=name, token=token, file=file))
             content = path.read_bytes() if path.is_file() else b""
             status, error = (200, "") if path.is_file() else (404, "EntryNotFound")
             if name.endswith("/missing") or (name.endswith("/private") and not token):
@@ -103,6 +103,14 @@ def test_a_public_model_is_announced_and_fetched_without_the_token(server, capsy
     assert capsys.readouterr().err.count(f"Downloading {name} from the Hugging Face Hub") == 2
     assert name in {request.name for request in server}
     assert {request.token for request in server} == {None}
+
+
+def test_all_files_come_from_one_commit_and_a_cached_model_asks_only_for_the_commit(server):
+    lmkiln.load("acme/tiny")
+    assert {x.file for x in server if x.file.startswith("main/")} == {"main/config.json"}
+    server.clear()
+    lmkiln.load("acme/tiny")
+    assert {request.file for request in server} == {"main/config.json"}
 
 
 def test_a_private_model_gets_the_token_once_it_is_refused_without(server):

@@ -77,21 +77,36 @@ class Repository:
     ) -> None:
         self.name = name.removeprefix(PREFIX)
         self._revision = revision
+        self._is_pinned = False  # Whether the revision is known to be a commit.
         self._advice = advice
         if not _NAME.fullmatch(self.name):
             raise UserError(f"{name}: expected {PREFIX}OWNER/NAME.")
         announce(f"Downloading {self.name} from the Hugging Face Hub, unless it is cached.")
 
     def fetch(self, files: Iterable[str]) -> Path:
-        """The folder, in the Hub's cache, with those of `files` that the model has."""
-        from huggingface_hub import errors, hf_hub_download
+        """The folder, in the Hub's cache, with those of `files` that the model has.
+
+        All come from the commit of the first, so the cache answers for any that it has seen.
+        """
+        from huggingface_hub import (
+            _CACHED_NO_EXIST,
+            errors,
+            hf_hub_download,
+            try_to_load_from_cache,
+        )
 
         folder = None
         for file in files:
+            if self._is_pinned:
+                cached = try_to_load_from_cache(self.name, file, revision=self._revision)
+                if cached is _CACHED_NO_EXIST:
+                    continue
             try:
                 token = None if self._needs_token else False  # None is the user's, if there is one.
                 found = hf_hub_download(self.name, file, revision=self._revision, token=token)
                 folder = Path(found).parent
+                self._revision = Path(found).parents[file.count("/")].name
+                self._is_pinned = True
             except errors.LocalEntryNotFoundError as error:
                 if folder is None:  # Offline, the cache serves what it has.
                     raise self._not_found("cannot be reached, or lacks it") from error
