@@ -10,6 +10,7 @@ from lmkiln.planning.tuning import adapter_weights
 PADDED_LENGTH = 2  # Where sequences are padded, a micro-batch has room for this times the mean.
 
 _DISK_BYTES_A_SECOND = 2e8
+_CORE_BYTES_A_SECOND = 8e9  # To and from memory.
 _TOKENS_A_READ = 640  # With so many, reading and packing a matrix is a small part of its matmul.
 
 
@@ -42,6 +43,20 @@ class SequenceCost:
         """
         flops = 25 * self.config.width * self.config.hidden_weights
         return flops / self._achieved_flops(matmul_flops)
+
+    @property
+    def traffic_seconds(self) -> float:
+        """Of a step on a CPU, whatever the batch: each pass reads the weights, and the update goes
+        over those that are trained, their gradients and their moments.
+        """
+        moved = 2 * self.frozen_bytes + 40 * self.dense_weights
+        return moved / (_CORE_BYTES_A_SECOND * self.hardware.threads) if self.hardware.is_cpu else 0
+
+    @property
+    def handling_seconds(self) -> float:
+        """To load a trained model, and to save it and sample from it at the start and the end."""
+        weights = self.config.hidden_weights + self.config.embedding_weights
+        return 3 * 4 * weights / _DISK_BYTES_A_SECOND
 
     def nominal_seconds(self, sequences: int) -> float:
         """Of a step, without a timer."""

@@ -253,7 +253,9 @@ class Planner:
         elif budget.epochs:
             steps = round(budget.epochs * train.epoch_steps(config.context, batch_size), 6)
         else:
-            steps = self._seconds / self._step_seconds(cost, batch_size)
+            handling = cost.handling_seconds if self.recipe.model.start else 0
+            seconds = max(self._seconds - handling, LEAST_TRAINING * self._budget_seconds)
+            steps = seconds / self._step_seconds(cost, batch_size)
         steps = max(1, math.ceil(min(steps, 2**53)))
         return _Size(cost, batch_size, steps, steps * step_tokens)
 
@@ -269,10 +271,13 @@ class Planner:
         run_seconds = size.steps * step_seconds
         sequence_seconds = cost.scoring_seconds(batch_size, self._matmul_flops) / batch_size
         longest = max(run_seconds / (20 if cost.samples else 6), 0 if self._seconds else 10)
-        if self._seconds and self.recipe.model.start:  # Its starting weights are scored too.
-            longest /= 2
+        if self._seconds and self.recipe.model.start:
+            # Its starting weights are scored too. Within one epoch, scores only show progress.
+            longest /= 2 if epochs > 1 else 6
         sequences = min(held.sequences(size.config.context), math.ceil(longest / sequence_seconds))
         seconds = sequences * sequence_seconds + cost.saving_seconds  # The best so far is saved.
+        if self._seconds and self.recipe.model.start and self.hardware.is_cpu:
+            seconds += cost.handling_seconds / 3  # In the background, but on the same cores.
         affordable = int(max(run_seconds / 10, 0 if self._seconds else 0.5) / seconds)
         usual = min(_USUAL_VALIDATIONS, size.steps // 10)
         wanted = min(max(int(epochs), usual), _MOST_VALIDATIONS)
@@ -290,11 +295,13 @@ class Planner:
 
     def _step_seconds(self, cost: SequenceCost, batch_size: int) -> float:
         """A model that is continued may be far larger than its budget would choose. Its batch is
-        then so small that Muon's update takes most of the step.
+        then so small that reading its weights, or Muon's update, takes much of the step.
         """
         seconds = cost.step_seconds(batch_size, self._matmul_flops)
-        if self._seconds and self.recipe.model.start and self.recipe.optimizer.name == "muon":
-            seconds += cost.muon_seconds(self._matmul_flops)
+        if self._seconds and self.recipe.model.start:
+            seconds += cost.traffic_seconds
+            if self.recipe.optimizer.name == "muon":
+                seconds += cost.muon_seconds(self._matmul_flops)
         return seconds
 
     def _wants_compiling(self, size: _Size) -> bool:
