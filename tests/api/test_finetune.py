@@ -32,6 +32,13 @@ def pairs(count):
     ]
 
 
+def preferences(count):
+    return [
+        {"prompt": x["prompt"], "chosen": "Nobody dropped the bowl", "rejected": x["completion"]}
+        for x in pairs(count)
+    ]
+
+
 def weights(folder):
     return load_file(folder / "model.safetensors")
 
@@ -169,10 +176,7 @@ def test_a_t5_is_tuned_with_lora(data, tmp_path):
 
 
 def test_dpo_with_lora_starts_at_its_reference_and_resumes(tuned, tmp_path, clock, outcome):
-    records = [
-        {"prompt": x["prompt"], "chosen": "Nobody dropped the bowl", "rejected": x["completion"]}
-        for x in pairs(100)
-    ]
+    records = preferences(100)
     flags = {"lora": 4, "steps": 8}
     whole = lmkiln.finetune(tuned, records, out=tmp_path / "whole", **flags)
     assert whole.summary["val_loss_before"] == pytest.approx(0.6931, abs=1e-3)
@@ -184,14 +188,32 @@ def test_dpo_with_lora_starts_at_its_reference_and_resumes(tuned, tmp_path, cloc
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")
 
 
-def test_two_ranks_learn_what_one_does(base, data, tmp_path, process, column):
-    flags = "--lora", 4, "--steps", 4, "--batch-size", 8, "--precision", "fp32"
-    process("finetune", base, data, *flags, "--devices", 2, "--out", tmp_path / "two")
-    lmkiln.finetune(
-        base, data, out=tmp_path / "one", lora=4, steps=4, batch_size=8, precision="fp32"
-    )
+@pytest.mark.parametrize(
+    ("recipe", "rank", "shard"), [("sft", 4, False), ("sft", 4, True), ("dpo", 0, False)]
+)
+def test_two_ranks_learn_what_one_does(base, data, tmp_path, column, recipe, rank, shard):
+    if recipe == "dpo":
+        data = tmp_path / "preferences.jsonl"
+        data.write_text("".join(json.dumps(record) + "\n" for record in preferences(100)))
+    flags = {"lora": rank, "steps": 4, "batch_size": 8, "precision": "fp32"}
+    lmkiln.finetune(base, data, out=tmp_path / "one", **flags)
+    flags |= {"devices": 2, "set": {"train.shard": shard}}
+    lmkiln.finetune(base, data, out=tmp_path / "two", **flags)
     assert column(tmp_path / "two") == pytest.approx(column(tmp_path / "one"), rel=1e-3)
-    assert_adapter_equals_merged(tmp_path / "two")
+    if rank:
+        assert_adapter_equals_merged(tmp_path / "two")
+
+
+def test_a_killed_lora_run_resumes_exactly(base, data, tmp_path, command, start, past, outcome):
+    flags = data, "--recipe", "finetune", "--from", base, "--lora", 4, "--steps", 40
+    flags = *flags, "--save-every", 5, "--out", tmp_path / "run"
+    command("train", *flags)
+    expected = outcome((tmp_path / "run").rename(tmp_path / "whole"))
+    process = start(*flags, ready=past(tmp_path / "run", 12))
+    process.kill()
+    process.communicate()
+    assert 0 < json.loads(command("train", *flags, "--json").stdout)["resumed_from"] < 40
+    assert outcome(tmp_path / "run") == expected
 
 
 def test_the_plan_says_whether_it_chose_lora(base, data, corpus, tmp_path, command, monkeypatch):
