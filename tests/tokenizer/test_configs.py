@@ -70,6 +70,15 @@ def test_everything_survives_a_store_a_run_and_an_export(checkpoint, tmp_path):
         assert (generation.temperature, generation.suppress_tokens) == (0.6, [7])
 
 
+def test_a_bos_that_is_also_the_eos_survives_a_store(checkpoint, tmp_path):
+    change(checkpoint / "tokenizer_config.json", eos_token="<s>")
+    (tmp_path / "a.txt").write_text(" ".join(map(str, range(900))))
+    lmkiln.prepare(tmp_path / "a.txt", out=tmp_path / "store", vocab=str(checkpoint))
+    flags = {"from_": checkpoint, "steps": 1, "context": 16, "batch_size": 2}
+    run = lmkiln.pretrain(tmp_path / "store", out=tmp_path / "run", **flags).path
+    assert AutoTokenizer.from_pretrained(run / "model")("hi").input_ids[0] == BOS
+
+
 def test_a_store_without_the_models_bos_is_warned_of_and_loses_no_setting(
     checkpoint, tmp_path, capsys
 ):

@@ -78,7 +78,9 @@ def load_tokenizer(names: str | Sequence[str], listing: Listing | None = None) -
     settings.pop("split_special_tokens", None)
     found = found.with_configs(replace(found.configs, tokenizer=settings))
     hf_tokenizer = found.hf_tokenizer()
-    if found.bos_id is not None and (len(hf_tokenizer.encode("").ids) == 1 or _is_decoder(path)):
+    around = hf_tokenizer.encode("").ids
+    opens_with_eos = hf_tokenizer.encode("a").special_tokens_mask[:2] == [1, 0]
+    if (found.bos_id is not None or opens_with_eos) and (len(around) == 1 or _is_decoder(path)):
         return found
     hf_tokenizer.post_processor = None
     return found.with_hf_tokenizer(hf_tokenizer)
