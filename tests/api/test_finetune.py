@@ -15,6 +15,7 @@ from transformers import (
 
 import lmkiln
 from lmkiln import UserError
+from lmkiln.run.folder import RunFolder
 from lmkiln.run.samples import Samples
 
 THINGS = "the bowl", "a blue jug", "seven cups"  # The base knows these words.
@@ -127,6 +128,21 @@ def test_a_changed_or_missing_base_is_refused_and_a_moved_one_serves(tuned, base
         lmkiln.load(run / "checkpoints" / "step-2")
     assert (run / "model").is_dir()
     assert lmkiln.finetune(moved, data, out=run, lora=4, steps=4).summary["steps"] == 4
+    lmkiln.load(run / "checkpoints" / "step-4")
+    assert_adapter_equals_merged(run)
+
+
+def test_the_end_tokens_row_learns_at_the_rate_of_whole_weights(tuned, base, data, tmp_path):
+    whole = lmkiln.finetune(base, data, out=tmp_path / "whole", lora=0, steps=1)
+    rates = [RunFolder(run.path).read().plan.optimizer for run in (tuned, whole)]
+    assert rates[0].head_lr == pytest.approx(rates[1].lr, rel=0.1)
+    assert rates[0].head_lr < rates[0].lr
+
+
+def test_a_file_is_not_added_as_a_token(base, data, tmp_path):
+    (listed := tmp_path / "tokens.txt").write_text("kiln\n")
+    with pytest.raises(UserError, match="For a file of them, pass --vocab"):
+        lmkiln.finetune(base, data, out=tmp_path / "run", steps=1, add_tokens=[str(listed)])
 
 
 def test_it_stops_at_an_end_token_that_the_base_never_learnt(base, data, tmp_path):

@@ -18,6 +18,7 @@ from lmkiln.config.values import (
     Betas,
     Count,
     Fraction,
+    Natural,
     NonNegative,
     Positive,
     setting,
@@ -59,8 +60,10 @@ class TrainSettings:
     validations: Count | None = setting(
         None, "How many validations the run has. They are evenly spaced, with the last at the end."
     )
-    patience: Count | None = setting(
-        None, "Stop after this many validations with no new lowest loss. By default it never does."
+    patience: Natural | None = setting(
+        None,
+        "Stop after this many validations with no new lowest loss; 0 never stops. By default 0, "
+        "and 5 for `finetune`.",
     )
     clip: NonNegative = setting(1.0, "The largest gradient norm; 0 turns clipping off.")
     seed: Seed = setting(

@@ -1,5 +1,6 @@
 """Chooses a run's tokenizer: trained on its files, loaded, or extended from that of a model."""
 
+import os
 from dataclasses import replace
 
 from lmkiln.config.recipe import TokenizerSettings
@@ -35,6 +36,8 @@ def choose_tokenizer(text: TrainingText, request: TokenizerRequest, packed: bool
         chosen = _trained(text, request, packed)
     if settings.size and settings.size < len(chosen) and (old or settings.kind not in KINDS):
         warn(f"--vocab-size has no effect: all {len(chosen):,} tokens keep their ids.")
+    if lists := [text for text in settings.add if text.endswith(".txt") and os.path.isfile(text)]:
+        raise UserError(f"--add-tokens takes tokens. For a file of them, pass --vocab {lists[0]}.")
     chosen = with_tokens(chosen, settings.add) if settings.add else chosen
     chosen = chosen.with_special(SENTINELS) if request.needs_sentinels else chosen
     if old and len(chosen) > len(old):

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -117,6 +117,8 @@ def _prepare(
     def find_base(plan: Plan) -> None:
         if plan.lora.rank and not start.base:
             start.base = base_of(folder, recipe.model.start)
+            if not (recorded := BaseModel.of(folder)).revision:  # It may have moved.
+                replace(recorded, name=start.base.as_base().name).save(folder)
 
     def replan(plan: Plan) -> Plan:
         find_base(plan)  # Before the finished model is set aside.

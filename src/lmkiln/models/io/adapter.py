@@ -53,7 +53,7 @@ def save_adapter(
     if not (folder / CONFIG).exists():
         # By its size, PEFT's Auto classes make room in the base for any new tokens.
         tokenizer.save(folder, "end" if model.config.kind == "encoder-decoder" else None)
-        write_json(folder / CONFIG, config)
+    write_json(folder / CONFIG, config)
 
 
 def _hf_modules(model: Model[Any, Any]) -> dict[str, tuple[str, bool]]:

@@ -95,7 +95,14 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
             ordered = OrderedRows(held, config, size, plan.validation_rows)
             validation = PairBatches(ordered, size, ranks, usual=usual)
         write = sample_writer(model, store.tokenizer, (validation or batches).examples)
-        return Training(CrossEntropy(), batches, validation, write_sample=write)
+        is_tuned = plan.model.start is not None
+        return Training(
+            CrossEntropy(),
+            batches,
+            validation,
+            write_sample=write,
+            samples_before_and_after=is_tuned,
+        )
 
     def describe_data(
         self, plan: Plan, config: ModelConfig, store: TokenStore, training: Training

@@ -178,7 +178,9 @@ def _most_positions(recipe: Recipe) -> float:
     if not (recipe.model.start and recipe.model.config):
         return math.inf
     family, found = fields_from_hf(recipe.model.config, "--from", strict=False)
-    can_grow = found.get("objective") and not family.learned_positions
+    # Only in a model that lmkiln began are they no more than the context that it was trained on.
+    is_own = found.get("objective") and found.get("positions") == found.get("context")
+    can_grow = is_own and not family.learned_positions
     return math.inf if can_grow else found.get("positions", math.inf)
 
 
