@@ -305,6 +305,21 @@ def test_general_text_limits_forgetting(base, corpus, tmp_path, recipe):
     assert f"{before:.4f} → " in (tmp_path / "0" / "report.html").read_text()
 
 
+def test_general_text_that_is_conversations_gets_advice_that_applies(base, tmp_path):
+    (general := tmp_path / "more.jsonl").write_text('{"prompt": "Hot?", "completion": "Yes."}\n')
+    flags = {"recipe": "sft", "from_": base, "steps": 1, "general": general}
+    with pytest.raises(lmkiln.UserError, match="give them as more data") as raised:
+        lmkiln.pretrain(questions(20), out=tmp_path / "run", **flags)
+    assert "--text-field" not in str(raised.value)
+
+
+def test_holding_out_one_of_two_prompts_is_told(base, tmp_path, capsys):
+    prompts = "Write a poem.", "Tell a joke."
+    data = [{"prompt": prompts[n % 2], "completion": f"Thing {n} here."} for n in range(40)]
+    lmkiln.prepare(data, out=tmp_path / "store", recipe="sft", from_=base)
+    assert "20 of 40 examples are held out" in capsys.readouterr().err
+
+
 def test_a_t5_learns_from_conversations(tmp_path):
     records = [
         {"messages": [turn("user", x["question"]), turn("assistant", x["answer"])]}

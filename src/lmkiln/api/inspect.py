@@ -31,11 +31,13 @@ from lmkiln.planning.sizing import vocab_size_for_an_epoch
 from lmkiln.readers.conversations import ConversationRows, PairRows
 from lmkiln.readers.corpus import Corpus, Documents
 from lmkiln.readers.detection import DataFile
+from lmkiln.readers.fields import prompt_parts
 from lmkiln.readers.passages import Passage
 from lmkiln.readers.records import Faults, notices
-from lmkiln.readers.rows import Field, Row, Rows
+from lmkiln.readers.rows import Field, Row, Rows, sample_of
 from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
+from lmkiln.readers.text_field import names_in
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.chat import Example, with_chat_template_or_plain
@@ -263,7 +265,10 @@ def _field_names(rows: Rows, file: DataFile) -> tuple[str | None, str | None]:
         input_field, output_field, *_ = rows.names(file).values()
         return input_field, output_field
     layout = rows.layout(file)
-    return layout.whole or " + ".join(layout.prompt), layout.reply
+    if layout.is_prompt_named or not layout.prompt:
+        return layout.whole or layout.prompt or "", layout.reply
+    parts = prompt_parts(layout.prompt, layout.reply, tuple(names_in(sample_of(file))))
+    return " + ".join(parts), layout.reply
 
 
 def _spelt(field: Field) -> str:

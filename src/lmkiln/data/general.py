@@ -1,5 +1,6 @@
 """`--general`: other text beside a run's data, tokenized alike into a store of its own."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from lmkiln.errors import UserError
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 PREFIX = "--general "  # Of its files' names, among those of a run.
+_READING_ADVICE = re.compile(r"(?<=\.) (?:To learn|Pass --text-field) .*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,11 @@ class WithGeneralText(Dataset):
         try:
             general = self.general.store(tokenizer)
         except UserError as error:
-            raise UserError(f"--general takes text, as .txt or in a text field. {error}") from error
+            cause = _READING_ADVICE.sub("", str(error))  # Those flags do not apply to this text.
+            raise UserError(
+                f"--general takes text, as .txt or in a text field. {cause} To mix in "
+                "conversations or pairs, give them as more data, with --weights."
+            ) from error
         if not all(general.splits.values()):
             raise UserError("--general: too little text to hold some of it out. Give more.")
         return replace(self.main.store(tokenizer), general=general)

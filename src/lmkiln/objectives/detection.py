@@ -11,12 +11,19 @@ from lmkiln.data.store.index import read_index
 from lmkiln.errors import UserError
 from lmkiln.objectives.table import OBJECTIVES, objectives_for, schema_of
 from lmkiln.readers import fields
-from lmkiln.readers.conversations import CHOSEN, REJECTED, conversation_field
+from lmkiln.readers.conversations import is_one_conversation
 from lmkiln.readers.detection import DataFile, examine
+from lmkiln.readers.layout import (
+    PROMPT_NAMES,
+    SYSTEM_NAMES,
+    conversation_field,
+    first_spelt,
+    preference_in,
+)
 from lmkiln.readers.sources.discovery import find_sources
 from lmkiln.readers.sources.inputs import Inputs, name_of
 from lmkiln.readers.sources.paths import is_store
-from lmkiln.readers.text_field import Sample, guess_text_field, listed, names_in
+from lmkiln.readers.text_field import Sample, guess_text_field, listed, names_in, text_fields
 from lmkiln.terminal import say
 
 _DOCUMENTS, _REPLIES, _PREFERENCES = "documents", "replies", "preferences"
@@ -111,8 +118,7 @@ def _of_file(file: DataFile, reading: Reading, named: Sequence[str | None]) -> l
         return [_Reading(_DOCUMENTS, f'the text in "{reading.text_field}"')]
     sample = [] if file.is_text else list(file.sample().values())
     names = names_in(sample)
-    has_preferences = all(fields.spelt_in(name, names) for name in (CHOSEN, REJECTED))
-    if has_preferences and not reading.output_field:
+    if preference_in(names) and not reading.output_field:
         return [_Reading(_PREFERENCES, "the preferences")]
     if is_paired:
         return [_Reading(_REPLIES, "the pairs")]
@@ -126,6 +132,8 @@ def _of_file(file: DataFile, reading: Reading, named: Sequence[str | None]) -> l
 
 def _of_records(file: DataFile, sample: Sample) -> list[_Reading]:
     names = names_in(sample)
+    if is_one_conversation(file, sample):
+        return [_Reading(_REPLIES, "the conversation")]
     replies = []
     if conversation_field(sample) is not None:
         replies = [_Reading(_REPLIES, "the conversations")]
@@ -135,13 +143,25 @@ def _of_records(file: DataFile, sample: Sample) -> list[_Reading]:
     if text and (fields.is_usual_name(text) or text.isdecimal() or not replies):
         return [_Reading(_DOCUMENTS, f'the text in "{text}"'), *replies]
     if not replies:
-        first, last = shlex.quote(names[0]), shlex.quote(names[-1])
         raise UserError(
             f"{file.source}: it is not plain what to learn {listed(sample)}. To learn replies, "
-            f"name their fields, as in --input-field {first} --output-field {last}. To learn one "
-            "field as text, pass --text-field."
+            f"{_pair_advice(sample)}. To learn one field as text, pass --text-field."
         )
     return replies
+
+
+def _pair_advice(sample: Sample) -> str:
+    """It spells the flags out only where they would leave no text unread."""
+    texts = [name for name in text_fields(sample) if fields.plain(name) not in SYSTEM_NAMES]
+    if prompt := first_spelt((x for x, _ in fields.PAIR_NAMES if x in PROMPT_NAMES), texts):
+        parts = fields.prompt_parts(prompt, None, tuple(texts))
+        others = [name for name in texts if name not in parts]
+        example = f" {shlex.quote(others[0])}" if len(others) == 1 else ""
+        return f"name their field with --output-field{example}"
+    if len(texts) != 2:
+        return "name their fields with --input-field and --output-field"
+    first, second = map(shlex.quote, texts)
+    return f"name their fields, as in --input-field {first} --output-field {second}"
 
 
 def _is_tab_separated(file: DataFile) -> bool:

@@ -1,23 +1,40 @@
 """Records as conversations: lists of messages, pairs of a prompt and a reply, and preferences."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lmkiln.errors import UserError
 from lmkiln.readers import fields
 from lmkiln.readers.detection import DataFile
-from lmkiln.readers.messages import Messages, holds_messages, messages_of, text_in, transcript
+from lmkiln.readers.layout import (
+    HISTORY,
+    PROMPT_NAMES,
+    USUAL_FIELDS,
+    Layout,
+    conversation_field,
+    conversation_layout,
+    first_spelt,
+    has_messages,
+    preference_in,
+    usual_layout,
+)
+from lmkiln.readers.messages import (
+    Messages,
+    dialogue_in,
+    history_in,
+    holds_messages,
+    is_message,
+    is_reply,
+    transcript,
+)
 from lmkiln.readers.records import Faults
-from lmkiln.readers.rows import INSTRUCTION, Row, Rows, json_key
+from lmkiln.readers.rows import Row, Rows, json_key, sample_of
 from lmkiln.readers.text_field import Sample, listed, names_in
+from lmkiln.readers.turns import conversations_in, is_marked_bad, unlearnt
 
-CHOSEN, REJECTED = "chosen", "rejected"
-
-_CONVERSATION_NAMES = "messages", "conversations", "conversation"
-_SYSTEM_NAMES = "system", "system_prompt"
-_PROMPT_NAMES = "prompt", "instruction", "question", "query", "input", *_CONVERSATION_NAMES
+_MARKED_BAD = "records whose label is false are left out.", "Their replies are bad examples."
 
 
 class Conversation(NamedTuple):
@@ -45,57 +62,50 @@ def conversation_of(row: Row) -> Conversation:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The fields that a file's conversations are in."""
-
-    prompt: Sequence[str] = ()  # Their texts are joined, as Alpaca's instruction and input are.
-    reply: str | None = None
-    rejected: str | None = None
-    system: str | None = None
-    whole: str | None = None  # All the messages. "" is the record itself.
-
-    @property
-    def names(self) -> list[str]:
-        return list(
-            filter(None, [self.system, self.whole, *self.prompt, self.reply, self.rejected])
-        )
-
-
-@dataclass(frozen=True)
 class ConversationRows(Rows):
     """A row's input is its prompt as plain text, and its output is its last reply."""
 
     def layout(self, file: DataFile) -> Layout:
-        reading = self.corpus.reading
-        sample = [] if file.is_text or file.fault else list(file.sample().values())
-        present = names_in(sample)
-        system = _first_spelt(_SYSTEM_NAMES, present)
-        given = reading.input_field or (None if self.with_output else reading.text_field)
-        whole = None if reading.output_field else conversation_field(sample, given)
-        if whole is not None:
-            return Layout(whole=whole, system=system)
+        """That of its first records."""
+        sample = sample_of(file)
+        given, reply = self.given(file)
+        if not (given or reply) and is_one_conversation(file, sample):
+            return Layout(whole="")
+        if not reply and (layout := conversation_layout(sample, given)):
+            return layout
+        is_paired = given or first_spelt((x for x, _ in self.usual_names), names_in(sample))
+        has_reply = reply and any(fields.has_field(record, reply) for record in sample)
+        if has_reply and not is_paired and (prompt := conversation_field(sample)):
+            return Layout(prompt, reply, is_prompt_named=True)
         names = super().names(file)
-        prompt = names.get(INSTRUCTION) or names["--input-field"]
-        reply = names.get("--output-field")
-        parts = [prompt] if given else _prompt_parts(prompt, present)
-        system = None if system in (prompt, reply) else system
-        return Layout([x for x in parts if x != reply], reply, system=system)
+        reply = names.get("--output-field", reply)
+        return Layout(names["--input-field"], reply, is_prompt_named=bool(given))
 
     def _read(self, file: DataFile, faults: Faults) -> Iterator[Row]:
         if file.is_text:
             yield from self._tab_separated(file, faults)
             return
         layout, encoding = self.layout(file), file.encoding or "utf-8"
-        names = [*layout.names, *filter(None, [self.key_field])]
+        sample, is_named = sample_of(file), any(self.given(file))
+        usual = [name for name in names_in(sample) if fields.plain(name) in USUAL_FIELDS]
+        names = [*layout.names, *filter(None, [self.key_field]), *usual]
         columns = {part for name in names for part in (name, name.partition(".")[0])}
-        for number, record in file.records(faults, columns or None):
+        records = file.records(faults, None if layout.whole == "" else columns)
+        if layout.whole == "" and is_one_conversation(file, sample):
+            records = iter([(0, [message for _, message in records])])
+        has_rows = False
+        for number, record in records:
             try:
                 named = fields.fields_of(record)
                 if named is None and self.with_output and not fields.is_null(record):
                     raise fields.FieldError("expected an object, with messages or with a pair.")
                 if named is None:
-                    named = dict.fromkeys(layout.prompt[:1], record)
-                messages, rejected = self._messages(named, layout, encoding)
+                    named = {layout.prompt: record} if layout.prompt else {}
+                own = layout if is_named else _own_layout(named, layout)
+                if self.with_output and is_marked_bad(named, own):
+                    faults.remarks = list(dict.fromkeys([*faults.remarks, _MARKED_BAD]))
+                    continue
+                messages, rejected = conversations_in(named, own, encoding, self.with_output)
                 key = fields.field_value(named, self.key_field) if self.key_field else None
                 key = json_key(key, encoding)
             except fields.FieldError as error:
@@ -103,9 +113,12 @@ class ConversationRows(Rows):
                 continue
             refuse = functools.partial(faults.bad_record, number)
             if row := self._conversation_row(Conversation(messages, rejected, refuse), key):
+                has_rows = True
                 yield row
             else:
                 faults.empty_record(number)
+        if _MARKED_BAD in faults.remarks and not has_rows:
+            faults.no_document("every reply has the label false, so none is to be learnt.", False)
 
     def _tab_separated(self, file: DataFile, faults: Faults) -> Iterator[Row]:
         refuse = functools.partial(faults.bad_record, 0)
@@ -114,46 +127,13 @@ class ConversationRows(Rows):
             messages += [{"role": "assistant", "content": row.output}] * self.with_output
             yield ConversationRow.of(row, Conversation(messages, [], refuse))
 
-    def _messages(
-        self, record: Mapping[str, Any], layout: Layout, encoding: str
-    ) -> tuple[Messages, Messages]:
-        """The conversation, and any rejected one. Either is empty if a field of it is."""
-
-        def turns(name: str | None, role: str) -> Messages:
-            if name is None:
-                return []
-            value = fields.field_value(record, name)
-            if holds_messages(value):
-                return messages_of(value, name, encoding)
-            text = text_in(value, name, encoding)
-            return [{"role": role, "content": text}] if text.strip() else []
-
-        def with_system(messages: Messages) -> Messages:
-            is_needed = messages and messages[0]["role"] != "system"
-            return turns(layout.system, "system") + messages if is_needed else messages
-
-        if layout.whole is not None:
-            value = fields.field_value(record, layout.whole) if layout.whole else [*record.values()]
-            is_blank = fields.is_null(value) or (isinstance(value, str) and not value.strip())
-            return with_system([] if is_blank else messages_of(value, layout.whole, encoding)), []
-        parts = [part for name in layout.prompt if (part := turns(name, "user"))]
-        prompt = [message for part in parts for message in part]
-        if len(parts) == len(prompt) > 1:
-            prompt = [
-                {"role": "user", "content": "\n\n".join(x["content"] for x in prompt).strip()}
-            ]
-        if not self.with_output:
-            return with_system(prompt), []
-        chosen, rejected = (turns(name, "assistant") for name in (layout.reply, layout.rejected))
-        return with_system(_continued(prompt, chosen)), with_system(_continued(prompt, rejected))
-
     def _conversation_row(self, conversation: Conversation, key: Any) -> Row | None:
         """None if it has nothing to learn."""
         if not self.with_output:
             prompt = _up_to_last(conversation.messages, lambda message: message["role"] == "user")
             row = Row(transcript(prompt), "", key)
             return ConversationRow.of(row, conversation._replace(messages=prompt))
-        messages = _up_to_last(conversation.messages, _is_reply)
+        messages = _up_to_last(conversation.messages, is_reply)
         if len(messages) < 2:
             return None
         row = Row(transcript(messages[:-1]), messages[-1]["content"], key)
@@ -165,40 +145,38 @@ class PreferenceRows(ConversationRows):
     """A row's output is the chosen reply. Of either conversation, only the last reply is learnt."""
 
     def layout(self, file: DataFile) -> Layout:
-        reading = self.corpus.reading
         if file.fault or not self.with_output:
             return super().layout(file)
         if file.is_text:
             raise UserError(
                 f'{file.source}: plain text. Preferences are records with "chosen" and "rejected".'
             )
-        sample = list(file.sample().values())
+        sample = sample_of(file)
         present = names_in(sample)
-        chosen = reading.output_field or fields.spelt_in(CHOSEN, present) or CHOSEN
-        rejected = fields.spelt_in(REJECTED, present) or REJECTED
-        for name in filter(None, (reading.input_field, chosen, rejected)):
+        chosen, rejected = preference_in(present) or ("chosen", "rejected")
+        chosen = self.corpus.reading.output_field or chosen
+        given, _ = self.given(file)
+        for name in filter(None, (given, chosen, rejected)):
             if sample and not any(fields.has_field(record, name) for record in sample):
                 raise UserError(
                     f'{file.source}: no "{name}" field {listed(sample)}. A preference has a '
                     'prompt, "chosen" and "rejected".'
                 )
-        remembered = [first for first, _ in self.usual_names[:1] if first != "input"]
-        usual = _first_spelt([*remembered, *_PROMPT_NAMES], present)
-        prompt = _prompt_parts(usual, present) if usual else []
-        prompt = [reading.input_field] if reading.input_field else prompt
-        if sample and not (prompt or _has_messages(chosen, sample)):
+        prompt = given or first_spelt(PROMPT_NAMES, present)
+        has_dialogues = any(dialogue_in(fields.field_value(record, chosen)) for record in sample)
+        if sample and not (prompt or has_dialogues or has_messages(chosen, sample)):
             raise UserError(
                 f'{file.source}: no "prompt" field {listed(sample)}. Name it with --input-field.'
             )
-        return Layout(prompt, chosen, rejected, _first_spelt(_SYSTEM_NAMES, present))
+        return Layout(prompt, chosen, rejected, is_prompt_named=bool(given))
 
     def _conversation_row(self, conversation: Conversation, key: Any) -> Row | None:
         if not self.with_output:
             return super()._conversation_row(conversation, key)
         sides = conversation.messages, conversation.rejected
-        if not all(len(side) > 1 and _is_reply(side[-1]) for side in sides):
+        if not all(len(side) > 1 and is_reply(side[-1]) for side in sides):
             return None
-        chosen, rejected = ([*_unlearnt(side[:-1]), side[-1]] for side in sides)
+        chosen, rejected = ([*unlearnt(side[:-1]), side[-1]] for side in sides)
         return super()._conversation_row(Conversation(chosen, rejected, conversation.refuse), key)
 
 
@@ -213,80 +191,57 @@ class PairRows(ConversationRows):
         for row in super()._read(file, faults):
             messages = conversation_of(row).messages
             for turn in range(1, len(messages) - 1) if self.with_output else ():
-                if _is_reply(messages[turn]):
+                if is_reply(messages[turn]):
                     yield Row(transcript(messages[:turn]), messages[turn]["content"], row.key)
             yield row
 
     def has_messages(self, file: DataFile) -> bool:
-        sample = [] if file.is_text or file.fault else list(file.sample().values())
+        """Or anything else that only the reader of conversations understands."""
+        sample = sample_of(file)
+        if not any(self.given(file)) and is_one_conversation(file, sample):
+            return True
+        if any(map(_has_history_or_label, sample)):
+            return True
         if not any(holds_messages(value) for record in sample for value in record.values()):
             return False
         layout = self.layout(file)
-        return layout.whole is not None or any(_has_messages(x, sample) for x in layout.names)
+        return layout.whole is not None or any(has_messages(x, sample) for x in layout.names)
 
 
-def conversation_field(sample: Sample, given: str | None = None) -> str | None:
-    """The field that holds whole conversations, or "" if the records are lists of messages."""
-    names = names_in(sample)
-    if given:
-        return given if _has_messages(given, sample) and _has_reply(given, sample) else None
-    holding = [name for name in names if _has_messages(name, sample)]
-    if holding and all(name.isdecimal() for name in names):
-        return ""
-    if pair := fields.pair_in(names):
-        holding = [name for name in holding if name not in pair and _has_reply(name, sample)]
-        return _first_spelt(_CONVERSATION_NAMES, holding)
-    return _first_spelt(_CONVERSATION_NAMES, holding) or (holding[0] if len(holding) == 1 else None)
+def is_one_conversation(file: DataFile, sample: Sample) -> bool:
+    """Whether it is a JSON array of messages."""
+    return file.format == "json" and len(sample) > 1 and all(map(is_message, sample))
 
 
 def with_fields_first(rows: Rows, input_field: str | None, output_field: str | None) -> Rows:
-    """The fields that a model was trained on are the likeliest."""
+    """The fields that were named for training are read as they were then, where a file has them."""
     own = [(input_field or x, output_field or y) for x, y in rows.usual_names]
-    return replace(rows, usual_names=list(dict.fromkeys([*own, *rows.usual_names])))
+    usual = list(dict.fromkeys([*own, *rows.usual_names]))
+    return replace(rows, usual_names=usual, remembered=(input_field, output_field))
 
 
-def _has_messages(name: str, sample: Sample) -> bool:
-    return any(holds_messages(fields.field_value(record, name)) for record in sample)
+def _own_layout(record: Mapping[str, Any], layout: Layout) -> Layout:
+    """A file that was joined from several may spell each record in another way."""
+    main = layout.whole or layout.prompt
+    has_main = not (main and fields.is_blank(fields.field_value(record, main)))
+    has_reply = layout.whole or not layout.reply or fields.has_field(record, layout.reply)
+    if has_main and has_reply:
+        return layout
+    filled = {name: value for name, value in record.items() if not fields.is_blank(value)}
+    found = usual_layout([filled], is_preference=bool(layout.rejected))
+    if found is None and layout.whole:  # A prompt alone, for `predict`.
+        found = Layout(first_spelt(PROMPT_NAMES, filled))
+    return found or layout
 
 
-def _has_reply(name: str, sample: Sample) -> bool:
-    """A field that holds only prompts may have one message, and perhaps a system prompt."""
-    for record in sample:
-        try:
-            messages = messages_of(fields.field_value(record, name), name, "latin-1")
-        except fields.FieldError:
-            continue
-        if messages and _is_reply(messages[-1]):
-            return True
-    return False
-
-
-def _first_spelt(usual: Sequence[str], present: Sequence[str]) -> str | None:
-    return next(filter(None, (fields.spelt_in(name, present) for name in usual)), None)
-
-
-def _prompt_parts(prompt: str, present: Sequence[str]) -> list[str]:
-    """Alpaca has an instruction and an input; Dolly and SQuAD have a context as well."""
-    is_alpaca = fields.plain(prompt) in ("instruction", "input")
-    usual = ["instruction", "input", "context"] if is_alpaca else [prompt, "context"]
-    found = filter(None, (fields.spelt_in(name, present) for name in usual))
-    return list(dict.fromkeys(found if prompt in present else [prompt]))
-
-
-def _continued(prompt: Messages, reply: Messages) -> Messages:
-    """A reply that begins with another role's turn repeats the prompt."""
-    if reply and reply[0]["role"] != "assistant":
-        return reply
-    return [*_unlearnt(prompt), *reply] if prompt and reply else []
-
-
-def _unlearnt(messages: Messages) -> Messages:
-    return [x | {"weight": 0} if x["role"] == "assistant" else x for x in messages]
-
-
-def _is_reply(message: Mapping[str, Any]) -> bool:
-    is_assistants = message["role"] == "assistant" and message.get("weight", 1)
-    return bool(is_assistants and message["content"].strip())
+def _has_history_or_label(record: Mapping[str, Any]) -> bool:
+    pair = fields.pair_in(record)
+    if pair is None or is_marked_bad(record, Layout(*pair)):
+        return pair is not None
+    try:
+        return bool(history_in(fields.field_value(record, HISTORY), HISTORY, "latin-1"))
+    except fields.FieldError:
+        return True
 
 
 def _up_to_last(messages: Messages, test: Callable[[Mapping[str, Any]], bool]) -> Messages:

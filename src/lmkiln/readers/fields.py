@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -26,7 +26,10 @@ PAIR_NAMES = [
     *[("input", "output"), ("input", "target"), ("inputs", "targets"), ("source", "target")],
     *[("src", "tgt"), ("prompt", "completion"), ("prompt", "response"), ("question", "answer")],
     *[("instruction", "output"), ("instruction", "response"), ("query", "response")],
+    *[("question", "response"), ("questions", "answers"), ("instruction", "answer")],
+    *[("prompt", "output"), ("prompt", "answer"), ("question", "output"), ("query", "answer")],
 ]
+PROMPT_PARTS = "instruction", "prompt", "question", "input", "context"  # As they are joined.
 _PART_NAMES = "text", "content", "parts", "value"  # Where one part of a text has its own.
 _BLOCK_TYPE = re.compile(r"(?i)paragraph|head|title|list|section|block$|^(p|li|h\d)$")
 
@@ -50,11 +53,37 @@ def is_usual_name(name: str) -> bool:
     return any(plain(name) in usual for usual in TEXT_NAMES)
 
 
-def pair_in(names: Iterable[str]) -> tuple[str, str] | None:
+def pair_in(
+    names: Iterable[str], usual: Sequence[tuple[str, str]] = PAIR_NAMES
+) -> tuple[str, str] | None:
     """The fields of an input and an output, as they are spelt."""
     spelt = {plain(name): name for name in names}
-    pairs = ((spelt[a], spelt[b]) for a, b in PAIR_NAMES if a in spelt and b in spelt)
+    pairs = ((spelt[a], spelt[b]) for a, b in usual if a in spelt and b in spelt)
     return next(pairs, None)
+
+
+@lru_cache(maxsize=2**8)
+def prompt_parts(prompt: str, reply: str | None, names: tuple[str, ...]) -> tuple[str, ...]:
+    """The field `prompt`, among the others of `names` that belong to it: Alpaca has an instruction
+    and an input, and Dolly and SQuAD have a context.
+    """
+    usual = PROMPT_PARTS if plain(prompt) in PROMPT_PARTS else (prompt, "context")
+    found = (prompt if plain(x) == plain(prompt) else spelt_in(x, names) for x in usual)
+    return tuple(x for x in found if x and (x == prompt or plain(x) != plain(reply or "")))
+
+
+def prompt_values(record: Mapping[str, Any], prompt: str, reply: str | None) -> dict[str, Any]:
+    """The parts of a record's prompt that are not blank, by their names."""
+    values = {x: field_value(record, x) for x in prompt_parts(prompt, reply, tuple(record))}
+    values = {name: value for name, value in values.items() if not is_blank(value)}
+    if not (len(values) > 1 and (own := spelt_in("prompt", values))):
+        return values
+    # A "prompt" that quotes the question is a filled-in template, which may hold the reply too.
+    quoted = [x for x in values if x != own and str(values[x]) in str(values[own])]
+    if not any(plain(name) in ("instruction", "question") for name in quoted):
+        return values
+    repeats = quoted if own == prompt else [own]
+    return {name: value for name, value in values.items() if name not in repeats}
 
 
 def fields_of(record: Any) -> Mapping[str, Any] | None:
@@ -93,6 +122,10 @@ def field_value(fields: Mapping[str, Any], name: str) -> Any:
 def is_null(value: Any) -> bool:
     """pandas has NaN for a missing text."""
     return value is None or (isinstance(value, float) and value != value)
+
+
+def is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else is_null(value)
 
 
 def content(value: Any, name: str | None, encoding: str) -> str | Ids:

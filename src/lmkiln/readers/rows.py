@@ -12,6 +12,7 @@ from lmkiln.readers import fields
 from lmkiln.readers.compression import READ_ERRORS, unreadable
 from lmkiln.readers.corpus import Corpus, report_no_document
 from lmkiln.readers.detection import DataFile
+from lmkiln.readers.messages import text_in
 from lmkiln.readers.records import TOO_LARGE, Faults, Records, bounded_lines
 from lmkiln.readers.sources.source import Source
 from lmkiln.readers.text_field import guess_text_field, listed, names_in
@@ -20,7 +21,6 @@ Field = str | Sequence[str | int]
 
 USUAL_NAMES = (*fields.PAIR_NAMES, ("0", "1"))
 _INPUT, _OUTPUT, _KEY = "--input-field", "--output-field", "--key-field"
-INSTRUCTION = "the instruction"  # Alpaca has one before each input.
 _ITEM = r"""\d++|'[^'\\\n]+'|"[^"\\\n]+\""""
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM}),?\s*+)*+\]")  # As pandas writes one to CSV.
 
@@ -42,6 +42,7 @@ class Rows:
     with_output: bool = True
     key_field: str | None = None
     usual_names: Sequence[tuple[str, str]] = USUAL_NAMES  # The likeliest first.
+    remembered: tuple[str | None, str | None] = None, None  # The fields named for training.
     by_line: bool = True  # Otherwise the inputs in a text file are its documents.
     faults: list[Faults] = field(default_factory=list)
 
@@ -74,6 +75,13 @@ class Rows:
         names, encoding = self.names(file), file.encoding or "utf-8"
         columns = {part for name in names.values() for part in (name, name.partition(".")[0])}
         reading = self.corpus.reading
+        given, reply = self.given(file)
+        reply = names.get(_OUTPUT, reply)
+        joins = not (given or file.is_text)
+        if joins:
+            columns.update(
+                fields.prompt_parts(names[_INPUT], reply, tuple(names_in(sample_of(file))))
+            )
         if file.is_text:
             is_named = reading.input_field or reading.text_field or self.key_field
             records = _cells(file, faults, None if is_named else 2, blank=not self.with_output)
@@ -82,12 +90,16 @@ class Rows:
         plain = list(names) == [_INPUT, _OUTPUT] and not file.header
         first, second = names[_INPUT], names.get(_OUTPUT)
         for number, record in records:
-            if plain and type(record) is dict:  # Most rows are two strings, and need no more.
+            is_dict = type(record) is dict
+            has_parts = joins and is_dict and fields.prompt_parts(first, reply, tuple(record))[1:]
+            if plain and is_dict and not has_parts:  # Most rows are two strings, and need no more.
                 x, y = record.get(first), record.get(second)
                 if type(x) is type(y) is str and x.isascii() and y.isascii():
                     yield Row(x, y)
                     continue
             try:
+                if has_parts:
+                    record = _with_whole_prompt(record, first, reply, encoding)
                 row = self._row(record, names, file, encoding)
             except fields.FieldError as error:
                 faults.bad_record(number, str(error))
@@ -110,9 +122,6 @@ class Rows:
             named = {names[_INPUT]: record}
         values = {flag: fields.field_value(named, name) for flag, name in names.items()}
         key = json_key(values.pop(_KEY, None), encoding)
-        instruction, given = values.pop(INSTRUCTION, None), values[_INPUT]
-        if isinstance(instruction, str) and (fields.is_null(given) or isinstance(given, str)):
-            values[_INPUT] = f"{instruction}\n\n{'' if fields.is_null(given) else given}".strip()
         if missing := [names[flag] for flag, value in values.items() if fields.is_null(value)]:
             if file.is_text:
                 reason = f'it has no column "{missing[0]}". They are numbered from 0.'
@@ -123,25 +132,30 @@ class Rows:
         row = [_field(value, names[flag], encoding, file) for flag, value in values.items()]
         return Row(row[0], row[1] if self.with_output else "", key)
 
+    def given(self, file: DataFile) -> tuple[str | None, str | None]:
+        """The input's field and the output's, if a flag names them or named them for training."""
+        reading = self.corpus.reading
+        sample = sample_of(file) if any(self.remembered) else []
+        first, second = (
+            name if name and any(fields.has_field(record, name) for record in sample) else None
+            for name in self.remembered
+        )
+        text_field = None if self.with_output else reading.text_field
+        return reading.input_field or text_field or first, reading.output_field or second
+
     def names(self, file: DataFile) -> dict[str, str]:
         """The fields to read, by the flags that name them."""
-        reading = self.corpus.reading
-        given = reading.input_field or (None if self.with_output else reading.text_field)
-        wanted = (reading.output_field if self.with_output else None) or given
+        given, reply = self.given(file)
+        wanted = (reply if self.with_output else None) or given
         numbered = {} if file.is_text or file.fault else file.sample(wanted)
         sample = list(numbered.values())
         usual = self._usual_pair(sample or [{"0": "", "1": ""}])
         names = {
             _INPUT: given or usual[0],
-            _OUTPUT: (reading.output_field or usual[1]) if self.with_output else None,
+            _OUTPUT: (reply or usual[1]) if self.with_output else None,
             _KEY: self.key_field,
         }
         present = names_in(sample)
-        if not given and fields.plain(usual[0]) == "input":
-            names[INSTRUCTION] = fields.spelt_in("instruction", present)
-        context = fields.spelt_in("context", present)
-        if context and not given and fields.plain(usual[0]) in ("instruction", "question"):
-            names |= {INSTRUCTION: usual[0], _INPUT: context}  # As Dolly and SQuAD have it.
         is_doubtful = bool(file.header and file.header.is_doubtful)
         if sample and not (self.with_output or given or usual[0] in present or is_doubtful):
             names[_INPUT] = guess_text_field(sample) or usual[0]
@@ -166,6 +180,21 @@ class Rows:
                 if (own := spelt(first)) and (spelt(second) or not needs_both):
                     return own, spelt(second) or second
         return self.usual_names[0]
+
+
+def sample_of(file: DataFile) -> list[Mapping[str, Any]]:
+    return [] if file.is_text or file.fault else list(file.sample().values())
+
+
+def _with_whole_prompt(
+    record: dict[str, Any], prompt: str, reply: str | None, encoding: str
+) -> dict[str, Any]:
+    """An input that is a list of words or numbers stands alone."""
+    parts = fields.prompt_values(record, prompt, reply)
+    if parts.keys() <= {prompt} or isinstance(parts.get(prompt), list | np.ndarray):
+        return record
+    texts = (text_in(value, name, encoding) for name, value in parts.items())
+    return record | {prompt: "\n\n".join(texts).strip()}
 
 
 _NO_TAB = (

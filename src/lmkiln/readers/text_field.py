@@ -126,6 +126,11 @@ def guess_text_field(sample: Sample) -> str | None:
     return largest if len(nested) == 1 and largest in names and holds_ids else None
 
 
+def text_fields(sample: Sample) -> list[str]:
+    """Those that hold more than ids, labels or dates."""
+    return list(_sizes(sample, names_in(sample)[:_MOST_FIELDS]))
+
+
 def _sizes(sample: Sample, names: Sequence[str]) -> Counter[str]:
     """The characters or ids in each of the fields that could be the text."""
     sizes = Counter[str]()

@@ -132,6 +132,16 @@ class PairDataset(RecordDataset):
                     self.schema.write(store, split, [row for own, row in batch if own == split])
             store.end_source()
 
+    def _announce(self) -> None:
+        super()._announce()
+        held, size = self.stats.split.held, self.stats.split.size
+        if held >= 10 and held / size > 0.15 + (self.sources.held_out_fraction or 0.1):
+            warn(
+                f"{held:,} of {size:,} examples are held out, because there are few different "
+                "inputs and each goes to one split. Those inputs are never trained on. To train on "
+                "all of them, pass --set data.held_out=0."
+            )
+
     def _first_rows(self) -> list[Row]:
         return list(itertools.islice(self.schema.rows(self.sources.train[0]), SAMPLE_ROWS))
 

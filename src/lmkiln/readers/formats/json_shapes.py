@@ -10,6 +10,7 @@ from lmkiln.config.reading import Reading
 from lmkiln.errors import UserError
 from lmkiln.readers import fields
 from lmkiln.readers.formats.json_stream import ERRORS, JsonStream
+from lmkiln.readers.messages import has_message_keys
 
 _DEEPEST, _MOST_KEYS, _MOST_NODES = 5, 256, 20_000  # Of what is outlined.
 _MOSTLY = 0.9
@@ -105,6 +106,12 @@ def _shape(node: _Node, path: str, name: str, reading: Reading) -> Shape | None:
     given = [x for x in (reading.text_field, reading.input_field, reading.output_field) if x]
     if any("." in x and fields.spelt_in(x.partition(".")[0], members) for x in given):
         return None
+    has_turns = any(
+        has_message_keys(x.items[0]) for x in members.values() if x.kind == "[" and x.items
+    )
+    is_keyed = node.count > _MOST_KEYS or all(key.isdigit() for key in members)
+    if has_turns and not (is_keyed or any(name not in members for name in given)):
+        return None  # It is one conversation.
     if _has_columns(node, given):
         return Shape(columns={key: member.start for key, member in members.items()})
     lists = {
@@ -115,7 +122,6 @@ def _shape(node: _Node, path: str, name: str, reading: Reading) -> Shape | None:
     own = _known(members, given)
     if any(x.item_type is not dict or x.kind == "[" for key, x in members.items() if key in own):
         return None
-    is_keyed = node.count > _MOST_KEYS or all(key.isdigit() for key in members)
     if is_keyed or _are_alike_records(node):
         return Shape(node.start)
     if not lists:
