@@ -132,11 +132,10 @@ def test_a_changed_or_missing_base_is_refused_and_a_moved_one_serves(tuned, base
     assert_adapter_equals_merged(run)
 
 
-def test_the_end_tokens_row_learns_at_the_rate_of_whole_weights(tuned, base, data, tmp_path):
-    whole = lmkiln.finetune(base, data, out=tmp_path / "whole", lora=0, steps=1)
-    rates = [RunFolder(run.path).read().plan.optimizer for run in (tuned, whole)]
-    assert rates[0].head_lr == pytest.approx(rates[1].lr, rel=0.1)
-    assert rates[0].head_lr < rates[0].lr
+def test_a_step_moves_the_end_tokens_logit_by_well_under_one(tuned):
+    """Adam moves each weight by about its learning rate, and a hidden value is about 1."""
+    plan = RunFolder(tuned.path).read().plan
+    assert plan.optimizer.head_lr * plan.model.config["hidden_size"] < 0.5
 
 
 def test_a_file_is_not_added_as_a_token(base, data, tmp_path):

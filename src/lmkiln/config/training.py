@@ -119,7 +119,7 @@ class OptimizerSettings:
         None,
         "The peak learning rate of the blocks' matrices; the others scale with it. By default 0.02 "
         "to 0.04 for Muon (0.004 for similarity) and 0.4 / width for AdamW. For a trained model, "
-        "a tenth of that for Muon; for AdamW 0.15 / width, or with LoRA 0.04 / √width.",
+        "a tenth of that for Muon; for AdamW 0.06 / width, or with LoRA 0.04 / √width.",
         "lr",
     )
     device_lr: Positive | None = setting(

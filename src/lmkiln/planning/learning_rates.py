@@ -78,13 +78,12 @@ def _adam(recipe: Recipe, width: int) -> dict[str, Any]:
     is_trained = recipe.model.start is not None
     usual = tuning.learning_rate(width, bool(recipe.lora.rank)) if is_trained else 0.4 / width
     lr = recipe.optimizer.lr or _rounded(usual)
-    # Under LoRA the LM head's few trained rows are whole weights, and get their learning rate.
-    head_ratio = tuning.learning_rate(width, has_lora=False) / usual if recipe.lora.rank else 1
+    head_lr = _rounded(lr / usual * tuning.row_learning_rate(width)) if recipe.lora.rank else lr
     decay = 0.0 if is_trained else 0.1  # It would only make a trained model forget.
     return {
         "lr": lr,
         "embedding_lr": lr,
-        "head_lr": lr if head_ratio == 1 else _rounded(head_ratio * lr),
+        "head_lr": head_lr,
         "betas": (0.9, 0.95),
         "weight_decay": decay,
     }

@@ -15,7 +15,14 @@ def adapter_weights(config: ModelConfig, rank: int) -> int:
 
 def learning_rate(width: int, has_lora: bool) -> float:
     """For AdamW. LoRA's is for an alpha of 32, at any rank."""
-    return 0.04 / math.sqrt(width) if has_lora else 0.15 / width
+    return 0.04 / math.sqrt(width) if has_lora else 0.06 / width
+
+
+def row_learning_rate(width: int) -> float:
+    """Of the LM head's rows that LoRA trains. At the adapter's, each step would move a token's
+    logit by more than 1, and a model that knows its end token would begin to stop early.
+    """
+    return 0.15 / width
 
 
 def batch_size(tokens: float, corpus_tokens: float, sequence_tokens: float) -> int:
