@@ -48,9 +48,11 @@ def write(path: Path, chosen: list[dict[str, str]]) -> Path:
 
 
 def finetune(*flags: object, out: Path | None = None, model: object = MODEL) -> harness.Result:
+    """With an empty cache, so that tokenizing counts."""
     with tempfile.TemporaryDirectory() as folder:
         last = "--device", "cpu", "--out", out or f"{folder}/run", "--json"
-        return harness.run_python("-m", "lmkiln", "finetune", model, *flags, *last)
+        env = {"LMKILN_CACHE": f"{folder}/cache"}
+        return harness.run_python("-m", "lmkiln", "finetune", model, *flags, *last, env=env)
 
 
 def peer(**options: object) -> harness.Result:
