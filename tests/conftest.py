@@ -114,6 +114,31 @@ def trained(request, trained_once):
 
 
 @pytest.fixture(scope="session")
+def objective_jobs(tmp_path_factory, corpus, builds, trained_once, prose):
+    """For each objective, the keywords of a small run, without its budget or its folder."""
+    records = tmp_path_factory.mktemp("records") / "preferences.jsonl"
+    pairs = records.with_name("pairs.jsonl")
+    texts = [[prose(3 + n % 5, 3 * n + side) for side in range(3)] for n in range(80)]
+    for path, keys in {
+        pairs: ["prompt", "completion"],
+        records: ["prompt", "chosen", "rejected"],
+    }.items():
+        path.write_text("".join(json.dumps(dict(zip(keys, x, strict=False))) + "\n" for x in texts))
+    base = {"from_": str(trained_once("qwen3", "bpe").path)}
+    jobs = {
+        "causal": {"data": corpus, "context": 16},
+        "span": {"data": corpus, "context": 16},
+        "seq2seq": {"data": pairs},
+        "similarity": {"data": builds},
+        "sft": {"data": pairs, **base},
+        "dpo": {"data": records, **base},
+    }
+    shared = {"batch_size": 6, "precision": "fp32", "device": "cpu"}
+    shared["set"] = {"train.validations": 1, "train.micro_batch": 2, "schedule.name": "linear"}
+    return {name: flags | shared | {"recipe": name} for name, flags in jobs.items()}
+
+
+@pytest.fixture(scope="session")
 def command():
     """Runs the command line in this process."""
 

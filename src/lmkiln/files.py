@@ -44,6 +44,8 @@ def atomic(target: Path) -> Iterator[Path]:
         yield draft
         for path in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
             flush(path)
+        if sys.platform == "win32" and draft.is_dir() and target.is_dir():
+            target.rmdir()  # Windows replaces no folder, however empty.
         draft.replace(target)
         flush(target.parent)
     except OSError as error:

@@ -1,6 +1,7 @@
 """Graceful stopping: on a signal, the run finishes its step, saves a checkpoint and exits."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,25 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, old in previous.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+@contextmanager
+def suspending(send: Callable[[int], None]) -> Iterator[None]:
+    """Has Ctrl-Z, and continuing after it, reach the processes that `send` signals."""
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def suspend(*_: object) -> None:
+        send(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)  # It returns once this process is continued.
+        send(signal.SIGCONT)
+
+    previous = signal.signal(signal.SIGTSTP, suspend)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL if previous is None else previous)
 
 
 def _is_nohup(number: signal.Signals) -> bool:

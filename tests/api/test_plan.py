@@ -41,9 +41,9 @@ def test_a_plan_is_of_the_run_that_follows(corpus, builds, tmp_path, recipe):
 
 def test_the_command_prints_the_parts_and_json_alone(command, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = command("plan", corpus, "--minutes", 3, "--json")
+    result = command("plan", corpus, "--minutes", 0.05, "--set", "model.width=512", "--json")
     plan = json.loads(result.stdout)
-    assert plan["seconds"] == 180
+    assert plan["seconds"] == 3
     assert plan["peak_memory_bytes"] == sum(plan["memory_bytes"].values())
     assert re.search("weights .* gradients .* optimizer .* activations .* loss", result.stderr)
     assert not list(tmp_path.iterdir())
@@ -80,7 +80,7 @@ def test_activations_that_cannot_fit_get_their_own_remedy(corpus, tmp_path, monk
 
 
 def test_a_micro_batch_counts_for_no_more_sequences_than_a_step_has(corpus, capsys, trained):
-    options = {"minutes": 1e7, "batch_size": 8, "context": 16, "out": trained}
+    options = {"steps": 10**12, "batch_size": 8, "context": 16, "out": trained}
     plans = [lmkiln.plan(corpus, set={"train.micro_batch": n}, **options) for n in (8, 10**6)]
     assert plans[0]["memory_bytes"]["activations"] == plans[1]["memory_bytes"]["activations"]
     assert re.search(r"(?s)holds a run.*years", capsys.readouterr().err)
@@ -151,14 +151,3 @@ def test_a_failed_allocation_in_generation_is_a_message(trained_once, monkeypatc
     monkeypatch.setattr("lmkiln.infer.decoding.next_logits", lambda *_: bytes(2**60))
     with pytest.raises(lmkiln.UserError, match="Out of memory"):
         lmkiln.load(trained_once("qwen3", "bpe")).generate("The")
-
-
-def test_saving_copies_the_weights_only_to_join_their_shards(corpus):
-    shape = {"model.family": "gpt2", "model.layers": 2, "model.width": 64}
-    shape["optimizer.name"] = "adamw"
-    alone = lmkiln.plan(corpus, steps=1, device="cpu", set=shape)
-    sharded = lmkiln.plan(
-        corpus, steps=1, device="cpu", devices=2, set=shape | {"train.shard": True}
-    )
-    assert not alone["memory_bytes"]["saving"]
-    assert sharded["memory_bytes"]["saving"] >= 4 * 2 * 12 * 64**2

@@ -3,6 +3,7 @@ import json
 import math
 import random
 import tomllib
+from functools import partial
 
 import pytest
 import torch
@@ -234,3 +235,17 @@ def test_another_tokenizer_than_the_models_own_is_warned_of(trained_once, capsys
     assert "own tokenizer" not in capsys.readouterr().err
     lmkiln.load(run, vocab=other.path / "model")
     assert "own tokenizer" in capsys.readouterr().err
+
+
+def test_minutes_end_at_the_limit_of_epochs_with_the_schedule_complete(
+    corpus, tmp_path, column, capsys
+):
+    train = partial(lmkiln.pretrain, corpus, out=tmp_path / "run", context=64, batch_size=128)
+    summary = train(minutes=30).summary
+    assert summary["reached_epoch_limit"]
+    assert 59 < summary["epochs"] <= 60
+    assert column(tmp_path / "run", "lr")[-1] < 0.05 * max(column(tmp_path / "run", "lr"))
+    assert "more would only overfit" in capsys.readouterr().err
+    assert train(minutes=60).summary == summary
+    assert "more minutes add nothing" in capsys.readouterr().err
+    assert train(steps=summary["steps"] + 5).summary["steps"] == summary["steps"] + 5

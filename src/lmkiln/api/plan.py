@@ -10,11 +10,15 @@ from typing import Any
 import torch
 
 from lmkiln.api.arguments import open_data, recipe_for
+from lmkiln.config.gpus import Gpu, gpu_named
+from lmkiln.config.training import TrainSettings
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.models.model import Model
 from lmkiln.models.table import build_model
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, memory
+from lmkiln.ops.machine.hardware import within_cpu_quota
+from lmkiln.planning.layout import check_shard_size
 from lmkiln.planning.resources import Resources
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run import overview
@@ -22,7 +26,7 @@ from lmkiln.run.adapter import adapt
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.job import training_memory
 from lmkiln.run.samples import sampled_tokens
-from lmkiln.run.setup import Setup, set_up
+from lmkiln.run.setup import Setup, planner_for, set_up
 from lmkiln.run.trial_steps import saving_seconds, time_steps
 from lmkiln.terminal import say, size_text, warn
 from lmkiln.train.backend import Backend
@@ -42,12 +46,15 @@ def plan(
     out: str | os.PathLike[str] | None = None,
     recipe: str | os.PathLike[str] = DEFAULT,
     val: Data | None = None,
+    hardware: str | None = None,
     **flags: Any,
 ) -> dict[str, Any]:
     """Returns what `lmkiln plan --json` prints. The keywords are those of `lmkiln.pretrain`.
 
-    It tokenizes the data into the cache, and writes nothing to `out`.
+    It tokenizes the data into the cache, and writes nothing to `out`. `hardware` names a GPU that
+    is not here, of which there are `devices`.
     """
+    gpu = gpu_named(hardware) if hardware else None
     data = inputs_of(data)
     given = recipe_for(recipe, data, flags)
     folder = RunFolder(Path(out or ".").expanduser())
@@ -61,27 +68,27 @@ def plan(
     building.begin()
     dataset = open_data(data, val, given)
     program = memory.held_bytes() + _PAGED_IN_BYTES
-    alone = Backend.choose(given.train.device, given.train.precision)
-    backend = replace(alone, ranks=Ranks(size=given.train.devices or 1))
-    with own_randomness():
+    backend = _backend(given.train, gpu)
+    with own_randomness(), within_cpu_quota():
         # train will find the tokens in the cache.
-        setup = set_up(given, dataset, backend, lambda: _IMPORT_SECONDS, checks=False)
+        setup = set_up(given, dataset, backend, lambda: _IMPORT_SECONDS, trains=False)
         with torch.device("meta"):
             meta_model = build_model(setup.config, setup.objective.head)
             _adapt(meta_model, setup)
         overview.show_plan(setup, meta_model, dataset, setup.training(meta_model, Ranks()))
         try:
-            setup.check_room(folder.path)
+            setup.resources.check_memory()
+            if not gpu:
+                setup.check_disk(folder.path)
+            fits = True
         except UserError as error:
             warn(f"lmkiln train would refuse this run. {error}")
-            flops = alone.hardware(measured=True).measured_flops
-            step = setup.cost.step_seconds(setup.plan.train.batch_size, flops)
             fits = False
-            seconds = setup.plan.seconds or setup.plan.steps * step
-        else:
-            fits = True
-            seconds = setup.plan.seconds or _seconds(setup, folder.path)
-    parts = setup.resources.memory() | {"program": program if backend.device.type == "cpu" else 0}
+        seconds, source = _seconds(setup, folder.path, can_try=fits and not gpu)
+    parts = setup.resources.memory()
+    if backend.device.type == "cpu":
+        parts["program"] = program
+    train = setup.plan.train
     result = {
         "corpus_tokens": round(setup.size.train.tokens(setup.config.context)),
         "vocab_size": len(setup.store.tokenizer),
@@ -90,14 +97,45 @@ def plan(
         "steps": setup.plan.steps,
         "tokens": setup.tokens,
         "epochs": setup.epochs,
+        "batch_size": train.batch_size,
+        "micro_batch": train.micro_batch,
+        "step_tokens": round(setup.tokens / setup.plan.steps),
+        "lr": setup.plan.optimizer.lr,
+        "lora": setup.plan.lora.rank,
+        "hardware": str(backend),
+        "devices": backend.ranks.size,
+        "shards": setup.cost.layout.shards,
+        "activation_checkpointing": setup.cost.layout.recomputed,
+        "ends_early": setup.plan.ends_early,
         "memory_bytes": parts,
         "peak_memory_bytes": sum(parts.values()),
         "disk_bytes": setup.resources.disk(setup.saves(seconds), setup.epochs),
         "seconds": seconds,
         "fits": fits,
+        "estimates": _estimates(setup, source),
     }
-    _show(result, setup.resources)
+    _show(result, setup.resources, source)
     return result
+
+
+def _backend(train: TrainSettings, gpu: Gpu | None) -> Backend:
+    count = train.devices or 1
+    check_shard_size(train, count)
+    if not gpu:
+        return replace(Backend.choose(train.device, train.precision), ranks=Ranks(size=count))
+    if train.device not in ("auto", "cuda"):
+        raise UserError(f"--hardware plans for a GPU. Leave out --device {train.device}.")
+    return Backend.describing(gpu, count, train.precision)
+
+
+def _estimates(setup: Setup, source: str) -> list[str]:
+    """The keys whose values are neither counted nor given."""
+    keys = ["memory_bytes", "peak_memory_bytes", "disk_bytes", "fits"]
+    if source:
+        keys.append("seconds")
+    if setup.plan.seconds and not setup.plan.ends_early:
+        keys += ["steps", "tokens", "epochs"]
+    return keys
 
 
 def _adapt(model: Model[Any, Any], setup: Setup) -> None:
@@ -105,18 +143,35 @@ def _adapt(model: Model[Any, Any], setup: Setup) -> None:
         adapt(model, setup, len(setup.base.tokenizer))
 
 
-def _seconds(setup: Setup, out: Path) -> float:
-    """A time estimate from trial steps on one device. More GPUs divide it; CPU ranks do not."""
+def _seconds(setup: Setup, out: Path, can_try: bool) -> tuple[float, str]:
+    """The run's time, and what that is estimated from, unless it is the budget."""
+    plan, backend = setup.plan, setup.backend
+    if plan.seconds and not plan.ends_early:
+        return plan.seconds, ""
+    if can_try and (backend.device.type == "cpu" or setup.cost.layout.shards == 1):
+        seconds, source = _tried_seconds(setup, out), "trial steps"
+    else:
+        planner = replace(planner_for(setup.given, backend), hardware=backend.hardware(True))
+        seconds = _IMPORT_SECONDS + planner.estimated_seconds(plan, setup.cost)
+        source = "the data sheet" if backend.described else "the speed of a matmul"
+    return min(seconds, plan.seconds or seconds), source
+
+
+def _tried_seconds(setup: Setup, out: Path) -> float:
+    """From trial steps on one device. More GPUs divide it; CPU ranks do not."""
+    exchanging = setup.cost.exchange_seconds(1)
+    setup = replace(setup, plan=setup.plan.with_settings({"train.shard": False}))
     plan, backend = setup.plan, setup.backend
     began = time.perf_counter()
-    with training_memory(replace(plan.train, shard=False), backend, setup.resources.total):
+    with training_memory(plan.train, backend, setup.resources.total):
         model = setup.model()
         model.initialise()
         _adapt(model, setup)
         startup = time.perf_counter() - began
         times = time_steps(setup, model)
     devices = 1 if backend.device.type == "cpu" else backend.ranks.size
-    work = (plan.steps - 1) * times.step + setup.validations * times.validation
+    step = max(times.step, exchanging * devices)
+    work = (plan.steps - 1) * step + setup.validations * times.validation
     seconds = _IMPORT_SECONDS + startup + times.first_step + work / devices
     seconds += sampled_tokens(plan.steps) * times.sample_token
     save = saving_seconds(setup.resources.checkpoint_bytes + setup.resources.model_bytes, out)
@@ -125,7 +180,7 @@ def _seconds(setup: Setup, out: Path) -> float:
     return max(seconds + save * (1 + 0.75 * (saves - 1)), save * saves)
 
 
-def _show(result: dict[str, Any], resources: Resources) -> None:
+def _show(result: dict[str, Any], resources: Resources, source: str) -> None:
     parts = (f"{name} {size_text(size)}" for name, size in result["memory_bytes"].items() if size)
     checkpoint = size_text(resources.checkpoint_bytes)
     ranks = resources.cost.hardware.ranks
@@ -136,4 +191,6 @@ def _show(result: dict[str, Any], resources: Resources) -> None:
     duration = timedelta(seconds=seconds) if seconds < _YEAR else f"{seconds / _YEAR:,.1f} years"
     say(f"Memory      about {peak}: {', '.join(parts)}")
     say(f"Disk        {size_text(result['disk_bytes'])} at most, in checkpoints of {checkpoint}")
-    say(f"Time        about {duration}")
+    say(f"Time        about {duration}" + (f", from {source}" if source else ""))
+    names = "memory and disk", "time" * bool(source), "steps" * ("steps" in result["estimates"])
+    say(f"Estimates   {', '.join(filter(None, names))}. The other figures are counted")

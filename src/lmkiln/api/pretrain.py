@@ -83,9 +83,8 @@ def _start_ranks(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: f
         )
     while True:
         try:
-            return Run(
-                folder.path, launch(partial(_train, recipe, dataset, folder, started), count)
-            )
+            work = partial(_train, recipe, dataset, folder, started)
+            return Run(folder.path, launch(work, count, recipe.train.timeout))
         except SmallerMicroBatchError as error:
             warn(f"Out of device memory. Starting again with micro-batches of {error.micro_batch}.")
             recipe = with_settings(recipe, {"train.micro_batch": error.micro_batch})

@@ -44,9 +44,15 @@ def cache_folder(key: str) -> Path:
 
 def layout_folder() -> Path:
     """The cache holds the corpus, so each user has a folder in it that no other can enter."""
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(os.environ.get("LMKILN_CACHE") or shared / "lmkiln")
-    return cache.absolute() / f"layout-{REVISION}-{user_id()}"
+    cache = os.environ.get("LMKILN_CACHE") or _usual_folder()
+    return Path(cache).absolute() / f"layout-{REVISION}-{user_id()}"
+
+
+def _usual_folder() -> Path:
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lmkiln"
+    except RuntimeError as error:  # As for a container's user who has no name.
+        raise UserError("This user has no home folder for the cache. Set LMKILN_CACHE.") from error
 
 
 def _create(own: Path) -> None:

@@ -1,12 +1,20 @@
 """The subcommands that train. Their signatures are the flags and their docstrings are the help."""
 
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.cli import flags
 from lmkiln.cli.options import keywords
 from lmkiln.cli.using import generate
+from lmkiln.config.gpus import GPUS
 from lmkiln.errors import UserError
+
+_HARDWARE = (
+    f"Plan for --devices of this GPU. By default for this machine. One of {', '.join(GPUS)}."
+)
 
 
 def demo(*, out: Path | None = None, minutes: float = 1.0) -> None:
@@ -91,6 +99,7 @@ def plan(
     /,
     *,
     out: Path | None = None,
+    hardware: Annotated[str | None, Parameter(help=_HARDWARE)] = None,
     recipe: flags.Recipe = "causal",
     val: flags.Val = None,
     training: flags.Training = flags.TRAINING,
@@ -107,6 +116,7 @@ def plan(
         Where the run would be, for its disk. By default here. Nothing is left there.
     """
     options = keywords(training, preparing, reading)
+    options["hardware"] = hardware
     result = lmkiln.plan(data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options)
     if json:
         flags.print_json(result)

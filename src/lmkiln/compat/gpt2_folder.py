@@ -9,7 +9,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lmkiln.models.io.folder import WEIGHTS
+from lmkiln.models.io.weight_files import WEIGHTS
 from lmkiln.run.folder import RunFolder
 
 
@@ -57,7 +57,7 @@ def _number(run: Path) -> int:
 
 
 def _newest_of(folder: Path, runs: list[Path]) -> Path:
-    return next((run for run in reversed(runs) if (run / WEIGHTS).exists()), folder)
+    return next((run for run in reversed(runs) if any(run.glob(f"{WEIGHTS}*"))), folder)
 
 
 def _is_stopped_continuation(run: RunFolder) -> bool:

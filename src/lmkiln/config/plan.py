@@ -22,6 +22,7 @@ from lmkiln.config.training import (
     ScheduleSettings,
     TrainSettings,
 )
+from lmkiln.config.values import Fraction
 
 PROGRAM_BYTES = 300 * 2**20  # Of Python and PyTorch's CPU build, in each rank.
 
@@ -44,6 +45,7 @@ class Hardware:
     device: str  # cpu, cuda or mps.
     precision: str  # Of the matmuls.
     ranks: int = 1
+    ranks_a_host: int = 0  # 0 is all.
     threads: int = 2  # Of each rank, on a CPU.
     has_kernels: bool = False  # Whether lmkiln's CPU kernels are in use.
     memory_bytes: int | None = None  # Of one device.
@@ -51,10 +53,17 @@ class Hardware:
     nominal_flops: float  # FLOP/s of one GPU or of two cores, estimated without a timer.
     measured_flops: float = 0.0  # FLOP/s of one rank. Only a budget in minutes uses it.
     compiler_obstacle: str | None = None  # Why torch.compile cannot run, if it cannot.
+    # Bytes a second from a GPU, to another of its machine and to other machines.
+    link_bytes: float = 16e9
+    network_bytes: float = 1.5e9
 
     @property
     def is_cpu(self) -> bool:
         return self.device == "cpu"
+
+    @property
+    def host_ranks(self) -> int:
+        return min(self.ranks, self.ranks_a_host or self.ranks)
 
     @property
     def activation_size(self) -> int:
@@ -73,6 +82,12 @@ class TrainPlan(TrainSettings):
     micro_batch: int = field()
     validations: int = 0
     compile: bool = False
+    shard: bool = False
+    activation_checkpointing: bool | Fraction = False
+
+    def shards(self, ranks: int) -> int:
+        """Into how many parts each weight is cut, on so many ranks."""
+        return min(self.shard_size or ranks, ranks) if self.shard else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +151,7 @@ class Plan:
     checkpoint: CheckpointSettings
     steps: int  # An estimate, where the budget is in minutes.
     seconds: float = 0.0  # The whole time, where the budget is in minutes.
+    most_steps: int = 0  # Where the budget is in minutes: the run ends after so many. 0 is never.
     validation_rows: int = 0  # The most sequences that a validation scores; 0 is all.
     epoch_steps: int = 0  # Where they had to be counted.
     validation_steps: float = 0.0  # What ending the run should cost, in steps.
@@ -165,6 +181,11 @@ class Plan:
 
     def with_settings(self, changes: dict[str, Any]) -> "Plan":
         return Plan.of(with_settings(self.as_recipe(), changes), **self.numbers)
+
+    @property
+    def ends_early(self) -> bool:
+        """Whether its limit of epochs should come before its deadline."""
+        return 0 < self.most_steps <= self.steps
 
     @property
     def horizon(self) -> str:

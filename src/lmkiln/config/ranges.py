@@ -11,6 +11,7 @@ Minutes = Annotated[Positive, Limit(10**7)]
 Epochs = Annotated[Positive, Limit(10**9)]
 TokenCount = Annotated[Count, Limit(10**16)]
 BatchSize = Annotated[Count, Limit(2**22)]
+Timeout = Annotated[Positive, Limit(10**7, least=1)]  # Seconds.
 Devices = Annotated[Count, Limit(2**17)]
 Workers = Annotated[Natural, Limit(2**10)]
 Epsilon = Annotated[Positive, Limit(1000)]

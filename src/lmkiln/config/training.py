@@ -10,6 +10,7 @@ from lmkiln.config.ranges import (
     Epsilon,
     Minutes,
     Seed,
+    Timeout,
     TokenCount,
     WeightDecay,
 )
@@ -25,6 +26,8 @@ from lmkiln.config.values import (
 )
 
 DECAYED_ROWS = 8192  # Of a sparse embedding matrix, in one step.
+MUON_ROUND = 2**26  # Values that a rank orthogonalises at a time, unless one matrix has more.
+TIMEOUT = 480.0  # Seconds. With the time that stopping takes, a hang ends within ten minutes.
 LEAST_TRAINING = 0.25  # The fraction of --minutes that goes to training, however slow the start.
 
 
@@ -84,16 +87,25 @@ class TrainSettings:
     devices: Devices | None = setting(
         None, "Processes to start: one on each GPU, or else on the CPU. By default 1.", "devices"
     )
-    shard: bool = setting(False, "Use FSDP2 instead of DDP.")
-    activation_checkpointing: bool = setting(
-        False, "Recompute each block in the backward pass, to save memory."
+    shard: bool | None = setting(
+        None, "Use FSDP2 instead of DDP. By default if the model would not fit otherwise."
+    )
+    shard_size: Devices | None = setting(
+        None,
+        "With `shard`, how many ranks hold one copy of the model between them. By default the "
+        "fewest machines that it fits on.",
+    )
+    activation_checkpointing: bool | Fraction | None = setting(
+        None,
+        "Recompute the blocks, or this fraction of them, in the backward pass, to save memory. By "
+        "default as few as lets the run fit.",
+    )
+    timeout: Timeout = setting(
+        TIMEOUT, "Seconds for which one of several ranks may make no progress, before all stop."
     )
     wandb: str | None = setting(
         None, "A Weights & Biases project to log to, given `pip install wandb`. By default none."
     )
-
-    def shards_over(self, ranks: int) -> bool:
-        return self.shard and ranks > 1
 
 
 @dataclass(frozen=True)
@@ -118,8 +130,8 @@ class OptimizerSettings:
     lr: Positive | None = setting(
         None,
         "The peak learning rate of the blocks' matrices; the others scale with it. By default 0.02 "
-        "to 0.04 for Muon (0.004 for similarity) and 0.4 / width for AdamW. For a trained model, "
-        "a tenth of that for Muon; for AdamW 0.06 / width, or with LoRA 0.04 / √width.",
+        "to 0.04 for Muon (0.004 for similarity) and about 0.4 / width for AdamW. For a trained "
+        "model, a tenth of that for Muon; for AdamW 0.06 / width, or with LoRA 0.04 / √width.",
         "lr",
     )
     device_lr: Positive | None = setting(

@@ -14,6 +14,7 @@ from lmkiln.models.family import Backbone, Lengths, ModelConfig
 from lmkiln.models.packed import Packed
 from lmkiln.ops.activation import activate
 from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.embeddings import fill_normal
 from lmkiln.ops.linear import Linear
 from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.machine.hardware import matmul_dtype
@@ -111,11 +112,11 @@ class Block(nn.Module):
         self.output = Output(config)
 
     def forward(
-        self, x: Tensor, ragged: Ragged, wanted: Tensor | None, dropouts: tuple[float, float]
+        self, x: Tensor, ragged: Ragged, batch: Packed | None, dropouts: tuple[float, float]
     ) -> Tensor:
-        """[N, W], or only the `wanted` tokens. `dropouts` are of attention, and of the rest."""
+        """[N, W], or the tokens that `batch` wants. `dropouts` are of attention, and the rest."""
         cast = x.to(matmul_dtype(x))
-        firsts_only = wanted is not None and ragged.are_firsts(wanted)
+        wanted, firsts_only = (batch.wanted, batch.wants_firsts) if batch else (None, False)
         querying = cast[ragged.firsts] if firsts_only else cast
         q, k, v = (
             part.unflatten(1, (self.config.heads, -1))
@@ -164,7 +165,7 @@ class Bert(Backbone):
         x = self.embedding(batch.ids) + self.segments(types) + self.positions(batch.positions)
         x = dropout(self.norm(x), dropouts[1])  # [N, W]
         for number, block in enumerate(self.blocks, start=1):
-            x = block(x, ragged, batch.wanted if number == len(self.blocks) else None, dropouts)
+            x = block(x, ragged, batch if number == len(self.blocks) else None, dropouts)
         return x
 
     def set_dropout(self, probability: float) -> None:
@@ -187,13 +188,13 @@ class Bert(Backbone):
         if is_bias:
             nn.init.zeros_(weight)
         elif weight.ndim == 2 and self.config.init == "truncated":
-            nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
+            fill_normal(weight, std, is_truncated=True)
         elif weight.ndim == 2 and self.config.init_std:
-            nn.init.normal_(weight, std=std)
+            fill_normal(weight, std)
         elif starts_at_zero:
             nn.init.zeros_(weight)
         elif weight.ndim == 2:
-            nn.init.normal_(weight, std=weight.size(1) ** -0.5)
+            fill_normal(weight, weight.size(1) ** -0.5)
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         views = {}

@@ -14,6 +14,8 @@ from lmkiln.models.family import Backbone, Lengths, ModelConfig
 from lmkiln.models.kv_cache import KVCache
 from lmkiln.models.packed import Packed
 from lmkiln.ops.attention import causal_attention
+from lmkiln.ops.machine import native
+from lmkiln.ops.segments import Segments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,14 +77,18 @@ class BlockInputs(NamedTuple):
     dropouts: Dropouts
     distinct: Tensor | None = None  # As in `Packed`. The blocks then have only those tokens.
     copied_from: Tensor | None = None
+    segments: Segments | None = None  # In place of those three, without lmkiln's kernels.
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale: float | None = None
     ) -> Tensor:
         """Causal attention within each sequence, for [B, T, H, D]."""
+        dropout_p = self.dropouts.attention
+        if self.segments is not None:
+            return self.segments.attend(q, k, v, dropout_p, window, scale)
         if self.copied_from is not None:
             q, k, v = (x[0].index_select(0, self.copied_from)[None] for x in (q, k, v))
-        attended = causal_attention(q, k, v, self.dropouts.attention, self.firsts, window, scale)
+        attended = causal_attention(q, k, v, dropout_p, self.firsts, window, scale)
         if self.distinct is None:
             return attended
         return attended[0].index_select(0, self.distinct)[None]
@@ -102,18 +108,20 @@ class Decoder(Backbone):
         """With a `cache`, each row of the batch is one sequence, and continues that in it."""
         ids = batch.ids.view(batch.rows, -1)  # [B, T]
         positions = batch.positions.view(batch.rows, -1)
-        firsts = None
-        if len(batch.ends) == batch.rows and not (cache and cache[0].is_padded):
+        inputs = BlockInputs(None, self.dropouts if self.training else Dropouts())
+        sharing = batch.distinct, batch.copied_from
+        if batch.is_ragged and not (cache or native.takes(self.embedding.weight)):
+            inputs = inputs._replace(segments=Segments(batch.host_ends, ids.device, *sharing))
+        elif len(batch.ends) == batch.rows and not (cache and cache[0].is_padded):
             positions = positions[:1]  # All rows have the same.
         else:
             start = cache[0].length if cache else 0
             firsts = torch.arange(start, start + ids.size(1), device=ids.device) - positions
+            inputs = BlockInputs(firsts, inputs.dropouts, *sharing)
         wanted = batch.wanted
         if batch.copied_from is not None:
             ids, positions = ids[:, batch.distinct], positions[:, batch.distinct]
             wanted = batch.copied_from if wanted is None else batch.copied_from[wanted]
-        dropouts = self.dropouts if self.training else Dropouts()
-        inputs = BlockInputs(firsts, dropouts, batch.distinct, batch.copied_from)
         hidden = self.hidden_states(ids, positions, inputs, cache or [None] * self.config.layers)
         return (
             hidden.flatten(0, 1) if wanted is None else hidden.flatten(0, 1).index_select(0, wanted)

@@ -173,5 +173,5 @@ class Gemma3(Qwen3):
             if ".post_" in name:
                 nn.init.constant_(weight, -1)
             elif weight.ndim == 2:
-                nn.init.normal_(weight, std=weight.size(1) ** -0.5)
+                fill_normal(weight, weight.size(1) ** -0.5)
         fill_normal(self.embedding.weight, 1 / config.width if config.tied else config.width**-0.5)

@@ -13,6 +13,7 @@ from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
 from lmkiln.models.kv_cache import KVCache
 from lmkiln.ops.activation import Curve, activate
 from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.embeddings import fill_normal
 from lmkiln.ops.linear import Linear
 from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.norm import LayerNorm
@@ -150,11 +151,11 @@ class GPT2(Decoder):
         if is_bias:
             nn.init.zeros_(weight)
         elif weight.ndim == 2 and self.config.init == "truncated":
-            nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
+            fill_normal(weight, std, is_truncated=True)
         elif is_residual:
-            nn.init.normal_(weight, std=std * (2 * self.config.layers) ** -0.5)
+            fill_normal(weight, std * (2 * self.config.layers) ** -0.5)
         elif weight.ndim == 2:
-            nn.init.normal_(weight, std=std)
+            fill_normal(weight, std)
 
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         views = {

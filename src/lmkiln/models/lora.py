@@ -12,6 +12,7 @@ from lmkiln.ops.embeddings import TokenEmbedding, TrainedRows
 from lmkiln.ops.linear import Linear
 from lmkiln.ops.lora import LoRALinear
 from lmkiln.ops.loss import OutputLayer
+from lmkiln.ops.shards import local, own_rows
 
 # How the stored names of a layer's tensors end, in place of "weight".
 A, B, ROW_IDS, ROW_VALUES = "lora_a", "lora_b", "trained_rows.ids", "trained_rows.values"
@@ -65,6 +66,16 @@ class MergedWeight:
     def t(self) -> "MergedWeight":
         return replace(self, is_transposed=not self.is_transposed)
 
+    def own_part(self) -> "MergedWeight":
+        """This rank's rows, where the weight is sharded."""
+        own, update, trained = own_rows(self.weight), self.update, self.trained_rows
+        return replace(
+            self,
+            weight=local(self.weight),
+            update=(update[0][own.start : own.stop], update[1]) if update else None,
+            trained_rows=(trained[0] - own.start, trained[1]) if trained else None,
+        )
+
     def __getitem__(self, block: slice) -> Tensor:
         rows, columns = (slice(None), block) if self.is_transposed else (block, slice(None))
         merged = self.weight.detach()[rows, columns].to("cpu", torch.float32, copy=True)
@@ -117,4 +128,4 @@ def merge_into(model: Model[Any, Any], learnt: Mapping[str, Tensor], scale: floa
     """Adds an adapter to the weights of a plain model."""
     for merged in merged_state(model, learnt, scale).values():
         if isinstance(merged, MergedWeight):
-            merged.weight.copy_(merged[:])
+            local(merged.weight).copy_(merged.own_part()[:])

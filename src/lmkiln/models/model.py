@@ -1,6 +1,6 @@
 """A model: a backbone and a head under one root module, which FSDP2 needs for tied weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -11,6 +11,8 @@ from lmkiln.models.heads import Head
 from lmkiln.models.packed import Packed
 from lmkiln.ops.embeddings import Tie, TokenEmbedding
 from lmkiln.ops.loss import OutputLayer
+from lmkiln.ops.norm import LayerNorm, RMSNorm
+from lmkiln.ops.shards import edited_whole
 
 B = TypeVar("B", bound=Backbone, covariant=True)
 H = TypeVar("H", bound=Head, covariant=True)
@@ -19,6 +21,7 @@ H = TypeVar("H", bound=Head, covariant=True)
 class Model(nn.Module, Generic[B, H]):
     forward_changes_weights = False  # So a checkpoint can be written from them during a step.
     stores_frozen_weights = True  # In checkpoints. Those under an adapter are its base model's.
+    idle_parameters: Sequence[Tensor] = ()  # Its objective gives these no gradient, and all others.
 
     def __init__(self, backbone: B, head: H) -> None:
         super().__init__()
@@ -43,14 +46,18 @@ class Model(nn.Module, Generic[B, H]):
     def initialise(self) -> None:
         """Draws the weights that training starts from."""
         embedding = self.backbone.embedding
+        for part in self.modules():
+            if isinstance(part, RMSNorm | LayerNorm):  # On the meta device, they got no values.
+                part.reset_parameters()
         self.backbone.initialise()
         for name, weight in self.head.named_parameters():
             if weight is not embedding.weight:
                 is_bias = name.endswith("bias")
                 self.backbone.initialise_in_head(weight, is_bias, self._is_lm_head(weight))
         if mixing := embedding.mixing:
-            parts = embedding.weight.std() * torch.randn(mixing.parts, self.config.width)
-            embedding.weight.data.copy_(mixing.mix(parts.detach()))
+            with edited_whole([embedding.weight]) as (matrix,):
+                parts = matrix.std() * torch.randn(mixing.parts, self.config.width)
+                matrix.copy_(mixing.mix(parts))
 
     def stored_name(self, name: str) -> str:
         """What a checkpoint calls a tensor. These names are a format, whatever the modules' are."""

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lmkiln.ops.machine.hardware import moved
+
 _WORTH_SHARING = 1 / 16  # Of the tokens. Copying them for attention costs about half as much.
 
 
@@ -20,11 +22,13 @@ class Packed(NamedTuple):
     # [B]: where each sequence ends. Not a tensor, which DDP and FSDP would move to the device.
     host_ends: NDArray[np.int64]
     rows: int = 1  # The tokens divide into this many equal rows, and no sequence crosses one.
+    is_ragged: bool = False  # Whether a row of a batch of this kind may hold several sequences.
     wanted: Tensor | None = None  # The tokens whose hidden states are returned. By default all.
     # For a decoder, where sequences begin alike and what they share is computed once:
     distinct: Tensor | None = None  # [U]: the tokens that are computed.
     copied_from: Tensor | None = None  # [N]: the one of those that each token equals.
     # For an encoder:
+    wants_firsts: bool = False  # Whether `wanted` are the first tokens, which saves it work.
     token_types: Tensor | None = None  # [N]. By default 0.
     visible: Tensor | None = None  # [N]: each token attends to this long a prefix. By default all.
     # For an encoder-decoder: the inputs, one for each of these sequences.
@@ -35,7 +39,7 @@ class Packed(NamedTuple):
         ends = lengths.cumsum()
         positions = np.arange(len(ids)) - np.repeat(ends - lengths, lengths)
         tensors = [torch.from_numpy(x.astype(np.int64)) for x in (ids, positions)]
-        return cls(ids=tensors[0], positions=tensors[1], host_ends=ends.astype(np.int64))
+        return cls(tensors[0], tensors[1], ends.astype(np.int64), is_ragged=True)
 
     @classmethod
     def of_sequences(cls, sequences: Sequence[NDArray[Any]]) -> "Packed":
@@ -71,7 +75,8 @@ class Packed(NamedTuple):
             return cls(ids.flatten(), columns.expand(rows, -1).flatten(), ends, rows)
         positions = (columns - (columns * begins).cummax(1).values).flatten()
         starts = (positions == 0).nonzero().flatten().cpu().numpy()
-        return cls(ids.flatten(), positions, np.append(starts[1:], len(positions)), rows)
+        ends = np.append(starts[1:], len(positions))
+        return cls(ids.flatten(), positions, ends, rows, is_ragged=True)
 
     @property
     def ends(self) -> Tensor:
@@ -91,18 +96,18 @@ class Packed(NamedTuple):
     def to(self, device: torch.device) -> "Packed":
         if self.ids.device == device:
             return self
-        moved: dict[str, Any] = {
-            name: value.to(device, non_blocking=True)
+        there: dict[str, Any] = {
+            name: moved(value, device)
             for name, value in self._asdict().items()
             if isinstance(value, Tensor)
         }
-        return self._replace(**moved, source=self.source and self.source.to(device))
+        return self._replace(**there, source=self.source and self.source.to(device))
 
     def padded(self) -> tuple[Tensor, Tensor]:
         """[B, T] ids with a sequence a row, and [N] where each token is in them once flattened."""
         lengths = self.lengths
         longest = int(lengths.max())
         row_starts = (torch.arange(len(lengths)) * longest).repeat_interleave(lengths)
-        slots = row_starts.to(self.ids.device, non_blocking=True) + self.positions
+        slots = moved(row_starts, self.ids.device) + self.positions
         ids = self.ids.new_zeros(len(lengths) * longest).index_copy_(0, slots, self.ids)
         return ids.view(-1, longest), slots

@@ -25,6 +25,7 @@ from lmkiln.ops.embeddings import fill_normal
 from lmkiln.ops.linear import Linear
 from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.norm import RMSNorm, Rotation
+from lmkiln.ops.shards import edited_whole, local
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,10 +189,6 @@ class Attention(nn.Module):
             k, v = cache.extend(k, v)
         return self.o_proj(inputs.attend(q, k, v, self.window, self.scale).flatten(2))
 
-    def first_head(self) -> AttentionHead:
-        weights = (layer.weight for layer in (self.q_proj, self.k_proj, self.v_proj))
-        return AttentionHead(*(x.detach()[: self.size] for x in (*weights, self.o_proj.weight.T)))
-
 
 class FeedForward(nn.Module):
     def __init__(self, config: Qwen3Config) -> None:
@@ -258,13 +255,23 @@ class Qwen3(Decoder):
             if name.endswith(("o_proj.weight", "down_proj.weight")):
                 nn.init.zeros_(weight)
             elif weight.ndim == 2:
-                nn.init.normal_(weight, std=weight.size(1) ** -0.5)
+                fill_normal(weight, weight.size(1) ** -0.5)
         # Tied, a token's own logit starts at width · std, which must stay small.
         fill_normal(self.embedding.weight, 1 / config.width if config.tied else 1)
         if config.has_induction_heads:
-            first, second, *_ = (x.first_head() for x in self.modules() if isinstance(x, Attention))
-            frequencies = config.rope_frequencies()
-            wire_induction_heads(self.embedding.weight, first, second, frequencies, config.context)
+            self._wire_induction_heads()
+
+    def _wire_induction_heads(self) -> None:
+        config = self.config
+        attentions = [part for part in self.modules() if isinstance(part, Attention)][:2]
+        layers = (layer for x in attentions for layer in (x.q_proj, x.k_proj, x.v_proj, x.o_proj))
+        with edited_whole([layer.weight for layer in layers]) as matrices:
+            first, second = (
+                AttentionHead(*(x[: config.head_size] for x in (query, key, value, output.T)))
+                for query, key, value, output in (matrices[:4], matrices[4:])
+            )
+            embedding, frequencies = local(self.embedding.weight), config.rope_frequencies()
+            wire_induction_heads(embedding, first, second, frequencies, config.context)
 
     def initialise_in_head(self, weight: Tensor, is_bias: bool, is_lm_head: bool) -> None:
         if self.config.init_std and weight.ndim == 2:

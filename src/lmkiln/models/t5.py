@@ -22,6 +22,7 @@ from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.embeddings import TokenEmbedding, fill_normal
 from lmkiln.ops.linear import Linear
 from lmkiln.ops.machine.compilation import Compilable
+from lmkiln.ops.machine.hardware import matmul_dtype, moved
 from lmkiln.ops.norm import RMSNorm
 from lmkiln.ops.relative import View
 
@@ -164,8 +165,14 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor, dropout_p: float) -> Tensor:
         first, *more = (layer(x) for layer in self.children() if layer is not self.wo)
         if more:
-            return self.wo(activate("gelu_tanh", first, more[0], dropout_p))
-        return self.wo(activate("relu", first, None, dropout_p))
+            inner = activate("gelu_tanh", first, more[0], dropout_p)
+        else:
+            inner = activate("relu", first, None, dropout_p)
+        if matmul_dtype(inner) != torch.float16:
+            return self.wo(inner)
+        # A trained T5's outputs here pass fp16's range, so `transformers` too uses fp32.
+        with torch.autocast(inner.device.type, enabled=False):
+            return self.wo(inner.float())
 
 
 class Block(Compilable):
@@ -251,7 +258,7 @@ class T5(EncoderDecoder):
 
     def encode(self, inputs: Packed) -> Memory:
         ids, _ = inputs.padded()
-        lengths = inputs.lengths.to(ids.device, non_blocking=True)
+        lengths = moved(inputs.lengths, ids.device)
         return Memory(self.encoder(self.embedding(ids), lengths, None, None), lengths)
 
     def decode(self, ids: Tensor, memory: Memory, cache: Sequence[KVCache] | None = None) -> Tensor:
@@ -281,7 +288,7 @@ class T5(EncoderDecoder):
                 if name.endswith((".o.weight", ".wo.weight", "positions.weight")):
                     nn.init.zeros_(weight)
                 elif weight.ndim == 2:
-                    nn.init.normal_(weight, std=scales.get(weight, 1) * weight.size(1) ** -0.5)
+                    fill_normal(weight, scales.get(weight, 1) * weight.size(1) ** -0.5)
         # Tied, a token's own logit starts at 1.
         for embedding in filter(None, (self.embedding, self.decoder_embedding)):
             fill_normal(embedding.weight, config.width**-0.5 if config.tied else 1)

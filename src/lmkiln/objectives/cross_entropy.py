@@ -9,6 +9,7 @@ from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.models.packed import Packed
 from lmkiln.ops.loss import IGNORED
+from lmkiln.ops.machine.hardware import moved
 from lmkiln.train.task import Counts, Outputs, Task
 
 
@@ -24,7 +25,7 @@ class CrossEntropy(Task[TokenBatch]):
         return {"targets": targets, "tokens": targets + (len(source.ids) if source else 0)}
 
     def forward(self, model: nn.Module, batch: TokenBatch, device: torch.device) -> Outputs:
-        targets = batch.targets.to(device, non_blocking=True)
+        targets = moved(batch.targets, device)
         return Outputs({"targets": model(batch.inputs.to(device), targets)})
 
 

@@ -67,9 +67,11 @@ class _MixedBatches(Batches[Any]):
     def at(self, step: int, micro_batch: int) -> Sequence[MicroBatch[Any]]:
         return [*self.own.at(step, micro_batch), *map(_tagged, self.general.at(step, micro_batch))]
 
-    def prefetch(self, step: int, micro_batch: int) -> None:
-        self.own.prefetch(step, micro_batch)
-        self.general.prefetch(step, micro_batch)
+    def prefetch(
+        self, step: int, micro_batch: int, pins: bool = False
+    ) -> Sequence[MicroBatch[Any]] | None:
+        own, general = (x.prefetch(step, micro_batch, pins) for x in (self.own, self.general))
+        return own and general and [*own, *map(_tagged, general)]
 
     def epochs_after(self, steps: int) -> float:
         return self.own.epochs_after(steps)

@@ -108,7 +108,6 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
 
     head: ClassVar[type[Head] | None] = None  # By default the family's usual one.
     use: ClassVar[str] = "This model cannot do that."  # The error for a command that it lacks.
-    is_regularised = False  # Whether many epochs are safe without dropout.
     trains_spare_ids = False  # Whether it uses a vocabulary that is larger than the tokenizer's.
 
     def __init__(self, settings: Settings) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.ops.dropout import dropout
 from lmkiln.ops.machine import native
 
 Curve = Literal["silu", "gelu_tanh", "gelu", "relu"]
@@ -28,7 +29,7 @@ def activate(
         other = other if other is None else other.contiguous()
         return _Activation.apply(x.contiguous(), other, list(_PLAIN).index(curve), dropout_p)
     y = _PLAIN[curve](x) if other is None else _PLAIN[curve](x) * other
-    return F.dropout(y, dropout_p) if dropout_p else y
+    return dropout(y, dropout_p)
 
 
 class _Activation(torch.autograd.Function):

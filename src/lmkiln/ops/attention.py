@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.ops.dropout import dropout as dropped
 from lmkiln.ops.machine import native
 
 _LONGEST_EXPLICIT = 1024  # The explicit form keeps every score, so its memory is quadratic.
@@ -94,23 +95,26 @@ def plain_attention(
         groups = q[:, 0].unflatten(1, (k.size(2), -1)).transpose(1, 2)  # [B, G, H/G, D]
         return plain_attention(groups, k, v, mask, scale, dropout).transpose(1, 2).reshape(q.shape)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    is_grouped = q.size(1) != k.size(1)
-    # The CPU's fused kernel makes poor use of bf16, and has no dropout and no gradient for a mask.
-    is_slow = q.dtype != torch.float32 or dropout or (mask is not None and mask.requires_grad)
-    if not (q.is_cpu and is_slow and k.size(2) <= _LONGEST_EXPLICIT):
-        options: dict[str, Any] = {"scale": scale, "enable_gqa": is_grouped}
+    is_explicit = isinstance(dropout, Tensor)  # The fused kernels take only a number.
+    if q.is_cpu and not is_explicit and k.size(2) <= _LONGEST_EXPLICIT:
+        # The CPU's makes poor use of bf16, and has no dropout and no gradient for a mask.
+        needs_mask_grad = mask is not None and mask.requires_grad
+        is_explicit = q.dtype != torch.float32 or dropout > 0 or needs_mask_grad
+    # Of a GPU's kernels only FlashAttention takes groups, and the fallback keeps every score.
+    if q.size(1) != k.size(1) and (is_explicit or not q.is_cpu):
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    if not is_explicit:
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
         return F.scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal, **options
         ).transpose(1, 2)
-    if is_grouped:
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     if is_causal:
-        mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril()
+        mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
     if mask is not None and mask.dtype == torch.bool:
         mask = q.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)
     scores = (q * scale) @ k.contiguous().mT  # [B, H, T, S]
     scores = scores if mask is None else scores + mask
-    return (F.dropout(scores.softmax(-1), dropout) @ v).transpose(1, 2)
+    return (dropped(scores.softmax(-1), dropout) @ v).transpose(1, 2)
 
 
 def ranged_attention(

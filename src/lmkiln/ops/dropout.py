@@ -12,7 +12,10 @@ from torch.nn import functional as F
 from lmkiln.ops.machine import native
 
 
-def dropout(x: Tensor, dropout_p: float) -> Tensor:
+def dropout(x: Tensor, dropout_p: float | Tensor) -> Tensor:
+    """A compiled graph gets the probability as a tensor, if it changes during the run."""
+    if isinstance(dropout_p, Tensor):
+        return x * (torch.rand_like(x, dtype=torch.float32) >= dropout_p) / (1 - dropout_p)
     if not dropout_p:
         return x
     return _Residual.apply(None, x, dropout_p) if native.takes(x) else F.dropout(x, dropout_p)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lmkiln.ops.mixing import Mixing
+from lmkiln.ops.shards import local, own_rows
 
 _BLOCK_VALUES = 2**22
 
@@ -134,10 +135,26 @@ def row_blocks(rows: int, width: int) -> Iterator[slice]:
     return (slice(start, min(rows, start + step)) for start in range(0, rows, step))
 
 
-def fill_normal(matrix: Tensor, std: float) -> None:
-    for block in row_blocks(*matrix.shape):  # A CPU draws fp32 several times as fast as bf16.
-        rows = matrix.detach()[block]
-        rows.copy_(torch.empty_like(rows, dtype=torch.float32).normal_(std=std))
+def fill_normal(matrix: Tensor, std: float, is_truncated: bool = False) -> None:
+    """The values depend neither on the device nor on how the matrix is sharded. Each block of a
+    large one has its own seed, so that a rank draws only its own. Truncation is at twice `std`.
+    """
+    blocks = list(row_blocks(*matrix.shape))
+    seed = int(torch.randint(2**62, ())) if blocks[1:] else None
+    own, held = own_rows(matrix), local(matrix)
+    for number, block in enumerate(blocks):
+        rows = range(max(block.start, own.start), min(block.stop, own.stop))
+        if seed is not None and not rows:
+            continue
+        generator = None if seed is None else torch.Generator().manual_seed(seed + number)
+        drawn = torch.empty(block.stop - block.start, matrix.size(1), dtype=torch.float32)
+        if is_truncated:
+            nn.init.trunc_normal_(drawn, std=std, a=-2 * std, b=2 * std, generator=generator)
+        else:
+            drawn.normal_(std=std, generator=generator)
+        if rows:
+            wanted = drawn.narrow(0, rows.start - block.start, len(rows))
+            held.narrow(0, rows.start - own.start, len(rows)).copy_(wanted)
 
 
 def rounded_at_random(values: Tensor, generator: torch.Generator) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.ops.machine.hardware import moved
+
 
 class Mixing:
     """Each row is a weighted sum of named parts. Its weights are scaled to a length of 1."""
@@ -38,5 +40,5 @@ def _bags(bags: Tensor, members: Tensor, weights: Tensor) -> tuple[Tensor, Tenso
 
 def _sums(vectors: Tensor, *bags: Tensor) -> Tensor:
     """Unlike a sparse matmul on a GPU, this adds in a fixed order."""
-    members, starts, weights = (x.to(vectors.device) for x in bags)
+    members, starts, weights = (moved(x, vectors.device) for x in bags)
     return F.embedding_bag(members, vectors, starts, mode="sum", per_sample_weights=weights)

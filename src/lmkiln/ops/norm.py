@@ -36,32 +36,35 @@ class Rotation(NamedTuple):
 
 
 class RMSNorm(nn.Module):
-    """Its output has the type of the matmul that follows, or its own if it `is_residual`."""
+    """Its output has the type of the matmul that follows, or is fp32 if it `is_residual`."""
 
     def __init__(self, size: int, eps: float, is_residual: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
+        self.weight = nn.Parameter(torch.empty(size))
         self.eps = eps
         self.is_residual = is_residual
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
 
     def gain(self) -> Tensor:
         return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        dtype = self.weight.dtype if self.is_residual else matmul_dtype(self.weight)
+        dtype = _wide(self.weight) if self.is_residual else matmul_dtype(self.weight)
         if native.takes(x, self.weight):
             return _Norm.apply(x.contiguous(), self.gain(), None, self.eps, dtype, None)
         return self.plain(x).to(dtype)
 
     def plain(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.to(self.weight.dtype), x.shape[-1:], eps=self.eps) * self.gain()
+        return F.rms_norm(x.to(_wide(self.weight)), x.shape[-1:], eps=self.eps) * self.gain()
 
 
 class ZeroCentredRMSNorm(RMSNorm):
     """Gemma's: its weight is the gain less one."""
 
-    def __init__(self, size: int, eps: float, is_residual: bool = False) -> None:
-        super().__init__(size, eps, is_residual)
+    def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
 
     def gain(self) -> Tensor:
@@ -69,17 +72,23 @@ class ZeroCentredRMSNorm(RMSNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """Its output has the type of the matmul that follows, or its own if it `is_residual`."""
+    """Its output has the type of the matmul that follows, or is fp32 if it `is_residual`."""
 
     def __init__(self, size: int, eps: float, is_residual: bool = False) -> None:
         super().__init__(size, eps)
         self.is_residual = is_residual
 
     def forward(self, x: Tensor) -> Tensor:
-        dtype = self.weight.dtype if self.is_residual else matmul_dtype(self.weight)
+        dtype = _wide(self.weight) if self.is_residual else matmul_dtype(self.weight)
         if native.takes(x, self.weight):
             return _Norm.apply(x.contiguous(), self.weight, self.bias, self.eps, dtype, None)
-        return super().forward(x.to(self.weight.dtype)).to(dtype)
+        x, weight, bias = (part.to(_wide(self.weight)) for part in (x, self.weight, self.bias))
+        return F.layer_norm(x, x.shape[-1:], weight, bias, self.eps).to(dtype)
+
+
+def _wide(weight: Tensor) -> torch.dtype:
+    """FSDP2 gathers the weights in bf16, and the residual stream stays in fp32 all the same."""
+    return torch.float32 if weight.dtype == torch.bfloat16 else weight.dtype
 
 
 def _layout(x: Tensor, eps: float, rotation: Rotation | None) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from lmkiln.ops.attention import KeyRanges, plain_attention, ranged_attention
 from lmkiln.ops.machine import native
+from lmkiln.ops.machine.hardware import moved
 
 
 class Ragged:
@@ -19,13 +20,10 @@ class Ragged:
         lengths = self._ends.diff()
         device = positions.device
         sequences = torch.arange(len(lengths)).repeat_interleave(lengths)
-        self._slots = sequences.to(device), positions  # In a padded batch.
+        self._slots = moved(sequences, device), positions  # In a padded batch.
         self._shape = len(lengths), int(lengths.max())
-        self._visible = lengths[sequences].to(device) if visible is None else visible
-        self.firsts = self._ends[:-1].to(device)
-
-    def are_firsts(self, tokens: Tensor) -> bool:
-        return len(tokens) == len(self.firsts) and torch.equal(tokens, self.firsts)
+        self._visible = moved(lengths[sequences], device) if visible is None else visible
+        self.firsts = moved(self._ends[:-1], device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         """For [N, H, D] keys and values. The queries are of all positions, or of the `firsts`."""

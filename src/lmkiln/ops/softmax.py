@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from lmkiln.ops.embeddings import SparseRows
 from lmkiln.ops.linear import linear
+from lmkiln.ops.machine.hardware import moved
 
 _UNIFORM_FRACTION = 0.1  # Of the sample, so that a token that is never a target is counted too.
 _FLATTENING = 0.75  # The power of the token counts, as in word2vec (Mikolov et al., 2013).
@@ -55,7 +56,7 @@ def sampled_losses(hidden: Tensor, targets: Tensor, lm_head: SparseRows, sample:
     """[N], for [N, W] states. The target's term of the softmax's sum is exact. Each other token of
     the sample is divided by its probability, so the sum is an unbiased estimate of the true one.
     """
-    ids, log_odds = (part.to(hidden.device) for part in sample)
+    ids, log_odds = (moved(part, hidden.device) for part in sample)
     target_logits = torch.linalg.vecdot(hidden.float(), lm_head.rows(targets))
     others = linear(hidden, lm_head.rows(ids)).float() - log_odds
     others = others.masked_fill(ids == targets[:, None], torch.finfo(others.dtype).min)

@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lmkiln.errors import UserError
 from lmkiln.ops.embeddings import row_blocks
+from lmkiln.ops.shards import local, own_rows
 
 _WEIGHT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -92,6 +93,74 @@ class StoredTensor:
         if size != tensor.nbytes:
             raise UserError(f"{self.path}: was cut short while it was being read. Try again.")
         return tensor
+
+
+@dataclass(frozen=True)
+class JoinedTensor:
+    """The shards of a tensor, in their files. Only the rows that are asked for are read."""
+
+    parts: Sequence[StoredTensor]
+    is_transposed: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.parts[0].dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        first = self.parts[0].shape
+        whole = [sum(part.shape[0] for part in self.parts), *first[1:]] if first else []
+        return torch.Size(reversed(whole) if self.is_transposed else whole)
+
+    def t(self) -> "JoinedTensor":
+        return replace(self, is_transposed=len(self.shape) == 2 and not self.is_transposed)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        if not self.shape:
+            return self.parts[0][:]
+        if self.is_transposed:
+            return torch.cat([part[:][:, rows] for part in self.parts]).T
+        wanted, start = range(self.shape[0])[rows], 0
+        pieces = []
+        for part in self.parts:
+            pieces.append(part[max(0, wanted.start - start) : max(0, wanted.stop - start)])
+            start += part.shape[0]
+        return torch.cat(pieces) if pieces[1:] else pieces[0]
+
+
+def in_memory(tensors: Mapping[str, JoinedTensor | Tensor]) -> dict[str, Tensor]:
+    return {name: x if isinstance(x, Tensor) else x[:] for name, x in tensors.items()}
+
+
+@dataclass(frozen=True)
+class Target:
+    """The first rows of a tensor, to be loaded. Of a sharded one, this rank reads only its own."""
+
+    held: Tensor
+    first_row: int
+    rows: int
+    is_transposed: bool = False
+
+    @classmethod
+    def of(cls, tensor: Tensor, rows: int | None = None) -> "Target":
+        rows = len(tensor) if rows is None else min(rows, len(tensor))
+        first_row = min(own_rows(tensor).start, rows)
+        return cls(local(tensor)[: rows - first_row], first_row, rows)
+
+    @property
+    def shape(self) -> torch.Size:
+        whole = [self.rows, *self.held.shape[1:]]
+        return torch.Size(reversed(whole) if self.is_transposed else whole)
+
+    def t(self) -> "Target":
+        return replace(self, is_transposed=self.held.ndim == 2 and not self.is_transposed)
+
+    def load(self, source: StoredTensor | Tensor) -> None:
+        if not self.is_transposed:
+            copy_rows(self.held, source, self.first_row)
+            return
+        for block in row_blocks(*source.shape):
+            self.held.T[block].copy_(source[block].narrow(1, self.first_row, len(self.held)))
 
 
 def read_tensors(path: Path) -> dict[str, StoredTensor]:

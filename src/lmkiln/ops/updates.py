@@ -59,7 +59,7 @@ def adamw(
     Gradients are divided by `divisor`. If that is not finite, nothing changes.
     """
     options: dict[str, Any] = {"grad_scale": divisor, "found_inf": (~divisor.isfinite()).float()}
-    if divisor.device.type != "cuda" and not divisor.isfinite():
+    if divisor.device.type in ("cpu", "mps") and not divisor.isfinite():
         return
     if divisor.device.type == "mps":  # Its kernel takes neither.
         torch._foreach_div_(gradients, divisor)

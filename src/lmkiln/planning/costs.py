@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from lmkiln.config.plan import Hardware
 from lmkiln.models.family import Lengths, ModelConfig
+from lmkiln.planning.layout import Layout
 from lmkiln.planning.tuning import adapter_weights
 
 PADDED_LENGTH = 2  # Where sequences are padded, a micro-batch has room for this times the mean.
 
+_PLAIN = Layout()
+_OF_BANDWIDTH = 0.75  # What a collective reaches of a link's.
 _DISK_BYTES_A_SECOND = 2e8
 _CORE_BYTES_A_SECOND = 8e9  # To and from memory.
 _TOKENS_A_READ = 640  # With so many, reading and packing a matrix is a small part of its matmul.
@@ -23,6 +26,7 @@ class SequenceCost:
     repeats_micro_batches: bool = False
     lora_rank: int = 0
     base_type: str = "fp32"  # Of the frozen matrices, under LoRA.
+    layout: Layout = _PLAIN
 
     @property
     def flops(self) -> float:
@@ -35,7 +39,32 @@ class SequenceCost:
 
     def step_seconds(self, sequences: int, matmul_flops: float) -> float:
         dispatch = 0.001 * (self.config.depth + 1)
-        return dispatch + sequences * self.flops / self._achieved_flops(matmul_flops)
+        flops = sequences * self.flops * (1 + self.layout.recomputed / 3)
+        return dispatch + flops / self._achieved_flops(matmul_flops)
+
+    def exchange_seconds(self, micro_batches: int) -> float:
+        """For which the GPUs of a step pass weights and gradients round their rings."""
+        hardware, shards = self.hardware, self.layout.shards
+        if hardware.is_cpu or hardware.ranks == 1:
+            return 0.0
+
+        def ring(ranks: int, size: float) -> float:
+            across_hosts = min(hardware.link_bytes, hardware.network_bytes * hardware.host_ranks)
+            bandwidth = hardware.link_bytes if ranks <= hardware.host_ranks else across_hosts
+            return size * (ranks - 1) / ranks / (_OF_BANDWIDTH * bandwidth)
+
+        if shards == 1:  # An all-reduce goes round twice.
+            return 2 * ring(hardware.ranks, 4 * self.dense_weights)
+        size = self.gathered_size * self.dense_weights
+        copies = hardware.ranks // shards
+        between = 2 * size / shards * (copies - 1) / copies / hardware.network_bytes
+        # The weights are gathered for each of the two passes, and the gradients scattered.
+        return micro_batches * (3 * ring(shards, size) + between / _OF_BANDWIDTH)
+
+    @property
+    def gathered_size(self) -> int:
+        """The bytes of a weight or a gradient, as FSDP2 sends it."""
+        return 2 if self.hardware.precision == "bf16" else 4
 
     def muon_seconds(self, matmul_flops: float) -> float:
         """Of an update, whatever the batch. Each of five Newton-Schulz iterations has three
@@ -128,9 +157,9 @@ class SequenceCost:
                 budget = max(budget, own // 8)
         return max(1, int(budget // (self.activation_bytes + sampled_logits)))
 
-    def micro_batch(self, sequences: int) -> int:
+    def micro_batch(self, sequences: int, most: int | None = None) -> int:
         """A size that divides `sequences` if one is near, since each shape is compiled anew."""
-        fewest = math.ceil(sequences / self.most_that_fit())
+        fewest = math.ceil(sequences / (most or self.most_that_fit()))
         even = (n for n in range(fewest, 2 * fewest + 1) if sequences % n == 0)
         return math.ceil(sequences / next(even, fewest))
 

@@ -13,6 +13,7 @@ class PlanningDefaults:
     takes_sparse_embeddings = False
     repeats_micro_batches = False  # Whether all but the first of a step are computed twice.
     adapts_dropout = False  # Whether the dropout that `dropout` gives is only a ceiling.
+    is_regularised = False  # Whether many epochs are safe without dropout.
     muon_lr = 0.02
     head_lr_ratio = 0.4  # To Muon's, at a width of 96.
     hastens_short_runs = False  # Whether a new model's learning rate rises as its steps get fewer.

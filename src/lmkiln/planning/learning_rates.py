@@ -76,7 +76,8 @@ def _optimizer(
 
 def _adam(recipe: Recipe, width: int) -> dict[str, Any]:
     is_trained = recipe.model.start is not None
-    usual = tuning.learning_rate(width, bool(recipe.lora.rank)) if is_trained else 0.4 / width
+    new = 0.4 / min(width, 32 * math.sqrt(width))  # Beyond 1,024 it falls as Llama's does.
+    usual = tuning.learning_rate(width, bool(recipe.lora.rank)) if is_trained else new
     lr = recipe.optimizer.lr or _rounded(usual)
     head_lr = _rounded(lr / usual * tuning.row_learning_rate(width)) if recipe.lora.rank else lr
     decay = 0.0 if is_trained else 0.1  # It would only make a trained model forget.

@@ -19,6 +19,7 @@ from lmkiln.planning.costs import SequenceCost, repays_compiling
 from lmkiln.planning.dataset_size import DatasetSize, TokenizedSize
 from lmkiln.planning.resources import Resources
 
+_NOT_OVERLAPPED = 1 / 3  # Of communication: the part that computing does not hide.
 _USUAL_VALIDATIONS = 20
 _MOST_VALIDATIONS = 200  # Up to these, one an epoch: a small corpus overfits early.
 
@@ -29,6 +30,7 @@ class _Size:
     batch_size: int
     steps: int
     tokens: float
+    most_steps: int  # 0 unless the budget is in minutes.
 
     @property
     def config(self) -> ModelConfig:
@@ -66,18 +68,20 @@ class Planner:
         defaults = self.architecture.defaults
         sparse = self._is_sparse(vocab_size, is_word_list)
         cost = self._size_for(1, 1, defaults.estimated_size(1), vocab_size, sparse).cost
-        return cost if defaults.fills_context else replace(cost, lengths=Lengths(0, 1))
+        if not defaults.fills_context:
+            cost = replace(cost, lengths=Lengths(0, 1))
+        return self._resources(cost).laid_out().cost
 
     def plan(self, data: TokenizedSize) -> tuple[Plan, list[str]]:
         """Returns the plan, and warnings for the user."""
         defaults = self.architecture.defaults
         ranks = self.hardware.ranks
         size = self._size_on(data)
+        size = replace(size, cost=self._laid_out(size.cost, size.batch_size))
         config = size.config
         samples = size.cost.samples
         epochs = size.steps / data.train.epoch_steps(config.context, size.batch_size)
         validations = self._validations(size, data.validation, epochs)
-        micro_batch = size.cost.micro_batch(math.ceil(size.batch_size / ranks))
         compiles = self._wants_compiling(size)
         obstacle = self.hardware.compiler_obstacle
         chosen = {
@@ -86,7 +90,8 @@ class Planner:
             "tables.sparse": bool(samples),
             "tables.samples": samples,
             "train.batch_size": size.batch_size,
-            "train.micro_batch": self.recipe.train.micro_batch or micro_batch,
+            "train.micro_batch": self._micro_batch(size.cost, size.batch_size),
+            **size.cost.layout.settings(ranks),
             "train.validations": validations.count or None,
             "train.precision": self.hardware.precision,
             "train.compile": compiles and not obstacle,
@@ -101,6 +106,7 @@ class Planner:
             recipe,
             steps=size.steps,
             seconds=self._whole_seconds,
+            most_steps=size.most_steps,
             validation_rows=validations.sequences,
             validation_steps=validations.steps,
         )
@@ -142,11 +148,36 @@ class Planner:
         return replace(self, recipe=with_settings(self.recipe, settings))
 
     def _fits(self, data: TokenizedSize) -> bool:
-        return Resources(self._size_on(data).cost, self.recipe, self.architecture).fits
+        return self._resources(self._size_on(data).cost).laid_out().fits
+
+    def _resources(self, cost: SequenceCost, batch_size: int | None = None) -> Resources:
+        train = replace(self.recipe.train, batch_size=batch_size or self.recipe.train.batch_size)
+        return Resources(cost, replace(self.recipe, train=train), self.architecture)
+
+    def _laid_out(self, cost: SequenceCost, batch_size: int) -> SequenceCost:
+        return self._resources(cost, batch_size).laid_out().cost
+
+    def _micro_batch(self, cost: SequenceCost, batch_size: int) -> int:
+        own = math.ceil(batch_size / self.hardware.ranks)
+        return self.recipe.train.micro_batch or self._resources(cost, batch_size).micro_batch(own)
+
+    def with_new_layout(self, plan: Plan, cost: SequenceCost) -> Plan:
+        """For a run that resumes, perhaps on other hardware. The recipe is as the user gave it."""
+        recipe = replace(plan.as_recipe(), train=self.recipe.train)
+        layout = replace(self, recipe=recipe)._laid_out(cost, plan.train.batch_size).layout
+        return plan.with_settings(layout.settings(self.hardware.ranks))
+
+    def estimated_seconds(self, plan: Plan, cost: SequenceCost) -> float:
+        """Of its steps and validations, by arithmetic."""
+        flops = self.hardware.measured_flops * (1 if self.hardware.is_cpu else self.hardware.ranks)
+        step = self._step_seconds(cost, plan.train.batch_size, flops)
+        return step * (plan.steps + plan.train.validations * plan.validation_steps)
 
     def lengthened(self, plan: Plan, data: TokenizedSize) -> Plan:
         """The same plan under this planner's budget."""
-        return replace(plan, steps=self._size_on(data).steps, seconds=self._whole_seconds)
+        size = self._size_on(data)
+        seconds = self._whole_seconds
+        return replace(plan, steps=size.steps, seconds=seconds, most_steps=size.most_steps)
 
     def with_new_split(self, plan: Plan, data: TokenizedSize) -> Plan:
         """The same plan, with validations of a size that suits the data's present split."""
@@ -183,7 +214,9 @@ class Planner:
     @property
     def _matmul_flops(self) -> float:
         hardware = self.hardware
-        return hardware.measured_flops * hardware.ranks if self._seconds else hardware.nominal_flops
+        if self._seconds:
+            return hardware.measured_flops * hardware.ranks
+        return hardware.nominal_flops * (1 if hardware.is_cpu else hardware.ranks)
 
     def _size_on(self, data: TokenizedSize) -> _Size:
         sparse = self._is_sparse(data.vocab_size, data.is_word_list)
@@ -245,7 +278,10 @@ class Planner:
             )
         batch_size = defaults.batch_size(given, tokens, corpus, train, config)
         step_tokens = batch_size * train.sequence_tokens(config.context)
+        if not self.hardware.is_cpu:  # Its time depends on the layout.
+            cost = self._laid_out(cost, batch_size)
         steps: float
+        most_steps = 0
         if budget.steps:
             steps = budget.steps
         elif budget.tokens:
@@ -255,9 +291,16 @@ class Planner:
         else:
             handling = cost.handling_seconds if self.recipe.model.start else 0
             seconds = max(self._seconds - handling, LEAST_TRAINING * self._budget_seconds)
-            steps = seconds / self._step_seconds(cost, batch_size)
+            is_trained = self.recipe.model.start is not None
+            has_dropout = bool(config.most_dropout) and not is_trained
+            most_steps = sizing.most_steps(
+                train.epoch_steps(config.context, batch_size),
+                defaults.is_regularised or defaults.adapts_dropout or has_dropout,
+                is_trained,
+            )
+            steps = min(most_steps, seconds / self._step_seconds(cost, batch_size))
         steps = max(1, math.ceil(min(steps, 2**53)))
-        return _Size(cost, batch_size, steps, steps * step_tokens)
+        return _Size(cost, batch_size, steps, steps * step_tokens, most_steps)
 
     def _validations(self, size: _Size, held: DatasetSize | None, epochs: float) -> _Validations:
         """Together they take about a tenth of the run. All sequences are scored unless that would
@@ -269,6 +312,8 @@ class Planner:
         if held is None:
             return _Validations(0, 0, cost.saving_seconds / step_seconds)
         run_seconds = size.steps * step_seconds
+        if size.steps == size.most_steps:  # It has time to spare.
+            run_seconds = max(run_seconds, self._seconds / 2)
         sequence_seconds = cost.scoring_seconds(batch_size, self._matmul_flops) / batch_size
         longest = max(run_seconds / (20 if cost.samples else 6), 0 if self._seconds else 10)
         if self._seconds and self.recipe.model.start:
@@ -279,6 +324,7 @@ class Planner:
         if self._seconds and self.recipe.model.start and self.hardware.is_cpu:
             seconds += cost.handling_seconds / 3  # In the background, but on the same cores.
         affordable = int(max(run_seconds / 10, 0 if self._seconds else 0.5) / seconds)
+        affordable -= bool(self._seconds and self.recipe.model.start)  # That of the start.
         usual = min(_USUAL_VALIDATIONS, size.steps // 10)
         wanted = min(max(int(epochs), usual), _MOST_VALIDATIONS)
         wanted = 1 if self.recipe.checkpoint.every_epoch else wanted
@@ -293,16 +339,23 @@ class Planner:
         is_ceiling = architecture.defaults.adapts_dropout and architecture.chooses_dropout
         return is_ceiling and validations >= 10
 
-    def _step_seconds(self, cost: SequenceCost, batch_size: int) -> float:
+    def _step_seconds(self, cost: SequenceCost, batch_size: int, flops: float = 0) -> float:
         """A model that is continued may be far larger than its budget would choose. Its batch is
         then so small that reading its weights, or Muon's update, takes much of the step.
         """
-        seconds = cost.step_seconds(batch_size, self._matmul_flops)
-        if self._seconds and self.recipe.model.start:
-            seconds += cost.traffic_seconds
-            if self.recipe.optimizer.name == "muon":
-                seconds += cost.muon_seconds(self._matmul_flops)
-        return seconds
+        flops = flops or self._matmul_flops
+        hardware, has_muon = self.hardware, self.recipe.optimizer.name == "muon"
+        if hardware.is_cpu:
+            seconds = cost.step_seconds(batch_size, flops)
+            if self._seconds and self.recipe.model.start:
+                seconds += cost.traffic_seconds + has_muon * cost.muon_seconds(flops)
+            return seconds
+        own = math.ceil(batch_size / hardware.ranks)  # The step waits for the ranks that have most.
+        computing = cost.step_seconds(own * hardware.ranks, flops)
+        exchanging = cost.exchange_seconds(math.ceil(own / self._micro_batch(cost, batch_size)))
+        copies = hardware.ranks // cost.layout.shards if cost.layout.shards > 1 else 1
+        updating = has_muon * copies * cost.muon_seconds(flops)
+        return max(computing, exchanging) + _NOT_OVERLAPPED * min(computing, exchanging) + updating
 
     def _wants_compiling(self, size: _Size) -> bool:
         """Sequences of any length take minutes to compile for, and gain about a tenth."""
@@ -310,5 +363,6 @@ class Planner:
             return given
         hardware = self.hardware
         suits = self.architecture.defaults.fills_context and hardware.device != "mps"
-        seconds = self._seconds or size.steps * size.cost.nominal_seconds(size.batch_size)
+        seconds = size.steps * size.cost.nominal_seconds(size.batch_size)
+        seconds = self._seconds if size.steps < size.most_steps else seconds
         return suits and not hardware.has_kernels and repays_compiling(seconds, hardware)

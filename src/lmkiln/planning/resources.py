@@ -1,24 +1,32 @@
 """The memory and the disk that a run needs, by arithmetic; and what would fit where it does not."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
+from lmkiln.config.training import MUON_ROUND
 from lmkiln.errors import UserError
 from lmkiln.models.family import Lengths
 from lmkiln.ops.loss import chunk_rows
 from lmkiln.planning import sizing, tuning
 from lmkiln.planning.architecture import Architecture
 from lmkiln.planning.costs import SequenceCost
+from lmkiln.planning.layout import Layout, layouts
 from lmkiln.terminal import size_text
 
 _WORD_BYTES = 46  # The list with its index, the sampler's probabilities, and Adagrad's sums.
 _ID_BYTES = 32  # For each token of a step: its id, its position and its target, as they are made.
+_SAVING_BYTES = 2**25  # Weights are converted and written a block of rows at a time.
 _THREAD_BYTES = 2**26  # The address space of a thread's stack and arena.
+# On a GPU: its driver's context, and the workspaces of cuBLAS and NCCL.
+_PROGRAM_BYTES = {"cpu": PROGRAM_BYTES, "mps": PROGRAM_BYTES, "cuda": 2**30}
+_FULL_TOKENS = 4096  # A GPU's micro-batch of fewer leaves it waiting, for launches or for weights.
 _SLACK = 1.4  # For the backward pass's own tensors, and for gaps between freed ones.
 _SAFE_FRACTION = 0.8  # Of the memory, for what is advised.
 
@@ -26,40 +34,60 @@ _SAFE_FRACTION = 0.8  # Of the memory, for what is advised.
 @dataclass(frozen=True)
 class Resources:
     cost: SequenceCost
-    recipe: Recipe  # What it leaves unset is taken at its smallest.
+    recipe: Recipe  # An unset micro-batch is taken at its smallest. The layout is the cost's.
     architecture: Architecture  # As the user gave it.
 
-    def memory(self) -> dict[str, int]:
+    def memory(self, micro_batch: int | None = None) -> dict[str, int]:
         """Bytes on one rank's device, by part."""
         cost, config = self.cost, self.cost.config
         train = self.recipe.train
         ranks, is_cpu = cost.hardware.ranks, cost.hardware.is_cpu
-        shards = ranks if train.shard else 1
-        sequences = train.micro_batch or 1
+        shards = cost.layout.shards
+        sequences = micro_batch or train.micro_batch or 1
         own_batch = math.ceil(train.batch_size / ranks) if train.batch_size else sequences
         sequences = min(sequences, own_batch)
-        activations = sequences * cost.activation_bytes * _SLACK
-        if train.activation_checkpointing:  # One block's, and each block's input.
-            inputs = 4 * sequences * sum(cost.lengths) * config.depth * config.width
-            activations = activations / config.depth + inputs
-        scratch = 0.0
-        if self.recipe.optimizer.name == "muon":  # It makes four copies of up to half the matrices.
-            scratch = 8 * min(config.hidden_weights, cost.dense_weights)
         parts = {
             "weights": cost.sparse_bytes + cost.frozen_bytes + 4 * cost.dense_weights / shards,
             "gradients": 4 * cost.dense_weights / shards,
-            "optimizer": self._moment_bytes / shards + scratch,
-            "activations": activations,
+            "optimizer": self._moment_bytes / shards,
+            "activations": self._activation_bytes(sequences),
             "loss": self._loss_bytes(sequences * cost.lengths.outputs),
+            "update": self._update_bytes,
+            "communication": self._communication_bytes,
             "batch": _ID_BYTES * own_batch * sum(cost.lengths) if is_cpu else 0,
-            "saving": max(0, self._saving_bytes - scratch),  # No update runs while it is in use.
+            "saving": min(self.model_bytes, _SAVING_BYTES) if is_cpu else 0,
             "words": _WORD_BYTES * config.vocab_size if cost.samples and is_cpu else 0,
-            "program": PROGRAM_BYTES if is_cpu else 0,
+            "program": _PROGRAM_BYTES[cost.hardware.device],
         }
         if cost.lora_rank and cost.base_type == "int8":  # They are loaded in bf16 first.
             later = sum(parts[name] for name in ("gradients", "optimizer", "activations", "loss"))
             parts["loading"] = max(0, config.hidden_weights - later) if is_cpu else 0
         return {name: round(size) for name, size in parts.items()}
+
+    def laid_out(self) -> "Resources":
+        """In the quickest layout that fits, or else in the one that takes least memory."""
+        cost = self.cost
+        options = [
+            replace(self, cost=replace(cost, layout=layout))
+            for layout in layouts(self.recipe.train, cost.hardware, bool(cost.lora_rank))
+        ]
+        filling = math.ceil(_FULL_TOKENS / sum(cost.lengths))
+        wanted = self.recipe.train.micro_batch or (1 if cost.hardware.is_cpu else filling)
+        fitting = (x for x in options if not x._shortage(_SAFE_FRACTION, wanted))
+        least = min(x.total for x in options)
+        frugal = [
+            x for x in options if x.total < 1.05 * least
+        ]  # A little memory is not worth time.
+        barely = (x for x in frugal if not x._shortage(1.0))
+        return next(fitting, None) or next(barely, frugal[-1])
+
+    def micro_batch(self, sequences: int) -> int:
+        """For a rank that has so many in a step. On a GPU, the largest that fits."""
+        if self.cost.hardware.is_cpu:
+            return self.cost.micro_batch(sequences)
+        sizes = range(1, sequences + 1)
+        most = bisect_left(sizes, True, key=lambda size: bool(self._shortage(_SAFE_FRACTION, size)))
+        return self.cost.micro_batch(sequences, max(1, most))
 
     @property
     def total(self) -> int:
@@ -139,30 +167,57 @@ class Resources:
             f"What would fit: another --out, or {advice}."
         )
 
-    def _shortage(self, fraction: float) -> str | None:
+    def _shortage(self, fraction: float, micro_batch: int | None = None) -> str | None:
         """What is lacking, if the run may take only this fraction of the memory."""
         hardware = self.cost.hardware
-        parts = self.memory()
+        parts = self.memory(micro_batch)
+        total = sum(parts.values())
         largest = f"most of all for its {max(parts, key=parts.__getitem__)}"
-        # CPU ranks share one memory, if they are on one machine.
-        needed = self.total * ((hardware.is_cpu and self.recipe.train.devices) or 1)
+        needed = total * (hardware.host_ranks if hardware.is_cpu else 1)  # They share its memory.
         if hardware.memory_bytes and needed > fraction * hardware.memory_bytes:
             has = size_text(hardware.memory_bytes)
             return f"needs about {size_text(needed)}, {largest}, and the device has {has}"
         if limit := hardware.process_limit:
-            more = self.total - parts["program"] + _THREAD_BYTES
+            more = total - parts["program"] + _THREAD_BYTES
             if more > fraction * limit.free:
                 allowed = f"{limit.name} allows {size_text(limit.size)}"
                 return f"needs about {size_text(limit.used + more)}, {largest}, and {allowed}"
         return None
 
+    def _activation_bytes(self, sequences: int) -> float:
+        cost, config = self.cost, self.cost.config
+        hardware, (shards, recomputed) = cost.hardware, cost.layout
+        # A CPU's heap also keeps what a block's backward pass and a validation have freed.
+        slack = _SLACK + (2.5 / config.depth if hardware.is_cpu else 0)
+        kept = sequences * cost.activation_bytes * slack
+        is_cast = hardware.precision != "fp32" and not (hardware.has_kernels or cost.lora_rank)
+        if is_cast and (shards == 1 or cost.gathered_size == 4):  # Autocast's copies of weights.
+            kept += 2 * config.hidden_weights
+        inputs = 4 * sequences * sum(cost.lengths) * config.depth * config.width
+        return kept * min(1, 1 - recomputed + 1 / config.depth) + inputs * recomputed
+
     @property
-    def _saving_bytes(self) -> int:
-        """Tensors are written from where they are, unless their shards must be joined."""
-        cost = self.cost
-        if cost.lora_rank or not cost.hardware.is_cpu:  # Any copies are small, or on the host.
+    def _update_bytes(self) -> float:
+        """Muon makes four copies of a stack of matrices. One stack has up to half of them."""
+        cost, config = self.cost, self.cost.config
+        if self.recipe.optimizer.name != "muon":
             return 0
-        return self.model_bytes if self.recipe.train.shards_over(cost.hardware.ranks) else 0
+        shards = cost.layout.shards
+        matrix = config.width * config.inner_width
+        stack = max(MUON_ROUND, matrix) * (cost.hardware.ranks if shards == 1 else 1)
+        own_half = min(config.hidden_weights, cost.dense_weights) / 2 / shards
+        return 16 * min(stack, max(own_half, matrix * (shards > 1)))
+
+    @property
+    def _communication_bytes(self) -> float:
+        """FSDP2 holds the embeddings and two blocks whole, with their gradients, and copies each
+        as it is sent. DDP's buckets are a second place for the gradients, until they are sent.
+        """
+        cost, config = self.cost, self.cost.config
+        if cost.layout.shards == 1 or cost.lora_rank:
+            return 4 * cost.dense_weights * (cost.hardware.ranks > 1)
+        embeddings = 0 if cost.samples else config.embedding_weights
+        return cost.gathered_size * (3 * embeddings + 6 * config.hidden_weights / config.depth)
 
     @property
     def _moment_bytes(self) -> int:
@@ -177,7 +232,10 @@ class Resources:
             return _SLACK * 20 * cost.padding_factor * targets * (cost.samples or 0)
         rows = min(targets, chunk_rows(config.vocab_size, cost.hardware.device))
         gradient = 0 if cost.lora_rank else 4 * config.width
-        return config.vocab_size * (rows * cost.hardware.activation_size + gradient)
+        # Uncompiled, a GPU's softmax has two copies of the chunk in fp32.
+        is_fused = cost.hardware.is_cpu or self.recipe.train.compile
+        logit = cost.hardware.activation_size + (0 if is_fused else 8)
+        return config.vocab_size * (rows * logit + gradient)
 
     def _remedies(self) -> Iterator[Iterable[tuple[str, "Resources"]]]:
         """For each way to save memory, mildest first: its flags, and the resources with them."""
@@ -188,7 +246,10 @@ class Resources:
 
         def sharded(count: int) -> Resources:
             hardware = replace(cost.hardware, ranks=count)
-            return replace(changed("train.shard", True), cost=replace(cost, hardware=hardware))
+            return laid_out(cost.layout._replace(shards=count), hardware=hardware)
+
+        def laid_out(layout: Layout, **others: Any) -> Resources:
+            return replace(self, cost=replace(cost, layout=layout, **others))
 
         def smaller() -> Iterator[tuple[str, Resources]]:
             for layers, width in reversed([(2, 32), (2, 64), *sizing.SHAPES]):
@@ -209,12 +270,12 @@ class Resources:
                 cut = replace(cost, config=replace(config, context=context), lengths=lengths)
                 yield f"--context {context}", replace(self, cost=cut)
 
-        recomputing = "train.activation_checkpointing"
         yield [("--set train.micro_batch=1", changed("train.micro_batch", 1))]
         if batch_size := self.recipe.train.batch_size:
             halves = (batch_size >> shift for shift in range(1, batch_size.bit_length()))
             yield ((f"--batch-size {n}", changed("train.batch_size", n)) for n in halves)
-        yield [(f"--set {recomputing}=true", changed(recomputing, True))]
+        recomputing = laid_out(cost.layout._replace(recomputed=1.0))
+        yield [("--set train.activation_checkpointing=true", recomputing)]
         if self.architecture.settings.start:
             yield (
                 (f"--lora {rank} --set lora.base_type={kind}", replace(self, cost=adapted))
@@ -225,6 +286,7 @@ class Resources:
         if self.architecture.defaults.fills_context:
             yield shorter()
         if cost.hardware.device == "cuda":
-            yield ((f"--devices {n} --set train.shard=true", sharded(n)) for n in (2, 4, 8))
+            counts = (2**power for power in range(1, 11) if 2**power >= cost.hardware.ranks)
+            yield ((f"--devices {n} --set train.shard=true", sharded(n)) for n in counts)
         if not self.architecture.settings.start:
             yield smaller()

@@ -222,6 +222,7 @@ class RunFolder:
                 check_format(self.path, facts["format"], FORMAT)
                 rest = {name: facts[name] for name in _SINCE_FORMAT_2}
             numbers = {name: facts[name] for name in _PLAN_NUMBERS}
+            numbers["most_steps"] = facts.get("most_steps", 0)  # Version 1 had no limit.
             plan = Plan.of(stored_recipe(tables, str(self.config)), **numbers)
             given = stored_recipe(facts["given"], str(self.config))
         except (ValueError, KeyError, TypeError) as error:

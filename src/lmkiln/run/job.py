@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from lmkiln import signals
-from lmkiln.config.plan import Plan
+from lmkiln.config.plan import Plan, TrainPlan
 from lmkiln.config.recipe import Recipe
-from lmkiln.config.training import LEAST_TRAINING, TrainSettings
+from lmkiln.config.training import LEAST_TRAINING
 from lmkiln.config.values import encode
 from lmkiln.errors import SmallerMicroBatchError, explaining_memory
 from lmkiln.files import read_json, remove, write_json
 from lmkiln.ops.machine import hardware, memory
 from lmkiln.ops.machine.compilation import TrainingCompiler
+from lmkiln.planning.layout import check_shard_size
 from lmkiln.reports.history import History
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.reporter import Reporter
@@ -70,6 +71,7 @@ class Job(Generic[Batch]):
 def backend_for(given: Recipe, ranks: Ranks) -> Backend:
     if given.train.wandb:  # Before any work is done.
         loggers.import_wandb()
+    check_shard_size(given.train, ranks.size)
     return Backend.choose(given.train.device, given.train.precision, ranks)
 
 
@@ -85,12 +87,10 @@ def in_planned_precision(backend: Backend, plan: Plan) -> Backend:
     return backend
 
 
-def training_memory(
-    train: TrainSettings, backend: Backend, size: int
-) -> AbstractContextManager[None]:
+def training_memory(train: TrainPlan, backend: Backend, size: int) -> AbstractContextManager[None]:
     """For all from building a model to the end of its run, which should take about `size` bytes."""
     expected = 2**28 + size if backend.device.type == "cpu" else 0
-    return memory.keeping_freed(expected, frugal=train.shards_over(backend.ranks.size))
+    return memory.keeping_freed(expected, frugal=train.shards(backend.ranks.size) > 1)
 
 
 @explaining_memory()
@@ -153,8 +153,9 @@ def finished_summary(folder: RunFolder) -> dict[str, Any]:
 def updater_for(model: nn.Module, plan: Plan, backend: Backend, shapes_vary: bool) -> Updater:
     train = plan.train
     if train.compile:
-        TrainingCompiler(model, shapes_vary)
-    replica = Replica(model, backend, train.shard, train.activation_checkpointing)
+        TrainingCompiler(model, shapes_vary, dropout_varies=plan.model.adaptive_dropout)
+    shards = train.shards(backend.ranks.size)
+    replica = Replica(model, backend, shards, recomputed=train.activation_checkpointing)
     return Updater(replica, build_optimizers(replica, plan.optimizer), train.clip)
 
 
@@ -219,7 +220,7 @@ def _clock(job: Job[Batch]) -> Clock:
         plan.seconds,
         plan.steps,
         plan.validation_steps,
-        job.backend.ranks,
+        plan.most_steps,
         least,
         job.closing_seconds,
     )
@@ -244,8 +245,9 @@ def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> di
                 folder.path if folder else None,
                 _shareable_settings(job.plan.as_recipe()),
             )
+        deadline = 0 if job.plan.ends_early else job.plan.seconds
         named |= {
-            "display": ProgressDisplay(timing, _peak_tokens(job), job.plan.seconds),
+            "display": ProgressDisplay(timing, _peak_tokens(job), deadline),
             "overfitting": OverfitWarning(job.leaves_best_weights),
         }
     return named | dict(job.callbacks)
@@ -297,6 +299,7 @@ def _summary(
         "best_step": best_step,
         "best_of_shorter_budget": earlier_best.beats(progress),
         "stopped_early": progress.done < 1,
+        "reached_epoch_limit": 0 < job.plan.most_steps <= progress.step,
         "train_seconds": timing.steps + timing.validations,
         "step_seconds": state.median_step_seconds(),
         "tokens_per_second": progress.tokens / timing.steps,

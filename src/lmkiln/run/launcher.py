@@ -16,20 +16,27 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from lmkiln import signals
 from lmkiln.errors import UserError, explaining_memory
+from lmkiln.ops.machine import host
 from lmkiln.terminal import is_verbose, logger
+from lmkiln.train.distributed import watchdog
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.02
 _GRACE_SECONDS = 2  # For the other ranks to end by themselves, once one has failed.
 
 
-def launch(work: Callable[[], T], count: int) -> T:
-    """Calls `work` in `count` processes, and returns the first one's result."""
+def launch(work: Callable[[], T], count: int, timeout: float) -> T:
+    """Calls `work` in `count` processes, and returns the first one's result.
+
+    One that stays stopped for `timeout` seconds ends them all, even before they have met.
+    """
     log_level = logging.INFO if is_verbose() else logger.getEffectiveLevel()
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as name, ExitStack() as stack:
         folder = Path(name)
@@ -38,16 +45,18 @@ def launch(work: Callable[[], T], count: int) -> T:
 
         def forward(number: int) -> None:
             request(number)
-            _send(ranks, number)
+            if os.name == "posix":  # On Windows, Ctrl-C reaches every process of the console.
+                _send(ranks, number)
+                _send(ranks, signal.SIGCONT)  # One that was stopped could not act on it.
 
         request = signals.StopRequest()
-        with signals.handling(forward):
+        with signals.handling(forward), signals.suspending(partial(_send, ranks)):
             for process in ranks:
                 assert process.stdin
                 with suppress(BrokenPipeError):
                     pickle.dump((work, log_level), process.stdin)
                     process.stdin.flush()
-            failed = _wait(ranks)
+            failed = _wait(ranks, timeout)
         outcomes = {
             int(path.name): pickle.loads(path.read_bytes())
             for path in sorted(folder.glob("[0-9]*"))
@@ -66,13 +75,11 @@ def launch(work: Callable[[], T], count: int) -> T:
 
 
 def _start(rank: int, count: int, folder: Path) -> subprocess.Popen[bytes]:
-    cores = os.cpu_count() or 1
-    if sys.platform == "linux":
-        cores = len(os.sched_getaffinity(0))
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
+    defaults = {"OMP_NUM_THREADS": str(max(1, host.cores() // count))}
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         defaults["GLOO_SOCKET_IFNAME"] = loopback
     identity = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
+    identity["LOCAL_WORLD_SIZE"] = str(count)
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "lmkiln.run.launcher", str(folder / str(rank))],
         stdin=subprocess.PIPE,
@@ -94,18 +101,31 @@ def _send(ranks: list[subprocess.Popen[bytes]], number: int | None) -> None:
             process.send_signal(number)
 
 
-def _wait(ranks: list[subprocess.Popen[bytes]]) -> int | None:
+def _wait(ranks: list[subprocess.Popen[bytes]], timeout: float) -> int | None:
     """The rank that failed first, if any did."""
+    stopped_polls = [0] * len(ranks)
     while True:
         statuses = [process.poll() for process in ranks]
         if failures := [(status, rank) for rank, status in enumerate(statuses) if status]:
             deadline = time.monotonic() + _GRACE_SECONDS
             while time.monotonic() < deadline and any(process.poll() is None for process in ranks):
-                time.sleep(0.02)
+                time.sleep(_POLL_SECONDS)
             return min(failures)[1]  # One that was killed, rather than those that lost it.
         if None not in statuses:
             return None
-        time.sleep(0.02)
+        for rank, process in enumerate(ranks):
+            stopped_polls[rank] = stopped_polls[rank] + 1 if _is_stopped(process) else 0
+            if stopped_polls[rank] * _POLL_SECONDS > timeout:
+                raise watchdog.hung(f"Rank {rank}", timeout)
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_stopped(process: subprocess.Popen[bytes]) -> bool:
+    if sys.platform != "linux" or process.returncode is not None:
+        return False
+    with suppress(ChildProcessError):  # It has just ended.
+        return bool(os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+    return False
 
 
 def _run_rank(outcome_path: Path) -> None:
@@ -116,6 +136,7 @@ def _run_rank(outcome_path: Path) -> None:
     if hasattr(signal, "SIGTTOU"):  # A rank writes to the terminal from outside its foreground.
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     gc.set_threshold(50_000)  # As the command does, to import torch sooner.
+    watchdog.end_process = partial(_leave, outcome_path, 1)
     status = 1
     try:
         work, log_level = pickle.load(sys.stdin.buffer)
@@ -127,11 +148,16 @@ def _run_rank(outcome_path: Path) -> None:
     except (UserError, OSError, KeyboardInterrupt, SystemExit) as error:
         outcome = error
     except RuntimeError as error:
-        if "gloo/transport" not in str(error):
+        if not watchdog.is_broken_connection(error):
             raise
         sys.exit(1)  # Another rank has died, which the launcher reports.
-    outcome_path.with_name(f"_{outcome_path.name}").write_bytes(pickle.dumps(outcome))
-    outcome_path.with_name(f"_{outcome_path.name}").rename(outcome_path)
+    _leave(outcome_path, status, outcome)
+
+
+def _leave(outcome_path: Path, status: int, outcome: object) -> NoReturn:
+    draft = outcome_path.with_name(f"_{outcome_path.name}")
+    draft.write_bytes(pickle.dumps(outcome))
+    draft.rename(outcome_path)
     with suppress(OSError):  # The terminal may have gone.
         sys.stdout.flush()
     os._exit(status)  # All is written, and Gloo's threads can abort a Python that is shutting down.

@@ -21,6 +21,7 @@ from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints
 _MAY_CHANGE = (
     *("train.micro_batch", "train.compile", "train.device", "train.devices", "train.shard"),
     *("train.activation_checkpointing", "train.wandb", "train.patience", "checkpoint."),
+    "train.timeout",
 )
 _KEPT_UNLESS_GIVEN = "train.micro_batch", "train.compile"
 # Format 1 does not record which settings were given. These had other defaults then.
@@ -210,6 +211,12 @@ class RunLock:
             return old
         checkpoints = Checkpoints(self.folder.checkpoints)
         newest = checkpoints.newest_whole()
+        if newest and 0 < new.most_steps <= newest.step:
+            say(
+                f"{self.folder.path} has had all the epochs that suit its data, so more minutes "
+                "add nothing. A budget in --epochs or --steps would still continue it."
+            )
+            return old
         if old.seconds and new.seconds:
             growth = new.seconds / old.seconds
         else:

@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from lmkiln.errors import UserError
 from lmkiln.files import read_json, write_json
-from lmkiln.models.io.folder import CONFIG, WEIGHTS, stored_tensors
+from lmkiln.models.io.folder import CONFIG, stored_tensors
 from lmkiln.models.io.licence import CARD
+from lmkiln.models.io.weight_files import SHARDS, WEIGHTS
 from lmkiln.run.folder import RunFolder
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.load import saved_tokenizer
@@ -50,7 +51,8 @@ def _damage(run: RunFolder) -> str | None:
         for path in {run.model / CONFIG, *run.model.glob(f"*{_EDITABLE}")}:
             read_json(path)
         if not recorded:
-            stored_tensors(run.model / WEIGHTS)
+            is_sharded = (run.model / SHARDS).exists()
+            stored_tensors(run.model / (SHARDS if is_sharded else WEIGHTS))
             saved_tokenizer(run.model)
     except UserError as error:
         return str(error)

@@ -40,8 +40,11 @@ def show_plan(
         "Adapter": _adapter(setup, model),
         "Embeddings": _sparse_embeddings(setup),
         "Budget": about + amount,
+        "Limit": plan.ends_early
+        and "it ends before its time, since more epochs would only overfit",
         "Step": _step(setup),
         "Hardware": _hardware(setup),
+        "Layout": _layout(setup),
     }
     facts = {label: printable(str(line)) for label, line in lines.items() if line}
     for label, line in facts.items():
@@ -92,6 +95,20 @@ def _hardware(setup: Setup) -> str:
         return f"{setup.backend}, compiled (the first step takes longer)"
     way = "with lmkiln's kernels" if setup.backend.has_kernels else "not compiled"
     return f"{setup.backend}, {way}"
+
+
+def _layout(setup: Setup) -> str:
+    train, ranks = setup.plan.train, setup.backend.ranks.size
+    shards = train.shards(ranks)
+    parts = []
+    if shards > 1:
+        copies = f", in {ranks // shards} copies" if shards < ranks else ""
+        parts.append(f"FSDP2 over {shards} ranks{copies}")
+    elif ranks > 1:
+        parts.append("DDP")
+    if fraction := train.activation_checkpointing:
+        parts.append(f"activation checkpointing of {fraction:.0%} of the blocks")
+    return "; ".join(parts)
 
 
 def _files(paths: Sequence[str]) -> str:
@@ -145,6 +162,11 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> No
         f"Trained {summary['steps']:,} steps in {summary['train_seconds']:.1f} s, "
         f"at {summary['tokens_per_second']:,.0f} tokens/s."
     )
+    if summary.get("reached_epoch_limit"):
+        say(
+            f"It ended before its time, after {summary['epochs']:.0f} epochs: more would only "
+            "overfit. More data would use the time; --epochs sets another limit."
+        )
     if skipped := summary.get("skipped_steps"):
         say(f"{skipped:,} of those steps were skipped, because their gradients were not finite.")
     if summary["val_loss"] is not None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe
@@ -19,6 +18,9 @@ from lmkiln.models.io.folder import save_model
 from lmkiln.models.io.licence import Licence
 from lmkiln.models.model import Model
 from lmkiln.objectives.objective import Training
+from lmkiln.ops.machine import memory
+from lmkiln.ops.machine.hardware import within_cpu_quota
+from lmkiln.ops.tensor_files import in_memory
 from lmkiln.reports.history import History
 from lmkiln.run import overview
 from lmkiln.run.adapter import adapt, save_adapted
@@ -62,10 +64,10 @@ class _Start:
 
 def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> dict[str, Any]:
     """Returns the run's summary. `started` is when --minutes began, by `time.monotonic`."""
-    ranks = Ranks.join()
+    ranks = Ranks.join(recipe.train.timeout)
     start = _Start()
     backend = backend_for(recipe, ranks)
-    with ExitStack() as stack, own_randomness():
+    with ranks.watched(), within_cpu_quota(), ExitStack() as stack, own_randomness():
         plan = ranks.first(
             lambda: _prepare(folder, recipe, dataset, backend, started, start, stack)
         )
@@ -76,13 +78,13 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -
         # One rank on each machine fills its cache, and the others then find the tokens there.
         ranks.gather(lambda: ranks.local_rank == 0 and bool(dataset.store(tokenizer)))
         store = dataset.store(tokenizer)
-        torch.manual_seed(recipe.train.seed)
         setup = Setup(plan, store, backend, recipe)
-        stack.enter_context(training_memory(recipe.train, backend, setup.resources.total))
+        stack.enter_context(training_memory(plan.train, backend, setup.resources.total))
         model = setup.model()
-        ranks.first(lambda: _set_initial_weights(model, start, len(tokenizer)))
+        _set_initial_weights(model, setup, start)
         if plan.lora.rank:
             adapt(model, setup, BaseModel.of(folder).tokens)
+        memory.release_freed()  # Building and loading leave gaps that a step may never fill.
         if ranks.is_first:
             stack.callback(finish_card, folder)
         training = setup.training(model, ranks)
@@ -149,6 +151,9 @@ def _prepare(
     # Once there is a checkpoint, the model that the run began from may go.
     start.is_new = not Checkpoints(folder.checkpoints).all()
     find_base(plan)
+    laid_out = planner_for(recipe, backend, timed=False).with_new_layout(plan, resumed(plan).cost)
+    if laid_out != plan:
+        folder.write(replace(folder.read(), plan=(plan := laid_out)))
     if start.is_new and recipe.model.start and not start.base:
         start.base = find_model(recipe.model.start, recipe.model.config)
     return plan
@@ -166,20 +171,46 @@ def _save_starting_files(folder: RunFolder, setup: Setup, licence: Licence | Non
         (seen.union(earlier) if earlier else seen).save(folder.path)
 
 
-def _set_initial_weights(model: Model[Any, Any], start: _Start, tokens: int) -> None:
-    if start.base:
-        start.base.load_into(model, tokens)
-    elif start.is_new:
-        model.initialise()
-    start.has_loaded_base = start.base is not None
+def _set_initial_weights(model: Model[Any, Any], setup: Setup, start: _Start) -> None:
+    """Every rank calls it. A run that resumes gets its weights from its checkpoint instead."""
+    has_base, is_new = setup.backend.ranks.first(lambda: (bool(start.base), start.is_new))
+    if has_base:
+        _load_base(model, setup, start)
+    torch.manual_seed(setup.given.train.seed)
+    if is_new and not has_base:
+        if setup.builds_sharded:
+            model.initialise()
+        else:
+            setup.backend.ranks.first(model.initialise)
+
+
+def _load_base(model: Model[Any, Any], setup: Setup, start: _Start) -> None:
+    """Each rank reads its shards; or else the first reads all, and the others get them from it."""
+    ranks, settings = setup.backend.ranks, setup.given.model
+
+    def find() -> None:
+        assert settings.start
+        start.base = start.base or find_model(settings.start, settings.config)
+
+    def load() -> None:
+        find()
+        assert start.base
+        start.base.load_into(model, len(setup.store.tokenizer))
+
+    if setup.builds_sharded:
+        ranks.gather(lambda: find() if ranks.local_rank == 0 else None)  # One download a machine.
+        ranks.gather(find)
+        ranks.gather(load)
+    else:
+        ranks.first(load)
+    start.has_loaded_base = True
     start.base = None  # Its tokenizer may be large.
 
 
 def _initial_model(model: Model[Any, Any], setup: Setup, start: _Start) -> Model[Any, Any]:
     """With the weights that the run began with. A resumed run loads its checkpoint afterwards."""
-    settings = setup.given.model
-    if settings.start and not start.has_loaded_base:
-        find_model(settings.start, settings.config).load_into(model, len(setup.store.tokenizer))
+    if not start.has_loaded_base:
+        _load_base(model, setup, start)
     return model
 
 
@@ -216,9 +247,9 @@ def _job(
         adaptive = AdaptiveDropout(model.backbone.set_dropout, model.config.most_dropout)
         callbacks["callback AdaptiveDropout 1"] = adaptive
 
-    def export(weights: Mapping[str, Tensor]) -> None:
+    def export(weights: Mapping[str, Any]) -> None:
         if plan.lora.rank:
-            save_adapted(folder, setup, model, weights)
+            save_adapted(folder, setup, model, in_memory(weights))
         else:
             save_model(folder.model, model, setup.store.tokenizer, weights)
         write_run_card(folder, folder.model, history)

@@ -117,7 +117,7 @@ class Restorer:
 
     def _export(self, checkpoint: Checkpoint) -> None:
         if self._state.replica.sharded:
-            self.saver.export(checkpoint.whole_tensors(MODEL))
+            self.saver.export(checkpoint.tensors(MODEL))
             return
         # Through the model itself, so that memory need not hold its weights twice.
         weights = self._state.weights()

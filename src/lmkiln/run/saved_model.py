@@ -17,12 +17,16 @@ from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig, WeightType
 from lmkiln.models.io import folder as layout
 from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
+from lmkiln.models.io.weight_files import SHARDS, WEIGHTS, shard_names
+from lmkiln.models.io.weight_types import declared_type
 from lmkiln.models.lora import merge_into
 from lmkiln.models.model import Model
 from lmkiln.models.table import build_model, config_from_hf, config_to_hf
 from lmkiln.objectives.objective import Objective
 from lmkiln.objectives.table import objective_of, objectives_for, settings_class
 from lmkiln.ops.machine import host, memory
+from lmkiln.ops.shards import edited_whole
+from lmkiln.ops.tensor_files import in_memory
 from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.run.base_model import BaseModel
 from lmkiln.run.card import inherited_licence
@@ -163,22 +167,26 @@ class SavedModel:
             raise UserError(f"{self.weights.path} is damaged: {damage}.")
         elif run := self.adapted_run:
             base_of(run).load_into(model, len(self.tokenizer))
-            merge_into(model, self.weights.whole_tensors(MODEL), run.read().plan.lora.scale)
+            merge_into(model, in_memory(self.weights.tensors(MODEL)), run.read().plan.lora.scale)
         else:
-            weights = layout.first_rows(model, rows)
-            self.weights.load_into({MODEL + name: x for name, x in weights.items()}, {})
+            targets = {MODEL + name: x for name, x in layout.load_targets(model, rows).items()}
+            parts = {name: x.first_row for name, x in targets.items() if len(x.held) < x.rows}
+            self.weights.load_into({name: x.held for name, x in targets.items()}, parts)
         known = rows if self.tokenizer.kind == "numbers" else min(rows, len(self.tokenizer))
+        if tokens <= known and model.config.vocab_size <= rows:
+            return
         stride = 1 + known // 2**18  # A sample of a very large matrix is enough for its mean.
-        for matrix in model.token_matrices().values():
-            mean = matrix[:known:stride].float().mean(0)
-            matrix[known:tokens] = matrix[rows:] = mean
+        for weight in model.token_matrices().values():
+            with edited_whole([weight]) as (matrix,):
+                mean = matrix[:known:stride].float().mean(0)
+                matrix[known:tokens] = matrix[rows:] = mean
 
     @property
     def weight_files(self) -> list[Path]:
         if isinstance(self.weights, Checkpoint):
             return sorted(self.path.glob("rank-*.safetensors"))
-        if self.path.name == layout.SHARDS:
-            return [self.path.with_name(shard) for shard in layout.shard_names(self.path)]
+        if self.path.name == SHARDS:
+            return [self.path.with_name(shard) for shard in shard_names(self.path)]
         return [self.path]
 
     def as_base(self) -> BaseModel:
@@ -192,6 +200,11 @@ class SavedModel:
         is_alone = isinstance(self.weights, Path) and self.path.name not in layout.WEIGHT_FILES
         name = os.path.abspath(self.path if is_alone else place)
         return BaseModel(name, None, weights_hash, len(self.tokenizer))
+
+    @property
+    def is_only_config(self) -> bool:
+        """Whether it has neither weights nor a tokenizer. A plan can do without both."""
+        return self.tokenizer.kind == "numbers" and not self.path.exists()
 
     @property
     def is_checkpoint(self) -> bool:
@@ -226,12 +239,21 @@ class SavedModel:
 
 
 def find_model(
-    name: Location, config: dict[str, Any] | None = None, insist: bool = False
+    name: Location,
+    config: dict[str, Any] | None = None,
+    insist: bool = False,
+    needs_weights: bool = True,
 ) -> SavedModel:
-    """`config` serves where the model has no config.json; with `insist`, in its place too."""
+    """`config` serves where the model has no config.json; with `insist`, in its place too.
+
+    Unless it `needs_weights`, none are downloaded, and a folder may lack them.
+    """
     if isinstance(name, str) and hub.is_hub_name(name):
         model = hub.Repository(name, say, "Name a run folder or a model folder.")
-        return replace(find_model(_fetch(model), config, insist), hub_name=model.name)
+        return replace(
+            find_model(_fetch(model, needs_weights), config, insist, needs_weights),
+            hub_name=model.name,
+        )
     path = Path(name).expanduser()
     if not path.exists():
         advice = hub.prefix_advice(name) if isinstance(name, str) else ""
@@ -248,10 +270,12 @@ def find_model(
     folder = path.parent if path.is_file() else path
     files = [path] if path.is_file() else [folder / file for file in layout.WEIGHT_FILES]
     weights = next((file for file in files if file.is_file()), None)
+    if weights is None and not needs_weights and (folder / layout.CONFIG).is_file():
+        weights = folder / WEIGHTS
     if weights is None and run.config.is_file():
         raise UserError(f"{path}: this run has no model yet. One is saved at its first validation.")
     if weights is None:
-        raise UserError(f"{path}: not a run folder or a model folder: it has no {layout.WEIGHTS}.")
+        raise UserError(f"{path}: not a run folder or a model folder: it has no {WEIGHTS}.")
     with _advising_rebuild(folder):
         return _saved_model(weights, config, insist)
 
@@ -279,7 +303,7 @@ def kind_of(name: Location, config: dict[str, Any] | None = None) -> str:
         model = hub.Repository(name, lambda _: None, "Name a run folder or a model folder.")
         path = model.fetch([layout.CONFIG]) / layout.CONFIG
         return config_from_hf(layout.read_config(path), model.name).kind
-    return find_model(name, config).config.kind
+    return find_model(name, config, needs_weights=False).config.kind
 
 
 @contextmanager
@@ -307,14 +331,17 @@ def _saved_model(weights: Path, config: dict[str, Any] | None, insist: bool) -> 
     is_given = source == "--model-config"
     exempt = all_exempt if "lmkiln_format" in config and not is_given else none_exempt
     found = config_from_hf(config, source, strict=is_given, exempt=exempt)
-    found = layout.as_stored(found, weights)
+    if weights.exists():
+        found = layout.as_stored(found, weights)
+    else:
+        found = replace(found, weight_type=declared_type(config))
     tokenizer = find_tokenizer(folder)
     if tokenizer is None:
         tokenizer = with_generation_config(number_list(found.vocab_size, boundary=False), folder)
     return SavedModel(found, tokenizer, weights)
 
 
-def _fetch(model: hub.Repository) -> Path:
+def _fetch(model: hub.Repository, needs_weights: bool = True) -> Path:
     folder = model.fetch([layout.CONFIG])
     hf = layout.read_config(folder / layout.CONFIG)
     config_from_hf(hf, model.name)  # Before the large files.
@@ -323,9 +350,9 @@ def _fetch(model: hub.Repository) -> Path:
     links = (link.rpartition("/")[2] for link in read_licence(folder).values("license_link"))
     if linked := [name for name in links if is_licence_file(name) and name not in USUAL_FILES]:
         model.fetch([layout.CONFIG, *linked])
-    for file in layout.WEIGHT_FILES:
+    for file in layout.WEIGHT_FILES if needs_weights else ():
         if (model.fetch([layout.CONFIG, file]) / file).exists():
-            if file == layout.SHARDS:
-                model.fetch(layout.shard_names(folder / file))
+            if file == SHARDS:
+                model.fetch(shard_names(folder / file))
             break
     return folder

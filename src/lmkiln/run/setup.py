@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ from lmkiln.ops.softmax import Sampler
 from lmkiln.planning.architecture import Architecture
 from lmkiln.planning.costs import SequenceCost
 from lmkiln.planning.dataset_size import TokenizedSize
+from lmkiln.planning.layout import Layout
 from lmkiln.planning.planner import Planner
 from lmkiln.planning.resources import Resources
 from lmkiln.planning.tuning import RANK
@@ -39,6 +41,7 @@ from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
 from lmkiln.train.checkpoint.saver import saves_by_clock
 from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.distributed.sharding import shard
 from lmkiln.train.optim.sparse import make_sparse
 
 _MAX_SAMPLED_VOCAB = 10**6  # Each token of a sample needs a matmul with the whole LM head.
@@ -71,7 +74,11 @@ class Setup:
         repeats = self.objective.repeats_micro_batches
         lora, hardware = self.plan.lora, self.backend.hardware()
         base_type = lora.base_type or "fp32"
-        return SequenceCost(self.config, lengths, hardware, samples, repeats, lora.rank, base_type)
+        train = self.plan.train
+        layout = Layout(train.shards(hardware.ranks), float(train.activation_checkpointing))
+        return SequenceCost(
+            self.config, lengths, hardware, samples, repeats, lora.rank, base_type, layout
+        )
 
     @property
     def resources(self) -> Resources:
@@ -110,16 +117,24 @@ class Setup:
             return self.plan.validation_rows * held.sequence_tokens(self.config.context)
         return held.tokens(self.config.context)
 
+    @property
+    def builds_sharded(self) -> bool:
+        """Whether no process ever holds all of the model. An adapter's base is not sharded."""
+        return self.cost.layout.shards > 1 and not self.plan.lora.rank
+
     def model(self) -> Model[Any, Any]:
         """Its weights are yet to be drawn or loaded. Its transforms are applied in this order:
-        sparse embeddings, the objective's, and later LoRA, compiling, recomputing and sharding.
+        sparse embeddings, the objective's, sharding, and later LoRA, compiling and recomputing.
         """
-        model = build_model(self.config, self.objective.head)
+        with torch.device("meta") if self.builds_sharded else nullcontext():
+            model = build_model(self.config, self.objective.head)
         if self.plan.lora.rank and self.plan.lora.base_type != "fp32":
             hold_matrices_in(model, torch.bfloat16)
         if samples := self.plan.tables.samples:
             make_sparse(model, _sampler(self.store, self.config.vocab_size, samples))
         self.objective.transform(self.plan, model, self.store)
+        if self.builds_sharded:
+            shard(model, self.backend, self.cost.layout.shards)
         return model
 
     def training(self, model: Model[Any, Any], ranks: Ranks) -> Training:
@@ -129,7 +144,7 @@ class Setup:
             training = with_general_text(training, self.plan, general, length, context, ranks)
         tokenizer = self.store.tokenizer
         is_readable = tokenizer.kind != "numbers" and len(tokenizer) < _MAX_SAMPLED_VOCAB
-        if ranks.is_first and is_readable and not self.plan.train.shards_over(ranks.size):
+        if ranks.is_first and is_readable and self.plan.train.shards(ranks.size) == 1:
             return training
         return replace(training, write_sample=None)
 
@@ -148,7 +163,8 @@ class Setup:
 
     def check_disk(self, folder: Path) -> None:
         plan = self.plan
-        seconds = plan.seconds or plan.steps * self.cost.nominal_seconds(plan.train.batch_size)
+        seconds = plan.steps * self.cost.nominal_seconds(plan.train.batch_size)
+        seconds = plan.seconds if plan.seconds and not plan.ends_early else seconds
         held = sum(path.stat().st_size for path in RunFolder(folder).checkpoints.glob("*/*"))
         free = shutil.disk_usage(nearest_existing(folder)).free
         self.resources.check_disk(folder, held, free, self.saves(seconds), self.epochs)
@@ -159,9 +175,10 @@ def set_up(
     dataset: Dataset,
     backend: Backend,
     spent: Callable[[], float],
-    checks: bool = True,
+    trains: bool = True,
 ) -> Setup:
-    """With `checks`, a model that is plainly too large is refused before any tokenizing.
+    """If it `trains`, a model that is plainly too large is refused before any tokenizing.
+    Otherwise the weights of --from are not needed.
 
     `spent` tells how many seconds of --minutes have gone.
     """
@@ -169,7 +186,9 @@ def set_up(
         raise UserError("--lora adapts a trained model. Name one with --from, or use finetune.")
     if recipe.model.config:
         fields_from_hf(recipe.model.config, "--model-config", strict=True, exempt=none_exempt)
-    base = find_model(recipe.model.start, recipe.model.config) if recipe.model.start else None
+    base = None
+    if recipe.model.start:
+        base = find_model(recipe.model.start, recipe.model.config, needs_weights=trains)
     if base and base.is_checkpoint:
         say(
             f"--from {recipe.model.start}: only the weights are taken. "
@@ -184,12 +203,12 @@ def set_up(
         settings=recipe.vocab,
         size_for=planner.vocab_size,
         model_size=architecture.fixed.get("vocab_size"),
-        inherited=base.tokenizer if base else None,
+        inherited=base.tokenizer if base and not base.is_only_config else None,
         needs_sentinels=OBJECTIVES[recipe.task.name].needs_sentinels,
         has_reserved_ids=issubclass(architecture.family, EncoderDecoderConfig),
     )
     tokenizer = dataset.tokenizer(request)
-    if checks:
+    if trains:
         least = planner.least_cost(len(tokenizer), tokenizer.kind == "words")
         Resources(least, recipe, architecture).check_memory()
     store = dataset.store(tokenizer)
@@ -212,8 +231,8 @@ def set_up(
     return setup
 
 
-def planner_for(recipe: Recipe, backend: Backend) -> Planner:
-    hardware = backend.hardware(measured=bool(recipe.budget.minutes))
+def planner_for(recipe: Recipe, backend: Backend, timed: bool = True) -> Planner:
+    hardware = backend.hardware(measured=timed and bool(recipe.budget.minutes))
     return Planner(recipe, _architecture(recipe), hardware)
 
 

@@ -41,7 +41,7 @@ def time_steps(setup: Setup, model: Model[Any, Any]) -> Times:
     micro_batch = _trial_micro_batch(setup)
     batch_size = min(setup.plan.train.batch_size, 2 * _MOST_MICRO_BATCHES * micro_batch)
     scale = setup.plan.train.batch_size / batch_size
-    plan = setup.plan.with_settings({"train.shard": False, "train.batch_size": batch_size})
+    plan = setup.plan.with_settings({"train.batch_size": batch_size})
     backend = replace(setup.backend, ranks=Ranks())
     training = replace(setup, plan=plan).training(model, Ranks())
     task = training.task

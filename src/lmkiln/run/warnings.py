@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from lmkiln.config.recipe import dotted
 from lmkiln.ops.machine import native
 from lmkiln.ops.machine.hardware import best_precision
+from lmkiln.planning.sizing import MANY_EPOCHS
 from lmkiln.run.setup import Setup
 
-_MANY_EPOCHS = 20
+_TOKENS_A_GPU = 1024  # With fewer in a step, it spends its time on launches and collectives.
 _RARE_FRACTION = 0.02  # Some rare instructions are always left unknown.
 _OF_SOME_FAMILIES = "decoder_layers", "activation", "init", "isolate_documents"
 
@@ -21,6 +22,12 @@ def warnings_about(setup: Setup) -> Iterator[str]:
 def _of_hardware(setup: Setup) -> Iterator[str]:
     backend = setup.backend
     if backend.device.type != "cpu":
+        step_tokens = setup.plan.train.batch_size * sum(setup.cost.lengths)
+        if backend.ranks.size > (enough := max(1, int(step_tokens / _TOKENS_A_GPU))):
+            yield (
+                f"A step has only {step_tokens:,.0f} tokens for {backend.ranks.size} GPUs, which "
+                f"will mostly wait. --devices {enough} would be nearly as quick."
+            )
         return
     if sys.platform == "linux" and (obstacle := native.obstacle()):
         yield f"Running without lmkiln's kernels, which is slower: {obstacle}."
@@ -31,7 +38,7 @@ def _of_hardware(setup: Setup) -> Iterator[str]:
 def _of_budget(setup: Setup) -> Iterator[str]:
     plan, steps = setup.plan, setup.plan.steps
     is_regularised = setup.config.most_dropout or setup.objective.is_regularised
-    if setup.epochs > _MANY_EPOCHS and not is_regularised:
+    if setup.epochs > MANY_EPOCHS and not (is_regularised or plan.most_steps):
         yield (
             f"This budget goes over the corpus {setup.epochs:,.0f} times, so the model will "
             "likely overfit. --epochs 8, --dropout 0.1 or more text would suit it better."

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 
+from lmkiln.config.gpus import GPUS_A_HOST, Gpu
 from lmkiln.config.plan import Hardware
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.ops.machine import compilation, hardware, host, memory, native
@@ -15,12 +16,23 @@ from lmkiln.train.distributed.ranks import Ranks
 
 T = TypeVar("T")
 
+_OF_PEAK = 0.65  # What a large matmul is taken to reach, of a data sheet's FLOP/s.
+
 
 @dataclass(frozen=True)
 class Backend:
     device: torch.device
     precision: str  # Of the matmuls. Weights, gradients and optimizer state keep their own.
     ranks: Ranks = field(default_factory=Ranks)
+    described: Gpu | None = None  # Where it is of a machine that is not here, and only planned for.
+
+    @classmethod
+    def describing(cls, gpu: Gpu, count: int, precision: str) -> "Backend":
+        best = "bf16" if gpu.has_bf16 else "fp16"
+        if precision == "bf16" != best:
+            raise UserError(f"--precision bf16: the {gpu.label} has none. Leave it out, for fp16.")
+        ranks = Ranks(size=count, local_size=min(count, GPUS_A_HOST))
+        return cls(torch.device("cuda"), best if precision == "auto" else precision, ranks, gpu)
 
     @classmethod
     def choose(
@@ -50,23 +62,40 @@ class Backend:
 
     def hardware(self, measured: bool = False) -> Hardware:
         """As a value, for planning. `measured` times a matmul."""
-        device = self.device
-        size = 768 if device.type == "cpu" else 4096  # Of the matrices that are timed.
-        return Hardware(
+        device, precision = self.device, self.precision
+        known = Hardware(
             device=device.type,
-            precision=self.precision,
+            precision=precision,
             ranks=self.ranks.size,
+            ranks_a_host=self.ranks.local_size,
+            nominal_flops=hardware.nominal_flops(device, precision),
+        )
+        if gpu := self.described or hardware.known_gpu(device):
+            known = replace(
+                known,
+                memory_bytes=int(gpu.memory_bytes),
+                nominal_flops=_OF_PEAK * gpu.flops(precision),
+                measured_flops=_OF_PEAK * gpu.flops(precision),
+                link_bytes=gpu.link_bytes,
+                network_bytes=gpu.network_bytes,
+            )
+        if self.described:
+            return known
+        size = 768 if device.type == "cpu" else 4096  # Of the matrices that are timed.
+        return replace(
+            known,
             threads=torch.get_num_threads(),
             has_kernels=self.has_kernels,
             memory_bytes=memory.total_bytes(device),
             process_limit=host.process_limit() if device.type == "cpu" else None,
-            nominal_flops=hardware.nominal_flops(device, self.precision),
-            measured_flops=hardware.measure_flops(device, self.precision, size) if measured else 0,
+            measured_flops=hardware.measure_flops(device, precision, size) if measured else 0,
             compiler_obstacle=compilation.obstacle(device),
         )
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return hardware.autocast(self.device, self.precision)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        with hardware.within_cpu_quota(), hardware.autocast(self.device, self.precision):
+            yield
 
     def computed(self, results: Iterator[T]) -> Iterator[T]:
         """Computes each result under autocast, which is off while the caller's code runs."""
@@ -79,4 +108,5 @@ class Backend:
 
     def __str__(self) -> str:
         count = f"{self.ranks.size} ranks of " if self.ranks.size > 1 else ""
-        return f"{count}{hardware.describe(self.device)}, {self.precision}"
+        name = self.described.label if self.described else hardware.describe(self.device)
+        return f"{count}{name}, {self.precision}"

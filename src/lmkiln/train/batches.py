@@ -26,8 +26,11 @@ class Batches(Stateful, Generic[Batch_co]):
         """Steps are asked for in order, and one may be asked for again in smaller parts."""
         raise NotImplementedError
 
-    def prefetch(self, step: int, micro_batch: int) -> None:
-        """May make the step ready for a GPU, if that changes no state."""
+    def prefetch(
+        self, step: int, micro_batch: int, pins: bool = False
+    ) -> Sequence[MicroBatch[Batch_co]] | None:
+        """What `at` will give, if making it now changes no state. A GPU wants it pinned."""
+        return None
 
     def epochs_after(self, steps: int) -> float:
         raise NotImplementedError
@@ -66,8 +69,12 @@ class SeekableBatches(Batches[Batch_co]):
         ready = self._ready.pop((step, micro_batch), None)
         return ready or list(self._parts(self.positions(step), micro_batch))
 
-    def prefetch(self, step: int, micro_batch: int) -> None:
-        self._ready = {(step, micro_batch): pin_memory(self.at(step, micro_batch))}
+    def prefetch(
+        self, step: int, micro_batch: int, pins: bool = False
+    ) -> Sequence[MicroBatch[Batch_co]]:
+        parts = self.at(step, micro_batch)
+        self._ready = {(step, micro_batch): pin_memory(parts) if pins else parts}
+        return parts
 
     def epochs_after(self, steps: int) -> float:
         return self.positions(steps).start / len(self.examples)

@@ -1,10 +1,9 @@
 """Clocks tell how much of the run each step stands for, by counting steps or by a deadline."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.progress import Progress, Timing
 
 _MOST_VALIDATION = 1 / 6  # Of the run. No plan gives a validation more.
@@ -22,7 +21,8 @@ class Span(NamedTuple):
 
 
 class Clock(Protocol):
-    def next_span(self, progress: Progress, timing: Timing) -> Span: ...
+    def next_span(self, progress: Progress, timing: Timing) -> Span:
+        """By this rank's own time. The ranks then take the latest end."""
 
     def scheduled(self, span: Span, step: int) -> Span:
         """The part of a step's span that decides its learning rate."""
@@ -55,7 +55,7 @@ class DeadlineClock:
     seconds: float
     expected_steps: int
     validation_steps: float  # What a validation should cost, in steps, until one has been timed.
-    ranks: Ranks = field(default_factory=Ranks)
+    most_steps: int = 0  # It ends after so many, though time is left. 0 is no limit.
     least_training: float = 0.0  # Seconds of steps that it has, even past the deadline.
     closing_seconds: Callable[[], float] = float  # What follows the last validation and save.
 
@@ -70,8 +70,9 @@ class DeadlineClock:
             steps = max(left - ending, owed) / pace
         else:
             steps = max((1 - start) * self.expected_steps, 3) if max(left, owed) > 0 else 1
-        (end,) = self.ranks.max(1.0 if steps < 1.5 else start + (1 - start) / steps)
-        return Span(start, end)
+        if self.most_steps:
+            steps = min(steps, self.most_steps - progress.step)
+        return Span(start, 1.0 if steps < 1.5 else start + (1 - start) / steps)
 
     def scheduled(self, span: Span, step: int) -> Span:
         """No wider than the mean step. One that makes up for lost time would otherwise have the
@@ -80,4 +81,5 @@ class DeadlineClock:
         return Span(max(span.start, span.end * step / (step + 1)), span.end)
 
     def fraction_used(self, progress: Progress, timing: Timing) -> float:
-        return min(0.99, timing.elapsed / self.seconds)
+        of_steps = progress.step / self.most_steps if self.most_steps else 0
+        return min(0.99, max(timing.elapsed / self.seconds, of_steps))

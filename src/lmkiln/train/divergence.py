@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from lmkiln.errors import UserError
-from lmkiln.train.distributed.replica import Replica, local
+from lmkiln.ops.shards import local
+from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.progress import Progress, Stateful
 
 _FIRST_STEPS, _LAST_STEPS = 10, 20

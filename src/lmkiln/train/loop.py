@@ -25,7 +25,7 @@ from lmkiln.train.optim import schedules
 from lmkiln.train.optim.updater import Updater
 from lmkiln.train.progress import Callback, Progress, Timing
 from lmkiln.train.seeding import reseed, seed_of
-from lmkiln.train.task import Outputs, Tally, Task
+from lmkiln.train.task import Counts, Outputs, Tally, Task
 
 T = TypeVar("T")
 
@@ -61,6 +61,9 @@ class Loop(Generic[Batch]):
     callbacks: Sequence[Callback] = ()
     progress: Progress = field(default_factory=Progress)
     timing: Timing = field(default_factory=Timing)
+    # On several ranks, these come with the vote after the step before, if its batches were ready.
+    _own_counts: Counts | None = field(default=None, init=False)
+    _counts: Counts | None = field(default=None, init=False)
 
     def fit(self) -> int:
         """Returns the signal that stopped the run, or 0 if it finished. Raises if it diverged."""
@@ -109,17 +112,18 @@ class Loop(Generic[Batch]):
 
     def _train(self, request: signals.StopRequest) -> int:
         progress = self.progress
-        stopped_by = 0
+        stopped_by, span = 0, None
         while not (self._finished or stopped_by):
             with self.timing.step():
                 mute_lost_streams()  # A user's module or dataset may print.
-                spans = self._step(self.clock.next_span(progress, self.timing))
+                spans = self._step(span or self._first_span())
                 if self.validation and self.validation.is_due(spans):
                     self._validate(self.validation)
                 self._call_back()
                 if self.replica.backend.device.type == "cpu":
                     cores.watch.check()  # A user's module may call none of the kernels.
-                stopped_by, save = self._vote(request.signal)
+            with self.timing.ending_step():
+                stopped_by, save, span = self._vote(request.signal)
             if self._finished:
                 progress.diverged = self.divergence.verdict(progress, self.updater.failed_steps)
             if self.saver:
@@ -139,12 +143,33 @@ class Loop(Generic[Batch]):
     def _finished(self) -> bool:
         return self.progress.done == 1 or self.progress.stop
 
-    def _vote(self, signal: int) -> tuple[int, bool]:
-        """If any rank wants to stop or save, all do, so that none is left waiting."""
-        votes = signal, self.progress.stop, bool(self.saver and self.saver.wants_to_save())
-        agreed_signal, stop, save = self.replica.ranks.max(*votes)
-        self.progress.stop = bool(stop)
-        return int(agreed_signal), bool(save)
+    def _first_span(self) -> Span:
+        start, end = self.clock.next_span(self.progress, self.timing)
+        return Span(start, *self.replica.ranks.max(end))
+
+    def _vote(self, signal: int) -> tuple[int, bool, Span | None]:
+        """If any rank wants to stop or save, all do, so that none is left waiting.
+
+        It is a steady step's one collective on the host, so it also settles the next step's span
+        and counts. One rank alone finds its span later, and so allows for the time of a save.
+        """
+        ranks, progress = self.replica.ranks, self.progress
+        start, end = self.clock.next_span(progress, self.timing)
+        votes = signal, progress.stop, bool(self.saver and self.saver.wants_to_save()), end
+        own = dict(sorted((self._own_counts or {}).items()))
+        columns = ranks.exchange([*votes, *own.values()])
+        agreed_signal, stop, save, end = map(max, columns[: len(votes)])
+        self._counts = dict(zip(own, map(sum, columns[len(votes) :]), strict=True))
+        progress.stop = bool(stop)
+        return int(agreed_signal), bool(save), Span(start, end) if ranks.size > 1 else None
+
+    def _prefetch(self, step: int) -> None:
+        """A GPU is still at work on the step before."""
+        is_cuda = self.replica.backend.device.type == "cuda"
+        if is_cuda or self.replica.ranks.size > 1:
+            with self.timing.waiting():
+                parts = self.batches.prefetch(step, self.micro_batch, pins=is_cuda)
+            self._own_counts = self.task.count(parts) if parts else None
 
     def _step(self, span: Span) -> Mapping[str, Span]:
         progress = self.progress
@@ -152,7 +177,8 @@ class Loop(Generic[Batch]):
         step = progress.step
         parts = functools.cache(functools.partial(self.batches.at, step))  # By micro-batch size.
         with self.timing.waiting():
-            counts = ranks.sum(self.task.count(parts(self.micro_batch)))
+            ready = parts(self.micro_batch)
+            counts = self._counts or ranks.sum(self.task.count(ready))
         undo = self.replica.undo_point()
         self.replica.sparse.begin(seed_of(self.seed, step))
 
@@ -175,10 +201,9 @@ class Loop(Generic[Batch]):
         multiplier = schedules.multiplier(self.schedule, scheduled)
         # Without targets there are no outputs, and momentum and decay must not move the weights.
         norm = self.updater.update(multiplier) if outputs else torch.zeros(())
-        if self.replica.backend.device.type == "cuda":  # It is still at work on this step.
-            self.batches.prefetch(step + 1, self.micro_batch)
-        metrics = self.task.metrics(Tally(outputs).over(ranks, counts))  # Waits for the device.
-        metrics["gradient_norm"] = norm.item()
+        self._prefetch(step + 1)
+        totals, gradient_norm = Tally.of_step(outputs, norm, ranks, counts)
+        metrics = self.task.metrics(totals) | {"gradient_norm": gradient_norm}
         progress.skipped_steps += not (outputs and math.isfinite(metrics["gradient_norm"]))
         if not self.updater.review(step + 1, metrics["loss"], metrics["gradient_norm"]):
             undo()
@@ -210,8 +235,8 @@ class Loop(Generic[Batch]):
                 if self.micro_batch == 1:
                     raise UserError(
                         "Out of device memory at a micro-batch size of 1. Use a smaller model or "
-                        "context, train.activation_checkpointing, or train.shard over several "
-                        "devices."
+                        "context, or set train.activation_checkpointing, or train.shard over "
+                        "several devices."
                     ) from error
                 self.micro_batch = math.ceil(self.micro_batch / 2)
                 if self.replica.exchanging:

@@ -74,6 +74,15 @@ class Timing:
         self.steps += self.recent[-1]
 
     @contextmanager
+    def ending_step(self) -> Iterator[None]:
+        """Adds to the time of the last step."""
+        began = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - began
+        self.recent[-1] += seconds
+        self.steps += seconds
+
+    @contextmanager
     def waiting(self) -> Iterator[None]:
         began = time.perf_counter()
         yield

@@ -2,17 +2,18 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Generic, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lmkiln.train.batches import Batch, MicroBatch
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.distributed.replica import Replica, Sums
+from lmkiln.train.distributed.watchdog import pulse
 
 Counts = Mapping[str, float]
 
@@ -47,9 +48,25 @@ class Tally:
         self.add(outputs)
 
     def add(self, outputs: Sequence[Outputs]) -> None:
-        """It reads each name from the device once."""
-        self._losses.update(_added([output.losses for output in outputs]))
-        self._metrics.update(_added([output.metrics for output in outputs]))
+        if sums := _device_sums(outputs):
+            self._take(sums, torch.stack(list(sums.values())).tolist())
+
+    @classmethod
+    def of_step(
+        cls, outputs: Sequence[Outputs], norm: Tensor, ranks: Ranks, counts: Counts
+    ) -> tuple[Totals, float]:
+        """Over all ranks, with the gradient's norm. This is a step's one read from the device."""
+        tally, sums = cls(), _device_sums(outputs)
+        if not sums:
+            return Totals({}, {}, counts), float(norm)
+        totals = ranks.add(torch.stack(list(sums.values())))
+        *values, gradient_norm = torch.cat([totals, norm.to(totals)[None]]).tolist()
+        tally._take(sums, values)
+        return tally.over(Ranks(), counts), gradient_norm
+
+    def _take(self, keys: Iterable[tuple[int, str]], values: Sequence[float]) -> None:
+        for (kind, name), value in zip(keys, values, strict=True):
+            (self._losses, self._metrics)[kind].update({name: value})
 
     def over(self, ranks: Ranks, counts: Counts) -> Totals:
         """`counts` are already those of all ranks."""
@@ -107,10 +124,16 @@ class Task(ABC, Generic[Batch]):
             for part in parts:
                 found = self.forward(replica.model, part.batch, replica.backend.device)
                 tally.add([found.counted(part.real)])
+                pulse.advance()
                 counts.update(self.count([part]))
         return tally.over(replica.ranks, replica.ranks.sum(counts))
 
 
-def _added(sums: Sequence[Sums]) -> dict[str, float]:
-    names = dict.fromkeys(name for part in sums for name in part)
-    return {name: sum(torch.stack([x[name] for x in sums if name in x]).tolist()) for name in names}
+def _device_sums(outputs: Sequence[Outputs]) -> dict[tuple[int, str], Tensor]:
+    """By the field of `Outputs` and the name, in an order that is the same on every rank."""
+    terms = defaultdict(list)
+    for output in outputs:
+        for kind, sums in enumerate(output):
+            for name, value in sums.items():
+                terms[kind, name].append(value.float() if value.is_mps else value.double())
+    return {key: functools.reduce(torch.add, terms[key]) for key in sorted(terms)}

@@ -16,6 +16,7 @@ import lmkiln
 FLAGS = {"steps": 30, "context": 16, "batch_size": 7, "save_every": 10, "precision": "fp32"}
 OVERRIDES = {"model.width": 32, "train.validations": 3, "checkpoint.keep": 9}
 SHARDED = {"train.shard": True, "train.activation_checkpointing": True}
+HYBRID = {"train.shard": True, "train.shard_size": 2, "train.activation_checkpointing": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,28 @@ def test_a_run_of_two_ranks_resumes_on_other_numbers(
     run = train(cut_back(two_sharded, tmp_path / "run", 10), devices, overrides)
     assert json.loads((run / "summary.json").read_text())["resumed_from"] == 10
     agree(run, one)
+
+
+def test_two_copies_of_two_shards_agree_with_one_and_resume_as_three_shards(
+    train, one, agree, tmp_path
+):
+    run = train(tmp_path / "hybrid", 4, HYBRID | {"train.micro_batch": 1})
+    agree(run, one)
+    whole = (one / "checkpoints/step-30/rank-0.safetensors").stat().st_size
+    saved = sum(path.stat().st_size for path in run.glob("checkpoints/step-30/rank-*"))
+    assert saved == pytest.approx(whole, rel=0.05)
+    agree(train(cut_back(run, tmp_path / "run", 20), 3, {"train.shard": True}), one)
+
+
+def test_in_bf16_shards_keep_fp32_weights_and_follow_one_process(train, column, tmp_path):
+    runs = [
+        train(tmp_path / name, devices, overrides, precision="bf16", steps=10)
+        for name, devices, overrides in [("one", 1, {}), ("two", 2, {"train.shard": True})]
+    ]
+    assert column(runs[1])[0] == pytest.approx(column(runs[0])[0], rel=1e-3)
+    assert column(runs[1]) == pytest.approx(column(runs[0]), rel=2e-2)  # As for bf16's kernels.
+    shard = load_file(runs[1] / "checkpoints/step-10/rank-1.safetensors")
+    assert {tensor.dtype for tensor in shard.values()} == {torch.float32}
 
 
 def test_a_tied_gpt2_of_one_process_resumes_sharded(train, agree, tmp_path):
@@ -194,12 +217,12 @@ def hosts():
 def test_two_hosts_with_caches_of_their_own_agree_with_one_process(
     hosts, arguments, one, agree, tmp_path
 ):
+    """The hosts' names do not resolve to their addresses, so lmkiln must find the interface."""
     processes = []
     for n, name in enumerate(hosts):
         place = ["--nnodes=2", f"--node-rank={n}", "--master-addr=192.0.2.1", "--master-port=29500"]
         torchrun = [sys.executable, "-m", "torch.distributed.run", *place, "-m", "lmkiln", "train"]
         env = {
-            "GLOO_SOCKET_IFNAME": "cable",
             "OMP_NUM_THREADS": "1",
             "LMKILN_CACHE": str(tmp_path / name),
         }

@@ -1,6 +1,7 @@
 """What tells one run of a user's module from another: its data, starting weights and loss."""
 
 import hashlib
+import re
 import weakref
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -81,6 +82,7 @@ class RunIdentity:
         self, batches: UserBatches, val_batches: UserBatches | None, collate: Collate
     ) -> None:
         """Every rank calls it. They must agree."""
+        self._check_stream_ranks()
         data = {"the model": _shapes(self.model), "the training set": batches.identity}
         for name in ("shuffle", "drop_last"):
             data[name] = f"{name} = {getattr(self.config, name)}"
@@ -177,6 +179,15 @@ class RunIdentity:
             f"An earlier lmkiln began {folder.path}, and did not record its starting weights. "
             f"The run's weights replace the module's, which are kept in {path}."
         )
+
+    def _check_stream_ranks(self) -> None:
+        recorded = self._recorded.get("the training examples", "")
+        began = re.match(r"the training examples of (\d+) ranks", recorded)
+        if self.folder and began and int(began[1]) != self.ranks.size:
+            raise ChangedRunError(
+                f"{self.folder.path} was begun on {began[1]} ranks, each with a stream of its own, "
+                f"and this launch has {self.ranks.size}"
+            )
 
     def _add_examples(self, name: str, batches: UserBatches) -> None:
         """A field that differs each time it is read, as an augmented one may, proves nothing."""

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -10,13 +11,12 @@ from torch import Tensor, nn
 
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
-from lmkiln.models.io.folder import WEIGHTS
-from lmkiln.ops.tensor_files import copy_rows, read_tensors, write_tensors
+from lmkiln.models.io.weight_files import WEIGHTS
+from lmkiln.ops.shards import is_sharded, local, own_rows
+from lmkiln.ops.tensor_files import copy_rows, in_memory, read_tensors, write_tensors
 from lmkiln.run.folder import RunFolder
 from lmkiln.train.checkpoint.checkpoints import Checkpoints
 from lmkiln.train.checkpoint.state import MODEL
-from lmkiln.train.distributed.ranks import Ranks
-from lmkiln.train.distributed.replica import is_sharded, local
 from lmkiln.train.progress import Callback, Progress
 from lmkiln.train.supervised.fingerprints import hash_of
 from lmkiln.train.supervised.wrappers import plain_name
@@ -36,18 +36,18 @@ def are_saved_in(model: nn.Module, folder: RunFolder) -> bool:
     )
 
 
-def save(model: nn.Module, weights: Mapping[str, Tensor], path: Path) -> None:
+def save(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
     """Under the keys of the plain network, however the model is wrapped."""
     path.parent.mkdir(exist_ok=True)
     with atomic(path) as draft:
-        write_tensors(draft, {plain_name(model, name): x for name, x in weights.items()})
+        write_tensors(draft, {plain_name(model, name): x for name, x in in_memory(weights).items()})
 
 
-def load(model: nn.Module, path: Path, ranks: Ranks) -> None:
+def load(model: nn.Module, path: Path) -> None:
     """From a file of whole tensors. Every rank calls it, and takes its rows of sharded ones."""
     saved = read_tensors(path)
     for name, tensor in named_tensors(model).items():
-        first_row = ranks.shard(len(tensor)).start if is_sharded(tensor) else 0
+        first_row = own_rows(tensor).start if is_sharded(tensor) else 0
         copy_rows(local(tensor), saved[_key(model, name, saved)], first_row)
 
 
@@ -99,4 +99,4 @@ def _saved_weights(folder: RunFolder) -> Iterator[Mapping[str, Tensor]]:
             yield {name: stored[:] for name, stored in read_tensors(path).items()}
     for checkpoint in Checkpoints(folder.checkpoints).all():
         with suppress(OSError, SafetensorError, UserError):
-            yield checkpoint.whole_tensors(MODEL)
+            yield in_memory(checkpoint.tensors(MODEL))

@@ -19,7 +19,8 @@ from lmkiln.api.trainer.identity import RunIdentity, UserBatches
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.errors import UserError
-from lmkiln.models.io.folder import WEIGHTS
+from lmkiln.models.io.weight_files import WEIGHTS
+from lmkiln.ops.machine.hardware import within_cpu_quota
 from lmkiln.planning import learning_rates
 from lmkiln.planning.defaults import PlanningDefaults
 from lmkiln.reports.history import History
@@ -84,13 +85,13 @@ class Trainer:
         arguments.check_initialised(self._model)
         recipe = self._recipe
         train = recipe.train
-        ranks = Ranks.join()
+        ranks = Ranks.join(train.timeout)
         backend = backend_for(recipe, ranks)
         out = self._config.out
         folder = None if out is None else RunFolder(Path(out).expanduser())
         best = module_weights.BestWeights(self._model)
         keeps_copy = self._leaves_best_weights and folder is None
-        with ExitStack() as stack, own_randomness():
+        with ranks.watched(), within_cpu_quota(), ExitStack() as stack, own_randomness():
             identity = RunIdentity(self._model, self._config, folder, ranks)
             batches, val_batches = self._batches(ranks)
             task = SupervisedTask(self._loss, isinstance(val_batches, StreamBatches))
@@ -105,7 +106,7 @@ class Trainer:
                 if isinstance(part, DistributedDataParallel):  # The loop reduces the gradients.
                     stack.enter_context(part.no_sync())
             size = 4 * sum(weight.nbytes for weight in self._model.parameters())
-            stack.enter_context(training_memory(train, backend, size))
+            stack.enter_context(training_memory(plan.train, backend, size))
             job = Job(
                 plan=plan,
                 folder=folder,
@@ -138,7 +139,7 @@ class Trainer:
         if folder is None:
             best.restore()
         elif ranks.first(lambda: folder.has_model):
-            module_weights.load(self._model, folder.model / WEIGHTS, ranks)
+            module_weights.load(self._model, folder.model / WEIGHTS)
 
     def _facts(self, backend: Backend) -> dict[str, str]:
         sets = {"Data": self._train_set, "Validation": self._val_set}
@@ -222,6 +223,6 @@ def _batches(name: str, dataset: Any, loading: Loading) -> UserBatches:
     return MapBatches(dataset, loading)
 
 
-def _export(folder: RunFolder | None, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+def _export(folder: RunFolder | None, model: nn.Module, weights: Mapping[str, Any]) -> None:
     assert folder
     module_weights.save(model, weights, folder.model / WEIGHTS)

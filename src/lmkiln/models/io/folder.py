@@ -17,23 +17,18 @@ from lmkiln.files import atomic, check_format, read_json, write_json
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.io import keras
+from lmkiln.models.io.weight_files import SHARDS, WEIGHTS, shard_names, write_weight_files
 from lmkiln.models.io.weight_types import hf_dtype, saved_types, with_stored_types
 from lmkiln.models.model import Model
 from lmkiln.models.t5 import T5Config
 from lmkiln.models.table import config_to_hf, with_hf_defaults
-from lmkiln.ops.tensor_files import (
-    StoredTensor,
-    are_equal,
-    copy_rows,
-    read_tensors,
-    write_weights,
-)
+from lmkiln.ops.tensor_files import StoredTensor, Target, are_equal, read_tensors
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.configs import GENERATION_CONFIG, TOKENIZER_CONFIG, one_or_several
 from lmkiln.tokenizer.tokenizer import Framing, Tokenizer
 
 FORMAT = 1
-CONFIG, WEIGHTS, SHARDS = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG = "config.json"
 WEIGHT_FILES = WEIGHTS, SHARDS, "pytorch_model.bin", "tf_model.h5"  # The first there is read.
 
 # Older files have constants, second names of tied weights, and a bias that T5 never reads.
@@ -56,9 +51,9 @@ def save_model(
     folder: Path,
     model: Model[Any, Any],
     tokenizer: Tokenizer,
-    weights: Mapping[str, Tensor] | None = None,
+    weights: Mapping[str, Any] | None = None,
 ) -> None:
-    """Creates the folder atomically; later calls replace its weights atomically.
+    """Creates the folder atomically; later calls replace its weights.
 
     `weights` stand in for the model's own, which may be sharded or changing.
     """
@@ -82,8 +77,7 @@ def save_model(
         config["tie_word_embeddings"] = model.config.scaled
 
     def write(target: Path) -> None:
-        with atomic(target / WEIGHTS) as draft:
-            write_weights(draft, views, saved_types(model.config, views))
+        write_weight_files(target, views, saved_types(model.config, views))
         if not (target / CONFIG).exists():  # It comes last: with it, the folder is a model.
             tokenizer.save(target, framing)
             if model.config.hf_forces_tokenizer and tokenizer.kind != "loaded":
@@ -125,13 +119,6 @@ def read_config(path: Path) -> dict[str, Any]:
     hf = read_json(path)
     check_format(path, hf.get("lmkiln_format", FORMAT), FORMAT)
     return with_hf_defaults(hf)
-
-
-def shard_names(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise UserError(f'{index}: "weight_map" is missing.')
-    return sorted({Path(str(name)).name for name in weight_map.values()})
 
 
 def stored_tensors(path: Path) -> Stored:
@@ -194,27 +181,31 @@ def load_weights(model: Model[Any, Any], tensors: Stored, rows: int, source: Pat
     """The stored embedding matrices have `rows` rows. Any more of the model's are left alone."""
     if isinstance(model.config, T5Config):
         tensors = _distinct_t5_embeddings(tensors)
-    views = model.hf_views(first_rows(model, rows))
+    state = load_targets(model, rows)
+    views = model.hf_views(state)
     prefix = next(iter(views)).partition(".")[0]  # A model saved without its head lacks this.
-    missing = {name for name in views if "seq_relationship" not in name}
-    heads = {}
+    found, heads = {}, {}
     for stored, tensor in tensors.items():
         name = stored if stored in views else f"{prefix}.{stored}"
         if name in views and views[name].shape == tensor.shape:
-            copy_rows(views[name], tensor)
-            missing.discard(name)
+            found[name] = tensor
         elif stored in _HEADS and model.config.tied:
             heads[stored] = tensor
         elif not _NOT_WEIGHTS.fullmatch(stored):
             raise UserError(f"{source}: {stored} does not match config.json.")
-    if missing:
+    targets = {name: view for name, view in views.items() if isinstance(view, Target)}
+    if missing := targets.keys() - found.keys():
         raise UserError(f"{source}: {min(missing)} is missing, so it does not match config.json.")
+    embedding = next(found[name] for name in targets if views[name] is state["embedding.weight"])
     for name, head in heads.items():
-        if not are_equal(head, model.backbone.embedding.weight[:rows]):
+        if not are_equal(head, embedding):
             raise UserError(f"{source}: {name} is not tied, so it does not match config.json.")
+    for name, target in targets.items():
+        target.load(found[name])
 
 
-def first_rows(model: Model[Any, Any], rows: int) -> dict[str, Tensor]:
+def load_targets(model: Model[Any, Any], rows: int) -> dict[str, Target]:
     """The state dict, with only so many rows of each embedding matrix and of the LM head."""
     matrices = model.token_matrices()
-    return {name: x[:rows] if name in matrices else x for name, x in model.stored_state().items()}
+    state = model.stored_state()
+    return {name: Target.of(x, rows if name in matrices else None) for name, x in state.items()}

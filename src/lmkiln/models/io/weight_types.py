@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,12 @@ def saved_types(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[str,
     wide = config.fp32_weights  # A model that was saved without its head has shorter names.
     usual = DTYPES[config.weight_type]
     return {name: torch.float32 if _pattern(name).endswith(wide) else usual for name in tensors}
+
+
+def declared_type(hf: Mapping[str, Any]) -> WeightType | None:
+    """What a config.json says, for a model whose tensors are not at hand."""
+    narrow: dict[str, WeightType] = {"bfloat16": "bf16", "float16": "fp16"}
+    return narrow.get(str(hf.get("dtype") or hf.get("torch_dtype")))
 
 
 def hf_dtype(config: ModelConfig) -> str:

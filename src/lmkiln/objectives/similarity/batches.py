@@ -43,7 +43,8 @@ def function_batch(
     sequences = [np.concatenate([cls, first, sep]) for first in firsts]
     if not seconds:
         inputs = Packed.of_sequences(sequences)
-        return FunctionBatch(inputs._replace(wanted=inputs.starts), None, _contents(firsts))
+        inputs = inputs._replace(wanted=inputs.starts, wants_firsts=True)
+        return FunctionBatch(inputs, None, _contents(firsts))
     inputs = Packed.of_sequences([np.concatenate(x) for x in zip(sequences, seconds, strict=True)])
     prefixes = torch.tensor(list(map(len, sequences))).repeat_interleave(inputs.lengths)  # [N]
     predicting = (inputs.positions >= prefixes - 1).nonzero().flatten()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lmkiln.objectives.similarity.batches import FunctionBatch
+from lmkiln.ops.machine.hardware import moved
 from lmkiln.train.batches import MicroBatch
 from lmkiln.train.distributed.replica import Replica, Sums
 from lmkiln.train.seeding import reseed
@@ -35,7 +36,7 @@ class SimilarityTask(Task[FunctionBatch]):
     def forward(self, model: nn.Module, batch: FunctionBatch, device: torch.device) -> Outputs:
         """For a batch that is a whole step."""
         vectors, written = _run(model, batch, device)
-        contrast = self._contrast(vectors, batch.contents.to(device))
+        contrast = self._contrast(vectors, moved(batch.contents, device))
         return Outputs({**written, **contrast.losses}, contrast.metrics)
 
     def metrics(self, totals: Totals) -> dict[str, float]:
@@ -69,7 +70,8 @@ class SimilarityTask(Task[FunctionBatch]):
         def forward(model: nn.Module, number: int) -> Sums:
             vectors, written = run(model, number)
             if not number:
-                outputs.append(self._whole_step(replica, parts, [vectors, *later], gradients))
+                rows = int(counts["rows"])
+                outputs.append(self._whole_step(replica, parts, [vectors, *later], rows, gradients))
             return written | {"rows": (vectors * gradients[number]).sum()}
 
         for number, (_, real) in enumerate(parts):
@@ -91,7 +93,8 @@ class SimilarityTask(Task[FunctionBatch]):
                 step.append(part)
                 vectors.append(found)
                 if part.batch.ends_step:
-                    tally.add([self._whole_step(replica, step, vectors)])
+                    rows = int(replica.ranks.sum(self.count(step))["rows"])
+                    tally.add([self._whole_step(replica, step, vectors, rows)])
                     step, vectors = [], []
         return tally.over(replica.ranks, replica.ranks.sum(counts))
 
@@ -100,16 +103,17 @@ class SimilarityTask(Task[FunctionBatch]):
         replica: Replica,
         parts: _Parts,
         vectors: Sequence[Tensor],
+        rows: int,
         gradients: list[Tensor] | None = None,
     ) -> Outputs:
-        """Gathers all ranks' vectors. The sums count on the first rank, and `gradients` gets that
-        of the loss for each of this rank's parts.
+        """Gathers all ranks' `rows` vectors. The sums count on the first rank, and `gradients`
+        gets that of the loss for each of this rank's parts.
         """
         ranks = replica.ranks
         sizes = [len(batch.contents) * real for batch, real in parts]
         own = torch.cat(list(vectors))[: sum(sizes)].detach()
-        contents = torch.cat([batch.contents for batch, _ in parts])[: len(own)].to(own.device)
-        whole, contents = ranks.concatenate(own, contents)
+        contents = torch.cat([batch.contents for batch, _ in parts])[: len(own)]
+        whole, contents = (ranks.gather_shards(x, rows) for x in (own, moved(contents, own.device)))
         replica.exchanging = ranks.size > 1  # A rank can no longer repeat the step by itself.
         outputs = self._contrast(whole.requires_grad_(), contents)
         if gradients is not None:
@@ -139,6 +143,6 @@ def _run(
     model: nn.Module, batch: FunctionBatch, device: torch.device
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The vectors, and the loss of writing the second functions where there are any."""
-    targets = None if batch.targets is None else batch.targets.to(device)
+    targets = None if batch.targets is None else moved(batch.targets, device)
     vectors, loss = model(batch.inputs.to(device), targets)
     return vectors, {} if loss is None else {"targets": loss}

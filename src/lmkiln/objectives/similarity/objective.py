@@ -121,6 +121,9 @@ class Similarity(Objective[SimilaritySettings]):
             raise UserError(f"A context of {config.context} has no room for two functions.")
 
     def transform(self, plan: Plan, model: Model[Any, Any], store: TokenStore) -> None:
+        if not self.settings.generation:
+            used = {*model.backbone.parameters(), *model.head.pooler.parameters()}
+            model.idle_parameters = [x for x in model.parameters() if x not in used]
         if plan.tables.traits and store.tokenizer.kind != "numbers":  # A bare id has no parts.
             tokens = [store.tokenizer.decode([n]) for n in range(len(store.tokenizer))]
             spare = (f"<row {n}>" for n in range(len(tokens), model.config.vocab_size))

@@ -22,6 +22,7 @@ from lmkiln.objectives.tuning.batches import ReplyBatch
 from lmkiln.objectives.tuning.objective import TuningObjective
 from lmkiln.objectives.tuning.reference import Reference, reply_log_probs
 from lmkiln.objectives.tuning.settings import DpoSettings
+from lmkiln.ops.machine.hardware import moved
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.task import Counts, Outputs, Task
 
@@ -38,7 +39,7 @@ class DpoTask(Task[ReplyBatch]):
         return counts | {"tokens": len(batch.inputs.ids)}
 
     def forward(self, model: nn.Module, batch: ReplyBatch, device: torch.device) -> Outputs:
-        reference = self.reference[batch.numbers.cpu()].to(device, non_blocking=True)
+        reference = moved(self.reference[batch.numbers.cpu()], device)
         rewards = self.beta * (reply_log_probs(model, batch, device) - reference)
         margins = rewards[:, 0] - rewards[:, 1]
         metrics = {"reward_accuracy": (margins > 0).sum(), "reward_margin": margins.sum()}

@@ -18,10 +18,12 @@ from lmkiln.config.plan import Plan
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.objectives.tuning.batches import Numbers, Ordered, ReplyBatch, ReplyBatches
+from lmkiln.ops.machine.hardware import moved
 from lmkiln.terminal import say
 from lmkiln.train.backend import Backend
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.distributed.replica import Replica
+from lmkiln.train.distributed.watchdog import pulse
 
 _FILE = "reference.safetensors"
 _REPORT_SECONDS = 30
@@ -30,7 +32,7 @@ _SAME_WEIGHTS = 0.02  # The relative difference in a log-probability that precis
 
 def reply_log_probs(model: nn.Module, batch: ReplyBatch, device: torch.device) -> Tensor:
     """[B, 2]: of each example's chosen reply, and of its rejected one."""
-    targets, owners = (x.to(device, non_blocking=True) for x in (batch.targets, batch.owners))
+    targets, owners = (moved(x, device) for x in (batch.targets, batch.owners))
     by_token = model(batch.inputs.to(device), targets, by_token=True).float()
     # Unlike `index_add`, this adds in a fixed order on a GPU too.
     is_own = owners == torch.arange(2 * len(batch.numbers), device=device)[:, None]  # [2B, M]
@@ -64,9 +66,31 @@ class Reference:
     def complete(
         self, folder: Path, initial_model: Callable[[], nn.Module], backend: Backend
     ) -> None:
-        """On every rank. The first computes what the folder lacks, so ranks change nothing."""
-        backend.ranks.first(lambda: self._compute(folder / _FILE, initial_model, backend))
-        self._load(folder / _FILE)
+        """On every rank. Together they compute what the folder lacks."""
+        path, ranks = folder / _FILE, backend.ranks
+        self._load(path)
+        self._share(ranks)
+        missing = {name: self._missing(name) for name in self._batches}
+        if not (count := sum(map(len, missing.values()))):
+            return
+        if ranks.is_first:
+            say(f"Computing the reference's log-probabilities for {count:,} examples, once.")
+        replica = Replica(initial_model(), backend, trains=False)
+        with replica.evaluating():
+            self._check_weights(replica)
+            for name, numbers in missing.items():
+                self._fill(name, numbers, replica)
+        self._share(ranks)
+        ranks.first(lambda: self._save(path))
+
+    def _share(self, ranks: Ranks) -> None:
+        """Gives each rank what any knows."""
+        for values in self.log_probs.values():
+            values[:] = torch.from_numpy(np.fmax.reduce(ranks.gather(values.numpy)))
+
+    def _save(self, path: Path) -> None:
+        with atomic(path) as draft:
+            draft.write_bytes(save(self.log_probs))
 
     def _load(self, path: Path) -> None:
         try:
@@ -76,22 +100,6 @@ class Reference:
         for name, values in self.log_probs.items():
             fits = name in stored and stored[name].shape == values.shape
             values[:] = stored[name] if fits else torch.nan
-
-    def _compute(
-        self, path: Path, initial_model: Callable[[], nn.Module], backend: Backend
-    ) -> None:
-        self._load(path)
-        missing = {name: self._missing(name) for name in self._batches}
-        if not (count := sum(map(len, missing.values()))):
-            return
-        say(f"Computing the reference's log-probabilities for {count:,} examples, once.")
-        replica = Replica(initial_model(), replace(backend, ranks=Ranks()))
-        with replica.evaluating():
-            self._check_weights(replica)
-            for name, numbers in missing.items():
-                self._fill(name, numbers, replica)
-        with atomic(path) as draft:
-            draft.write_bytes(save(self.log_probs))
 
     def _missing(self, name: str) -> Numbers:
         examples = self._batches[name].examples
@@ -108,12 +116,13 @@ class Reference:
             batches.examples, count=len(numbers), numbers_at=lambda at: numbers[list(at)]
         )
         done, reported = 0, time.monotonic()
-        for batch, _ in replace(batches, examples=some, ranks=Ranks()).whole(self._micro_batch):
-            self.log_probs[name][batch.numbers] = reply_log_probs(
-                replica.model, batch, device
-            ).cpu()
-            done += len(batch.numbers)
-            if time.monotonic() - reported > _REPORT_SECONDS:
+        for batch, real in replace(batches, examples=some).whole(self._micro_batch):
+            found = reply_log_probs(replica.model, batch, device).cpu()
+            if real:
+                self.log_probs[name][batch.numbers] = found
+            pulse.advance()
+            done = min(len(numbers), done + len(batch.numbers) * replica.ranks.size)
+            if replica.ranks.is_first and time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 say(f"reference  {done:,} of {len(numbers):,} {name} examples")
 

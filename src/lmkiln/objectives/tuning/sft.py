@@ -15,6 +15,7 @@ from lmkiln.infer.decoding import DecoderLM
 from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
 from lmkiln.objectives.tuning.batches import ReplyBatch
 from lmkiln.objectives.tuning.objective import TuningObjective
+from lmkiln.ops.machine.hardware import moved
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.task import Counts, Outputs, Task
 
@@ -24,7 +25,7 @@ class SftTask(Task[ReplyBatch]):
         return {"targets": len(batch.targets), "tokens": len(batch.inputs.ids)}
 
     def forward(self, model: nn.Module, batch: ReplyBatch, device: torch.device) -> Outputs:
-        targets = batch.targets.to(device, non_blocking=True)
+        targets = moved(batch.targets, device)
         return Outputs({"targets": model(batch.inputs.to(device), targets)})
 
 

@@ -1,5 +1,6 @@
 """Compilation, block by block: equal blocks share one graph, so depth adds no compile time."""
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from lmkiln.terminal import warn
 
@@ -24,6 +26,8 @@ def obstacle(device: torch.device) -> str | None:
     if device.type == "cuda":
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed"
+        if torch.cuda.get_device_capability(device) < (7, 0):
+            return "this GPU is too old for Triton"
         compiler = os.environ.get("CC", "gcc")
     else:
         compiler = os.environ.get(
@@ -39,29 +43,44 @@ class TrainingCompiler:
 
     Validation and sampling stay uncompiled: each of their shapes would cost another compilation.
     If compiling fails, it says so once and all parts run uncompiled.
+
+    Where `dropout_varies`, probabilities are passed as tensors. Each float would get its own graph.
     """
 
-    def __init__(self, model: nn.Module, shapes_vary: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, shapes_vary: bool = False, dropout_varies: bool = False
+    ) -> None:
         self.active = True
+        self._dropout_varies = dropout_varies
         self._shapes_vary = shapes_vary
         parts: list[nn.Module] = [part for part in model.modules() if isinstance(part, Compilable)]
         for part in parts or [model]:
             part.forward = self._wrap(part)
 
     def _wrap(self, part: nn.Module) -> Callable[..., Any]:
-        from torch._dynamo.exc import BackendCompilerFailed  # Importing the compiler takes seconds.
+        from torch._dynamo.exc import ShortenTraceback  # Importing the compiler takes seconds.
 
         plain = part.forward
         compiled = torch.compile(plain, dynamic=self._shapes_vary)
 
         def forward(*arguments: Any, **keywords: Any) -> Any:
             if self.active and part.training:
+                given = arguments
+                if self._dropout_varies:
+                    device = arguments[0].device
+                    given = tree_map_only(float, lambda x: _as_tensor(x, device), arguments)
                 try:
-                    return compiled(*arguments, **keywords)
-                except BackendCompilerFailed as error:
+                    return compiled(*given, **keywords)
+                except ShortenTraceback as error:  # Any failure of the backend, Triton's too.
                     self.active = False
-                    reason = str(error.inner_exception).strip().partition("\n")[0]
+                    cause = getattr(error, "inner_exception", error)
+                    reason = str(cause).strip().partition("\n")[0]
                     warn(f"Running uncompiled, which is slower: compiling failed ({reason}).")
             return plain(*arguments, **keywords)
 
         return forward
+
+
+@functools.cache
+def _as_tensor(value: float, device: torch.device) -> torch.Tensor:
+    return torch.full((), value, device=device)

@@ -1,22 +1,18 @@
 """What the machine has. Choices follow from its features, so they repeat from run to run."""
 
+import os
 import platform
-import re
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
+from lmkiln.config.gpus import Gpu, gpu_matching
 from lmkiln.errors import UserError
+from lmkiln.ops.machine import host
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-_PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H[12]00 NVL": 835e12,
-    r"\bH[12]00": 989e12,
-    r"\bA100\b": 312e12,
-}
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
@@ -68,6 +64,25 @@ def matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting, on CUDA. On an Apple GPU such a copy may read memory that is freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+@contextmanager
+def within_cpu_quota() -> Iterator[None]:
+    """PyTorch starts a thread for each core that it sees, though a quota may allow few to run."""
+    before, quota = torch.get_num_threads(), host.cpu_quota()
+    if not quota or quota >= before or "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    torch.set_num_threads(quota)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -77,12 +92,14 @@ def describe(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} thread(s)"
 
 
+def known_gpu(device: torch.device) -> Gpu | None:
+    return gpu_matching(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+
+
 def peak_flops(device: torch.device, precision: str) -> float | None:
-    """The maker's figure for dense 16-bit matmuls, where it is known."""
-    if device.type != "cuda" or precision == "fp32":
-        return None
-    name = torch.cuda.get_device_name(device)
-    return next((peak for model, peak in _PEAK_FLOPS.items() if re.search(model, name)), None)
+    """The maker's figure for dense matmuls, where it is known."""
+    gpu = known_gpu(device)
+    return gpu.flops(precision) if gpu else None
 
 
 def nominal_flops(device: torch.device, precision: str) -> float:

@@ -1,25 +1,76 @@
-"""The memory of this machine, and how much of it this process may take. It imports no torch."""
+"""How much of this machine's memory and processors this process may use. It imports no torch."""
 
+import functools
+import math
 import os
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from lmkiln.config.plan import ProcessLimit
 
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMORY_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"  # The last is version 1's.
 
 
 def total_bytes() -> int | None:
-    """In a container, its limit. None where the system does not say."""
+    """Under a container, Slurm or systemd, their limit. None where the system does not say."""
     if sys.platform == "win32":
         return None
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # It is absent, or says "max".
-            limits.append(int(Path(path).read_text(encoding="ascii")))
+    for group in _groups("memory"):
+        limits += [limit for name in _MEMORY_LIMITS for limit in _numbers(group / name)]
+    by_cpu = _slurm("MEM_PER_CPU") * _slurm("CPUS_ON_NODE")
+    if mebibytes := _slurm("MEM_PER_NODE") or by_cpu:
+        limits.append(mebibytes * 2**20)
     return min(limits)
+
+
+def cores() -> int:
+    """The processors that it may keep busy."""
+    return min(visible_cores(), cpu_quota() or sys.maxsize)
+
+
+def visible_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@functools.cache
+def cpu_quota() -> int | None:
+    """In processors, rounded up. Under a quota a process sees them all, and is then throttled."""
+    quotas = [_slurm("CPUS_PER_TASK")]
+    for group in _groups("cpu"):
+        files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # Version 2's, and version 1's.
+        match [number for name in files for number in _numbers(group / name)]:
+            case [quota, period]:
+                quotas.append(math.ceil(quota / period))
+    return min(filter(None, quotas), default=None)
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of those above it, whose limits all hold."""
+    with suppress(OSError):  # It is not Linux.
+        for line in _MEMBERSHIP.read_text(encoding="utf-8").splitlines():
+            _, controllers, place = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(place.lstrip("/"))
+                yield from (_CGROUPS / controllers / path for path in (own, *own.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """Without "max" and -1, which say that there is no limit."""
+    try:
+        return [int(word) for word in path.read_text(encoding="ascii").split() if word.isdigit()]
+    except OSError:
+        return []
+
+
+def _slurm(name: str) -> int:
+    """Not every cluster enforces these by control groups. 0 is no limit."""
+    value = os.environ.get(f"SLURM_{name}", "")
+    return int(value) if value.isdigit() else 0
 
 
 def process_limit() -> ProcessLimit | None:

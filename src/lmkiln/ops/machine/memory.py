@@ -47,6 +47,12 @@ def keeping_freed(expected_bytes: int, frugal: bool = False) -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def release_freed() -> None:
+    """Gives back what `keeping_freed` has kept so far."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def total_bytes(device: torch.device) -> int | None:
     """In a container, its limit. None where the system does not say."""
     if device.type == "cuda":

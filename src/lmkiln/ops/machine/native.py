@@ -11,6 +11,7 @@ from torch import Tensor
 from lmkiln.ops.machine import building, cores
 
 _TYPES = torch.float32, torch.bfloat16
+_WITH_MEMORY = Tensor, torch.nn.Parameter  # A fake or a sharded tensor has no address.
 
 
 @functools.cache
@@ -30,7 +31,7 @@ def takes(*tensors: Tensor) -> bool:
     if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") not in _TYPES:
         return False
     for x in tensors:
-        if not (x.is_cpu and x.dtype in _TYPES and x.numel()):
+        if not (type(x) in _WITH_MEMORY and x.is_cpu and x.dtype in _TYPES and x.numel()):
             return False
     return not obstacle()
 

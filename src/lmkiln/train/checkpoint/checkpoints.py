@@ -1,7 +1,7 @@
 """Checkpoints on disk. A folder `step-N` is renamed into place when it is whole and durable.
 
 rank-R.safetensors  The rows that rank R held, and its callbacks' tensors. What is not sharded
-                        is in rank 0's.
+                        is in rank 0's. Of several sharded copies, only the first is saved.
 state.json          The format, whose it is, why it was saved, and each rank's other state.
 checksums.json      The 64-bit XXH3 hash of each of the others.
 """
@@ -22,7 +22,7 @@ from torch import Tensor
 from lmkiln.config.training import CheckpointSettings
 from lmkiln.errors import UserError
 from lmkiln.files import check_format, flush, read_json, remove, write_json
-from lmkiln.ops.tensor_files import StoredTensor, copy_rows, read_tensors
+from lmkiln.ops.tensor_files import JoinedTensor, StoredTensor, copy_rows, read_tensors
 from lmkiln.terminal import warn
 
 FORMAT = 2  # Version 1 does not say whose it is.
@@ -101,14 +101,14 @@ class Checkpoint:
             "the checkpoint, or begin a new run in another folder."
         )
 
-    def whole_tensors(self, prefix: str) -> dict[str, Tensor]:
-        """Those whose names begin with `prefix`, named without it."""
+    def tensors(self, prefix: str) -> dict[str, JoinedTensor]:
+        """Those whose names begin with `prefix`, named without it. None has been read yet."""
         shards = self._open()
-        found = {}
-        for name in sorted({name for shard in shards for name in shard if name.startswith(prefix)}):
-            parts = [shard[name][:] for shard in shards if name in shard]
-            found[name.removeprefix(prefix)] = torch.cat(parts) if parts[1:] else parts[0]
-        return found
+        names = sorted({name for shard in shards for name in shard if name.startswith(prefix)})
+        return {
+            name.removeprefix(prefix): JoinedTensor([x[name] for x in shards if name in x])
+            for name in names
+        }
 
     def _check_holds(
         self,

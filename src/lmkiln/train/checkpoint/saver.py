@@ -25,7 +25,7 @@ from lmkiln.train.optim import schedules
 from lmkiln.train.optim.parameters import base_weights
 from lmkiln.train.progress import EarlierBest
 
-Export = Callable[[Mapping[str, Tensor]], None]  # Writes the model for use, from its weights.
+Export = Callable[[Mapping[str, Any]], None]  # Writes the model, from tensors or `JoinedTensor`s.
 
 
 def saves_by_clock(seconds: float, write_seconds: float) -> int:
@@ -72,7 +72,7 @@ class Saver:
                     "Put the run on a file system that all machines share."
                 )
 
-        self._ranks.gather(check)
+        self._ranks.gather(check, blames=False)
 
     def save_start(self) -> None:
         """Saves the starting weights as the best. It is timed, to estimate the save at the end."""
@@ -116,17 +116,21 @@ class Saver:
         self.wait()
         state, replica = self.state, self.state.replica
         live = state.tensors()
-        if not self._ranks.is_first:  # The first rank writes whatever is not sharded.
+        if self._ranks.rank >= replica.shards.size:  # The ranks before it hold the same.
+            live = {}
+        elif not self._ranks.is_first:  # The first rank writes whatever is not sharded.
             live = {name: live[name] for name in state.first_rows()}
         # A user's forward pass may update buffers or clamp weights, so those are copied.
         changes = getattr(replica.model, "forward_changes_weights", True) or self._copies_weights
+        is_cpu = replica.backend.device.type == "cpu"  # From a GPU, all are copied.
         tensors = {
-            name: x.to("cpu", copy=changes and name.startswith(MODEL)) for name, x in live.items()
+            name: x.to("cpu", copy=not is_cpu or (changes and name.startswith(MODEL)))
+            for name, x in live.items()
         }
         own, others = state.values()
         values: dict[str, Any] = {"owner": self.owner, "tags": tags, "budget": self.budget}
         values["ranks"] = self._ranks.gather(lambda: own)
-        if replica.backend.device.type == "cpu":  # From a GPU, all are copies.
+        if is_cpu:
             self._weights_free.clear()
         checkpoint = self.checkpoints.at(state.progress.step)
         self._saving = self._thread.submit(
@@ -181,7 +185,7 @@ class Saver:
         def commit() -> None:
             checkpoint.commit(values, dict(item for part in files for item in part.items()))
             if export and sharded:
-                self.export(checkpoint.whole_tensors(MODEL))
+                self.export(checkpoint.tensors(MODEL))
             self.checkpoints.prune(self.settings, values["ranks"][0]["progress"]["best_step"])
 
         try:

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import UserError
+from lmkiln.ops.shards import is_sharded, local, own_rows
+from lmkiln.ops.tensor_files import in_memory
 from lmkiln.train.checkpoint.checkpoints import Checkpoint
-from lmkiln.train.distributed.replica import Replica, is_sharded, local
+from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.optim.optimizers import Optimizer
 from lmkiln.train.optim.parameters import base_weights, stored_name, stored_parameters
 from lmkiln.train.progress import Progress, Stateful, Timing
@@ -45,7 +47,7 @@ class TrainingState:
     def first_rows(self) -> dict[str, int]:
         """Where this rank's rows begin, for each sharded tensor."""
         starts = {
-            name: self.replica.ranks.shard(len(tensor)).start
+            name: own_rows(tensor).start
             for name, tensor in self._model().items()
             if is_sharded(tensor)
         }
@@ -81,7 +83,7 @@ class TrainingState:
         rank = self.replica.ranks.rank if self.replica.ranks.rank < len(saved) else 0
         values = saved[rank]
         prefix = f"{OTHER}{rank}."
-        tensors = checkpoint.whole_tensors(prefix)
+        tensors = in_memory(checkpoint.tensors(prefix))
         packed = {name: values["parts"][name] for name in self.parts if name in values["parts"]}
         try:
             states = {name: _unpack(state, tensors) for name, state in packed.items()}

@@ -2,9 +2,11 @@
 
 import atexit
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,13 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lmkiln.config.training import TIMEOUT
 from lmkiln.errors import UserError, explaining_memory
+from lmkiln.ops.shards import chunk
+from lmkiln.train.distributed.network import choose_interface
+from lmkiln.train.distributed.watchdog import Watchdog, pulse
 
 T = TypeVar("T")
 
-# A rank that dies closes its sockets, which the others notice at once. These bound a silent hang.
-_SETUP_TIMEOUT = timedelta(days=30)  # Tokenizing, or writing a checkpoint, may take any time.
-_STEP_TIMEOUT = timedelta(hours=1)
+# Tokenizing or saving may take any time, and it is the watchdog that ends a hang.
+_HOST_TIMEOUT = timedelta(days=30)
 _EXIT_SECONDS = 0.25
 
 
@@ -28,33 +33,41 @@ class Ranks:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    local_size: int = 0  # How many are on this machine. 0 is all.
+    timeout: float = TIMEOUT  # For how many seconds one may hang.
     # Collectives must come in one order within a group, so the saving thread has its own.
-    _steps: Any = None
-    _setup: Any = None
+    _host: Any = None
     _saves: Any = None
+    _tensors: Any = None  # Only where these are some of the ranks.
 
     @staticmethod
-    @functools.cache
-    def join() -> "Ranks":
+    def join(timeout: float = TIMEOUT) -> "Ranks":
         """Meets the other processes that `torchrun` or `--devices` started, if there are any."""
         if not (dist.is_available() and dist.is_initialized()):
             if int(os.environ.get("WORLD_SIZE", 1)) == 1:
                 return Ranks()
+            choose_interface()
             dist.init_process_group(
                 "gloo",
                 init_method=os.environ.get("LMKILN_RENDEZVOUS", "env://"),
                 rank=int(os.environ["RANK"]),
                 world_size=int(os.environ["WORLD_SIZE"]),
-                timeout=_SETUP_TIMEOUT,
+                timeout=_HOST_TIMEOUT,
             )
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        # Gloo's threads take the GIL to free the last collective's tensors. One that asks for it
-        # after Python has begun to shut down aborts the process, so the exit waits for them.
-        atexit.register(time.sleep, _EXIT_SECONDS)
-        timeouts = _STEP_TIMEOUT, _SETUP_TIMEOUT, _SETUP_TIMEOUT
-        groups = [dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts]
-        local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
-        return Ranks(dist.get_rank(), dist.get_world_size(), local_rank, *groups)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        local_rank = int(os.environ.get("LOCAL_RANK", rank))
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        return Ranks(rank, size, local_rank, local_size, timeout, *_host_groups())
+
+    def watched(self) -> AbstractContextManager[None]:
+        """Within it, a rank that dies or hangs for `timeout` ends the job."""
+        if self.size == 1:
+            return nullcontext()
+        store = self._host.get_group_store().clone()  # A connection serves one thread at a time.
+        watchdog = Watchdog(store, self.rank, self.size, self.timeout)
+        self.max(0)
+        return watchdog.watching()
 
     @property
     def is_first(self) -> bool:
@@ -62,44 +75,78 @@ class Ranks:
 
     def shard(self, count: int) -> range:
         """This rank's part of `count` things, as `torch.chunk` and FSDP2 cut them."""
-        each = -(-count // self.size)
-        return range(count)[self.rank * each : (self.rank + 1) * each]
+        return chunk(count, self.rank, self.size)
 
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
         """Every rank passes the same keys."""
         names = sorted(values)
-        totals = self._reduce([values[name] for name in names], "SUM")
-        return dict(zip(names, totals, strict=True))
+        columns = self.exchange([values[name] for name in names])
+        return dict(zip(names, map(sum, columns), strict=True))
 
     def max(self, *values: float) -> Sequence[float]:
-        return self._reduce(values, "MAX")
+        return list(map(max, self.exchange(values)))
 
-    def gather(self, work: Callable[[], T], saving: bool = False) -> list[T]:
-        """Runs `work` on every rank and returns all results. If one fails, all raise."""
+    def exchange(self, values: Sequence[float]) -> list[list[float]]:
+        """For each value, those of all ranks. It is one collective, on the host."""
+        if self.size == 1:
+            return [[value] for value in values]
+        pulse.meet()
+        table = torch.zeros(len(values), self.size, dtype=torch.float64)
+        table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(table, group=self._host)
+        return table.tolist()
+
+    def gather(self, work: Callable[[], T], saving: bool = False, blames: bool = True) -> list[T]:
+        """Runs `work` on every rank and returns all results. If one fails, all raise; if it
+        `blames` and not all failed, with that rank's number.
+        """
         if self.size == 1:
             return [work()]
-        outcome: tuple[T | None, Exception | None]
-        try:
-            with explaining_memory():
-                outcome = work(), None
-        except (UserError, OSError) as error:
-            outcome = None, error
         outcomes: list[Any] = [None] * self.size
-        dist.all_gather_object(outcomes, outcome, self._saves if saving else self._setup)
-        for _, failure in outcomes:
-            if failure:
-                raise failure
+        with pulse.taking_long():
+            outcome: tuple[T | None, Exception | None]
+            try:
+                with explaining_memory(), pulse.saving() if saving else nullcontext():
+                    outcome = work(), None
+            except (UserError, OSError) as error:
+                outcome = None, error
+            dist.all_gather_object(outcomes, outcome, self._saves if saving else self._host)
+        failures = {rank: failure for rank, (_, failure) in enumerate(outcomes) if failure}
+        if failures:
+            rank, failure = min(failures.items())
+            raise _of_rank(failure, rank) if blames and len(failures) < self.size else failure
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], T], saving: bool = False) -> T:
         """Runs `work` on the first rank alone, and gives all ranks its result or its error."""
-        results: list[Any] = self.gather(lambda: work() if self.is_first else None, saving)
+        own = work if self.is_first else lambda: None
+        results: list[Any] = self.gather(own, saving, blames=False)
         result: T = results[0]
         return result
 
     def tensor_group(self, device: torch.device) -> Any:
         """The group that carries weights and gradients."""
-        return _nccl_group() if device.type == "cuda" else self._steps
+        return self._tensors or _tensor_groups(device.type, self.size, self.timeout)[0]
+
+    def shard_group(self, device: torch.device, shards: int) -> "Ranks":
+        """The `shards` successive ranks, this one among them, that hold one copy of a model.
+
+        It serves for collectives of tensors alone.
+        """
+        if shards == 1:
+            return Ranks()
+        within, _ = _tensor_groups(device.type, shards, self.timeout)
+        return Ranks(self.rank % shards, shards, _tensors=within)
+
+    def mesh(self, device: torch.device, shards: int) -> Any:
+        """[copies, shards], or [shards] if there is one copy."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        within, across = _tensor_groups(device.type, shards, self.timeout)
+        if shards == self.size:
+            return DeviceMesh.from_group(within, device.type)
+        places, names = torch.arange(self.size).view(-1, shards), ("replicate", "shard")
+        return DeviceMesh.from_group([across, within], device.type, places, mesh_dim_names=names)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrites `tensor` with the first rank's."""
@@ -114,17 +161,24 @@ class Ranks:
             dist.all_reduce(tensor, group=self.tensor_group(tensor.device))
         return tensor
 
-    def gather_shards(self, part: Tensor, count: int, dim: int = 0) -> Tensor:
-        """The whole of a tensor of which each rank holds its `shard(count)` along `dim`."""
+    def gather_shards(self, part: Tensor, count: int) -> Tensor:
+        """The whole of a tensor of which each rank holds the rows `shard(count)`."""
         if self.size == 1:
             return part
-        shape = list(part.shape)
-        shape[dim] = -(-count // self.size)
-        padded = part.new_zeros(shape)
-        padded.narrow(dim, 0, part.size(dim)).copy_(part)
+        padded = part.new_zeros(-(-count // self.size), *part.shape[1:])
+        padded[: len(part)] = part
         parts = [torch.empty_like(padded) for _ in range(self.size)]
         dist.all_gather(parts, padded, self.tensor_group(part.device))
-        return torch.cat(parts, dim).narrow(dim, 0, count)
+        return torch.cat(parts)[:count]
+
+    def all_to_all(self, sent: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """Sends a tensor to each rank, and receives one of each of `shapes` in turn."""
+        sizes = list(map(math.prod, shapes))
+        flat = torch.cat([x.flatten() for x in sent])
+        received = flat.new_empty(sum(sizes))
+        group = self.tensor_group(flat.device)
+        dist.all_to_all_single(received, flat, sizes, [x.numel() for x in sent], group)
+        return [x.view(*shape) for x, shape in zip(received.split(sizes), shapes, strict=True)]
 
     def concatenate(self, *parts: Tensor) -> list[Tensor]:
         """All ranks' rows of each tensor. The number of rows may differ between ranks."""
@@ -140,14 +194,31 @@ class Ranks:
             wholes.append(torch.cat([x[: int(n)] for x, n in zip(pieces, lengths, strict=True)]))
         return wholes
 
-    def _reduce(self, values: Sequence[float], operation: str) -> Sequence[float]:
-        if self.size == 1:
-            return values
-        tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), self._steps)
-        return tensor.tolist()
+
+def _of_rank(failure: Exception, rank: int) -> UserError:
+    cause = str(failure)
+    if isinstance(failure, OSError):
+        place = f"{failure.filename}: " if failure.filename else ""
+        cause = f"{place}{failure.strerror}. Mend that, and run it again to resume."
+    return UserError(f"Rank {rank}: {cause}")
 
 
 @functools.cache
-def _nccl_group() -> Any:
-    return dist.new_group(backend="nccl", timeout=_STEP_TIMEOUT)
+def _host_groups() -> list[Any]:
+    # Gloo's threads take the GIL to free the last collective's tensors. One that asks for it
+    # after Python has begun to shut down aborts the process, so the exit waits for them.
+    atexit.register(time.sleep, _EXIT_SECONDS)
+    return [dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) for _ in range(2)]
+
+
+@functools.cache
+def _tensor_groups(device_type: str, size: int, timeout: float) -> tuple[Any, Any]:
+    """That of `size` successive ranks, and that of the ranks at the same place in the others."""
+    options: dict[str, Any] = {"backend": "gloo", "timeout": _HOST_TIMEOUT}
+    if device_type == "cuda":  # A hung GPU looks the same from every host, so NCCL must time out.
+        options = {"backend": "nccl", "timeout": timedelta(seconds=1.1 * timeout)}
+    places = torch.arange(dist.get_world_size()).view(-1, size)
+    within, _ = dist.new_subgroups_by_enumeration(places.tolist(), **options)
+    if len(places) == 1:
+        return within, None
+    return within, dist.new_subgroups_by_enumeration(places.T.tolist(), **options)[0]

@@ -1,6 +1,5 @@
 """One rank's copy or shard of a model. Parallelism is applied here, from outside the model."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -10,8 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lmkiln.ops.shards import is_sharded, local, shard_count
 from lmkiln.train.backend import Backend
-from lmkiln.train.optim.parameters import base_weights, stored_parameters
+from lmkiln.train.distributed.sharding import recompute_activations, shard
+from lmkiln.train.distributed.watchdog import pulse
+from lmkiln.train.optim.parameters import stored_parameters
 from lmkiln.train.optim.sparse import SparseEmbeddings
 
 Sums = Mapping[str, Tensor]
@@ -23,48 +25,40 @@ _NO_BUFFER_SYNC: dict[str, Any] = {
 }
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's rows of a sharded tensor, or a plain tensor itself, detached."""
-    tensor = tensor.detach()
-    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-
-
 class Replica:
-    """By default every rank has the whole model (DDP). With `shard`, it has a shard of each
-    weight, gradient and optimizer state (FSDP2, after ZeRO: Rajbhandari et al., 2020).
+    """By default every rank has the whole model (DDP). With several `shards`, it has one of each
+    weight, gradient and optimizer state (FSDP2). The model may have been sharded already.
+
+    `recomputed` is the fraction of the blocks whose activations are not kept.
     """
 
     def __init__(
-        self, model: nn.Module, backend: Backend, shard: bool = False, recompute: bool = False
+        self,
+        model: nn.Module,
+        backend: Backend,
+        shards: int = 1,
+        recomputed: float = 0.0,
+        trains: bool = True,
     ) -> None:
-        self.model = model.to(backend.device)
+        self.model = model
         self.backend = backend
         self.ranks = backend.ranks
-        self.sharded = shard and self.ranks.size > 1
         self.exchanging = False  # Whether other ranks may be part-way through a collective.
-        for tensor in (*model.parameters(), *model.buffers()):
-            self.ranks.broadcast(tensor)
+        if not any(map(is_sharded, model.parameters())):
+            model.to(backend.device)
+            for tensor in (*model.parameters(), *model.buffers()):
+                self.ranks.broadcast(tensor)
+            if shards > 1:
+                shard(model, backend, shards)
+        shards = max(map(shard_count, model.parameters()), default=1)
+        self.sharded = shards > 1
+        self.shards = self.ranks.shard_group(backend.device, shards)
         self.sparse = SparseEmbeddings(model, self.ranks)
-        if recompute:
-            _recompute_activations(model)
+        if recomputed:
+            recompute_activations(model, recomputed)
         self._call: nn.Module = _Call(model)
-        if self.sharded:
-            self._shard()
-        elif self.ranks.size > 1:
-            # Looking for unused parameters also fixes the buckets from the first step. Otherwise
-            # they change after it, and with them the order of sums: a resumed run would differ.
-            self._call = DistributedDataParallel(
-                self._call,
-                process_group=self.ranks.tensor_group(backend.device),
-                init_sync=False,
-                find_unused_parameters=True,
-                gradient_as_bucket_view=True,
-                **_NO_BUFFER_SYNC,
-            )
+        if trains and self.ranks.size > 1 and not self.sharded:
+            self._call = _replicated(model, backend)
         self.weights = {name: p for name, p in stored_parameters(model).items() if p.requires_grad}
         self._statistics = [
             buffer
@@ -80,10 +74,12 @@ class Replica:
         call = self._call
         skips_sync = isinstance(call, DistributedDataParallel) and not last
         self.exchanging = self.sharded
+        pulse.advance()
         with call.no_sync() if skips_sync else nullcontext():  # type: ignore[operator]
             with self.backend.autocast():
                 sums: Sums = call(forward)
             self.exchanging = self.sharded or (last and self.ranks.size > 1)
+            pulse.advance()
             # DDP and FSDP2 divide by the number of ranks.
             terms = [sums[name] * (scales[name] * self.ranks.size) for name in sums]
             loss = torch.stack(terms).sum()
@@ -133,17 +129,6 @@ class Replica:
 
         return undo
 
-    def _shard(self) -> None:
-        from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import fully_shard  # Takes a second to import.
-
-        device = self.backend.device
-        mesh = DeviceMesh.from_group(self.ranks.tensor_group(device), device.type)
-        whole: set[Any] = {record.weight for record in self.sparse.records.values()}
-        whole |= base_weights(self.model)
-        for part in (*_blocks(self.model), self.model):
-            fully_shard(part, mesh=mesh, ignored_params=whole)
-
 
 class _Call(nn.Module):
     """Puts all of a task's forward pass inside DDP's, so that the task sees the plain model."""
@@ -151,30 +136,32 @@ class _Call(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        # DDP prints a warning if it looks for unused parameters and there are none.
-        self.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
 
-    def forward(self, forward: Callable[[nn.Module], Sums]) -> Sums:
+    def forward(self, forward: Callable[[nn.Module], Any]) -> Any:
         return forward(self.model)
 
 
-def _blocks(model: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of layers that have weights."""
-    for child in model.children():
-        if not isinstance(model, nn.ModuleList | nn.Sequential) or isinstance(child, nn.ModuleList):
-            yield from _blocks(child)
-        elif any(True for _ in child.parameters()):
-            yield child
-
-
-def _recompute_activations(model: nn.Module) -> None:
-    """Activation checkpointing (Chen et al., 2016) of each block."""
-    from torch.utils.checkpoint import checkpoint
-
-    def run(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*arguments, **keywords)
-        return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
-
-    for block in _blocks(model):
-        block.forward = functools.partial(run, block.forward)
+def _replicated(model: nn.Module, backend: Backend) -> nn.Module:
+    """DDP, with buckets that are the same from the first step. They decide the order of sums, so
+    a resumed run would otherwise differ.
+    """
+    call = _Call(model)
+    idle = getattr(model, "idle_parameters", None)
+    if idle is None:  # A user's module may leave any unused. DDP warns if it then finds none.
+        call.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
+    left_out = [weight.requires_grad_(False) for weight in idle or () if weight.requires_grad]
+    used = [weight for weight in call.parameters() if weight.requires_grad]
+    replicated = DistributedDataParallel(
+        call,
+        process_group=backend.ranks.tensor_group(backend.device),
+        init_sync=False,
+        find_unused_parameters=idle is None,  # It fixes the buckets, but waits for the device.
+        gradient_as_bucket_view=True,
+        **_NO_BUFFER_SYNC,
+    )
+    for weight in left_out:
+        weight.requires_grad_()
+    if idle is not None:  # DDP takes the order of the first backward pass for good.
+        replicated(lambda _: sum(0 * weight.sum() for weight in used)).backward()
+        model.zero_grad()
+    return replicated

@@ -1,4 +1,4 @@
-"""AdamW, RectifiedAdam, and Muon for hidden matrices. Each keeps state for local rows."""
+"""Which optimizer updates which weights; and the kinds of Adam. Each keeps state for local rows."""
 
 import math
 from collections import defaultdict
@@ -12,8 +12,10 @@ from lmkiln.config.plan import OptimizerPlan
 from lmkiln.ops import updates
 from lmkiln.ops.embeddings import TokenEmbedding
 from lmkiln.ops.mixing import Mixing
+from lmkiln.ops.shards import is_sharded, local
 from lmkiln.train.distributed.ranks import Ranks
-from lmkiln.train.distributed.replica import Replica, is_sharded, local
+from lmkiln.train.distributed.replica import Replica
+from lmkiln.train.optim.muon import Muon
 from lmkiln.train.optim.parameters import Weights, output_weights, parameter_kinds, stored_name
 from lmkiln.train.optim.sparse import RowAdagrad
 
@@ -37,10 +39,11 @@ def build_optimizers(replica: Replica, settings: OptimizerPlan) -> list[Optimize
     adam = RectifiedAdam if settings.name == "radam" else AdamW
     scales: Mapping[Tensor, float] = getattr(replica.model, "update_scales", dict)()
     heads = output_weights(replica.model)
+    dividing = replica.shards if replica.sharded else replica.ranks  # Muon's work.
     mixed: list[Optimizer] = []
     for name, module in replica.model.named_modules():
         if isinstance(module, TokenEmbedding) and module.mixing:
-            mixed.append(MixedAdam(module.weight, module.mixing, replica.ranks, settings))
+            mixed.append(MixedAdam(module.weight, module.mixing, replica.shards, settings))
             for weights in kinds.values():
                 weights.pop(stored_name(replica.model, f"{name}.weight"), None)
     sparse_lrs = {
@@ -48,7 +51,7 @@ def build_optimizers(replica: Replica, settings: OptimizerPlan) -> list[Optimize
         for name, x in replica.sparse.records.items()
     }
     return [
-        Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, replica.ranks, scales)
+        Muon(kinds["matrix"], settings.lr, settings.momentum, decay, dtype, dividing, scales)
         if settings.name == "muon"
         else adam(kinds["matrix"], settings.lr, betas, eps, decay),
         adam(
@@ -171,67 +174,3 @@ class MixedAdam:
 
     def state(self) -> dict[str, Tensor]:
         return self._adam.state()
-
-
-class Muon:
-    """Muon (Jordan et al., 2024): Nesterov momentum, orthogonalised by Newton-Schulz iteration.
-
-    Matrices of one shape go through it as one stack. A sharded stack is gathered first, and the
-    ranks then divide its matrices among them.
-    """
-
-    def __init__(
-        self,
-        weights: Weights,
-        lr: float,
-        momentum: float,
-        weight_decay: float,
-        dtype: torch.dtype,
-        ranks: Ranks,
-        scales: Mapping[Tensor, float] | None = None,
-    ) -> None:
-        """`scales` are for matrices whose updates must be smaller than the others'."""
-        self.scales = {name: (scales or {}).get(weight, 1.0) for name, weight in weights.items()}
-        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
-        self.dtype, self.ranks = dtype, ranks
-        self.means = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
-        self.stacks: dict[torch.Size, Weights] = defaultdict(dict)
-        for name, weight in weights.items():
-            self.stacks[weight.shape][name] = weight
-
-    def step(self, multiplier: float, divisor: Tensor) -> None:
-        lr = self.lr * multiplier
-        taken = divisor.isfinite()  # On the device, so a skipped step needs no synchronisation.
-        kept = 1 - lr * self.weight_decay * taken
-        for shape, stack in self.stacks.items():
-            gradients = {name: local(w.grad) for name, w in stack.items() if w.grad is not None}
-            if not gradients:
-                continue
-            weights = [local(stack[name]) for name in gradients]
-            means = [self.means[name] for name in gradients]
-            update = torch.stack(list(gradients.values())).div_(divisor)  # [N, rows, ...]
-            update = update.where(taken, torch.stack(means))
-            torch._foreach_lerp_(means, update.unbind(), 1 - self.momentum)
-            torch._foreach_lerp_(update.unbind(), means, self.momentum)
-            sharded = any(map(is_sharded, stack.values()))
-            update = self._orthogonalise(update, shape[0], sharded).to(kept.dtype) * taken
-            # A tall matrix spreads each input over more outputs, so it takes a longer step.
-            shape_scale = max(1, shape[0] / shape[1:].numel()) ** 0.5
-            if min(scales := [self.scales[name] for name in gradients]) != 1:
-                torch._foreach_mul_(update.unbind(), scales)
-            if self.weight_decay:
-                torch._foreach_mul_(weights, kept)
-            torch._foreach_add_(weights, update.unbind(), alpha=-lr * shape_scale)
-
-    def _orthogonalise(self, stack: Tensor, rows: int, sharded: bool) -> Tensor:
-        ranks = self.ranks
-        if sharded:
-            stack = ranks.gather_shards(stack, rows, dim=1)
-        mine = ranks.shard(len(stack))
-        done = updates.orthogonalise(stack[mine.start : mine.stop].flatten(2), self.dtype)
-        whole = ranks.gather_shards(done, len(stack)).view(stack.shape)
-        kept = ranks.shard(rows) if sharded else range(rows)
-        return whole[:, kept.start : kept.stop]
-
-    def state(self) -> dict[str, Tensor]:
-        return {f"{name}:mean": mean for name, mean in self.means.items()}

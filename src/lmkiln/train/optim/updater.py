@@ -39,7 +39,7 @@ class Updater(Stateful):
             raise UserError("The loss depends on no trainable parameter.")
         norm = gradient_norm(gradients)
         if self.replica.sharded:
-            norm = self.replica.ranks.add(norm.square()).sqrt()
+            norm = self.replica.shards.add(norm.square()).sqrt()
         if rows := self.replica.sparse.exchange():
             norm = norm.hypot(gradient_norm(rows))
         norm = norm / self.loss_scale

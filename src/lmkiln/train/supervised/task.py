@@ -13,6 +13,7 @@ from lmkiln.errors import UserError
 from lmkiln.train.batches import MicroBatch
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.distributed.replica import Replica, Sums
+from lmkiln.train.distributed.watchdog import pulse
 from lmkiln.train.seeding import own_randomness
 from lmkiln.train.supervised.reductions import ROWS, SUM, Reductions, Term, mean_name
 from lmkiln.train.supervised.signatures import mismatch
@@ -87,6 +88,7 @@ class SupervisedTask(Task[Rows]):
         with replica.evaluating(reads_alone=not self._validates_on_stream):
             for batch, real in parts:
                 terms = self._terms(replica.model, batch, replica.backend.device)
+                pulse.advance()
                 if real:
                     sums.update({name: float(_sum(name, term)) for name, term in terms.items()})
                     counts.update({name: term.count for name, term in terms.items()})
