@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+REPORT ?= gpu-report.md
 
-.PHONY: demo test test-gpu bench-gpu lint format docs
+.PHONY: demo test check-gpu lint format docs
 
 demo: $(VENV)/.installed
 	$(BIN)/lmkiln demo
@@ -10,11 +12,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test-gpu: $(VENV)/.installed-dev
-	$(BIN)/pytest -m gpu
-
-bench-gpu: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/step_speed.py --device cuda --shapes gpu-gpt2 gpu-default --rounds 1
+# It installs nothing, so that it runs without a network. It needs lmkiln and transformers.
+check-gpu:
+	$(CHECK_PYTHON) benchmarks/check_gpu.py $(REPORT)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

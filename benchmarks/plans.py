@@ -12,6 +12,7 @@ CASES = {
     "Default decoder": "{data}/english/gutenberg_chapters.jsonl --tokens 1500000",
     "Decoder, 8×512": "{data}/english/gutenberg_chapters.jsonl --steps 5 --batch-size 8 "
     "--context 512 --set model.layers=8 --set model.width=512",
+    "Chinese, 24×512": "{data}/chinese/hongloumeng.txt --steps 60 --context 512 --batch-size 24",
     "GPT-2, 110M": "{data}/gpt2_chinese/news.txt --recipe gpt2-chinese --steps 25 "
     "--vocab {data}/gpt2_chinese/ch.model",
     "T5, Multi30k": "{data}/seq2seq/multi30k/train.jsonl --recipe seq2seq --epochs 1",

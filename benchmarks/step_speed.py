@@ -55,8 +55,6 @@ SHAPES = {
     "small": Shape("gpt2", 4, 256, 8192, 16, 256, 9),
     "large": Shape("gpt2", 10, 768, 50_000, 1, 512, 7),
     "default": Shape("qwen3", 4, 256, 8192, 16, 256, 9),
-    "gpu-gpt2": Shape("gpt2", 12, 768, 50_304, 32, 1024, 30),
-    "gpu-default": Shape("qwen3", 12, 768, 50_304, 32, 1024, 30),
 }
 
 
