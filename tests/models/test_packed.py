@@ -92,3 +92,19 @@ def test_a_shared_prefix_is_computed_once_and_changes_no_state_or_gradient(
         return hidden, *torch.autograd.grad(hidden, list(backbone.parameters()), upstream)
 
     torch.testing.assert_close(results(shared), results(whole), atol=1e-4, rtol=1e-4)
+
+
+def test_without_the_kernels_no_mask_spans_a_packed_row(random_model, monkeypatch):
+    shapes, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def recorded(q, k, v, mask, *others, **options):
+        shapes.append((q.size(2), mask))
+        return attend(q, k, v, mask, *others, **options)
+
+    backbone = random_model(context=256).backbone
+    batch = Packed.of_sequences([np.arange(n) % 50 for n in (200, 3, 70, 40, 100)])
+    expected = backbone(batch)
+    monkeypatch.setattr(native, "_library", lambda: "they are turned off")
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", recorded)
+    torch.testing.assert_close(backbone(batch), expected, atol=2e-5, rtol=0)
+    assert set(shapes) == {(40, None), (100, None), (200, None)}
