@@ -151,7 +151,8 @@ def _seconds(setup: Setup, out: Path, can_try: bool) -> tuple[float, str]:
     if can_try and (backend.device.type == "cpu" or setup.cost.layout.shards == 1):
         seconds, source = _tried_seconds(setup, out), "trial steps"
     else:
-        planner = replace(planner_for(setup.given, backend), hardware=backend.hardware(True))
+        planner = planner_for(setup.given, backend, timed=False)
+        planner = replace(planner, hardware=backend.hardware(measured=True))
         seconds = _IMPORT_SECONDS + planner.estimated_seconds(plan, setup.cost)
         source = "the data sheet" if backend.described else "the speed of a matmul"
     return min(seconds, plan.seconds or seconds), source

@@ -79,7 +79,7 @@ class SequenceCost:
         over those that are trained, their gradients and their moments.
         """
         moved = 2 * self.frozen_bytes + 40 * self.dense_weights
-        return moved / (_CORE_BYTES_A_SECOND * self.hardware.threads) if self.hardware.is_cpu else 0
+        return moved / (_CORE_BYTES_A_SECOND * self.hardware.threads)
 
     @property
     def handling_seconds(self) -> float:

@@ -289,9 +289,9 @@ class Planner:
         elif budget.epochs:
             steps = round(budget.epochs * train.epoch_steps(config.context, batch_size), 6)
         else:
-            handling = cost.handling_seconds if self.recipe.model.start else 0
-            seconds = max(self._seconds - handling, LEAST_TRAINING * self._budget_seconds)
             is_trained = self.recipe.model.start is not None
+            handling = cost.handling_seconds if is_trained else 0
+            seconds = max(self._seconds - handling, LEAST_TRAINING * self._budget_seconds)
             has_dropout = bool(config.most_dropout) and not is_trained
             most_steps = sizing.most_steps(
                 train.epoch_steps(config.context, batch_size),

@@ -44,7 +44,7 @@ def keeping_freed(expected_bytes: int, frugal: bool = False) -> Iterator[None]:
     finally:
         for option, value in _USUAL.items():
             libc.mallopt(option, value)
-        libc.malloc_trim(0)
+        release_freed()
 
 
 def release_freed() -> None:
