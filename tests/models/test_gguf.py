@@ -2,7 +2,7 @@
 
 import io
 import json
-import re
+import struct
 import subprocess
 
 import gguf
@@ -203,20 +203,22 @@ def test_each_familys_kind_of_tokenizer_gives_the_same_ids(
 
 @pytest.mark.parametrize("family", ["llama3", "qwen", "gemma"])
 def test_a_chat_by_the_plain_template_has_the_same_ids_and_one_bos(
-    shared_data, random_model, program, tmp_path, family
+    shared_data, random_model, llama, tmp_path, family
 ):
     text = (shared_data / "english/books/dracula.txt").read_text(encoding="utf-8")[:20_000]
     tokenizer_like(family, text).save_pretrained(tmp_path / "tokenizer")
     tokenizer = with_chat_template_or_plain(load_tokenizer(str(tmp_path / "tokenizer")))
     save_model(tmp_path / "hf", random_model(len(tokenizer), context=64), tokenizer)
     path = lmkiln.export(tmp_path / "hf", out=tmp_path, format="gguf")
-    flags = "--jinja", "-cnv", "-st", "--verbose-prompt", "-t", "1", "-n", "1", "-p", "Who is he?"
-    words = [program("llama-completion"), "-m", path, *flags]
-    log = subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, check=True).stderr
+    # The log may be cut short, but the prompt cache is always written: magic, version, count, ids.
+    flags = "--jinja", "-cnv", "-st", "-t", "1", "-n", "1", "--prompt-cache", tmp_path / "cache"
+    llama("completion", path, "Who is he?", *flags, "--prompt-cache-all")
+    cache = (tmp_path / "cache").read_bytes()
+    (count,) = struct.unpack_from("<I", cache, 8)
     stock = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
     turn = {"role": "user", "content": "Who is he?"}
     expected = stock.apply_chat_template([turn], add_generation_prompt=True)["input_ids"]
-    assert list(map(int, re.findall(rb" (\d+) -> '", log))) == expected
+    assert list(struct.unpack_from(f"<{count}i", cache, 12)) == expected
 
 
 def test_a_published_model_tokenizes_alike_chats_and_stops(hub, llama, shared_data, tmp_path):
