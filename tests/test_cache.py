@@ -98,6 +98,16 @@ def test_a_cache_that_does_not_exist_is_empty_and_needs_no_torch(own, process):
     assert not own.parent.exists()
 
 
+def test_a_user_without_a_home_folder_needs_only_to_name_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr("os.path.expanduser", lambda path: path)  # As when it finds no home.
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("LMKILN_CACHE", str(tmp_path))
+    assert cache_folder("0" * 32).is_relative_to(tmp_path)
+    monkeypatch.delenv("LMKILN_CACHE")
+    with pytest.raises(lmkiln.UserError, match="Set LMKILN_CACHE"):
+        cache_folder("0" * 32)
+
+
 def test_the_least_recently_used_goes_first(own, job, command):
     for key, days_ago in {"a": 2, "b": 9, "c": 3, "d": 1}.items():
         put(own, key, MIB, days_ago)

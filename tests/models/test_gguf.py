@@ -52,7 +52,7 @@ def llama(program, tmp_path):
     def run(name, model, prompt, *flags):
         (tmp_path / "prompt").write_bytes(prompt.encode())
         words = [program(f"llama-{name}"), "-m", model, "-f", tmp_path / "prompt", "--no-escape"]
-        for _ in range(10):
+        for _ in range(30):
             done = subprocess.run([*words, *flags], capture_output=True, stdin=subprocess.DEVNULL)
             assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
             # A thread prints the text and then the timings, and the program does not wait for it.

@@ -56,6 +56,16 @@ def test_logits_survive_the_way_to_transformers_and_back(random_model, tmp_path,
     assert_same_logits(again, stock, *batch())
 
 
+def test_in_fp16_a_feed_forward_output_past_its_range_stays_finite(random_model):
+    model, parts = random_model(family="t5").eval(), batch(length=9)
+    with torch.no_grad():
+        model.backbone.encoder.blocks[0].feed_forward.wo.weight *= 1e6
+        expected = logits_of(model, *parts)
+        with torch.autocast("cpu", torch.float16):
+            found = logits_of(model, *parts)
+    assert (found - expected).abs().max() < 0.02 * expected.abs().max()
+
+
 def test_a_fresh_stock_model_that_is_tied_but_not_scaled_keeps_its_logits(tmp_path):
     sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1}
     config = transformers.T5Config(**sizes, tie_word_embeddings=False)

@@ -372,7 +372,7 @@ def test_the_plain_template_chats_and_stops_in_llama_cpp(tuned, tmp_path, progra
         "1",
     ]
     words = [program("llama-completion"), "-m", path, *flags, "--no-display-prompt"]
-    for _ in range(10):  # The program does not always wait for the thread that prints.
+    for _ in range(30):  # The program does not always wait for the thread that prints.
         done = subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, check=True)
         if b"total time" in done.stderr:
             break

@@ -1,9 +1,12 @@
 import copy
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
+from torch._inductor import exc as inductor_errors
 
 from lmkiln.models.packed import Packed
 from lmkiln.ops.loss import IGNORED
@@ -54,6 +57,20 @@ def test_compiled_steps_match_the_plain_loss_with_one_graph_for_all_blocks(
     assert got.item() == pytest.approx(expected.item(), rel=tolerance)
     for ours, theirs in zip(compiled.parameters(), plain.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() <= tolerance * theirs.grad.norm()
+
+
+@pytest.mark.parametrize("error", ["TritonMissing", "GPUTooOldForTriton"])
+def test_a_failure_of_triton_leaves_the_model_running_uncompiled(monkeypatch, error):
+    def backend(*_):
+        gpu = SimpleNamespace(name="GTX 1080", major=6, minor=1)
+        raise getattr(inductor_errors, error)(*[gpu] * (error != "TritonMissing"), None)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    layer, x = torch.nn.Linear(3, 2), torch.randn(4, 3)
+    expected = layer(x)
+    compiler = compilation.TrainingCompiler(layer)
+    assert torch.equal(layer(x), expected)
+    assert not compiler.active
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["absent", "broken"])

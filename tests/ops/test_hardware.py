@@ -1,13 +1,19 @@
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from lmkiln import UserError
 from lmkiln.config.plan import OptimizerPlan
 from lmkiln.data.store.store import Tokens
 from lmkiln.objectives.causal import CausalTask, NextTokens
 from lmkiln.objectives.text.windows import ShuffledWindows
-from lmkiln.ops.machine import hardware
+from lmkiln.ops.attention import causal_attention
+from lmkiln.ops.linear import linear
+from lmkiln.ops.machine import hardware, native
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.distributed.replica import Replica
@@ -59,6 +65,34 @@ def test_an_absent_device_is_an_error(monkeypatch):
     monkeypatch.setattr(torch.mps, "is_available", lambda: False)
     with pytest.raises(UserError, match="no mps device"):
         Backend.choose("mps")
+
+
+def test_only_a_copy_to_cuda_does_not_wait():
+    tensor = SimpleNamespace(to=lambda device, non_blocking: non_blocking)
+    waits = {kind: not hardware.moved(tensor, torch.device(kind)) for kind in ("cuda", "mps")}
+    assert waits == {"cuda": False, "mps": True}
+    sources = Path(hardware.__file__).parents[2].rglob("*.py")
+    assert [path.name for path in sources if "non_blocking" in path.read_text()] == ["hardware.py"]
+
+
+def test_off_the_cpu_attention_is_given_a_key_for_each_head(monkeypatch):
+    """With groups, only FlashAttention avoids keeping every score, and a T4 lacks it."""
+    calls = []
+
+    def attend(q, k, *_, enable_gqa, **__):
+        calls.append((k.size(1), enable_gqa))
+        return q
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    q, k = (torch.empty(2, 9, heads, 8, device="meta") for heads in (6, 2))
+    causal_attention(q, k, k)
+    assert calls == [(6, False)]
+
+
+def test_a_fake_tensor_never_reaches_the_kernels():
+    assert native.takes(torch.ones(4, 8)) == (not native.obstacle())
+    with FakeTensorMode():
+        assert linear(torch.ones(40, 8), torch.ones(3, 8)).shape == (40, 3)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])

@@ -47,22 +47,28 @@ def stepper(flags, backend, settings):
     return lambda: loop._step(loop._first_span()), model
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
-def test_a_step_reads_from_the_device_once(objective_jobs, objective, monkeypatch):
+@pytest.mark.parametrize(
+    ("objective", "settings"),
+    [*((name, {}) for name in OBJECTIVES), ("similarity", {"optimizer.name": "radam"})],
+    ids=str,
+)
+def test_a_step_reads_from_the_device_once(objective_jobs, objective, settings, monkeypatch):
     """The meta device has no values, so any other read of one fails, as does any shape that
     depends on them.
     """
-    step, _ = stepper(objective_jobs[objective], Backend(torch.device("meta"), "fp32"), {})
+    step, _ = stepper(objective_jobs[objective], Backend(torch.device("meta"), "fp32"), settings)
     reads, tolist, is_enabled = [], torch.Tensor.tolist, torch.is_autocast_enabled
 
     def counted(tensor):
         reads.extend([tensor.shape] * tensor.is_meta)
-        return tolist(torch.ones(tensor.shape) if tensor.is_meta else tensor)
+        return tolist(torch.full(tensor.shape, 99.0) if tensor.is_meta else tensor)
 
     monkeypatch.setattr(torch.Tensor, "tolist", counted)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda x="cpu": x != "meta" and is_enabled(x))
     monkeypatch.setattr(torch, "get_device_module", lambda _: torch.random)  # To seed it.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+    step()
+    reads.clear()
     for _ in range(2):
         step()
     assert len(reads) == 2

@@ -119,17 +119,16 @@ def _model_of(name: str | os.PathLike[str] | None) -> "SavedModel | None":
         return None
     from lmkiln.run.saved_model import find_model  # Imports torch.
 
-    return find_model(name)
+    return find_model(name, needs_weights=False)
 
 
 def _longest_context(base: "SavedModel | None") -> int:
     """What training would allow, without --context."""
     if base is None:
         return LONGEST_CONTEXT
-    config = base.config
-    if config.objective and not config.learned_positions:
-        return max(config.context, LONGEST_CONTEXT)
-    return max(config.context, min(LONGEST_CONTEXT, vars(config).get("positions", 0)))
+    from lmkiln.objectives.tuning.objective import allowed_context  # Imports torch.
+
+    return allowed_context(max(base.config.context, LONGEST_CONTEXT), base.continued_config(None))
 
 
 @dataclass

@@ -76,8 +76,6 @@ def launch(work: Callable[[], T], count: int, timeout: float) -> T:
 
 def _start(rank: int, count: int, folder: Path) -> subprocess.Popen[bytes]:
     defaults = {"OMP_NUM_THREADS": str(max(1, host.cores() // count))}
-    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
-        defaults["GLOO_SOCKET_IFNAME"] = loopback
     identity = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
     identity["LOCAL_WORLD_SIZE"] = str(count)
     return subprocess.Popen(

@@ -120,7 +120,7 @@ def _prepare(
         if plan.lora.rank and not start.base:
             start.base = base_of(folder, recipe.model.start)
             if not (recorded := BaseModel.of(folder)).revision:  # It may have moved.
-                replace(recorded, name=start.base.as_base().name).save(folder)
+                replace(recorded, name=start.base.place).save(folder)
 
     def replan(plan: Plan) -> Plan:
         find_base(plan)  # Before the finished model is set aside.

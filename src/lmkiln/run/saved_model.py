@@ -196,10 +196,13 @@ class SavedModel:
             return BaseModel(
                 self.hub_name, self.path.parent.name, weights_hash, len(self.tokenizer)
             )
-        place = self.path if isinstance(self.weights, Checkpoint) else self.path.parent
-        is_alone = isinstance(self.weights, Path) and self.path.name not in layout.WEIGHT_FILES
-        name = os.path.abspath(self.path if is_alone else place)
-        return BaseModel(name, None, weights_hash, len(self.tokenizer))
+        return BaseModel(self.place, None, weights_hash, len(self.tokenizer))
+
+    @property
+    def place(self) -> str:
+        """The absolute path by which `find_model` finds it."""
+        is_in_folder = isinstance(self.weights, Path) and self.path.name in layout.WEIGHT_FILES
+        return os.path.abspath(self.path.parent if is_in_folder else self.path)
 
     @property
     def is_only_config(self) -> bool:

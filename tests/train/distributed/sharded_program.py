@@ -2,10 +2,14 @@
 
 import json
 import sys
+import weakref
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import lmkiln
 from lmkiln.config.recipe import ModelSettings
@@ -25,8 +29,8 @@ ranks = Ranks.join()
 backend = Backend.choose("cpu", "fp32", ranks)
 
 
-def config_of(family, vocab_size=50):
-    settings = ModelSettings(family=family, layers=2, width=32, heads=4, context=16)
+def config_of(family, vocab_size=50, layers=2):
+    settings = ModelSettings(family=family, layers=layers, width=32, heads=4, context=16)
     return Architecture(settings, family).config(1e5, 1e5, vocab_size)
 
 
@@ -89,10 +93,47 @@ def host_collectives(name, flags):
     return counts
 
 
+class LargestTotal(TorchDispatchMode):
+    """The most bytes that the tensors made within it have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.most, self._held = 0, []
+
+    def __torch_dispatch__(self, func, types, arguments=(), keywords=None):
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # It comes again with the local tensors.
+        result = func(*arguments, **keywords or {})
+        made = [x for x in tree_leaves(result) if type(x) is torch.Tensor and x.is_cpu]
+        self._held = [x for x in self._held if x()]
+        self._held += [weakref.ref(x.untyped_storage()) for x in made]
+        storages = {x.data_ptr(): x.nbytes() for held in self._held if (x := held())}
+        self.most = max(self.most, sum(storages.values()))
+        return result
+
+
+def fraction_held():
+    """Of a model's weights, while it is built and initialised."""
+    config = config_of("llama", layers=12)
+    with LargestTotal() as total:
+        model = sharded(config)
+        model.initialise()
+    return total.most / sum(4 * weight.numel() for weight in model.parameters())
+
+
+def tune_in_shards(name):
+    settings = jobs[name]["set"] | {"train.shard": True}
+    lmkiln.pretrain(**jobs[name] | {"set": settings}, out=folder / f"{name}-sharded")
+
+
 embeddings._BLOCK_VALUES = 400  # So that shards and blocks of rows cut each other.
 found = {
     "families": {family: initialises_and_loads(family) for family in FAMILIES},
     "collectives": {name: host_collectives(name, flags) for name, flags in jobs.items()},
+    "fraction_held": fraction_held(),
+    "folder": str(folder),
 }
+for name in ("sft", "dpo"):
+    tune_in_shards(name)
 if ranks.is_first:
     print(json.dumps(found))

@@ -28,6 +28,18 @@ def test_shards_begin_with_the_weights_of_one_process_and_load_a_folders(found, 
     assert found["families"][family] == {"initialises": True, "loads": True}
 
 
+def test_a_rank_holds_little_more_than_its_third_of_a_new_model(found):
+    assert 1 / 3 <= found["fraction_held"] < 0.45
+
+
+@pytest.mark.parametrize("job", ["sft", "dpo"])
+def test_a_trained_model_is_tuned_in_shards_as_it_is_whole(found, column, job):
+    whole, sharded = (Path(found["folder"], name) for name in (job, f"{job}-sharded"))
+    assert len(list(sharded.glob("checkpoints/step-5/rank-*"))) == 3
+    for what in ("loss", "val_loss", "gradient_norm"):
+        assert column(sharded, what) == pytest.approx(column(whole, what), rel=1e-3, abs=1e-4)
+
+
 @pytest.mark.parametrize("job", [*OBJECTIVES, "timed"])
 def test_a_steady_step_makes_one_collective_on_the_host(found, job):
     _, *steady, _ = found["collectives"][job]  # The last validates and saves.

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -11,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+
+import lmkiln
 
 PROGRAM = Path(__file__).with_name("rank_program.py")
 
@@ -65,6 +68,17 @@ def test_own_streams_that_begin_alike_lose_no_row(several, name, rows):
     summary = json.loads((several / name / "summary.json").read_text())
     assert ranks > 1
     assert summary["tokens"] == 3 * ranks * rows
+
+
+def test_own_streams_resumed_on_fewer_ranks_are_refused_for_that(several, tmp_path, kind):
+    program = runpy.run_path(str(PROGRAM))
+    shutil.copytree(several / "alike", tmp_path / "run")
+    settings = {"train.device": kind}
+    config = lmkiln.TrainConfig(out=tmp_path / "run", epochs=4, batch_size=8, lr=0.02, set=settings)
+    stream = program["Stream"](program["ROWS"][:7])
+    trainer = lmkiln.Trainer(program["Network"](), stream, None, config, collate=program["pad"])
+    with pytest.raises(lmkiln.UserError, match=r"begun on \d ranks, each with a stream of its own"):
+        trainer.fit()
 
 
 def test_streams_that_differ_too_late_to_know_are_refused(several):

@@ -6,11 +6,14 @@ import torch
 
 from lmkiln.config.training import OptimizerSettings, ScheduleSettings
 from lmkiln.ops.mixing import Mixing
+from lmkiln.train.backend import Backend
 from lmkiln.train.clock import Span
 from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.optim import schedules
 from lmkiln.train.optim.optimizers import AdamW, MixedAdam, Muon, RectifiedAdam
 from lmkiln.train.optim.parameters import parameter_kinds
+from lmkiln.train.optim.updater import Updater
 
 
 def moves(weights, ours, theirs):
@@ -106,6 +109,21 @@ def test_rectified_adam_decays_weights_at_the_full_learning_rate():
         weight.grad = torch.zeros(2)
         optimizer.step(1.0, torch.ones(()))
     assert weight.tolist() == pytest.approx([0.95**10] * 2)
+
+
+@pytest.mark.parametrize("skipped", [0, 2, 7])
+def test_rectified_adam_goes_on_as_if_a_skipped_step_had_not_been(skipped):
+    gradients, ends = torch.randn(12, 3, 1), []
+    for path in (gradients, [*gradients[:skipped], gradients[0] * torch.nan, *gradients[skipped:]]):
+        layer = torch.nn.Linear(1, 3, bias=False)
+        torch.nn.init.ones_(layer.weight)
+        optimizer = RectifiedAdam({"w": layer.weight}, 0.1, (0.9, 0.999), 1e-7)
+        updater = Updater(Replica(layer, Backend.choose("cpu", "fp32")), [optimizer], clip=0)
+        for step, gradient in enumerate(path):
+            layer.weight.grad = gradient.clone()
+            updater.review(step, 1.0, float(updater.update(1.0)))
+        ends.append(layer.weight)
+    assert torch.equal(*ends)
 
 
 def test_mixed_adam_trains_an_embedding_as_adam_trains_its_parts():

@@ -72,7 +72,8 @@ class TuningObjective(DecoderUse, Objective[Settings]):
         if recipe.model.context is None:
             longest = max(self.stored(store, split).longest() for split in store.splits)
             fitting = min(LONGEST_CONTEXT, 2 ** math.ceil(math.log2(max(2, longest))))
-            fields["context"] = min(max(fitting, fixed.get("context", 0)), _most_positions(recipe))
+            base = recipe.model.config if recipe.model.start else None
+            fields["context"] = allowed_context(max(fitting, fixed.get("context", 0)), base)
         return fields
 
     def end_ids(self, store: TokenStore) -> list[int]:
@@ -173,15 +174,18 @@ class TuningObjective(DecoderUse, Objective[Settings]):
             yield StoredConversations(split, self.schema.sides)
 
 
-def _most_positions(recipe: Recipe) -> float:
-    """A model whose positions are learned, or that another has trained, keeps their number."""
-    if not (recipe.model.start and recipe.model.config):
-        return math.inf
-    family, found = fields_from_hf(recipe.model.config, "--from", strict=False)
+def allowed_context(wanted: int, base: dict[str, Any] | None) -> int:
+    """A model whose positions are learned, or that another has trained, keeps their number.
+
+    `base` is the config of the model that is tuned.
+    """
+    if not base:
+        return wanted
+    family, found = fields_from_hf(base, "--from", strict=False)
     # Only in a model that lmkiln began are they no more than the context that it was trained on.
     is_own = found.get("objective") and found.get("positions") == found.get("context")
     can_grow = is_own and not family.learned_positions
-    return math.inf if can_grow else found.get("positions", math.inf)
+    return wanted if can_grow else int(min(wanted, found.get("positions", wanted)))
 
 
 def _totals(task: Task[ReplyBatch], loaded: LoadedModel, examples: Ordered) -> Totals:

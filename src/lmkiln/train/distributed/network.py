@@ -6,16 +6,17 @@ import struct
 import sys
 from contextlib import suppress
 
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 _SIOCGIFADDR = 0x8915  # From Linux's sockios.h.
 _ELSEWHERE = "192.0.2.255"  # No machine has it (RFC 5737), so it goes by the default route.
 
 
 def choose_interface() -> None:
     """Gloo takes the address of the machine's own name, which is often 127.0.1.1."""
-    if sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
+    if "GLOO_SOCKET_IFNAME" in os.environ or sys.platform not in _LOOPBACK:
         return
     if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK[sys.platform]
         return
     for target in (os.environ.get("MASTER_ADDR", _ELSEWHERE), _ELSEWHERE):
         if (name := _interface_towards(target)) not in (None, "lo"):
@@ -25,7 +26,8 @@ def choose_interface() -> None:
 
 def _interface_towards(target: str) -> str | None:
     """It asks the routing table. Connecting a UDP socket sends nothing."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        return None
     import fcntl
 
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:

@@ -165,11 +165,15 @@ class Ranks:
         """The whole of a tensor of which each rank holds the rows `shard(count)`."""
         if self.size == 1:
             return part
-        padded = part.new_zeros(-(-count // self.size), *part.shape[1:])
+        return self._gather_padded(part, -(-count // self.size)).flatten(0, 1)[:count]
+
+    def _gather_padded(self, part: Tensor, rows: int) -> Tensor:
+        """[ranks, rows, ...]"""
+        padded = part.new_zeros(rows, *part.shape[1:])
         padded[: len(part)] = part
-        parts = [torch.empty_like(padded) for _ in range(self.size)]
-        dist.all_gather(parts, padded, self.tensor_group(part.device))
-        return torch.cat(parts)[:count]
+        whole = padded.new_empty(self.size, *padded.shape)
+        dist.all_gather(list(whole.unbind()), padded, self.tensor_group(part.device))
+        return whole
 
     def all_to_all(self, sent: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """Sends a tensor to each rank, and receives one of each of `shapes` in turn."""
@@ -184,15 +188,9 @@ class Ranks:
         """All ranks' rows of each tensor. The number of rows may differ between ranks."""
         if self.size == 1:
             return list(parts)
-        lengths = self.max(*(len(parts[0]) * (n == self.rank) for n in range(self.size)))
-        wholes = []
-        for part in parts:
-            padded = part.new_zeros(int(max(lengths)), *part.shape[1:])
-            padded[: len(part)] = part
-            pieces = [torch.empty_like(padded) for _ in range(self.size)]
-            dist.all_gather(pieces, padded, self.tensor_group(part.device))
-            wholes.append(torch.cat([x[: int(n)] for x, n in zip(pieces, lengths, strict=True)]))
-        return wholes
+        lengths = list(map(int, self.exchange([len(parts[0])])[0]))
+        gathered = (self._gather_padded(part, max(lengths)) for part in parts)
+        return [torch.cat([x[:n] for x, n in zip(xs, lengths, strict=True)]) for xs in gathered]
 
 
 def _of_rank(failure: Exception, rank: int) -> UserError:

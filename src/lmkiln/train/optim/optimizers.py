@@ -121,22 +121,34 @@ class RectifiedAdam(AdamW):
     learning rate has a finite variance, and then Adam with a rectified learning rate.
     """
 
+    _counts: dict[str, float] | None = None  # The host's copy of `steps`.
+
+    def recount(self) -> None:
+        """After a step that the device has skipped."""
+        self._counts = None
+
     def _update(self, gradients: Weights, lr: float, decay: float, divisor: Tensor) -> None:
-        if not divisor.isfinite():
-            return
+        if self._counts is None:
+            counts = torch.stack(list(self.steps.values())).tolist()
+            self._counts = dict(zip(self.steps, counts, strict=True))
+        else:
+            self._counts |= {name: self._counts[name] + 1 for name in gradients}
         by_step: dict[float, Weights] = defaultdict(dict)
-        steps = torch.stack([self.steps[name] for name in gradients]).tolist()
-        for step, name in zip(steps, gradients, strict=True):
-            by_step[step][name] = gradients[name]
+        for name, gradient in gradients.items():
+            by_step[self._counts[name]][name] = gradient
         beta1, beta2 = self.betas
         limit = 2 / (1 - beta2) - 1
         for step, group in by_step.items():
+            if not step:  # The first was skipped.
+                continue
             length = limit - 2 * step * beta2**step / (1 - beta2**step)  # Of the moving average.
             if length >= 5:
                 rectifier = math.sqrt(
                     (length - 4) * (length - 2) * limit / (limit - 4) / (limit - 2) / length
                 )
                 super()._update(group, lr * rectifier, decay / rectifier, divisor)
+                continue
+            if not divisor.isfinite():  # Only the first few steps wait for the device here.
                 continue
             super()._update(group, 0.0, 0.0, divisor)  # The moments alone.
             weights = [local(self.weights[name]) for name in group]

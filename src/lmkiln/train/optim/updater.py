@@ -11,7 +11,7 @@ from lmkiln.ops.updates import gradient_norm
 from lmkiln.terminal import warn
 from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.divergence import DivergedError
-from lmkiln.train.optim.optimizers import Optimizer
+from lmkiln.train.optim.optimizers import Optimizer, RectifiedAdam
 from lmkiln.train.progress import Stateful
 
 _MOST_BAD_STEPS = 5
@@ -60,6 +60,9 @@ class Updater(Stateful):
         return True
 
     def _skip(self, step: int, loss: float) -> None:
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, RectifiedAdam):
+                optimizer.recount()
         self._good_steps = 0
         if math.isfinite(loss) and self.loss_scale > 1:
             self.loss_scale /= 2
