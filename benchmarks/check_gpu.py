@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,8 @@ from lmkiln.ops.machine import hardware
 
 _AIM = 0.45  # Of an H100's peak FLOP/s.
 _FIRST_LOSS = 0.02  # The relative error that 16 bits may leave in the loss of the same weights.
-# Of what the CPU's run gains. fp16 skips its first steps, while it finds its loss scale.
-_LAST_LOSS = {"bf16": 0.15, "fp16": 0.4}
+_LAST_LOSS = 0.05  # Of what the CPU's run gains.
+_NOISY_LAST_LOSS = 0.15  # For the contrastive loss.
 _KERNEL_TESTS = (
     "tests/ops/test_kernels.py",
     "tests/ops/test_hardware.py",
@@ -71,9 +71,16 @@ class Checks:
         checks = {
             f"{name} in {precision} agrees with the CPU": partial(self.agrees, name, precision)
             for name in (*OBJECTIVES, "lora")
-            for precision in _LAST_LOSS
+            for precision in ("bf16", "fp16")
         }
+        for name in () if self.is_toy else ("sft", "span"):  # Their shapes vary. It takes long.
+            label = f"{name}, compiled and recomputed, agrees with the CPU"
+            settings = {"train.compile": True, "train.activation_checkpointing": True}
+            checks[label] = partial(self.agrees, name, "auto", settings)
         return checks | {
+            "LoRA over int8 agrees with the CPU": partial(
+                self.agrees, "lora", "auto", {"lora.base_type": "int8"}
+            ),
             "A killed run resumes": self.resumes,
             "Running out of memory recovers": self.recovers,
             "Two ranks agree with one": self.ranks_agree,
@@ -115,16 +122,17 @@ class Checks:
             self._references[job] = self.train(job, device="cpu", precision="fp32")
         return self._references[job]
 
-    def agrees(self, job: str, precision: str) -> str:
+    def agrees(self, job: str, precision: str, settings: dict[str, Any] | None = None) -> str:
         if precision == "bf16" and not (self.is_toy or hardware.has_bf16(self.device)):
             raise NotRunError("this GPU has no bf16")
-        runs = self.reference(job), self.train(job, precision=precision)
+        runs = self.reference(job), self.train(job, settings, precision=precision)
         firsts = [losses(run.path)[0] for run in runs]
         expected, found = (run.summary["val_loss"] for run in runs)
         gain = (runs[0].summary["val_loss_before"] or firsts[0]) - expected
         begins_alike = abs(firsts[1] / firsts[0] - 1) < _FIRST_LOSS
+        allowed = _NOISY_LAST_LOSS if job == "similarity" else _LAST_LOSS
         return expect(
-            begins_alike and abs(found - expected) < _LAST_LOSS[precision] * gain,
+            begins_alike and abs(found - expected) < allowed * gain,
             f"from {firsts[1]:.4f} to {found:.4f}; in fp32 from {firsts[0]:.4f} to {expected:.4f}",
         )
 
@@ -252,7 +260,7 @@ class Checks:
         shape, ours, precision = self._shape, self._timed, hardware.best_precision(self.device)
         compiles = self.device.type == "cuda"
         config = shape.config | {"use_cache": False}
-        theirs = self._runners[0](config=config, bf16=precision == "bf16", compile=compiles)
+        theirs = self._runners[0](config=config, precision=precision, compile=compiles)
         tokens = shape.rows * shape.context
         flops = tokens * ours["flops_per_second"] / ours["tokens_per_second"] / ours["step_seconds"]
         peak = hardware.peak_flops(self.device, precision)
@@ -279,7 +287,10 @@ def warnings() -> Iterator[list[logging.LogRecord]]:
 
 
 def machine(device: torch.device) -> str:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("lmkiln", "torch", "transformers"))
+    wanted = "lmkiln", "torch", "transformers"
+    packages = ", ".join(
+        f"{x.name} {x.version}" for name in wanted for x in distributions(name=name)
+    )
     count = f"{torch.cuda.device_count()} × " if device.type == "cuda" else ""
     cuda = f", CUDA {torch.version.cuda}" if device.type == "cuda" else ""
     toy = " There is no GPU, so the checks ran on the CPU at toy size." * (device.type == "cpu")

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from lmkiln.ops.machine.hardware import autocast
 from lmkiln.ops.machine.memory import peak_bytes
 
 
@@ -29,7 +30,7 @@ class Options:
     validations: int = 1
     lr: float = 1e-3
     warmup: int = 1
-    bf16: bool = False
+    precision: str = "fp32"
     compile: bool = False
     attention: str = "sdpa"
     device: str = "cpu"
@@ -80,6 +81,7 @@ def main(options: Options) -> dict[str, Any]:
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    scaler = torch.amp.GradScaler(options.device, enabled=options.precision == "fp16")
     stepping = torch.compile(model) if options.compile else model
     context = config.max_position_embeddings
     windows, seconds, curve = train.unfold(0, context + 1, 1), [], []
@@ -88,11 +90,13 @@ def main(options: Options) -> dict[str, Any]:
         start = time.perf_counter()
         for group in optimizer.param_groups:
             group["lr"] = rate(step, options)
-        with torch.autocast(options.device, torch.bfloat16, enabled=options.bf16):
+        with autocast(torch.device(options.device), options.precision):
             loss = mean_loss(stepping, windows[torch.randint(len(windows), (options.rows,))])
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         loss.item()  # Waits for a GPU.
         seconds.append(time.perf_counter() - start)

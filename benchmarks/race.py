@@ -22,7 +22,7 @@ from step_speed import SHAPES
 import lmkiln
 from lmkiln.config.reading import Reading
 from lmkiln.data.store.store import open_store
-from lmkiln.ops.machine.hardware import has_bf16
+from lmkiln.ops.machine.hardware import best_precision
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.sources.discovery import find_sources
 from lmkiln.reports.charts import COLOURS, Line, chart
@@ -53,7 +53,9 @@ def split(corpus: str, folder: Path) -> tuple[Path, Path]:
 def pace(run: Callable[..., harness.Result]) -> harness.Result:
     """The options that make the peer quickest, and its seconds a step with them and without."""
     config = SHAPE.config | {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
-    _, best = harness.best_way(partial(run, config=config, bf16=has_bf16(harness.CPU), steps=7))
+    _, best = harness.best_way(
+        partial(run, config=config, precision=best_precision(harness.CPU), steps=7)
+    )
     options = {key: best.keywords[key] for key in ("config", "bf16", "attention", "compile")}
     runners = {"defaults": partial(run, config=SHAPE.config, steps=7), "best": best}
     results = harness.alternate(runners, 2)

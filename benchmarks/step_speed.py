@@ -86,7 +86,7 @@ def compare(shape: Shape, data: Path, folder: Path, arguments: argparse.Namespac
     )
     # The same function as GPT-2's GELU, in one kernel.
     config = shape.config | {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
-    tuned = partial(peer, config=config, bf16=precision == "bf16")
+    tuned = partial(peer, config=config, precision=precision)
     best, run_best = "sdpa, compiled", partial(tuned, compile=True)
     if device.type == "cpu":  # On a GPU, compiling the others would take minutes.
         best, run_best = harness.best_way(tuned)

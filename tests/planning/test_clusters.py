@@ -158,7 +158,7 @@ def test_the_command_says_what_it_estimates_and_why_it_ends_early(command, corpu
     assert found["seconds"] < 60
     assert "more epochs would only overfit" in result.stderr
     assert "from the data sheet" in result.stderr
-    assert 'Did you mean "h100"' in command("plan", corpus, "--hardware=h1000", status=2).stderr
+    assert "Choose from: h200," in command("plan", corpus, "--hardware=h1000", status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,13 @@ def test_the_command_says_what_it_estimates_and_why_it_ends_early(command, corpu
         ("NVIDIA H100 80GB HBM3", "h100"),
         ("NVIDIA H100 PCIe", "h100-pcie"),
         ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
-        ("NVIDIA A100 80GB PCIe", "a100"),
+        ("NVIDIA A100 80GB PCIe", "a100-pcie"),
+        ("NVIDIA A100-PCIE-40GB", "a100-pcie-40gb"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("A100-40G", "a100-40gb"),
+        ("h100 80gb", "h100"),
+        ("Tesla V100-SXM2-32GB", "v100-32gb"),
+        ("NVIDIA H200 NVL", "h200-nvl"),
         ("NVIDIA L4", "l4"),
         ("NVIDIA L40S", "l40s"),
         ("Tesla T4", "t4"),
@@ -176,6 +182,37 @@ def test_the_command_says_what_it_estimates_and_why_it_ends_early(command, corpu
 )
 def test_a_gpu_is_known_by_its_drivers_name(name, key):
     assert gpu_matching(name) == gpu_named(name) == gpu_named(key.upper()) == GPUS[key]
+
+
+@pytest.mark.parametrize("name", ["A100 20GB", "NVIDIA GH200 480GB", "b200"])
+def test_another_card_is_never_taken_for_a_known_one(name):
+    with pytest.raises(lmkiln.UserError, match="no such GPU"):
+        gpu_named(name)
+
+
+def test_where_only_shards_fit_all_weights_are_tuned_and_no_fewer_gpus_are_advised(plan, capsys):
+    found = plan("70B", "h100", 64, tunes=True, context=4096, batch_size=8)
+    assert (found["fits"], found["lora"]) == (True, 0)
+    assert {"corpus_tokens", "epochs"} <= set(found["estimates"])  # It has no tokenizer.
+    assert "--batch-size 64 would keep them busy" in " ".join(capsys.readouterr().err.split())
+    assert not plan("70B", "h100", 64, tunes=True, context=4096, lora=16)["fits"]
+    assert "--lora 0" in capsys.readouterr().err
+
+
+def test_the_disk_holds_a_merged_model_in_the_type_of_its_base(plan):
+    found = plan("8B", "h100", 1, tunes=True, lora=16)
+    assert 2 * 16e9 < found["disk_bytes"] < 2.5 * 16e9  # The old and the new, of 16 GB each.
+
+
+def test_a_host_that_cannot_hold_a_save_is_refused(plan, monkeypatch, capsys):
+    settings = {"optimizer.name": "adamw"}
+    found = plan("8B", "h100", 8, set=settings)
+    assert 12 * 8.03e9 < found["host_memory_bytes"] < 14 * 8.03e9  # Weights and two moments.
+    described = Backend.hardware
+    small = {"host_memory_bytes": 64 * GIB}
+    monkeypatch.setattr(Backend, "hardware", lambda *a, **k: replace(described(*a, **k), **small))
+    assert not plan("8B", "h100", 8, set=settings)["fits"]
+    assert "--mem=0" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.nn import functional as F
 
 from lmkiln.api.arguments import open_data, recipe_for
 from lmkiln.objectives.table import OBJECTIVES
@@ -47,16 +48,9 @@ def stepper(flags, backend, settings):
     return lambda: loop._step(loop._first_span()), model
 
 
-@pytest.mark.parametrize(
-    ("objective", "settings"),
-    [*((name, {}) for name in OBJECTIVES), ("similarity", {"optimizer.name": "radam"})],
-    ids=str,
-)
-def test_a_step_reads_from_the_device_once(objective_jobs, objective, settings, monkeypatch):
-    """The meta device has no values, so any other read of one fails, as does any shape that
-    depends on them.
-    """
-    step, _ = stepper(objective_jobs[objective], Backend(torch.device("meta"), "fp32"), settings)
+@pytest.fixture
+def reads(objective_jobs, monkeypatch):
+    """Lets a step run on the meta device, and lists its reads from there."""
     reads, tolist, is_enabled = [], torch.Tensor.tolist, torch.is_autocast_enabled
 
     def counted(tensor):
@@ -67,11 +61,45 @@ def test_a_step_reads_from_the_device_once(objective_jobs, objective, settings, 
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda x="cpu": x != "meta" and is_enabled(x))
     monkeypatch.setattr(torch, "get_device_module", lambda _: torch.random)  # To seed it.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+    return reads
+
+
+@pytest.mark.parametrize(
+    ("objective", "settings"),
+    [*((name, {}) for name in OBJECTIVES), ("similarity", {"optimizer.name": "radam"})],
+    ids=str,
+)
+def test_a_step_reads_from_the_device_once(objective_jobs, objective, settings, reads):
+    """The meta device has no values, so any other read of one fails, as does any shape that
+    depends on them.
+    """
+    step, _ = stepper(objective_jobs[objective], Backend(torch.device("meta"), "fp32"), settings)
     step()
     reads.clear()
     for _ in range(2):
         step()
     assert len(reads) == 2
+
+
+@pytest.mark.usefixtures("reads")
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_attention_can_use_a_fused_kernel_that_compiles_nothing(
+    objective_jobs, objective, monkeypatch
+):
+    """The fused kernels need masks whose rows are contiguous. cuDNN compiles for each shape."""
+    attend, cudnn_shapes, strides = F.scaled_dot_product_attention, set(), set()
+
+    def watched(q, k, v, mask, *others, **options):
+        strides.add(1 if mask is None else mask.stride(-1))
+        cudnn_shapes.update([q.shape] * torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(q, k, v, mask, *others, **options)
+
+    step, _ = stepper(objective_jobs[objective], Backend(torch.device("meta"), "fp32"), {})
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    for _ in range(3):
+        step()
+    assert strides == {1}
+    assert len(cudnn_shapes) == (objective == "causal")
 
 
 @pytest.fixture

@@ -109,6 +109,7 @@ def plan(
         "ends_early": setup.plan.ends_early,
         "memory_bytes": parts,
         "peak_memory_bytes": sum(parts.values()),
+        "host_memory_bytes": setup.resources.host_bytes if backend.device.type == "cuda" else None,
         "disk_bytes": setup.resources.disk(setup.saves(seconds), setup.epochs),
         "seconds": seconds,
         "fits": fits,
@@ -131,9 +132,14 @@ def _backend(train: TrainSettings, gpu: Gpu | None) -> Backend:
 def _estimates(setup: Setup, source: str) -> list[str]:
     """The keys whose values are neither counted nor given."""
     keys = ["memory_bytes", "peak_memory_bytes", "disk_bytes", "fits"]
+    if setup.backend.device.type == "cuda":
+        keys += ["host_memory_bytes", "shards", "micro_batch", "activation_checkpointing"]
     if source:
         keys.append("seconds")
-    if setup.plan.seconds and not setup.plan.ends_early:
+    lacks_tokenizer = setup.base and setup.base.is_only_config
+    if lacks_tokenizer:
+        keys += ["corpus_tokens", "vocab_size"]
+    if lacks_tokenizer or (setup.plan.seconds and not setup.plan.ends_early):
         keys += ["steps", "tokens", "epochs"]
     return keys
 
@@ -155,6 +161,7 @@ def _seconds(setup: Setup, out: Path, can_try: bool) -> tuple[float, str]:
         planner = replace(planner, hardware=backend.hardware(measured=True))
         seconds = _IMPORT_SECONDS + planner.estimated_seconds(plan, setup.cost)
         source = "the data sheet" if backend.described else "the speed of a matmul"
+        source += ", without compiling, loading and saving"
     return min(seconds, plan.seconds or seconds), source
 
 
@@ -191,7 +198,16 @@ def _show(result: dict[str, Any], resources: Resources, source: str) -> None:
     seconds = round(result["seconds"])
     duration = timedelta(seconds=seconds) if seconds < _YEAR else f"{seconds / _YEAR:,.1f} years"
     say(f"Memory      about {peak}: {', '.join(parts)}")
+    if host := result["host_memory_bytes"]:
+        say(f"Host        about {size_text(host)} of memory on each machine, to load and save")
     say(f"Disk        {size_text(result['disk_bytes'])} at most, in checkpoints of {checkpoint}")
     say(f"Time        about {duration}" + (f", from {source}" if source else ""))
-    names = "memory and disk", "time" * bool(source), "steps" * ("steps" in result["estimates"])
-    say(f"Estimates   {', '.join(filter(None, names))}. The other figures are counted")
+    names = {
+        "memory_bytes": "memory and disk",
+        "shards": "the layout",
+        "seconds": "time",
+        "steps": "steps",
+        "corpus_tokens": "tokens, since the model has no tokenizer",
+    }
+    estimates = ", ".join(name for key, name in names.items() if key in result["estimates"])
+    say(f"Estimates   {estimates}. The other figures are counted")

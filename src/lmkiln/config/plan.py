@@ -49,6 +49,7 @@ class Hardware:
     threads: int = 2  # Of each rank, on a CPU.
     has_kernels: bool = False  # Whether lmkiln's CPU kernels are in use.
     memory_bytes: int | None = None  # Of one device.
+    host_memory_bytes: int | None = None  # Beside CUDA's devices.
     process_limit: ProcessLimit | None = None  # Of each rank, on a CPU.
     nominal_flops: float  # FLOP/s of one GPU or of two cores, estimated without a timer.
     measured_flops: float = 0.0  # FLOP/s of one rank. Only a budget in minutes uses it.

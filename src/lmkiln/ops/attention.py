@@ -5,16 +5,19 @@ computes them again.
 """
 
 import functools
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lmkiln.ops.dropout import dropout as dropped
 from lmkiln.ops.machine import native
 
 _LONGEST_EXPLICIT = 1024  # The explicit form keeps every score, so its memory is quadratic.
+_PRECOMPILED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _BIAS_MARGIN = 32  # The kernel reads whole blocks of queries and keys.
 
 
@@ -42,6 +45,7 @@ def causal_attention(
     firsts: Tensor | None = None,
     window: int | None = None,
     scale: float | None = None,
+    shapes_vary: bool = False,
 ) -> Tensor:
     """[B, T, H, D] queries, which are the last T of the [B, S, H/G, D] keys and values.
 
@@ -62,7 +66,8 @@ def causal_attention(
         positions = torch.arange(keys, device=q.device)
         mask = positions <= positions[-queries:, None]
         mask = mask if firsts is None else mask & (positions >= firsts[:, None, :, None])
-    return plain_attention(q, k, v, mask, scale, dropout, mask is None and queries > 1)
+    is_steady = torch.is_grad_enabled() and not shapes_vary
+    return plain_attention(q, k, v, mask, scale, dropout, mask is None and queries > 1, is_steady)
 
 
 def _within_window(
@@ -88,8 +93,12 @@ def plain_attention(
     scale: float,
     dropout: float,
     is_causal: bool = False,
+    is_steady: bool = False,
 ) -> Tensor:
-    """For [B, T, H, D], by PyTorch. `mask` is true where a key is seen, or is a bias."""
+    """For [B, T, H, D], by PyTorch. `mask` is true where a key is seen, or is a bias.
+
+    cuDNN, which an H100 prefers, compiles for each shape. So it serves only one that `is_steady`.
+    """
     if q.size(1) == 1 and q.size(2) > k.size(2) and not is_causal:
         # In decoding, the heads of a group become its queries, so that its keys are read once.
         groups = q[:, 0].unflatten(1, (k.size(2), -1)).transpose(1, 2)  # [B, G, H/G, D]
@@ -105,9 +114,9 @@ def plain_attention(
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     if not is_explicit:
         options: dict[str, Any] = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal, **options
-        ).transpose(1, 2)
+        with nullcontext() if q.is_cpu or is_steady else sdpa_kernel(_PRECOMPILED):
+            out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, **options)
+        return out.transpose(1, 2)
     if is_causal:
         mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
     if mask is not None and mask.dtype == torch.bool:

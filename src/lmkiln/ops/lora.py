@@ -50,7 +50,7 @@ def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
     """int8 values, and a scale for each row: its largest magnitude over 127."""
     values = torch.empty_like(weight, dtype=torch.int8)
     scales = weight.new_empty(len(weight), 1, dtype=torch.float32)
-    for block in row_blocks(*weight.shape):
+    for block in () if weight.is_meta else row_blocks(*weight.shape):
         rows = weight.detach()[block].float()
         scales[block] = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / _LARGEST_INT8
         values[block] = (rows / scales[block]).round()

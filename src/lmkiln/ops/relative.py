@@ -31,7 +31,7 @@ class View(NamedTuple):
         mask = torch.where(positions < stops[:, None, :, None], 0.0, _MASKED)
         if by_distance is not None:
             mask = mask + by_distance[:, keys - queries :].unfold(1, keys, 1).flip(2)
-        return cls(mask.to(matmul_dtype(x)))
+        return cls(mask.to(matmul_dtype(x)).contiguous())  # Or a GPU's fused kernels refuse it.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         """For [B, T, H, D]."""

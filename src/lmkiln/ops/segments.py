@@ -67,5 +67,6 @@ class Segments:
                 x.flatten(0, 1).index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
                 for x in qkv
             )
-            attended.append(causal_attention(q, k, v, dropout, None, window, scale).flatten(0, 1))
+            rows = causal_attention(q, k, v, dropout, None, window, scale, shapes_vary=True)
+            attended.append(rows.flatten(0, 1))
         return torch.cat(attended).index_select(0, self._slots).view(qkv[0].shape)

@@ -57,7 +57,7 @@ def sampled_losses(hidden: Tensor, targets: Tensor, lm_head: SparseRows, sample:
     the sample is divided by its probability, so the sum is an unbiased estimate of the true one.
     """
     ids, log_odds = (moved(part, hidden.device) for part in sample)
-    target_logits = torch.linalg.vecdot(hidden.float(), lm_head.rows(targets))
+    target_logits = (hidden.float() * lm_head.rows(targets)).sum(-1)  # Autocast leaves it fp32.
     others = linear(hidden, lm_head.rows(ids)).float() - log_odds
     others = others.masked_fill(ids == targets[:, None], torch.finfo(others.dtype).min)
     return F.softplus(others.logsumexp(-1) - target_logits)

@@ -136,6 +136,9 @@ class Planner:
         seen = min(size.tokens, data.train.tokens(size.config.context))
         if size.cost.samples:
             return False, "its embeddings are trained sparsely"
+        smallest = self._with({"lora.rank": tuning.RANK, "lora.base_type": "int8"})
+        if not smallest._fits(data) and whole._memory(data) < smallest._memory(data):
+            return False, "they can be sharded, and an adapter's base cannot"
         if not whole._fits(data):
             return True, "tuning all weights would not fit in memory"
         if size.config.hidden_weights < tuning.SMALL_MODEL:
@@ -149,6 +152,9 @@ class Planner:
 
     def _fits(self, data: TokenizedSize) -> bool:
         return self._resources(self._size_on(data).cost).laid_out().fits
+
+    def _memory(self, data: TokenizedSize) -> int:
+        return self._resources(self._size_on(data).cost).laid_out().total
 
     def _resources(self, cost: SequenceCost, batch_size: int | None = None) -> Resources:
         train = replace(self.recipe.train, batch_size=batch_size or self.recipe.train.batch_size)

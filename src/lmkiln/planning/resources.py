@@ -75,9 +75,8 @@ class Resources:
         wanted = self.recipe.train.micro_batch or (1 if cost.hardware.is_cpu else filling)
         fitting = (x for x in options if not x._shortage(_SAFE_FRACTION, wanted))
         least = min(x.total for x in options)
-        frugal = [
-            x for x in options if x.total < 1.05 * least
-        ]  # A little memory is not worth time.
+        # A little memory is not worth time.
+        frugal = [x for x in options if x.total < 1.05 * least]
         barely = (x for x in frugal if not x._shortage(1.0))
         return next(fitting, None) or next(barely, frugal[-1])
 
@@ -96,10 +95,23 @@ class Resources:
     @property
     def model_bytes(self) -> int:
         config = self.cost.config
-        merged = (
-            4 * (config.hidden_weights + config.embedding_weights) if self.cost.lora_rank else 0
-        )
-        return merged + self._trained_bytes
+        if not self.cost.lora_rank:
+            return self._trained_bytes
+        size = 2 if config.weight_type in ("bf16", "fp16") else 4  # The merged model's.
+        return size * (config.hidden_weights + config.embedding_weights) + self._trained_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        """On a machine with GPUs: a save copies their state to it, and a model that is not sharded
+        is loaded there first.
+        """
+        cost, config = self.cost, self.cost.config
+        ranks, shards = cost.hardware.host_ranks, cost.layout.shards
+        saved = self.checkpoint_bytes * min(ranks, shards) // shards
+        built = 0 if shards > 1 and not cost.lora_rank else cost.frozen_bytes + self._trained_bytes
+        if cost.lora_rank and cost.base_type == "int8":  # It is loaded in bf16.
+            built = built * ranks + config.hidden_weights
+        return max(saved, built) + ranks * _PROGRAM_BYTES["cuda"]
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -129,6 +141,7 @@ class Resources:
 
     def check_memory(self) -> None:
         if not (shortage := self._shortage(1.0)):
+            self._check_host()
             return
         config = self.cost.config
         fitting = (
@@ -142,6 +155,13 @@ class Resources:
             f"A model of {config.layers} layers, width {config.width} and {config.vocab_size:,} "
             f"tokens, at a context of {config.context:,}, {shortage}. What would fit: {advice}."
         )
+
+    def _check_host(self) -> None:
+        if (held := self.cost.hardware.host_memory_bytes) and self.host_bytes > held:
+            raise UserError(
+                f"Loading and saving need about {size_text(self.host_bytes)} of the machine's own "
+                f"memory, and it has {size_text(held)}. Ask for more, as with Slurm's --mem=0."
+            )
 
     def check_disk(self, folder: Path, held: int, free: int, saves: float, epochs: float) -> None:
         """`folder` has `held` bytes of checkpoints already, on a disk with so many `free`."""
@@ -283,6 +303,8 @@ class Resources:
                 for rank in [cost.lora_rank or tuning.RANK]
                 for adapted in [replace(cost, lora_rank=rank, base_type=kind)]
             )
+        if cost.lora_rank and (ranks := cost.hardware.ranks) > 1:
+            yield [("--lora 0", laid_out(Layout(ranks, 1.0), lora_rank=0))]
         if self.architecture.defaults.fills_context:
             yield shorter()
         if cost.hardware.device == "cuda":

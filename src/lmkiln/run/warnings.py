@@ -1,5 +1,6 @@
 """What a run is warned of at its start: things that are allowed, but seldom meant."""
 
+import math
 import sys
 from collections.abc import Iterator
 
@@ -22,11 +23,16 @@ def warnings_about(setup: Setup) -> Iterator[str]:
 def _of_hardware(setup: Setup) -> Iterator[str]:
     backend = setup.backend
     if backend.device.type != "cpu":
-        step_tokens = setup.plan.train.batch_size * sum(setup.cost.lengths)
-        if backend.ranks.size > (enough := max(1, int(step_tokens / _TOKENS_A_GPU))):
+        batch_size, count = setup.plan.train.batch_size, backend.ranks.size
+        step_tokens = batch_size * sum(setup.cost.lengths)
+        if count > (enough := max(1, min(batch_size, int(step_tokens / _TOKENS_A_GPU)))):
+            filling = count * math.ceil(_TOKENS_A_GPU / sum(setup.cost.lengths))
+            advice = f"--devices {enough} would be nearly as quick"
+            if setup.cost.layout.shards > enough:  # The model needs their memory.
+                advice = f"--batch-size {filling} would keep them busy"
             yield (
-                f"A step has only {step_tokens:,.0f} tokens for {backend.ranks.size} GPUs, which "
-                f"will mostly wait. --devices {enough} would be nearly as quick."
+                f"A step has only {batch_size:,} sequence(s) and {step_tokens:,.0f} tokens for "
+                f"{count} GPUs, which will mostly wait. {advice}."
             )
         return
     if sys.platform == "linux" and (obstacle := native.obstacle()):

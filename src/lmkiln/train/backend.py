@@ -87,6 +87,7 @@ class Backend:
             threads=torch.get_num_threads(),
             has_kernels=self.has_kernels,
             memory_bytes=memory.total_bytes(device),
+            host_memory_bytes=host.total_bytes() if device.type == "cuda" else None,
             process_limit=host.process_limit() if device.type == "cpu" else None,
             measured_flops=hardware.measure_flops(device, precision, size) if measured else 0,
             compiler_obstacle=compilation.obstacle(device),

@@ -108,6 +108,7 @@ class Watchdog:
         self._stalled = 0  # For how many no rank has moved.
         self._unanswered = 0  # For how many the store has not answered.
         self._ended = threading.Event()
+        self._has_failed = False  # It then falls silent, so that the others name it.
         self._write(0)
 
     @contextmanager
@@ -117,8 +118,9 @@ class Watchdog:
         threading.Thread(target=self._judge, name="lmkiln-watchdog", daemon=True).start()
         try:
             yield
-        except RuntimeError as error:
-            if is_broken_connection(error):
+        except Exception as error:
+            self._has_failed = True
+            if isinstance(error, RuntimeError) and is_broken_connection(error):
                 time.sleep((_MISSED_ROUNDS + 2) * self._seconds)
                 if dead := self._silent_ones(_MISSED_ROUNDS):
                     raise LostRankError(f"{dead} has ended. Run it again to resume.") from error
@@ -138,7 +140,8 @@ class Watchdog:
                 self._compare([_Beat(*json.loads(x)) for x in self._store.multi_get(self._keys)])
                 if self._ended.wait(self._seconds):
                     break
-            self._write(None)
+            if not self._has_failed:
+                self._write(None)
 
     def _compare(self, beats: list[_Beat]) -> None:
         for rank, (old, new) in enumerate(zip(self._beats, beats, strict=False)):
