@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+WHEELS ?= dist
 REPORT ?= gpu-report.md
 
-.PHONY: demo test check-gpu lint format docs
+.PHONY: demo test check-gpu wheel lint format docs
 
 demo: $(VENV)/.installed
 	$(BIN)/lmkiln demo
@@ -15,6 +16,10 @@ test: $(VENV)/.installed-dev
 # It installs nothing, so that it runs without a network. It needs lmkiln and transformers.
 check-gpu:
 	$(CHECK_PYTHON) benchmarks/check_gpu.py $(REPORT)
+
+# It carries the kernels for x86-64, so its users need no compiler.
+wheel: $(VENV)/.installed-dev
+	HATCH_BUILD_HOOKS_ENABLE=true $(BIN)/python -m hatchling build -t wheel -d $(WHEELS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import ast
+import platform
 import re
 import subprocess
 import sys
@@ -6,21 +7,28 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 import lmkiln
 
 
-def test_the_wheel_runs_the_demo_outside_the_checkout(process, tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+def test_the_wheel_runs_the_demo_with_its_kernels_and_no_compiler(process, program, tmp_path):
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("The wheel is for Linux on x86-64.")
+    installed = f"{sys.prefix}/.installed-dev"  # So that make installs nothing.
+    build = program("make"), "-o", installed, "wheel", f"VENV={sys.prefix}", f"WHEELS={tmp_path}"
     subprocess.run(build, cwd=Path(__file__).parents[1], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
+    (wheel,) = tmp_path.glob("*-py3-none-manylinux_2_28_x86_64.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
     assert (tmp_path / "site/lmkiln/py.typed").exists()
     (tmp_path / "runs/demo").mkdir(parents=True)
 
-    env = {"PYTHONPATH": str(tmp_path / "site"), "PYTHONDONTWRITEBYTECODE": ""}
+    env = {"PYTHONPATH": str(tmp_path / "site"), "PYTHONDONTWRITEBYTECODE": "", "CXX": "absent"}
     result = process("demo", "--minutes", 0.05, cwd=tmp_path, env=env)
     assert (tmp_path / "site/lmkiln/run/__pycache__").exists()  # So the wheel's code ran.
+    assert "with lmkiln's kernels" in result.stderr
+    assert len(list(tmp_path.glob("site/lmkiln/ops/machine/prebuilt/*.so"))) == 4
     assert result.stdout.startswith("def read(self")
     assert (tmp_path / "runs/demo-2/model/model.safetensors").exists()
 

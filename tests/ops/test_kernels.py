@@ -1,8 +1,6 @@
 """Each fast path against its plain formula, in values and in gradients."""
 
 import math
-import os
-import platform
 from functools import partial
 
 import pytest
@@ -12,39 +10,26 @@ from torch.nn import functional as F
 from lmkiln.models.packed import Packed
 from lmkiln.ops import attention, norm, updates
 from lmkiln.ops.activation import activate
+from lmkiln.ops.cached_attention import SlotCache
 from lmkiln.ops.dropout import dropout, residual
+from lmkiln.ops.int8 import Int8Matrix
 from lmkiln.ops.linear import Linear, linear
 from lmkiln.ops.lora import LoRALinear
 from lmkiln.ops.loss import IGNORED, OutputLayer
-from lmkiln.ops.machine import building, hardware, native
+from lmkiln.ops.machine import hardware
 from lmkiln.ops.relative import View
+from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.optim.optimizers import AdamW, Muon
 
 # Of the largest value. bf16 keeps 8 bits, and a result passes through a few roundings.
 TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
 
 
-@pytest.fixture(autouse=True, params=["this CPU", "three threads", "AVX2", "four lanes", "PyTorch"])
-def kernels(request, monkeypatch):
-    """The kernels as other processors would have them, with our matmul on for all.
+pytestmark = pytest.mark.usefixtures("kernels")
 
-    Three threads divide no size evenly. The other cases run on one.
-    """
-    flags = {"AVX2": "-mno-avx512f", "four lanes": "-mno-avx"}.get(request.param, "")
-    if flags and platform.machine() != "x86_64":
-        pytest.skip("These are flags for x86-64.")
-    usual = not native.obstacle() and native.multiplies(torch.bfloat16)
-    monkeypatch.setenv("LMKILN_KERNEL_FLAGS", flags)
-    monkeypatch.setenv("LMKILN_KERNELS", str(int(request.param != "PyTorch")))
-    monkeypatch.setattr(building, "begin", building.begin.__wrapped__)
-    library = building.load()
-    if isinstance(library, str) and request.param != "PyTorch":
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"There are no kernels: {library}.")
-    monkeypatch.setattr(native, "_library", lambda: library)
-    monkeypatch.setattr(native, "multiplies", lambda x: x == torch.float32 or (usual and not flags))
-    before = torch.get_num_threads()
-    torch.set_num_threads(3 if request.param == "three threads" else 1)
-    yield
-    torch.set_num_threads(before)
+
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
 
 
 def assert_same(fast, plain, inputs, device, precision="fp32"):
@@ -73,28 +58,46 @@ def formula(q, k, v, seen, scale, bias=0):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(
-    ("queries", "keys", "kv_heads", "size", "isolated"),
-    [
-        (19, 19, 4, 8, False),
-        (70, 70, 2, 43, True),
-        (64, 64, 1, 64, False),
-        (1, 19, 2, 8, False),
-        (5, 19, 4, 8, False),
-    ],
+    ("length", "kv_heads", "size", "isolated"),
+    [(19, 4, 8, False), (70, 2, 43, True), (64, 1, 64, False), (2, 2, 8, False)],
 )
 def test_causal_attention_is_the_softmax_over_earlier_keys(
-    device, precision, queries, keys, kv_heads, size, isolated
+    device, precision, length, kv_heads, size, isolated
 ):
-    inputs = [torch.randn(2, queries, 4, size), *torch.randn(2, 2, keys, kv_heads, size)]
-    positions = torch.arange(keys)
-    firsts = (positions * (torch.rand(2, keys) < 0.05)).cummax(1).values[:, -queries:] * isolated
-    seen = (positions <= positions[-queries:, None]) & (positions >= firsts[:, None, :, None])
+    inputs = [torch.randn(2, length, 4, size), *torch.randn(2, 2, length, kv_heads, size)]
+    positions = torch.arange(length)
+    firsts = (positions * (torch.rand(2, length) < 0.05)).cummax(1).values * isolated
+    seen = (positions <= positions[:, None]) & (positions >= firsts[:, None, :, None])
 
     def fast(*qkv):
         given = firsts.to(device) if isolated else None
         return attention.causal_attention(*rounded(qkv, precision), 0.0, given)
 
     assert_same(fast, lambda *qkv: formula(*qkv, seen, size**-0.5), inputs, device, precision)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("kv_heads", "size", "window"), [(4, 16, None), (2, 75, 20), (1, 80, 20)])
+def test_attention_through_a_cache_is_that_over_the_whole_sequences(
+    device, precision, kv_heads, size, window, monkeypatch
+):
+    monkeypatch.setattr("lmkiln.ops.cached_attention._LEAST_ROOM", 4)
+    qkv = [torch.randn(2, 60, heads, size) for heads in (4, kv_heads, kv_heads)]
+    behind = torch.arange(60)[:, None] - torch.arange(60)
+    expected = formula(*qkv, (behind >= 0) & (behind < (window or 60)), 0.2)
+    cache, slots, starts = (
+        SlotCache(slots=3, capacity=60),
+        torch.tensor([2, 0]),
+        torch.tensor([0, 0]),
+    )
+    for rows, length in [([0], 11), ([0, 1], 3), ([1, 0], 1), ([0, 1], 37), ([1], 1), ([0, 1], 8)]:
+        positions = starts[rows, None] + torch.arange(length)
+        starts[rows] += length
+        at = torch.tensor(rows)[:, None], positions
+        cache.prepare(slots[rows].to(device), int(starts[rows].max()))
+        given = tuple(x[at].to(device) for x in rounded(qkv, precision))
+        found = cache.attend("layer", given, positions.to(device), window, 0.2).cpu()
+        assert (found - expected[at]).abs().max() <= TOLERANCE[precision] * expected.abs().max()
 
 
 @pytest.mark.parametrize(("queries", "biased"), [(37, True), (1, True), (50, False)])
@@ -113,6 +116,7 @@ def test_a_bias_by_distance_is_added_to_the_scores(device, queries, biased):
     assert_same(fast, plain, inputs, device)
 
 
+@pytest.mark.large
 def test_attention_dropout_varies_about_the_plain_result_and_has_its_gradient():
     q, k, v = torch.randn(3, 1, 40, 2, 4)
     draws = attention.causal_attention(*(x.expand(4000, -1, -1, -1) for x in (q, k, v)), 0.25)
@@ -137,7 +141,9 @@ def test_attention_dropout_varies_about_the_plain_result_and_has_its_gradient():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (24, 64, 32), (37, 51, 43), (600, 290, 801), (1700, 40, 9)], ids=str
+    "sizes",
+    [(1, 1, 1), (24, 64, 32), (37, 51, 43), (9, 17, 801), large((600, 290, 801)), (1700, 40, 9)],
+    ids=str,
 )
 def test_linear_is_that_of_pytorch(device, precision, sizes):
     rows, outputs, width = sizes
@@ -155,8 +161,27 @@ def test_linear_is_that_of_pytorch(device, precision, sizes):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("held", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize(("outputs", "width"), [(37, 128), (5, 75), (3, 898)])
+def test_a_frozen_matrix_is_multiplied_in_any_type(device, precision, held, outputs, width):
+    given, bias = (torch.randn(outputs, width) * torch.rand(width)).to(device), torch.randn(outputs)
+    if held == "int8":
+        (weight := Int8Matrix.empty_like(given)).fill(given)
+    else:
+        weight = given.to(hardware.DTYPES[held])
+    for rows in (1, 2, 7, 70):
+        x = torch.randn(rows, width)
+        with torch.no_grad(), hardware.autocast(device, precision):
+            found = linear(x.to(device), weight, bias.to(device)).cpu()
+        expected = F.linear(x.double(), weight.to(torch.float32).cpu().double(), bias.double())
+        assert (found - expected).abs().max() <= TOLERANCE[precision] * expected.abs().max()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
-    "sizes", [(5, 7, 9, 1), (37, 51, 44, 3), (261, 330, 1600, 16), (530, 40, 32, 40)], ids=str
+    "sizes",
+    [(5, 7, 9, 1), (37, 51, 44, 3), large((261, 330, 1600, 16)), (530, 40, 32, 40)],
+    ids=str,
 )
 def test_lora_adds_its_scaled_update_to_the_frozen_layer(device, precision, sizes):
     rows, outputs, width, rank = sizes
@@ -220,7 +245,9 @@ class Loss(OutputLayer):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize(("rows", "vocab_size"), [(7, 11), (650, 4100)], ids=["whole", "chunks"])
+@pytest.mark.parametrize(
+    ("rows", "vocab_size"), [(7, 11), large(650, 4100)], ids=["whole", "chunks"]
+)
 def test_the_chunked_loss_is_the_cross_entropy(device, precision, rows, vocab_size):
     targets = torch.randint(vocab_size, (2, rows))
     targets[0, ::3] = IGNORED
@@ -363,7 +390,7 @@ def test_rotation_is_multiplying_by_a_unit_complex_number(device, rows, half, no
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 24, 8), (3, 8, 24), (1, 16, 16), (2, 37, 601), (2, 520, 259)]
+    "shape", [(3, 24, 8), (3, 8, 24), (1, 16, 16), large((2, 37, 601)), large((2, 520, 259))]
 )
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.08)])
 def test_orthogonalising_applies_the_quintic_to_the_singular_values(device, shape, dtype, error):
@@ -395,11 +422,33 @@ def test_a_tied_embedding_gets_the_gradient_of_each_lookup_and_each_loss(random_
     torch.testing.assert_close(got, plain, atol=1e-4, rtol=1e-4)
 
 
+def test_adamw_and_muon_move_weights_as_pytorchs_do(device):
+    shapes, divisor = [(24, 8), (8, 37), (129, 131)], torch.tensor(4.0, device=device)
+    for name, error in (("AdamW", 1e-5), ("Muon", 0.03)):  # PyTorch's Muon is always in bf16.
+        starts = [torch.randn(shape, device=device) for shape in shapes[: 2 + (name == "AdamW")]]
+        own, stock = ([x.clone() for x in starts] for _ in range(2))
+        if name == "AdamW":
+            ours = AdamW(dict(enumerate(own)), 0.1, (0.8, 0.9), 1e-3, 0.2)
+            theirs = torch.optim.AdamW(stock, 0.1, (0.8, 0.9), 1e-3, 0.2)
+        else:
+            ours = Muon(dict(enumerate(own)), 0.1, 0.9, 0.2, torch.float32, Ranks())
+            theirs = torch.optim.Muon(stock, 0.1, 0.2, 0.9)
+        for _ in range(3):
+            for a, b in zip(own, stock, strict=True):
+                b.grad = torch.randn_like(b)
+                a.grad = b.grad * divisor
+            ours.step(1.0, divisor)
+            theirs.step()
+        for a, b, start in zip(own, stock, starts, strict=True):
+            assert (a - b).norm() < error * (b - start).norm()
+
+
 def test_the_gradient_norm_is_that_of_all_values_together(device):
-    tensors = [torch.randn(3000, 1000) / 1000, torch.randn(7), torch.randn(4, 5).T]
+    tensors = [torch.randn(300, 1000) / 100, torch.randn(7), torch.randn(4, 5)]
     expected = math.sqrt(sum(tensor.double().square().sum() for tensor in tensors))
-    got = updates.gradient_norm([tensor.to(device) for tensor in tensors]).item()
-    assert got == pytest.approx(expected, rel=1e-5)
+    for last in (tensors[2], tensors[2].T):
+        got = updates.gradient_norm([x.to(device) for x in (*tensors[:2], last)]).item()
+        assert got == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("kernels", ["three threads"], indirect=True)

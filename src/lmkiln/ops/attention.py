@@ -25,7 +25,8 @@ class KeyRanges(NamedTuple):
     """For sequences that are packed end to end, the keys that each query sees. All are int32."""
 
     query_ends: Tensor  # [B + 1]: a 0, then where each sequence's queries end.
-    key_ends: Tensor
+    key_starts: Tensor  # [B]
+    key_stops: Tensor
     firsts: Tensor  # [N]: a query's first key, counted within its sequence,
     stops: Tensor  # and the one after its last.
 
@@ -34,7 +35,8 @@ class KeyRanges(NamedTuple):
         """For [B, T] queries. One of `firsts` and `stops` may broadcast."""
         firsts, stops = (x.int().contiguous() for x in torch.broadcast_tensors(firsts, stops))
         rows = torch.arange(len(stops) + 1, dtype=torch.int32)
-        return cls(rows * stops.size(1), rows * keys, firsts.flatten(), stops.flatten())
+        ends = rows * keys
+        return cls(rows * stops.size(1), ends[:-1], ends[1:], firsts.flatten(), stops.flatten())
 
 
 def causal_attention(
@@ -47,42 +49,27 @@ def causal_attention(
     scale: float | None = None,
     shapes_vary: bool = False,
 ) -> Tensor:
-    """[B, T, H, D] queries, which are the last T of the [B, S, H/G, D] keys and values.
+    """[B, T, H, D] queries, with [B, T, H/G, D] keys and values.
 
     A query sees no key before its entry in [B, T] `firsts`. With a sliding `window`
     (Beltagy et al., 2020), it sees at most so many keys, its own included.
     """
     scale = q.size(-1) ** -0.5 if scale is None else scale
-    if window and k.size(1) > window:
-        k, v, firsts = _within_window(q, k, v, firsts, window)
-    rows, queries, keys = len(q), q.size(1), k.size(1)
-    if queries == keys and native.takes(q):
-        ranges = _causal(rows, keys)
+    rows, length = q.shape[:2]
+    if window and length > window:
+        earliest = (torch.arange(length, device=q.device) - window + 1).clamp(min=0)
+        firsts = earliest.expand(rows, -1) if firsts is None else torch.maximum(firsts, earliest)
+    if native.takes(q):
+        ranges = _causal(rows, length)
         ranges = ranges if firsts is None else ranges._replace(firsts=firsts.int().flatten())
         packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         return ranged_attention(*packed, ranges, scale, dropout).view(q.shape)
     mask = None
-    if firsts is not None or 1 < queries < keys:
-        positions = torch.arange(keys, device=q.device)
-        mask = positions <= positions[-queries:, None]
-        mask = mask if firsts is None else mask & (positions >= firsts[:, None, :, None])
+    if firsts is not None:
+        positions = torch.arange(length, device=q.device)
+        mask = (positions <= positions[:, None]) & (positions >= firsts[:, None, :, None])
     is_steady = torch.is_grad_enabled() and not shapes_vary
-    return plain_attention(q, k, v, mask, scale, dropout, mask is None and queries > 1, is_steady)
-
-
-def _within_window(
-    q: Tensor, k: Tensor, v: Tensor, firsts: Tensor | None, window: int
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The keys and values that some query sees, and each query's first among those."""
-    queries, keys = q.size(1), k.size(1)
-    unseen = max(0, keys - queries - window + 1)
-    if unseen:
-        k, v = k[:, unseen:], v[:, unseen:]
-    if queries == 1 and firsts is None:
-        return k, v, None
-    earliest = torch.arange(keys - queries, keys, device=q.device) - window + 1  # [T]
-    firsts = earliest.expand(len(q), -1) if firsts is None else torch.maximum(firsts, earliest)
-    return k, v, (firsts - unseen).clamp(min=0)
+    return plain_attention(q, k, v, mask, scale, dropout, mask is None, is_steady)
 
 
 def plain_attention(
@@ -157,8 +144,7 @@ def _run(
     q, k = tensors[:2]
     reach = 0 if biases[0] is None else biases[0].size(1) // 2
     sizes = len(ctx.ranges.query_ends) - 1, q.size(1), k.size(1), q.size(2), reach
-    ranges = tuple(x.data_ptr() for x in ctx.ranges)
-    native.call(name, heads, log_totals, ranges, biases, sizes, ctx.scale, ctx.draw)
+    native.call(name, heads, log_totals, tuple(ctx.ranges), biases, sizes, ctx.scale, ctx.draw)
 
 
 class _Attention(torch.autograd.Function):

@@ -30,7 +30,7 @@ def residual(base: Tensor, x: Tensor, dropout_p: float) -> Tensor:
     )
 
 
-def _summed(base: Tensor | None, x: Tensor, dtype: torch.dtype, draw: tuple[float, int]) -> Tensor:
+def _summed(base: Tensor | None, x: Tensor, dtype: torch.dtype, draw: native.Draw) -> Tensor:
     out = x.new_empty(x.shape, dtype=dtype)
     base = base if base is None else base.contiguous()
     native.call("residual", base, x.contiguous(), out, x.numel(), draw)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lmkiln.ops.accumulation import held_gradient
+from lmkiln.ops.int8 import Int8Matrix
 from lmkiln.ops.mixing import Mixing
 from lmkiln.ops.shards import local, own_rows
 
@@ -72,17 +74,17 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, ids: Tensor, weight: Tensor, tie: Tie) -> Tensor:
         tie.forget()
         ctx.ids = ids.flatten()
-        ctx.shape = weight.shape
+        ctx.weight = weight
         ctx.tie = tie
         return F.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         rows = gradients[0].flatten(0, -2)
-        head_grad = ctx.tie.gradient()
-        if head_grad is None:
-            return None, rows.new_zeros(ctx.shape).index_add_(0, ctx.ids, rows), None
-        head_grad.index_add_(0, ctx.ids, rows)
+        gradient = ctx.tie.gradient()
+        if gradient is None and (gradient := held_gradient(ctx.weight)) is None:
+            return None, rows.new_zeros(ctx.weight.shape).index_add_(0, ctx.ids, rows), None
+        gradient.index_add_(0, ctx.ids, rows)
         return None, None, None
 
 
@@ -120,12 +122,15 @@ class TokenEmbedding(nn.Embedding):
         """The model initialises or loads it. Until then it takes no memory."""
 
     def forward(self, ids: Tensor) -> Tensor:
+        if isinstance(self.weight, Int8Matrix):
+            return self.weight[ids].to(torch.float32)
         if self.sparse_rows:
             return self.sparse_rows.rows(ids)
         if self.trained_rows:
             return self.trained_rows.looked_up(ids, F.embedding(ids, self.weight).float())
-        if self.tie and self.weight.is_cpu:  # A GPU's index_add_ has no fixed order.
-            return _Lookup.apply(ids, self.weight, self.tie).float()
+        # A GPU's index_add_ has no fixed order.
+        if self.weight.is_cpu and (self.tie or self.weight.grad is not None):
+            return _Lookup.apply(ids, self.weight, self.tie or Tie()).float()
         return F.embedding(ids, self.weight).float()
 
 

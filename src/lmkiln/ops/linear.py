@@ -6,13 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lmkiln.ops.accumulation import held_gradient
 from lmkiln.ops.embeddings import row_blocks
+from lmkiln.ops.int8 import Int8Matrix, Matrix
 from lmkiln.ops.machine import native
 from lmkiln.ops.machine.hardware import matmul_dtype
 
 _FEW_ROWS = 8
+_UNPACKED_ROWS = 64  # Up to so many, packing a matrix costs more than it saves.
 _LARGEST_COPY = 2**24  # Values.
-_NO_LOW_RANK = (0,) * 9  # Two Operand structs, and the rank.
+_NO_LOW_RANK = (0,) * 13  # Two Operand structs, and the rank.
 
 
 class Linear(nn.Linear):
@@ -24,39 +27,81 @@ class Linear(nn.Linear):
 
 
 def is_decoding(x: Tensor) -> bool:
-    """Whether there are so few rows that reading the weights is all the work."""
-    return x.numel() <= _FEW_ROWS * x.size(-1) and not torch.is_grad_enabled()
+    """Whether there are so few rows that reading the weights is much of the work."""
+    if torch.is_grad_enabled():
+        return False
+    most = _UNPACKED_ROWS if native.multiplies(matmul_dtype(x)) else _FEW_ROWS
+    return x.numel() <= most * x.size(-1)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    is_native = native.takes(x, weight)
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     dtype = matmul_dtype(x)
-    if is_native and is_decoding(x):
-        return matvec(x, weight, bias, dtype)
-    if is_native and native.multiplies(dtype):
-        return _Linear.apply(x, weight, bias, dtype)
+    if isinstance(weight, Int8Matrix) or not torch.is_grad_enabled():
+        return frozen_linear(x, weight, bias, dtype)
+    if native.takes(x, weight) and native.multiplies(dtype):
+        return _Linears.apply(x, dtype, weight, bias)[0]
     if weight.dtype not in (dtype, torch.float32):  # It is frozen, and held in fewer bits.
-        return _Linear.apply(x, weight, bias, dtype)
+        return _Linears.apply(x, dtype, weight, bias)[0]
     return F.linear(x, weight, bias)
+
+
+def project(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+    """Each layer's output for `x`. The kernels add up their gradients for it as they multiply."""
+    dtype = matmul_dtype(x)
+    plain = [layer for layer in layers if type(layer) is Linear and not layer._forward_hooks]
+    is_joint = len(plain) == len(layers) and torch.is_grad_enabled()
+    if (
+        is_joint
+        and native.takes(x, *(layer.weight for layer in plain))
+        and native.multiplies(dtype)
+    ):
+        return _Linears.apply(x, dtype, *(y for layer in plain for y in (layer.weight, layer.bias)))
+    return tuple(layer(x) for layer in layers)
+
+
+def frozen_linear(x: Tensor, weight: Matrix, bias: Tensor | None, out_type: torch.dtype) -> Tensor:
+    """Without gradients. The kernels round their sums only to `out_type`."""
+    dtype = matmul_dtype(x)
+    is_native = native.takes(x, weight.scales if isinstance(weight, Int8Matrix) else weight)
+    if is_native and is_decoding(x):
+        return matvec(x, weight, bias, out_type)
+    if not (is_native and native.multiplies(dtype)):
+        return F.linear(x, weight.to(dtype), bias).to(out_type)
+    return _run("matmul", x.to(dtype), weight, bias, out_type)
 
 
 def matvec(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None,
-    dtype: torch.dtype,
+    out_type: torch.dtype,
     low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """`linear` by the kernel for few rows. That of a contiguous `low_rank` pair is added."""
-    outputs, inputs = weight.shape
-    out = x.new_empty(*x.shape[:-1], outputs, dtype=dtype)
-    operands = (x.contiguous(), inputs, True), (weight, weight.stride(0), True)
     thin: tuple[Any, ...] = _NO_LOW_RANK
     if low_rank:
         rank = low_rank[1].size(1)
-        thin = (low_rank[0], rank, True), (low_rank[1], rank, True), rank
+        thin = (low_rank[0], rank, True, None), (low_rank[1], rank, True, None), rank
+    return _run("matvec", x, weight, bias, out_type, thin)
+
+
+def _run(
+    kernel: str,
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    out_type: torch.dtype,
+    thin: tuple[Any, ...] = _NO_LOW_RANK,
+) -> Tensor:
+    outputs, inputs = weight.shape
+    out = x.new_empty(*x.shape[:-1], outputs, dtype=out_type)
+    if isinstance(weight, Int8Matrix):
+        matrix: tuple[Any, ...] = weight.values, inputs, True, weight.scales
+    else:
+        matrix = weight.contiguous(), inputs, True, None
+    operands = (x.contiguous(), inputs, True, None), matrix
     sizes = x.numel() // inputs, outputs, inputs
-    native.call("matvec", operands, out, bias, sizes, False, False, thin)
+    native.call(kernel, operands, out, bias, sizes, False, matmul_dtype(x) == torch.bfloat16, thin)
     return out
 
 
@@ -127,33 +172,42 @@ def column_sums(x: Tensor) -> Tensor:
     return sums
 
 
-def _operand(x: Tensor) -> tuple[Tensor, int, bool]:
+def _operand(x: Tensor) -> tuple[Tensor, int, bool, None]:
     """The kernel's Operand struct, for a matrix whose second dimension is summed over."""
     across, along = x.stride()
     if along == 1:
-        return x, across, True
-    return (x, along, False) if across == 1 else _operand(x.contiguous())
+        return x, across, True, None
+    return (x, along, False, None) if across == 1 else _operand(x.contiguous())
 
 
-class _Linear(torch.autograd.Function):
+class _Linears(torch.autograd.Function):
+    """Of one input. Weights and biases come in turn."""
+
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, *layers: Any) -> tuple[Tensor, ...]:
         rows = x.reshape(-1, x.size(-1)).to(dtype)
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(rows, *layers[::2])
         ctx.input = x.shape, x.dtype
-        return product(rows, weight.T, dtype, rows.new_empty(*x.shape[:-1], len(weight)), bias)
+        return tuple(
+            product(rows, weight.T, dtype, rows.new_empty(*x.shape[:-1], len(weight)), bias)
+            for weight, bias in zip(layers[::2], layers[1::2], strict=True)
+        )
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight = ctx.saved_tensors
-        shape, dtype = ctx.input
-        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        gradient = gradients[0].contiguous().view(len(rows), -1)
-        x_grad = weight_grad = None
-        if needs_x:
-            x_grad = product(gradient, weight, rows.dtype, rows.new_empty(shape, dtype=dtype))
-        if needs_weight:
-            weight_grad = product(gradient.T, rows, rows.dtype, weight.new_empty(weight.shape))
-        return x_grad, weight_grad, column_sums(gradient) if needs_bias else None, None
+        rows, *weights = ctx.saved_tensors
+        shape, input_dtype = ctx.input
+        needs_x, _, *needs = ctx.needs_input_grad
+        x_grad = rows.new_empty(shape, dtype=input_dtype) if needs_x else None
+        found: list[Tensor | None] = []
+        for number, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
+            gradient = gradient.contiguous().view(len(rows), -1)
+            if x_grad is not None:
+                product(gradient, weight, rows.dtype, x_grad, adds=number > 0)
+            weight_grad = None
+            if (held := held_gradient(weight)) is not None:
+                product(gradient.T, rows, rows.dtype, held, adds=True)
+            elif needs[2 * number]:
+                weight_grad = product(gradient.T, rows, rows.dtype, weight.new_empty(weight.shape))
+            found += weight_grad, column_sums(gradient) if needs[2 * number + 1] else None
+        return x_grad, None, *found

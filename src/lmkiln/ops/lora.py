@@ -33,7 +33,7 @@ class LoRALinear(nn.Module):
         self.lora_b = nn.Parameter(torch.zeros(layer.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (is_decoding(x) and native.takes(x, self.weight)):
+        if not (native.takes(x, self.weight) and is_decoding(x)):
             return _LoRA.apply(x, self.lora_a, self.lora_b, self)
         dtype = matmul_dtype(self.lora_a)
         low = matvec(x, self.lora_a, None, dtype).mul_(self.scale)

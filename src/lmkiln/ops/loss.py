@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmkiln.ops.accumulation import held_gradient
 from lmkiln.ops.embeddings import SparseRows, Tie, TrainedRows
 from lmkiln.ops.linear import Linear, column_sums, product
 from lmkiln.ops.machine import native
@@ -48,10 +49,17 @@ class OutputLayer(Linear):
 
     def forward(self, hidden: Tensor) -> Tensor:
         self._trained()
-        if self.weight.dtype == torch.float32:
+        if torch.is_grad_enabled():
             return super().forward(hidden)
-        blocks = logit_blocks(hidden.flatten(0, -2), self.weight)
-        return torch.cat([logits for _, logits in blocks], -1).unflatten(0, hidden.shape[:-1])
+        blocks = [logits for _, logits in logit_blocks(hidden.flatten(0, -2), self.weight)]
+        logits = torch.cat(blocks, -1) if blocks[1:] else blocks[0]
+        return (logits if self.bias is None else logits + self.bias).view(*hidden.shape[:-1], -1)
+
+    def _scores_in_blocks(self) -> bool:
+        """Of the vocabulary, with logits in fp32. A narrow matrix is then never widened whole."""
+        is_narrow = self.weight.dtype != torch.float32
+        is_suited = (is_narrow or self.out_features > _WIDEST_CHUNK) and self.bias is None
+        return is_suited and not torch.is_grad_enabled()
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The summed loss of [..., W] states against [...] targets."""
@@ -60,9 +68,8 @@ class OutputLayer(Linear):
         trained = self._trained()
         if self.sparse_rows and self.sample and torch.is_grad_enabled():
             return -self.log_probs(hidden, targets).sum()
-        if self.out_features > _WIDEST_CHUNK and self.bias is None and not torch.is_grad_enabled():
-            losses = exact_losses(hidden, targets.clamp(min=0), self.weight)
-            return (losses * (targets != IGNORED)).sum()
+        if self._scores_in_blocks():
+            return -self.log_probs(hidden, targets).sum()
         rows = chunk_rows(self.out_features, hidden.device.type)
         if matmul_dtype(hidden) == torch.float16:  # A chunk's summed gradient must stay in range.
             rows = min(rows, 2048)
@@ -79,8 +86,11 @@ class OutputLayer(Linear):
         if self.sparse_rows and self.sample and torch.is_grad_enabled():
             losses = sampled_losses(hidden, targets.clamp(min=0), self.sparse_rows, self.sample)
             return -losses * (targets != IGNORED)
+        trained = self._trained()
+        if self._scores_in_blocks():
+            return -exact_losses(hidden, targets.clamp(min=0), self.weight) * (targets != IGNORED)
         rows = chunk_rows(self.out_features, hidden.device.type)
-        return _ChunkedLogProbs.apply(hidden, self._trained(), self.bias, targets, rows, self)
+        return _ChunkedLogProbs.apply(hidden, trained, self.bias, targets, rows, self)
 
     def trained_columns(self, logits: Tensor) -> Tensor:
         return logits[:, self.trained_rows.ids] if self.trained_rows else logits
@@ -168,7 +178,7 @@ class _SoftmaxLoss(Compilable):
         if native.takes(logits):
             losses = logits.new_empty(len(logits), dtype=torch.float32)
             targets = targets.contiguous()
-            native.call("softmax_loss", logits, losses, targets.data_ptr(), *logits.shape, gradient)
+            native.call("softmax_loss", logits, losses, targets, *logits.shape, gradient)
             return losses.sum(), logits
         wanted = targets.clamp(min=0)[:, None]
         real = (targets != IGNORED)[:, None]
@@ -225,6 +235,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if gradient and bias_grad is not None:
                 bias_grad += column_sums(logits)
         ctx.gradients = (hidden_grad, weight_grad, bias_grad) if gradient else None
+        ctx.trained = trained
         ctx.tie = layer.tie if trained is layer.weight and weight_grad is not None else None
         return total
 
@@ -233,6 +244,9 @@ class _ChunkedLoss(torch.autograd.Function):
         # With no other reference to them, autograd adopts these tensors instead of copying them.
         gradients = ctx.gradients
         ctx.gradients = None
-        if ctx.tie:
+        if gradients[1] is not None and (held := held_gradient(ctx.trained)) is not None:
+            held.addcmul_(gradients[1], scales[0])
+            gradients = gradients[0], None, gradients[2]
+        elif ctx.tie:
             ctx.tie.offer(gradients[1])
         return *(x if x is None else x.mul_(scales[0]) for x in gradients), None, None, None, None

@@ -113,7 +113,7 @@ class _Norm(torch.autograd.Function):
         ctx.save_for_backward(x, weight, bias)
         ctx.layout = _layout(x, eps, rotation)
         y = torch.empty_like(x, dtype=dtype)
-        native.call("norm_forward", x, weight, bias, y, None, None, None, ctx.layout)
+        native.call("norm_forward", x, weight, bias, y, (None,) * 5, ctx.layout)
         return y
 
     @staticmethod
@@ -123,6 +123,6 @@ class _Norm(torch.autograd.Function):
         x_grad = torch.empty_like(x)
         sums = x.new_empty(blocks, 2, width, dtype=torch.float32)
         given = x, weight, bias, None, gradients[0].contiguous()
-        native.call("norm_backward", given, x_grad, sums, ctx.layout)
-        totals = (x if x is None else sums[:, n].sum(0) for n, x in enumerate([weight, bias]))
+        totals = tuple(part if part is None else torch.empty_like(part) for part in (weight, bias))
+        native.call("norm_backward", given, x_grad, totals, sums, ctx.layout)
         return x_grad, *totals, None, None, None

@@ -40,7 +40,8 @@ class Ragged:
         """For the queries of the first positions, and for all queries."""
         ends = self._ends.int()
         queries = (torch.arange(len(ends)), self._visible[self.firsts]), (ends, self._visible)
-        return [KeyRanges(x.int(), ends, torch.zeros(len(y)).int(), y.int()) for x, y in queries]
+        keys = ends[:-1], ends[1:]
+        return [KeyRanges(x.int(), *keys, torch.zeros(len(y)).int(), y.int()) for x, y in queries]
 
     @cached_property
     def _mask(self) -> Tensor:

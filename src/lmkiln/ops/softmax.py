@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lmkiln.ops.embeddings import SparseRows
-from lmkiln.ops.linear import linear
+from lmkiln.ops.int8 import Matrix
+from lmkiln.ops.linear import frozen_linear, linear
+from lmkiln.ops.machine import native
 from lmkiln.ops.machine.hardware import moved
 
 _UNIFORM_FRACTION = 0.1  # Of the sample, so that a token that is never a target is counted too.
@@ -63,15 +65,16 @@ def sampled_losses(hidden: Tensor, targets: Tensor, lm_head: SparseRows, sample:
     return F.softplus(others.logsumexp(-1) - target_logits)
 
 
-def logit_blocks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """The first id of each block, and its [N, block] logits in fp32."""
+def logit_blocks(hidden: Tensor, weight: Matrix) -> Iterator[tuple[int, Tensor]]:
+    """The first id of each block, and its [N, block] logits in fp32. It has no gradients."""
     values = 2**20 if hidden.device.type == "cpu" else 2**27  # A CPU's fit its cache.
-    step = max(2048, values // max(hidden.shape))
+    is_copied = not native.takes(hidden)  # To another type.
+    step = max(2048, values // (max(hidden.shape) if is_copied else len(hidden)))
     for start in range(0, len(weight), step):
-        yield start, linear(hidden, weight[start : start + step].to(hidden.dtype)).float()
+        yield start, frozen_linear(hidden, weight[start : start + step], None, torch.float32)
 
 
-def exact_losses(hidden: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+def exact_losses(hidden: Tensor, targets: Tensor, weight: Matrix) -> Tensor:
     """[N], without gradients."""
     target_logits = hidden.new_zeros(len(hidden), dtype=torch.float32)
     totals = []
@@ -84,8 +87,24 @@ def exact_losses(hidden: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
     return torch.stack(totals).logsumexp(0) - target_logits
 
 
+def likeliest_ids(hidden: Tensor, weight: Matrix, barred: Tensor) -> Tensor:
+    """[N]: of the tokens that are not `barred`, the first with the largest logit."""
+    values, ids = [], []
+    for start, logits in logit_blocks(hidden, weight):
+        logits[
+            :, barred[(barred >= start) & (barred < start + logits.size(1))] - start
+        ] = -torch.inf
+        if logits.is_cpu:  # NumPy's is vectorised.
+            columns = torch.from_numpy(logits.numpy().argmax(1))[:, None]
+        else:
+            columns = logits.argmax(1, keepdim=True)
+        values.append(logits.gather(1, columns))
+        ids.append(columns + start)
+    return torch.cat(ids, 1).gather(1, torch.cat(values, 1).argmax(1, keepdim=True))[:, 0]
+
+
 def likeliest(
-    hidden: Tensor, weight: Tensor, count: int, barred: Tensor, barred_pairs: Tensor | None = None
+    hidden: Tensor, weight: Matrix, count: int, barred: Tensor, barred_pairs: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The log-probabilities and the ids, [N, count], of the likeliest tokens, best first.
 

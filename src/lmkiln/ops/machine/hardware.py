@@ -2,7 +2,6 @@
 
 import os
 import platform
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -107,17 +106,3 @@ def nominal_flops(device: torch.device, precision: str) -> float:
     if device.type == "cpu":
         return 1.6e11 if precision == "fp32" else 6e11  # Of two cores.
     return 2e14 if device.type == "cuda" and precision != "fp32" else 1e13
-
-
-def measure_flops(device: torch.device, precision: str, size: int, seconds: float = 0.4) -> float:
-    """The most FLOP/s at which square matrices of `size` were multiplied in `seconds`.
-
-    A timing of a few milliseconds can fall on a busy moment, and find half as many.
-    """
-    matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
-    times: list[float] = []
-    while sum(times[1:]) < seconds:
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)

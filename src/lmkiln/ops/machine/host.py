@@ -33,6 +33,12 @@ def cores() -> int:
     return min(visible_cores(), cpu_quota() or sys.maxsize)
 
 
+def threads() -> int:
+    """For work outside PyTorch, which keeps to OMP_NUM_THREADS as that does."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(given)) if given.isdecimal() else cores()
+
+
 def visible_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 

@@ -2,10 +2,13 @@
 // A kernel takes one struct. All its fields are 8 bytes wide, and Python lists them in order.
 
 #include "vectors.h"
+#include "threads.h"
 #include "tiles.h"
 
 #include "attention.h"
+#include "cache.h"
 #include "matmul.h"
-#include "polar.h"
+#include "matvec.h"
+#include "updates.h"
 #include "norms.h"
 #include "pointwise.h"

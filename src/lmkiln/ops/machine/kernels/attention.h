@@ -12,8 +12,9 @@ struct Heads {
 
 struct Attention {
     Heads q, k, v, out, out_grad, q_grad, k_grad, v_grad;
-    Array log_totals;                   // [heads, queries]
-    const int *query_ends, *key_ends;   // Of each sequence, after a 0.
+    Array log_totals;       // [heads, queries]
+    const int *query_ends;  // Of each sequence, after a 0.
+    const int *key_starts, *key_stops;
     const int *first_seen, *stop_seen;  // For each query, counted from its sequence's first key.
     Array bias, bias_grad;  // [heads, 2 · reach] by reach + query − key, and that per sequence.
     Size rows, heads, key_heads, size, reach;
@@ -39,8 +40,8 @@ struct AttentionTask : Attention {
         key_head = task % key_heads;
         first_query = query_ends[row];
         queries = query_ends[row + 1] - first_query;
-        first_key = key_ends[row];
-        keys = key_ends[row + 1] - first_key;
+        first_key = key_starts[row];
+        keys = key_stops[row] - first_key;
         width = rounded_up(size, COLUMNS);
         room = rounded_up(keys, ROWS);
         pairs = HAS_PAIRS && q.values.is_short;
@@ -132,7 +133,7 @@ struct AttentionTask : Attention {
             UNROLLED (Size half = 0; half < 2; half++) {
                 Floats x = tile.sums[r][half] * (float)scale;
                 if (bias) x += load(bias + bias_at(place, half));
-                if (!is_clear) x = (place >= firsts[half]) & (place < stops[half]) ? x : HIDDEN;
+                if (!is_clear) x = (place >= firsts[half] && place < stops[half]) ? x : HIDDEN;
                 tile.sums[r][half] = x;
             }
     }

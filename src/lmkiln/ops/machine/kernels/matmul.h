@@ -5,13 +5,33 @@
 
 static const Size BLOCK_ROWS = 512, BLOCK_COLUMNS = 256, BLOCK_WORDS = 384;
 static const Size CACHE_LINE = 64;
+static const Size GROUP = 64;  // Values of an int8 matrix that share a scale.
 
 struct Operand {
     Array values;
     Size step, is_along_k;  // Rows are `step` apart, and run along k or else across it.
+    Array scales;           // [rows, groups], if it is in int8. It then runs along k.
 
     Array at(Size other, Size k) const {
         return values + (is_along_k ? other * step + k : k * step + other);
+    }
+
+    float scale(Size row, Size k) const {
+        return ((float *)scales.start)[row * ((step + GROUP - 1) / GROUP) + k / GROUP];
+    }
+
+    // Fills `padded` values, of which those after `length` are 0.
+    void dequantise(Array to, Size row, Size from, Size length, Size padded) const {
+        const char *start = at(row, from).start;
+        Size done = 0;
+        for (; done + LANES <= length; done += LANES)
+            store(to + done, from_int8(start + done) * scale(row, from + done));
+        for (; done < padded; done += LANES) {
+            Floats last = {};
+            for (Size n = 0; done + n < length; n++)
+                last[n] = (signed char)start[done + n] * scale(row, from + done);
+            store(to + done, last);
+        }
     }
 
     // Whether the inner loop can read rows of this length as they are.
@@ -59,9 +79,13 @@ struct Panels {
     }
 
     Panels(float *room, Operand x, Size top, Size rows, Size from, Size length, Size pairs)
-        : pairs(pairs), length(length), words((length + pairs) >> pairs),
-          size(size_for(length, pairs)), a_panels(room),
-          b_panels(room + BLOCK_ROWS / COLUMNS * size), a{x.at(top, from), x.step, x.is_along_k},
+        : pairs(pairs),
+          length(length),
+          words((length + pairs) >> pairs),
+          size(size_for(length, pairs)),
+          a_panels(room),
+          b_panels(room + BLOCK_ROWS / COLUMNS * size),
+          a{x.at(top, from), x.step, x.is_along_k},
           in_place(a.has_words(length, pairs) && rows >= ROWS) {
         if (length && !in_place) pack(a_panels, a, 0, rows, 0);
     }
@@ -69,8 +93,14 @@ struct Panels {
     void pack(float *panels, Operand x, Size first, Size count, Size from) const {
         if (!x.is_along_k)
             return panels_of_columns(panels, size, x.at(first, from), x.step, count, length, pairs);
-        for (Size at = 0; at < count; at += COLUMNS, panels += size)
-            panel_of_rows(panels, x.at(first + at, from), x.step, count - at, length, pairs);
+        for (Size at = 0; at < count; at += COLUMNS, panels += size) {
+            alignas(64) float plain[COLUMNS * BLOCK_WORDS];
+            Array rows = x.scales ? Array{(char *)plain, pairs} : x.at(first + at, from);
+            Size step = x.scales ? BLOCK_WORDS << pairs : x.step;
+            for (Size n = 0; x.scales && n < least(COLUMNS, count - at); n++)
+                x.dequantise(rows + n * step, first + at + n, from, length, length);
+            panel_of_rows(panels, rows, step, count - at, length, pairs);
+        }
     }
 
     // `count` of the tile's rows are wanted.
@@ -98,7 +128,25 @@ struct Product {
     Operand thin_a, thin_b;     // A product of low rank, such as LoRA's, that is added to a · b.
     Size rank;
 
+    template <bool is_short>
+    void write_whole(const Tile &tile, Size row, Size column) const {
+        Array line = Array{c.start, is_short} + (row * n + column);
+        Floats left = {}, right = {};
+        if (bias) left = load(bias + column), right = load(bias + column + LANES);
+        for (Size r = 0, step = n, adding = adds; r < ROWS; r++, line = line + step) {
+            if (adding) left = load(line), right = load(line + LANES);
+            Floats first = tile.sums[r][0] + left, second = tile.sums[r][1] + right;
+            if (is_short)
+                vector(line.start) = side_by_side(first, second);
+            else
+                store(line, first), store(line + LANES, second);
+        }
+    }
+
     void write(const Tile &tile, Size row, Size rows, Size column) const {
+        if (rows == ROWS && column + COLUMNS <= n)
+            return c.is_short ? write_whole<true>(tile, row, column)
+                              : write_whole<false>(tile, row, column);
         for (Size half = 0; half < 2; half++, column += LANES) {
             if (column >= n) return;
             Floats base = bias ? load(bias, column, n) : Floats{};
@@ -129,6 +177,11 @@ struct Product {
                 for (Size column = 0; column < columns; column += COLUMNS, earlier++) {
                     Size count = least(ROWS, rows - row);
                     ahead.some();
+                    for (Size r = 0; is_last && r < count; r++) {  // Where the tile will go.
+                        Array line = c + (top + row + r) * n + left + column;
+                        __builtin_prefetch(line.start, 1);
+                        __builtin_prefetch((line + LANES).start, 1);
+                    }
                     main.multiply(tile, row, count, column);
                     if (from) add(tile, *earlier);
                     if (!is_last) {
@@ -145,13 +198,7 @@ struct Product {
     }
 };
 
-extern "C" int multiplies(int pairs) {
-#if defined(__AVX512F__)
-    return (HAS_PAIRS || !pairs) && __builtin_cpu_is("amd");
-#else
-    return 0;
-#endif
-}
+EXPORTED int has_pairs() { return HAS_PAIRS; }
 
 KERNEL(matmul, Product) {
     Product x = *given;
@@ -165,54 +212,12 @@ KERNEL(matmul, Product) {
         (x.m / down >= x.n / across ? down : across)++;
     }
     Size rows = rounded_up(parts(x.m, down), COLUMNS);
-    Size columns = rounded_up(parts(x.n, across), COLUMNS), ahead = threads;
+    Size columns = rounded_up(parts(x.n, across), COLUMNS);
     across = parts(x.n, columns);
     for_each(across * parts(x.m, rows), [=](Size task) {
         Size top = task / across * rows, left = task % across * columns;
-        Size next_left = (task + ahead) % across * columns;
+        Size next_left = (task + 1) % across * columns;
         x.block(top, least(rows, x.m - top), left, least(columns, x.n - left), next_left);
-    });
-}
-
-// Four columns of c, in `count` rows from `top`. All operands run along k.
-template <int count>
-INLINE void dot_products(const Product &x, Size top, Size column) {
-    Floats sums[count][4] = {};
-    for (int is_thin = 0; is_thin < 2; is_thin++) {
-        Operand a = is_thin ? x.thin_a : x.a, b = is_thin ? x.thin_b : x.b;
-        for (Size at = 0, k = is_thin ? x.rank : x.k; at < k; at += LANES) {
-            Floats own[count];
-            UNROLLED (int r = 0; r < count; r++)
-                own[r] = load(a.at(least(top + r, x.m - 1), 0), at, k);
-            UNROLLED (int n = 0; n < 4; n++) {
-                Array line = b.at(least(column + n, x.n - 1), 0);
-                // The processor's own prefetching begins anew with each row, too late.
-                __builtin_prefetch((line + 4 * b.step + at).start, 0, 2);
-                Floats weights = load(line, at, k);
-                UNROLLED (int r = 0; r < count; r++) sums[r][n] += own[r] * weights;
-            }
-        }
-    }
-    Size columns = least(4, x.n - column);
-    UNROLLED (int r = 0; r < count; r++) {
-        Floats found = {};
-        UNROLLED (int n = 0; n < 4; n++) found[n] = total(sums[r][n]);
-        if (x.bias) found += load(x.bias + column, 0, columns);
-        if (top + r < x.m) store(x.c + (top + r) * x.n + column, 0, columns, found);
-    }
-}
-
-// The same for a few rows of a, as in generation, where reading b once is all the work.
-KERNEL(matvec, Product) {
-    Product x = *given;
-    const int together = ROWS / 2;
-    for_rows(parts(x.n, 4), 4 * x.k, [=](Size first, Size stop) {
-        for (Size column = 4 * first; column < 4 * stop; column += 4)
-            if (x.m == 1)
-                dot_products<1>(x, 0, column);
-            else
-                for (Size top = 0; top < x.m; top += together)
-                    dot_products<together>(x, top, column);
     });
 }
 

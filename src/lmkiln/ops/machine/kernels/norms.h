@@ -1,20 +1,20 @@
 // LayerNorm, and RMSNorm, which has no bias and does not centre. A head may be rotated after it.
 
 struct Norm {
-    Array x, weight, bias, y, y_grad, x_grad;
+    Array x, weight, bias, y, y_grad, x_grad, weight_grad, bias_grad;
     Array sums;      // [blocks, 2, width]: each block's part of the gradients of weight and bias.
     Array cos, sin;  // [positions, width / 2]. Row n is at position n / heads, modulo those.
     Size rows, width, blocks, heads, positions;
     double eps;
 
     // Leaves the row's centred values in `unit`, and returns what scales them to unit size.
-    inline float normalise(Size row, Array unit) const {
+    __attribute__((always_inline)) float normalise(Size row, Array unit) const {
         Floats sum = {}, squares = {};
         for (Size at = 0; bias && at < width; at += LANES) sum += load(x + row * width, at, width);
         float mean = bias ? total(sum) / width : 0;
         for (Size at = 0; at < width; at += LANES) {
-            Floats centred =
-                LANE < (int)(width - at) ? load(x + row * width, at, width) - mean : Floats{};
+            Floats centred = load(x + row * width, at, width);
+            if (bias) centred = LANE < (int)(width - at) ? centred - mean : Floats{};
             squares += centred * centred;
             store(unit + at, centred);
         }
@@ -24,7 +24,7 @@ struct Norm {
     inline Floats gain(Size at) const { return weight ? load(weight, at, width) : all(1); }
 
     // Rotates each pair (i, i + width / 2) by its angle, or with a `sign` of -1, back.
-    inline void rotate(Size row, Array from, Array to, float sign) const {
+    __attribute__((always_inline)) void rotate(Size row, Array from, Array to, float sign) const {
         Size half = width / 2, angles = row / heads % positions * half;
         for (Size at = 0; at < half; at += LANES) {
             Floats first = load(from, at, half), second = load(from + half, at, half);
@@ -84,4 +84,12 @@ KERNEL(norm_backward, Norm) {
             store(n.sums + (2 * block + 1) * width, at, width, load(bias_sums + at));
         }
     });
+    Array totals[2] = {given->weight_grad, given->bias_grad};
+    for (Size kind = 0, width = given->width; kind < 2; kind++)
+        for (Size at = 0; totals[kind] && at < width; at += LANES) {
+            Floats sum = {};
+            for (Size block = 0; block < given->blocks; block++)
+                sum += load(given->sums + (2 * block + kind) * width, at, width);
+            store(totals[kind], at, width, sum);
+        }
 }

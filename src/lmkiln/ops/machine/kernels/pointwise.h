@@ -95,8 +95,7 @@ KERNEL(softmax_loss, Softmax) {
                 store(weights + at, x);
             }
             Size target = least(s.targets[row], s.width - 1);
-            float top = HIDDEN, own = ((float *)weights.start)[most(0, target)];
-            for (Size n = 0; n < LANES; n++) top = largest[n] > top ? largest[n] : top;
+            float top = greatest(largest), own = ((float *)weights.start)[most(0, target)];
             for (Size at = 0; at < s.width; at += LANES) {
                 Floats weight = exponential(load(weights + at) - top);
                 sums += weight;

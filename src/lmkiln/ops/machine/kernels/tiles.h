@@ -4,7 +4,7 @@
 
 static const Size ROWS = LANES == 8 ? 4 : 8, COLUMNS = 2 * LANES;
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 static const bool HAS_PAIRS = true;
 #else
 static const bool HAS_PAIRS = false;
@@ -19,6 +19,11 @@ INLINE Floats add_product(Floats sum, Floats a, Floats b) {
 #if defined(__AVX512BF16__)
     if (pairs) {
         asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+    if (pairs) {
+        asm("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
         return sum;
     }
 #endif
@@ -44,19 +49,44 @@ static __attribute__((noinline)) void multiply_words(
 
 INLINE auto multiplier(bool pairs) { return pairs ? multiply_words<true> : multiply_words<false>; }
 
+// Two vectors as one of bf16, the first in its low half.
+INLINE Floats side_by_side(Floats first, Floats second) {
+#if defined(__AVX512BF16__)
+    asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
+    return first;
+#else
+    Shorts halves[2] = {shortened(first), shortened(second)};
+    return vector(halves);
+#endif
+}
+
+// Words of two bf16, one from each of two vectors of those: from their low halves, or their high.
+template <int half>
+INLINE Floats interleaved(Floats first, Floats second) {
+    typedef unsigned short Pairs __attribute__((vector_size(4 * LANES)));
+#define PAIR(n) half *LANES + n, (half + 2) * LANES + n
+#if defined(__clang__)
+    return (Floats)__builtin_shufflevector((Pairs)first, (Pairs)second, EACH_LANE(PAIR));
+#else
+    return (Floats)__builtin_shuffle((Pairs)first, (Pairs)second, Pairs{EACH_LANE(PAIR)});
+#endif
+}
+
 // Words of two bf16, whose lanes come one from each.
 INLINE Floats paired(Floats first, Floats second) {
-    return (Floats)((Bits)widened(shortened(first)) >> 16 | (Bits)widened(shortened(second)));
+    return interleaved<0>(side_by_side(first, first), side_by_side(second, second));
+}
+
+// COLUMNS values as bf16.
+INLINE Floats short_columns(Array x) {
+    return x.is_short ? vector(x.start) : side_by_side(vector(x.start), vector((x + LANES).start));
 }
 
 // The words from `at` on, of a row of `length` that runs along the summed dimension.
 INLINE Floats words_of(Array row, Size at, Size length, bool pairs) {
     if (!pairs) return load(row, at, length);
-    if (row.is_short && 2 * (at + LANES) <= length) return *(Floats *)(row + 2 * at).start;
-    Shorts halves[2] = {
-        shortened(load(row, 2 * at, length)), shortened(load(row, 2 * at + LANES, length))
-    };
-    return *(Floats *)halves;
+    if (2 * (at + LANES) <= length) return short_columns(row + 2 * at);
+    return side_by_side(load(row, 2 * at, length), load(row, 2 * at + LANES, length));
 }
 
 // A panel is [words][COLUMNS], and is 0 where the source ends. This one is of `count` rows of
@@ -71,6 +101,9 @@ static void panel_of_rows(
             if (is_whole && rows.is_short == pairs) {
                 UNROLLED (int n = 0; n < LANES; n++)
                     block[n] = vector((float *)(rows + (half + n) * step).start + at);
+            } else if (is_whole && pairs) {
+                UNROLLED (int n = 0; n < LANES; n++)
+                    block[n] = short_columns({(rows + (half + n) * step + 2 * at).start, 0});
             } else {
                 for (Size n = 0; n < LANES; n++) {
                     Array row = rows + (half + n) * step;
@@ -88,22 +121,23 @@ static void panels_of_columns(
 ) {
     for (Size k = 0; k < length; k += 1 + pairs) {
         Size at = 0;
-        if (pairs && rows.is_short && k + 1 < length)  // As below, but with nothing to decide.
-            for (float *words = panels + k / 2 * COLUMNS; at + COLUMNS <= count; words += size) {
-                Shorts *first = (Shorts *)(rows + k * step + at).start;
-                Shorts *second = (Shorts *)(rows + (k + 1) * step + at).start;
-                UNROLLED (int n = 0; n < 2; n++)
-                    vector(words + n * LANES) =
-                        (Floats)((Bits)widened(first[n]) >> 16 | (Bits)widened(second[n]));
-                at += COLUMNS;
-            }
+        float *words = panels + (k >> pairs) * COLUMNS;
+        // The same as the last loop, but with nothing to decide.
+        for (; pairs && k + 1 < length && at + COLUMNS <= count; at += COLUMNS, words += size) {
+            Floats first = short_columns(rows + k * step + at);
+            Floats second = short_columns(rows + (k + 1) * step + at);
+            vector(words) = interleaved<0>(first, second);
+            vector(words + LANES) = interleaved<1>(first, second);
+        }
+        for (; !pairs && at + COLUMNS <= count; at += COLUMNS, words += size)
+            UNROLLED (int n = 0; n < COLUMNS; n += LANES)
+                vector(words + n) = load(rows + k * step + at + n);
         for (; at < rounded_up(count, COLUMNS); at += LANES) {
             Floats word = load(rows + k * step, at, count);
-            if (pairs) {
-                Floats second = k + 1 < length ? load(rows + (k + 1) * step, at, count) : Floats{};
-                Floats exact = (Floats)((Bits)word >> 16 | (Bits)second);
-                word = rows.is_short ? exact : paired(word, second);
-            }
+            if (pairs)
+                word = paired(
+                    word, k + 1 < length ? load(rows + (k + 1) * step, at, count) : Floats{}
+                );
             vector(panels + at / COLUMNS * size + (k >> pairs) * COLUMNS + at % COLUMNS) = word;
         }
     }

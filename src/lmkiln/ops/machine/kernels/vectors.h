@@ -1,5 +1,5 @@
 // The widest vector of the processor, for any compiler with GCC's vector types.
-// No header is included, so that the whole library compiles in about two seconds.
+// No header is included, so that the whole library compiles in a few seconds.
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
@@ -24,10 +24,14 @@
 #endif
 
 typedef __INT64_TYPE__ Size;
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef unsigned Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
+typedef int Ints __attribute__((vector_size(4 * LANES), may_alias));
+typedef unsigned Bits __attribute__((vector_size(4 * LANES), may_alias));
 typedef unsigned short Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+// The floats at any address. It is no function, since clang takes a reference to be aligned.
+typedef Floats Unaligned __attribute__((aligned(4)));
+#define vector(start) (*(Unaligned *)(start))
 
 #define SAME(n) n
 static const Ints LANE = {EACH_LANE(SAME)};
@@ -37,14 +41,22 @@ INLINE Size least(Size a, Size b) { return a < b ? a : b; }
 INLINE Size most(Size a, Size b) { return a > b ? a : b; }
 INLINE Size parts(Size count, Size each) { return (count + each - 1) / each; }
 INLINE Size rounded_up(Size count, Size each) { return parts(count, each) * each; }
-INLINE Floats &vector(const float *start) { return *(Floats *)start; }
 INLINE Floats all(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE Floats square_root(Floats x) {
+#if LANES > 4
+    asm("vsqrtps %0, %0" : "+v"(x));
+#else
+    UNROLLED (int n = 0; n < LANES; n++) x[n] = __builtin_sqrtf(x[n]);
+#endif
+    return x;
+}
 
 // An array of fp32 or of bf16.
 struct Array {
     char *start;
-    Size is_short;
+    Size is_short;  // Or 2, for int8, which only `from_int8` reads.
     explicit operator bool() const { return start; }
     Array operator+(Size count) const { return {start + (count << (2 - is_short)), is_short}; }
 };
@@ -65,6 +77,8 @@ INLINE Shorts shortened(Floats x) {
     Shorts narrow;
 #if defined(__AVX512BF16__)
     asm("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(x));
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+    asm("bfcvtn %0.4h, %1.4s" : "=w"(narrow) : "w"(x));
 #else
     Bits even = (Bits)x + 0x7fff + ((Bits)x >> 16 & 1);
     narrow = __builtin_convertvector((x == x ? even : (Bits)x | 0x400000) >> 16, Shorts);
@@ -72,15 +86,24 @@ INLINE Shorts shortened(Floats x) {
     return narrow;
 }
 
-INLINE Floats load(Array x) {
-    return x.is_short ? widened(*(Shorts *)x.start) : *(Floats *)x.start;
+INLINE Floats from_int8(const char *start) {
+    typedef signed char Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+    Ints wide;
+#if LANES > 4
+    asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(*(const Bytes *)start));
+#else
+    wide = __builtin_convertvector(*(const Bytes *)start, Ints);
+#endif
+    return __builtin_convertvector(wide, Floats);
 }
+
+INLINE Floats load(Array x) { return x.is_short ? widened(*(Shorts *)x.start) : vector(x.start); }
 
 INLINE void store(Array x, Floats values) {
     if (x.is_short)
         *(Shorts *)x.start = shortened(values);
     else
-        *(Floats *)x.start = values;
+        vector(x.start) = values;
 }
 
 static __attribute__((noinline)) Floats load_part(Array x, Size count) {
@@ -111,10 +134,44 @@ INLINE void store(Array x, Size at, Size length, Floats values) {
 #define LOW_HALVES(n) n / 2 + n % 2 * LANES
 #define HIGH_HALVES(n) n / 2 + n % 2 * LANES + LANES / 2
 
+// Each lane meets those that are 8, 4, 2 and 1 away. Most of these shuffles take one cycle.
+#define AWAY_8(n) (n ^ 8) % LANES
+#define AWAY_4(n) (n ^ 4) % LANES
+#define AWAY_2(n) n ^ 2
+#define AWAY_1(n) n ^ 1
+
+template <class Combine>
+INLINE float reduced(Floats x, Combine combine) {
+    if (LANES > 8) x = combine(x, SHUFFLE(x, x, AWAY_8));
+    if (LANES > 4) x = combine(x, SHUFFLE(x, x, AWAY_4));
+    x = combine(x, SHUFFLE(x, x, AWAY_2));
+    return combine(x, SHUFFLE(x, x, AWAY_1))[0];
+}
+
 INLINE float total(Floats x) {
-    UNROLLED (int n = 1; n < LANES; n *= 2)
-        x = SHUFFLE(x, x, LOW_HALVES) + SHUFFLE(x, x, HIGH_HALVES);
-    return x[0];
+    return reduced(x, [](Floats a, Floats b) { return a + b; });
+}
+
+INLINE float greatest(Floats x) {
+    return reduced(x, [](Floats a, Floats b) { return larger(a, b); });
+}
+
+#define EVENS(n) 2 * n
+#define ODDS(n) 2 * n + 1
+
+// The total of each of `count` vectors, which it spoils. That is far quicker than one at a time.
+template <int count>
+INLINE void totals(Floats *x, float *found) {
+    int left = count;
+    UNROLLED (int round = 1; round < LANES; round *= 2) {
+        UNROLLED (int n = 0; n < (count + 1) / 2; n++) {
+            if (2 * n >= left) continue;
+            Floats first = x[2 * n], second = x[left > 1 ? 2 * n + 1 : 0];
+            x[n] = SHUFFLE(first, second, EVENS) + SHUFFLE(first, second, ODDS);
+        }
+        left = (left + 1) / 2;
+    }
+    __builtin_memcpy(found, x, count * sizeof(float));
 }
 
 static __attribute__((noinline)) void transpose(Floats *rows) {
@@ -143,8 +200,9 @@ INLINE Floats exponential(Floats x) {
 // What dropout multiplies a value by, as a function of its index. So no mask is kept.
 struct Dropout {
     double share;
-    Size seed;
+    const Size *seeds;  // One, which is in a tensor so that a replay can draw it anew.
     inline Floats operator()(Size place) const {
+        Size seed = *seeds;
         Bits x = ((Bits)LANE + (unsigned)place) * 0x9e3779b1u +
                  (unsigned)(seed + (place >> 32) * 0x632be5ab);
         x = (x ^ x >> 16 ^ (unsigned)(seed >> 32)) * 0x7feb352du;
@@ -152,36 +210,3 @@ struct Dropout {
         return x >= (unsigned)(share * 4294967295.0) ? all(1 / (1 - share)) : Floats{};
     }
 };
-
-// This thread's room for so many floats, until it asks again.
-static float *scratch(Size count) {
-    static __thread char *start;
-    static __thread Size held;
-    if (count > held) {
-        __builtin_free(start);
-        start = (char *)__builtin_malloc(4 * (held = count) + 64);
-    }
-    return (float *)rounded_up((Size)start, 64);
-}
-
-static __thread int threads = 1;  // Those that the caller's torch uses.
-
-#define KERNEL(name, Given)                                                                     \
-    static void run_##name(const Given *given);                                                 \
-    extern "C" void name(const Given *given, int count) { threads = count, run_##name(given); } \
-    static void run_##name(const Given *given)
-
-// Tasks go to whichever thread is free, so no result may depend on which one takes it.
-template <class Task>
-static void for_each(Size count, Task task) {
-    int wanted = threads;
-#pragma omp parallel for schedule(dynamic) num_threads(wanted) if (count > 1)
-    for (Size number = 0; number < count; number++) task(number);
-}
-
-// Calls `task(first, stop)` on blocks of rows that are each worth a thread.
-template <class Task>
-static void for_rows(Size rows, Size width, Task task) {
-    Size each = parts(1 << 14, most(1, width));
-    for_each(parts(rows, each), [=](Size n) { task(n * each, least(rows, n * each + each)); });
-}
