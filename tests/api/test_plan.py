@@ -50,7 +50,7 @@ def test_the_command_prints_the_parts_and_json_alone(command, corpus, tmp_path, 
 
 
 def test_a_plan_does_not_charge_its_tokenizing_to_the_minutes(corpus, monkeypatch):
-    monkeypatch.setattr("lmkiln.ops.machine.hardware.measure_flops", lambda *_: 1e10)
+    monkeypatch.setattr("lmkiln.ops.matmul_speed.usual_flops", lambda *_: 1e10)
     steps = lmkiln.plan(corpus, minutes=1)["steps"]
     monkeypatch.setattr("time.monotonic", partial(next, itertools.count(step=20)))
     assert lmkiln.plan(corpus, minutes=1)["steps"] == steps
@@ -148,6 +148,22 @@ def test_a_failed_allocation_in_a_run_is_a_message(corpus, tmp_path, monkeypatch
 
 
 def test_a_failed_allocation_in_generation_is_a_message(trained_once, monkeypatch):
-    monkeypatch.setattr("lmkiln.infer.decoding.next_logits", lambda *_: bytes(2**60))
+    monkeypatch.setattr("lmkiln.infer.reading.Reader.next_logits", lambda *_: bytes(2**60))
     with pytest.raises(lmkiln.UserError, match="Out of memory"):
         lmkiln.load(trained_once("qwen3", "bpe")).generate("The")
+
+
+def test_train_takes_the_size_of_the_plan_though_the_machine_seems_slower(
+    corpus, tmp_path, monkeypatch
+):
+    speeds = iter([4e10, 1e9])
+    monkeypatch.setenv("LMKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("lmkiln.ops.matmul_speed.measure_flops", lambda *_: next(speeds))
+    monkeypatch.setattr("lmkiln.ops.matmul_speed._UNDISTURBED", -1)
+    monkeypatch.setattr("lmkiln.run.rank.fit", lambda job: sys.exit(job.plan))
+    planned = lmkiln.plan(corpus, minutes=2, device="cpu")
+    with pytest.raises(SystemExit) as ending:
+        lmkiln.pretrain(corpus, out=tmp_path / "run", minutes=2, device="cpu")
+    plan = ending.value.code
+    assert (plan.model.config, plan.steps) == (planned["model"], planned["steps"])
+    assert next(speeds) == 1e9

@@ -2,15 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor, nn
 
 from lmkiln.config.generation import Sampling
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import TaskSettings
 from lmkiln.data.store.store import Tokens, TokenStore
-from lmkiln.infer.decoding import DecoderLM, continuation
+from lmkiln.infer.decoding import continuation
+from lmkiln.infer.reading import DecoderLM
+from lmkiln.models.decoder import Decoder
 from lmkiln.models.family import Lengths
 from lmkiln.models.packed import Packed
 from lmkiln.objectives.cross_entropy import CrossEntropy, TokenBatch
@@ -34,6 +38,14 @@ class CausalTask(CrossEntropy):
         self._spelling_bits = None  # For each byte of the text.
         if tokens.bytes and tokens.lost is not None:
             self._spelling_bits = 8 * tokens.lost / tokens.bytes
+
+    def replay_of(
+        self, model: nn.Module, batch: TokenBatch
+    ) -> tuple[Hashable, list[Tensor]] | None:
+        inputs, backbone = batch.inputs, model.backbone
+        if inputs.is_ragged or not isinstance(backbone, Decoder):
+            return None
+        return (inputs.rows, len(inputs.ids), backbone.dropouts), [inputs.ids, batch.targets]
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         """Bytes that the ids do not give back, as of unknown words, cost 8 bits each.

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ class TokenBatch(NamedTuple):
 
 class CrossEntropy(Task[TokenBatch]):
     def counts(self, batch: TokenBatch) -> Counts:
-        targets = int((batch.targets != IGNORED).sum())
+        targets = int(np.count_nonzero(batch.targets.numpy() != IGNORED))
         source = batch.inputs.source
         return {"targets": targets, "tokens": targets + (len(source.ids) if source else 0)}
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lmkiln.config.reading import Reading
 from lmkiln.data.store.index import read_index
+from lmkiln.data.store.parts import stores_in
 from lmkiln.errors import UserError
 from lmkiln.objectives.table import OBJECTIVES, objectives_for, schema_of
 from lmkiln.readers import fields
@@ -21,8 +22,7 @@ from lmkiln.readers.layout import (
     preference_in,
 )
 from lmkiln.readers.sources.discovery import find_sources
-from lmkiln.readers.sources.inputs import Inputs, name_of
-from lmkiln.readers.sources.paths import is_store
+from lmkiln.readers.sources.inputs import Inputs
 from lmkiln.readers.text_field import Sample, guess_text_field, listed, names_in, text_fields
 from lmkiln.terminal import say
 
@@ -45,7 +45,7 @@ def detect_objective(inputs: Inputs, reading: Reading, backbone_kind: str) -> st
     """Where two readings are possible, it raises an error that names both."""
     if backbone_kind not in _OBJECTIVES:
         return objectives_for(backbone_kind)[0]
-    if len(inputs) == 1 and is_store(folder := Path(name_of(inputs[0])).expanduser()):
+    for folder in stores_in(inputs)[:1]:
         return _of_store(folder, backbone_kind)
     objectives = _OBJECTIVES[backbone_kind]
     readings = _readings(inputs, reading)

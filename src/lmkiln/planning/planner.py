@@ -22,6 +22,7 @@ from lmkiln.planning.resources import Resources
 _NOT_OVERLAPPED = 1 / 3  # Of communication: the part that computing does not hide.
 _USUAL_VALIDATIONS = 20
 _MOST_VALIDATIONS = 200  # Up to these, one an epoch: a small corpus overfits early.
+_USUAL_START_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -214,8 +215,9 @@ class Planner:
 
     @property
     def _seconds(self) -> float:
-        """Left for training."""
-        return self._budget_seconds and self._whole_seconds - self.spent
+        """Left for training. Any usual start counts alike, so `plan` and `train` agree."""
+        start = max(self.spent, min(_USUAL_START_SECONDS, self._budget_seconds / 10))
+        return self._budget_seconds and self._whole_seconds - start
 
     @property
     def _matmul_flops(self) -> float:

@@ -45,6 +45,7 @@ from lmkiln.train.task import Task
 
 # Parts that a checkpoint may lack: a launch can turn the first two on, and format 1 lacks the last.
 _OPTIONAL_PARTS = "early stopping", "wandb", "divergence"
+_MOST_REPLAYED_WEIGHTS = 10**7  # A larger model's step has little Python, and needs its memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +156,8 @@ def updater_for(model: nn.Module, plan: Plan, backend: Backend, shapes_vary: boo
     if train.compile:
         TrainingCompiler(model, shapes_vary, dropout_varies=plan.model.adaptive_dropout)
     shards = train.shards(backend.ranks.size)
-    replica = Replica(model, backend, shards, recomputed=train.activation_checkpointing)
+    replays = not (train.compile or shapes_vary) and count_weights(model) <= _MOST_REPLAYED_WEIGHTS
+    replica = Replica(model, backend, shards, train.activation_checkpointing, replays=replays)
     return Updater(replica, build_optimizers(replica, plan.optimizer), train.clip)
 
 

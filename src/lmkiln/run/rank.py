@@ -14,6 +14,7 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.dataset import Dataset
 from lmkiln.data.split.seen import read_seen
+from lmkiln.data.store.parts import seen_by
 from lmkiln.models.io.folder import save_model
 from lmkiln.models.io.licence import Licence
 from lmkiln.models.model import Model
@@ -165,7 +166,7 @@ def _save_starting_files(folder: RunFolder, setup: Setup, licence: Licence | Non
     keep_licence(folder, licence)
     if setup.base and setup.plan.lora.rank:
         setup.base.as_base().save(folder)
-    if seen := read_seen(setup.store.folder):
+    if seen := seen_by(setup.store):
         base_run = setup.base.run if setup.base else None
         earlier = read_seen(base_run.path) if base_run else None
         (seen.union(earlier) if earlier else seen).save(folder.path)

@@ -21,8 +21,8 @@ from lmkiln.errors import UserError
 from lmkiln.files import nearest_existing
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
-from lmkiln.models.lora import hold_matrices_in
 from lmkiln.models.model import Model
+from lmkiln.models.narrow import hold_matrices_in
 from lmkiln.models.table import build_model, config_from_hf, fields_from_hf
 from lmkiln.objectives.general import with_general_text
 from lmkiln.objectives.objective import Objective, Training

@@ -1,7 +1,6 @@
 """What a run is warned of at its start: things that are allowed, but seldom meant."""
 
 import math
-import sys
 from collections.abc import Iterator
 
 from lmkiln.config.recipe import dotted
@@ -35,8 +34,8 @@ def _of_hardware(setup: Setup) -> Iterator[str]:
                 f"{count} GPUs, which will mostly wait. {advice}."
             )
         return
-    if sys.platform == "linux" and (obstacle := native.obstacle()):
-        yield f"Running without lmkiln's kernels, which is slower: {obstacle}."
+    if notice := native.notice():
+        yield notice
     if backend.precision not in ("fp32", best_precision(backend.device)):
         yield f"This CPU may have to emulate {backend.precision}, which is far slower than fp32."
 

@@ -11,6 +11,7 @@ import torch
 from lmkiln.config.gpus import GPUS_A_HOST, Gpu
 from lmkiln.config.plan import Hardware
 from lmkiln.errors import UserError, explaining_memory
+from lmkiln.ops import matmul_speed
 from lmkiln.ops.machine import compilation, hardware, host, memory, native
 from lmkiln.train.distributed.ranks import Ranks
 
@@ -81,7 +82,6 @@ class Backend:
             )
         if self.described:
             return known
-        size = 768 if device.type == "cpu" else 4096  # Of the matrices that are timed.
         return replace(
             known,
             threads=torch.get_num_threads(),
@@ -89,7 +89,7 @@ class Backend:
             memory_bytes=memory.total_bytes(device),
             host_memory_bytes=host.total_bytes() if device.type == "cuda" else None,
             process_limit=host.process_limit() if device.type == "cpu" else None,
-            measured_flops=hardware.measure_flops(device, precision, size) if measured else 0,
+            measured_flops=matmul_speed.usual_flops(device, precision) if measured else 0,
             compiler_obstacle=compilation.obstacle(device),
         )
 

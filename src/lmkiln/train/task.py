@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Generic, NamedTuple
 
@@ -59,8 +59,11 @@ class Tally:
         tally, sums = cls(), _device_sums(outputs)
         if not sums:
             return Totals({}, {}, counts), float(norm)
-        totals = ranks.add(torch.stack(list(sums.values())))
-        *values, gradient_norm = torch.cat([totals, norm.to(totals)[None]]).tolist()
+        if norm.is_cpu and ranks.size == 1:  # There is no device to wait for.
+            *values, gradient_norm = map(float, (*sums.values(), norm))
+        else:
+            totals = ranks.add(torch.stack(list(sums.values())))
+            *values, gradient_norm = torch.cat([totals, norm.to(totals)[None]]).tolist()
         tally._take(sums, values)
         return tally.over(Ranks(), counts), gradient_norm
 
@@ -84,6 +87,10 @@ class Task(ABC, Generic[Batch]):
     @abstractmethod
     def forward(self, model: nn.Module, batch: Batch, device: torch.device) -> Outputs: ...
 
+    def replay_of(self, model: nn.Module, batch: Batch) -> tuple[Hashable, list[Tensor]] | None:
+        """If `forward` can be replayed: a key of all that its path depends on, and its inputs."""
+        return None
+
     def metrics(self, totals: Totals) -> dict[str, float]:
         """Those of `metric_names`. The lowest "loss" on validation marks the best model."""
         return {"loss": sum(totals.means(totals.losses).values()), **totals.means(totals.metrics)}
@@ -105,6 +112,19 @@ class Task(ABC, Generic[Batch]):
         `counts` are those of all ranks. A task whose losses span micro-batches overrides this.
         If no rank has a target, all may return nothing, and the step then makes no update.
         """
+        passes = functools.partial(self._passes, replica, parts, counts, scale)
+        (batch, _), *others = parts
+        if not (
+            replica.replayed and not others and (found := self.replay_of(replica.model, batch))
+        ):
+            return passes()
+        key, inputs = found
+        weights = list(replica.weights.values())
+        return replica.replayed.run(passes, (key, *counts.items(), scale), inputs, weights)
+
+    def _passes(
+        self, replica: Replica, parts: Sequence[MicroBatch[Batch]], counts: Counts, scale: float
+    ) -> Sequence[Outputs]:
         outputs: list[Outputs] = []
 
         def losses(model: nn.Module, part: MicroBatch[Batch]) -> Sums:

@@ -1,7 +1,7 @@
 """Windows over documents, in the order that training takes them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from lmkiln.ops.loss import IGNORED
 from lmkiln.ops.order import epoch_cuts, mixed, shuffled
 
 Indices = NDArray[np.int64]
+
+_AHEAD = 1024
 
 
 class Windows(NamedTuple):
@@ -34,18 +36,30 @@ class ShuffledWindows:
     tokens: Tokens
     context: int
     seed: int
+    _ahead: dict[int, Indices] = field(default_factory=dict, init=False, compare=False)
 
     def __len__(self) -> int:
         return self._count
 
     def batch(self, positions: Sequence[int]) -> Windows:
-        epochs, windows = shuffled(positions, len(self), self.seed)
         if self.tokens.ends is not None:
-            return self._padded(windows, self.tokens.ends)
-        ring = len(self.tokens)
-        cuts = epoch_cuts(epochs, ring, self.seed)
-        indices = ((cuts + windows * self.context)[:, None] + np.arange(self.context)) % ring
+            return self._padded(shuffled(positions, len(self), self.seed)[1], self.tokens.ends)
+        indices = (self._starts(positions)[:, None] + np.arange(self.context)) % len(self.tokens)
         return Windows(self._ids_at(indices), self._ids_at(indices + 1))
+
+    def _starts(self, positions: Sequence[int]) -> Indices:
+        """A small step's are computed with those of the steps after it, which costs no more."""
+        if not (isinstance(positions, range) and positions.step == 1 and len(positions) < _AHEAD):
+            return self._computed_starts(positions)
+        first = positions.start - positions.start % _AHEAD
+        if first not in self._ahead:
+            self._ahead.clear()
+            self._ahead[first] = self._computed_starts(range(first, first + 2 * _AHEAD))
+        return self._ahead[first][positions.start - first : positions.stop - first]
+
+    def _computed_starts(self, positions: Sequence[int]) -> Indices:
+        epochs, windows = shuffled(positions, len(self), self.seed)
+        return epoch_cuts(epochs, len(self.tokens), self.seed) + windows * self.context
 
     def _padded(self, windows: Indices, ends: Indices) -> Windows:
         """Documents that are not packed each begin a new window."""

@@ -16,7 +16,7 @@ from lmkiln.config.recipe import Recipe
 from lmkiln.data.schemas.conversations import Preferences
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
-from lmkiln.infer.decoding import DecoderLM
+from lmkiln.infer.reading import DecoderLM
 from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
 from lmkiln.objectives.tuning.batches import ReplyBatch
 from lmkiln.objectives.tuning.objective import TuningObjective

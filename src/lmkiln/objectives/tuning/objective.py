@@ -21,7 +21,7 @@ from lmkiln.data.store.writer import store_writer
 from lmkiln.data.truncation import LONGEST_CONTEXT, loses_reply_end, reply_start, truncated
 from lmkiln.errors import UserError
 from lmkiln.infer.batches import completions
-from lmkiln.infer.decoding import DecoderLM
+from lmkiln.infer.reading import DecoderLM
 from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.models.table import fields_from_hf
 from lmkiln.objectives.decoder_use import DecoderUse

@@ -11,7 +11,7 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import TaskSettings
 from lmkiln.data.schemas.conversations import Conversations
 from lmkiln.data.store.store import TokenStore
-from lmkiln.infer.decoding import DecoderLM
+from lmkiln.infer.reading import DecoderLM
 from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
 from lmkiln.objectives.tuning.batches import ReplyBatch
 from lmkiln.objectives.tuning.objective import TuningObjective

@@ -1,7 +1,7 @@
 """One rank's copy or shard of a model. Parallelism is applied here, from outside the model."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lmkiln.ops import accumulation
 from lmkiln.ops.shards import is_sharded, local, shard_count
 from lmkiln.train.backend import Backend
 from lmkiln.train.distributed.sharding import recompute_activations, shard
 from lmkiln.train.distributed.watchdog import pulse
 from lmkiln.train.optim.parameters import stored_parameters
 from lmkiln.train.optim.sparse import SparseEmbeddings
+from lmkiln.train.replayed import ReplayedPasses
 
 Sums = Mapping[str, Tensor]
 
@@ -29,7 +31,8 @@ class Replica:
     """By default every rank has the whole model (DDP). With several `shards`, it has one of each
     weight, gradient and optimizer state (FSDP2). The model may have been sharded already.
 
-    `recomputed` is the fraction of the blocks whose activations are not kept.
+    `recomputed` is the fraction of the blocks whose activations are not kept. One that `replays`
+    does so where its passes are plain calls of the CPU's kernels.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Replica:
         shards: int = 1,
         recomputed: float = 0.0,
         trains: bool = True,
+        replays: bool = False,
     ) -> None:
         self.model = model
         self.backend = backend
@@ -56,6 +60,10 @@ class Replica:
         self.sparse = SparseEmbeddings(model, self.ranks)
         if recomputed:
             recompute_activations(model, recomputed)
+        is_plain = self.ranks.size == 1 and not (recomputed or self.sparse.records)
+        self.replayed: ReplayedPasses[Sequence[Any]] | None = None
+        if replays and is_plain and backend.has_kernels:
+            self.replayed = ReplayedPasses()
         self._call: nn.Module = _Call(model)
         if trains and self.ranks.size > 1 and not self.sharded:
             self._call = _replicated(model, backend)
@@ -85,7 +93,9 @@ class Replica:
             loss = torch.stack(terms).sum()
             # The factor is 1, or NaN if the loss is not finite, which then shows in every gradient.
             # As the argument of `backward`, it would have PyTorch import SymPy, for half a second.
-            (loss * (1 + 0 * loss.detach())).backward()
+            is_alone = self.ranks.size == 1 and self.backend.device.type == "cpu"
+            with accumulation.in_place() if is_alone else nullcontext():
+                (loss * (1 + 0 * loss.detach())).backward()
         return sums
 
     @contextmanager
@@ -108,10 +118,14 @@ class Replica:
 
     def gradients(self) -> list[Tensor]:
         """This rank's, made dense."""
+        gradients = []
         for weight in self.weights.values():
-            if weight.grad is not None and weight.grad.is_sparse:
-                weight.grad = weight.grad.to_dense()
-        return [local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
+            if (gradient := weight.grad) is None:
+                continue
+            if gradient.is_sparse:
+                weight.grad = gradient = gradient.to_dense()
+            gradients.append(local(gradient) if self.sharded else gradient)
+        return gradients
 
     def clear_gradients(self) -> None:
         for weight in self.weights.values():

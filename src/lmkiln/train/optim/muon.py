@@ -1,5 +1,6 @@
 """Muon, for the hidden matrices."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -31,7 +32,13 @@ class Muon:
         scales: Mapping[Tensor, float] | None = None,
     ) -> None:
         """`scales` are for matrices whose updates must be smaller than the others'."""
-        self.scales = {name: (scales or {}).get(weight, 1.0) for name, weight in weights.items()}
+        # A tall matrix spreads each input over more outputs, so it takes a longer step.
+        self.scales = {
+            name: (scales or {}).get(x, 1.0) * max(1, len(x) / x.shape[1:].numel()) ** 0.5
+            for name, x in weights.items()
+        }
+        self.weights = weights
+        self._is_fused = ranks.size == 1 and updates.takes_muon(list(weights.values()), dtype)
         self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
         self.dtype, self.ranks = dtype, ranks
         self.means = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
@@ -40,7 +47,12 @@ class Muon:
             self.stacks[weight.shape][name] = weight
 
     def step(self, multiplier: float, divisor: Tensor) -> None:
-        lr = self.lr * multiplier
+        if self._is_fused:
+            self._fused_step(self.lr * multiplier, float(divisor))
+        else:
+            self._step_in_stacks(self.lr * multiplier, divisor)
+
+    def _step_in_stacks(self, lr: float, divisor: Tensor) -> None:
         taken = divisor.isfinite()  # On the device, so a skipped step needs no synchronisation.
         kept = 1 - lr * self.weight_decay * taken
         for shape, weights in self.stacks.items():
@@ -49,14 +61,21 @@ class Muon:
             for start in range(0, len(names), size):
                 stack = {name: weights[name] for name in names[start : start + size]}
                 update = self._direction(stack, divisor, taken).to(kept.dtype) * taken
-                if min(scales := [self.scales[name] for name in stack]) != 1:
-                    torch._foreach_mul_(update.unbind(), scales)
+                torch._foreach_mul_(update.unbind(), [self.scales[name] for name in stack])
                 held = list(map(local, stack.values()))
                 if self.weight_decay:
                     torch._foreach_mul_(held, kept)
-                # A tall matrix spreads each input over more outputs, so it takes a longer step.
-                shape_scale = max(1, shape[0] / shape[1:].numel()) ** 0.5
-                torch._foreach_add_(held, update.unbind(), alpha=-lr * shape_scale)
+                torch._foreach_add_(held, update.unbind(), alpha=-lr)
+
+    def _fused_step(self, lr: float, divisor: float) -> None:
+        matrices = [
+            (weight, gradient, self.means[name], self.scales[name])
+            for name, weight in self.weights.items()
+            if (gradient := weight.grad) is not None
+        ]
+        if math.isfinite(divisor):
+            settings = {"lr": lr, "momentum": self.momentum, "weight_decay": self.weight_decay}
+            updates.muon(matrices, self.dtype, **settings, divisor=divisor)
 
     def _direction(self, stack: Weights, divisor: Tensor, taken: Tensor) -> Tensor:
         """Updates the momentum, and returns this rank's rows of the orthogonalised update."""

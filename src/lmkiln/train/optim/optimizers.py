@@ -84,17 +84,27 @@ class AdamW:
         self.means = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
         self.squares = {name: torch.zeros_like(mean) for name, mean in self.means.items()}
         self.steps = {
-            name: torch.zeros((), device=mean.device) for name, mean in self.means.items()
+            name: mean.new_zeros((), dtype=torch.float32) for name, mean in self.means.items()
         }
+        self._is_native = type(self) is AdamW and updates.takes_weights(list(weights.values()))
 
     def step(self, multiplier: float, divisor: Tensor) -> None:
-        gradients = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
+        gradients = {name: g for name, w in self.weights.items() if (g := w.grad) is not None}
         if not gradients:
+            return
+        if self._is_native:
+            self._native_step(gradients, self.lr * multiplier, float(divisor))
             return
         steps = [self.steps[name] for name in gradients]
         torch._foreach_add_(steps, [divisor.isfinite().float()] * len(steps))
         if held := {name: local(x) for name, x in gradients.items() if self.means[name].numel()}:
             self._update(held, self.lr * multiplier, self.weight_decay, divisor)
+
+    def _native_step(self, gradients: Weights, lr: float, divisor: float) -> None:
+        parts = self.weights, gradients, self.means, self.squares, self.steps
+        if math.isfinite(divisor):
+            tensors = [tuple(part[name] for part in parts) for name in gradients]
+            updates.native_adamw(tensors, (lr, *self.betas, self.eps, self.weight_decay, divisor))
 
     def _update(self, gradients: Weights, lr: float, decay: float, divisor: Tensor) -> None:
         updates.adamw(

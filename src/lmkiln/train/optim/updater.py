@@ -42,10 +42,12 @@ class Updater(Stateful):
             norm = self.replica.shards.add(norm.square()).sqrt()
         if rows := self.replica.sparse.exchange():
             norm = norm.hypot(gradient_norm(rows))
-        norm = norm / self.loss_scale
-        excess = (norm / self._clip).clamp(min=1) if self._clip else 1 + 0 * norm
+        if self.loss_scale != 1:
+            norm = norm / self.loss_scale
+        divisor = (norm / self._clip).clamp_(min=1) if self._clip else 1 + 0 * norm
+        divisor = (divisor if self.loss_scale == 1 else divisor * self.loss_scale).float()
         for optimizer in self.optimizers:
-            optimizer.step(multiplier, (excess * self.loss_scale).float())
+            optimizer.step(multiplier, divisor)
         return norm
 
     def review(self, step: int, loss: float, norm: float) -> bool:
