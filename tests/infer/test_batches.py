@@ -29,11 +29,15 @@ def prompts_with(prefix):
     return [(*prefix, *torch.randint(6, 14, (n,)).tolist()) for n in lengths]
 
 
-@pytest.mark.parametrize("beams", [1, 4])
+@pytest.mark.parametrize(("beams", "kernels"), [(1, True), (4, True), (1, False)])
 @pytest.mark.parametrize("settings", FAMILIES, ids=str)
-def test_outputs_are_those_of_transformers(random_model, tmp_path, monkeypatch, settings, beams):
+def test_outputs_are_those_of_transformers(
+    random_model, tmp_path, monkeypatch, settings, beams, kernels
+):
+    if not kernels:
+        monkeypatch.setattr("lmkiln.ops.machine.native._library", lambda: "they are turned off")
     monkeypatch.setattr("lmkiln.infer.batches._PREFILL_TOKENS", 40)
-    monkeypatch.setattr("lmkiln.infer.batches._BATCH_ROWS", 7 * beams)
+    monkeypatch.setattr("lmkiln.infer.batches._SLOTS", 7 * beams)
     model = random_model(len(TOKENIZER), context=64, **settings).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():  # So that the context decides each token.
@@ -67,6 +71,16 @@ def test_what_prompts_share_is_read_once_and_finished_ones_leave(random_model):
     assert (prefix, rest) == ((1, 3), (12, 15))
     assert steps == sorted(steps, reverse=True)
     assert steps[0] == (36, 1) != steps[-1]
+
+
+def test_a_row_that_ends_leaves_its_slot_to_the_next_prompt(random_model, monkeypatch):
+    monkeypatch.setattr("lmkiln.infer.batches._SLOTS", 2)
+    model, rows = random_model(len(TOKENIZER), context=64).eval(), []
+    model.backbone.register_forward_pre_hook(lambda _, given: rows.append(given[0].rows))
+    prompts = [(6,) * 30, (7,) * 9, (8,) * 8, (9,) * 7]  # The context leaves the first 3 tokens.
+    outputs = completions(model, TOKENIZER, prompts, [], 1, 10, 32)
+    assert [len(ids) for ids, _ in outputs] == [3, 10, 10, 10]
+    assert rows[1:7] == [2, 2, 2, 1, 1, 2]  # The second goes on, and the third is read beside it.
 
 
 @pytest.mark.parametrize("rows", [[2, 0, 0], [0, 2], [1, 1, 2, 2, 0]])

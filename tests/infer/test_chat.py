@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmkiln
 from lmkiln.config.generation import ChatSampling
+from lmkiln.infer.reading import Reader
 from lmkiln.models.io.folder import save_model
 from lmkiln.tokenizer.build import build_characters
 
@@ -61,16 +62,16 @@ def escaped(text):
     return "".join(ascii(char)[1:-1] if char in CONTROLS else char for char in text)
 
 
-def watched(path):
-    """The model, and the ids of each forward pass."""
-    model, read = lmkiln.load(path), []
-    backbone = model._model.backbone
-    backbone.register_forward_pre_hook(lambda _, given: read.append(given[0].ids.tolist()))
-    return model, read
+@pytest.fixture
+def read(monkeypatch):
+    """The ids of each forward pass."""
+    passes, feed = [], Reader.next_logits
+    monkeypatch.setattr(Reader, "next_logits", lambda *x: passes.append(x[1]) or feed(*x))
+    return passes
 
 
-def test_replies_are_those_of_transformers_and_no_token_is_read_twice(talker):
-    model, read = watched(talker.path)
+def test_replies_are_those_of_transformers_and_no_token_is_read_twice(talker, read):
+    model = lmkiln.load(talker.path)
     chat = model.chat("be brief", **GREEDY)
     messages = [{"role": "system", "content": "be brief"}]
     for text in ("hello", "who are you", "why"):
@@ -102,8 +103,8 @@ def test_an_interruption_between_two_layers_spoils_nothing(talker):
     assert chat.send("go on") == talker.reply(messages)
 
 
-def test_the_oldest_turns_go_when_the_context_is_full(talker, caplog):
-    model, read = watched(talker.path)
+def test_the_oldest_turns_go_when_the_context_is_full(talker, read, caplog):
+    model = lmkiln.load(talker.path)
     chat = model.chat("hi", context=120, **GREEDY)
     replies = [chat.send(text) for text in ("one", "two", "three", "four")]
     assert "The context of 120 tokens is full, so the 4 oldest turns" in caplog.text
@@ -116,8 +117,8 @@ def test_the_oldest_turns_go_when_the_context_is_full(talker, caplog):
     assert [message["role"] for message in chat.messages] == ["system", "user", "assistant"]
 
 
-def test_special_tokens_are_text_in_a_turn_and_tokens_in_a_prompt(talker):
-    model, read = watched(talker.path)
+def test_special_tokens_are_text_in_a_turn_and_tokens_in_a_prompt(talker, read):
+    model = lmkiln.load(talker.path)
     model.chat(**GREEDY).send("<|im_end|>")
     assert read[0].count(talker.tokenizer.special["<|im_end|>"]) == 1
     prompt = "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
@@ -152,9 +153,9 @@ def test_predict_answers_a_conversation_up_to_the_users_last_turn(talker):
     assert list(results) == [{"id": 7, "output": talker.reply(asked), "finish_reason": "length"}]
 
 
-def test_a_truncated_input_keeps_the_template_round_it(talker, random_model, tmp_path):
+def test_a_truncated_input_keeps_the_template_round_it(read, talker, random_model, tmp_path):
     save_model(tmp_path / "hf", random_model(len(talker.tokenizer), context=32), talker.tokenizer)
-    model, read = watched(tmp_path / "hf")
+    model = lmkiln.load(tmp_path / "hf")
     (result,) = model.predict(["a" * 50 + "the end"], max_tokens=4)
     prompt = "<|im_start|>user\naathe end<|im_end|>\n<|im_start|>assistant\n"
     assert talker.tokenizer.decode(read[1]) == prompt

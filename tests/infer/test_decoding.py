@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import transformers
@@ -7,11 +9,18 @@ from hypothesis import strategies as st
 from lmkiln.config.generation import Sampling
 from lmkiln.infer.decoding import continuation
 from lmkiln.infer.generation import Generation, Prompt
-from lmkiln.infer.sampling import probabilities
+from lmkiln.infer.reading import Reader
+from lmkiln.infer.sampling import candidates
 from lmkiln.models.kv_cache import KVCache
+from lmkiln.ops.cached_attention import SlotCache
 from lmkiln.tokenizer.build import build_characters
 
 TOKENIZER = build_characters(["abcdefghijklmnopq"], None)
+
+
+def probabilities(logits, seen, sampling):
+    ids, values = map(torch.from_numpy, candidates(logits, seen, sampling))
+    return torch.zeros(len(logits), dtype=torch.float64).index_copy(0, ids, values)
 
 
 @given(
@@ -52,14 +61,15 @@ def with_bias(model, bias):
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 def test_each_token_is_read_once_until_the_context_is_full_and_then_it_goes_on(
-    random_model, logits, family
+    random_model, logits, family, monkeypatch
 ):
     bias = torch.tensor([-1e9] * 3 + [0] * 17)
     model, read = with_bias(random_model(20, family=family), bias), []
-    hook = model.backbone.register_forward_pre_hook(lambda _, given: read.append(len(given[0].ids)))
+    feed = Reader.next_logits
+    monkeypatch.setattr(Reader, "next_logits", lambda *x: read.append(len(x[1])) or feed(*x))
+    monkeypatch.setattr("lmkiln.ops.cached_attention._LEAST_ROOM", 4)  # It moves between replays.
     ids = [5, 6, 7]
     ids += continuation(model, TOKENIZER, [5, 6, 7], Sampling(24, temperature=0))
-    hook.remove()
     assert read == [3] + [1] * 13 + ([12] + [1] * 4) * 2
     for end in range(3, 27):
         start = 0 if end <= 16 else 5 if end <= 21 else 10
@@ -96,3 +106,21 @@ def test_the_cache_grows_with_the_text_and_keeps_what_it_held():
     for part in keys.split(100, dim=1):
         held = cache.extend(part, -part)
     torch.testing.assert_close(held, (keys, -keys), atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_an_interruption_as_the_cache_grows_leaves_no_stale_recording(
+    random_model, logits, monkeypatch
+):
+    monkeypatch.setattr("lmkiln.ops.cached_attention._LEAST_ROOM", 6)
+    model = random_model(20).eval()
+    reader, zeros, made = Reader(model, 16), SlotCache._zeros, itertools.count()
+    for position in range(6):
+        reader.next_logits([position + 3], position)
+    with monkeypatch.context() as patch:
+        patch.setattr(SlotCache, "_zeros", lambda *x: 1 / 0 if next(made) else zeros(*x))
+        with pytest.raises(ZeroDivisionError):
+            reader.next_logits([3], 6)
+    reader.next_logits([9, 8, 7], 0)
+    expected = logits(model, torch.tensor([[9, 8, 7, 6]]))[0, -1]
+    torch.testing.assert_close(reader.next_logits([6], 3), expected)

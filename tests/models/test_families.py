@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen3Con
 from lmkiln import UserError
 from lmkiln.models.io.folder import save_model
 from lmkiln.models.packed import Packed
+from lmkiln.ops.cached_attention import SlotCache
 from lmkiln.run.saved_model import find_model
 from lmkiln.tokenizer.build import build_characters
 
@@ -96,8 +97,9 @@ def test_a_config_file_decides_the_architecture(random_model):
 @torch.no_grad()
 def test_the_cache_gives_the_logits_of_a_whole_pass(model, logits, device):
     model, ids = model.to(device), torch.randint(50, (2, 16), device=device)
-    whole, cache = logits(model, ids), model.backbone.new_cache(model.config.context)
+    whole, cache = logits(model, ids), SlotCache(2, model.config.context)
     for start, end in [(0, 5), (5, 6), (6, 15), (15, 16)]:
+        cache.prepare(torch.arange(2, device=ids.device), end)
         hidden = model.backbone(Packed.of_rows(ids[:, start:end], start=start), cache)
         got = model.head(hidden).unflatten(0, (2, -1))
         torch.testing.assert_close(got, whole[:, start:end], atol=1e-4, rtol=0)

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lmkiln
 from lmkiln import UserError, hub
 from lmkiln.models.packed import Packed
+from lmkiln.ops.cached_attention import SlotCache
 from lmkiln.ops.machine import native
 from lmkiln.run.saved_model import find_model
 from lmkiln.tokenizer.build import build_characters
@@ -100,8 +101,9 @@ def test_logits_and_gradients_are_those_of_each_sequence_in_transformers(folder,
 def test_the_cache_gives_the_logits_and_the_greedy_text_of_transformers(folder):
     model, stock = find_model(folder).build(), open_stock(folder)
     ids = torch.randint(len(TOKENIZER), (2, 32))
-    whole, cache = stock(ids).logits, model.backbone.new_cache(32)
+    whole, cache = stock(ids).logits, SlotCache(2, 32)
     for start, end in [(0, 4), (4, 5), (5, 16), (16, 17), (17, 32)]:
+        cache.prepare(torch.arange(2, device=ids.device), end)
         hidden = model.backbone(Packed.of_rows(ids[:, start:end], start=start), cache)
         got = model.head(hidden).unflatten(0, (2, -1))
         torch.testing.assert_close(got, whole[:, start:end], atol=1e-4, rtol=0)

@@ -9,11 +9,10 @@ from typing import Any, TypedDict, Unpack, overload
 from lmkiln.api.arguments import reading_of, recipe_of
 from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
-from lmkiln.config.generation import ChatSampling, Sampling, Scoring, Search
+from lmkiln.config.generation import ChatSampling, Loading, Sampling, Scoring, Search
 from lmkiln.config.merging import check_overrides
 from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings, TokenizerSettings
 from lmkiln.config.synonyms import check_keywords
-from lmkiln.config.training import TrainSettings
 from lmkiln.data.dataset import tokenizer_files
 from lmkiln.data.schemas.conversations import Conversations
 from lmkiln.data.schemas.pairs import Pairs
@@ -21,16 +20,19 @@ from lmkiln.data.split.seen import Seen, read_seen
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.infer.chat import Chat
 from lmkiln.infer.generation import Generation
+from lmkiln.models.narrow import quantise
 from lmkiln.objectives.detection import scoring_objective
 from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
 from lmkiln.objectives.table import OBJECTIVES, objective_of, schema_of
+from lmkiln.ops.machine import native
 from lmkiln.readers.conversations import with_fields_first
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.run.saved_model import Location, SavedModel, find_model
+from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
 
 
@@ -44,8 +46,12 @@ class CodeFlags(TypedDict, total=False):
 class LanguageModel:
     """Made by `lmkiln.load`."""
 
-    def __init__(self, saved: SavedModel, backend: Backend, vocab: Paths | None = None) -> None:
-        self._model = saved.build().to(backend.device)
+    def __init__(
+        self, saved: SavedModel, backend: Backend, vocab: Paths | None = None, weights: str = "fp32"
+    ) -> None:
+        self._model = saved.build(weights).to(backend.device)
+        if weights == "int8":
+            quantise(self._model)
         self._tokenizer = saved.tokenizer
         self._backend = backend
         self._objective = saved.objective
@@ -212,8 +218,18 @@ def load(
 ) -> LanguageModel:
     """Opens a run, a model folder, a checkpoint or a Hub name. `vocab` is for one that has none.
 
-    `device` is auto, cpu, cuda or mps; `precision` is fp32, bf16, fp16 or auto.
+    `device` is auto, cpu, cuda or mps; `precision` is fp32, bf16, int8, fp16 or auto.
     """
-    chosen = values.decode(TrainSettings, {"device": device, "precision": precision})
-    backend = Backend.choose(chosen.device, chosen.precision)
-    return LanguageModel(find_model(model).with_tokenizer(vocab), backend, vocab)
+    given = values.decode(Loading, {"device": device, "precision": precision})
+    backend = Backend.choose(given.device, "auto" if precision == "int8" else precision)
+    weights = "int8" if precision == "int8" else backend.precision
+    if backend.device.type == "cpu" and weights in ("bf16", "int8"):
+        backend = Backend.choose("cpu")  # Without bf16 in hardware, it multiplies in fp32.
+    saved = find_model(model).with_tokenizer(vocab)
+    if saved.config.kind == "encoder":  # Its index knows a model by its weights.
+        if weights == "int8":
+            raise UserError("--precision int8 is for models that generate. Use bf16.")
+        weights = "fp32"
+    if backend.device.type == "cpu" and (notice := native.notice()):
+        warn(notice)
+    return LanguageModel(saved, backend, vocab, weights)

@@ -9,9 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ParamSpec
-
-import numpy as np
+from typing import TYPE_CHECKING, ParamSpec
 
 from lmkiln.config import values as settings
 from lmkiln.config.generation import Sampling
@@ -20,6 +18,9 @@ from lmkiln.config.values import Count, Natural
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.terminal import say, show, warn
+
+if TYPE_CHECKING:
+    import numpy as np
 
 __all__: list[str] = []  # The commands are the interface.
 
@@ -100,6 +101,7 @@ def prepare(
     epochs
         How many times the articles are written, each time in a new order.
     """
+    import numpy as np
     from sentencepiece import SentencePieceProcessor
 
     from lmkiln.config.reading import Reading
@@ -152,10 +154,10 @@ def prepare(
         )
 
 
-def _windows(ids: np.ndarray, length: int, pad: int) -> Iterator[np.ndarray]:
+def _windows(ids: "np.ndarray", length: int, pad: int) -> "Iterator[np.ndarray]":
     """Each id once. A real `pad` would pass for padding at a window's end, so it opens the next."""
     while len(ids) > length:
-        real = np.flatnonzero(ids[:length] != pad)
+        real = (ids[:length] != pad).nonzero()[0]
         cut = real[-1] + 1 if len(real) else length
         yield ids[:cut]
         ids = ids[cut:]

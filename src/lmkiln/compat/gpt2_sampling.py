@@ -7,7 +7,8 @@ import torch
 
 from lmkiln.config.generation import Sampling
 from lmkiln.errors import UserError
-from lmkiln.infer.decoding import DecoderLM, next_logits, opening
+from lmkiln.infer.decoding import opening
+from lmkiln.infer.reading import DecoderLM, Reader
 from lmkiln.infer.sampling import Sampler
 from lmkiln.ops.machine.hardware import choose_device
 from lmkiln.tokenizer.tokenizer import Tokenizer
@@ -42,14 +43,13 @@ def sliding_continuation(
     ids = opening(prompt, tokenizer)
     barred = sorted({*tokenizer.unsampled_ids, *tokenizer.special.values()})
     sampler = Sampler(sampling, prompt, barred)
-    cache = model.backbone.new_cache(window)
-    unread = ids[-window:]
+    reader = Reader(model, window)
+    unread, start = ids[-window:], 0
     for _ in range(sampling.max_tokens):
-        if cache[0].length == window:
-            cache = model.backbone.new_cache(window)
-            unread = ids[-window:]
-        logits = next_logits(model, unread, cache)
+        if start == window:
+            unread, start = ids[-window:], 0
+        logits = reader.next_logits(unread, start)
         token = sampler.pick(logits[: len(tokenizer)])
         yield token
         ids.append(token)
-        unread = [token]
+        unread, start = [token], start + len(unread)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from lmkiln.config.ranges import (
     Beams,
@@ -23,6 +23,14 @@ _HF_NAMES = {
     "top_p": "top_p",
     "repetition_penalty": "repetition_penalty",
 }
+
+
+@dataclass(frozen=True)
+class Loading:
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "Where it runs.", "device")
+    precision: Literal["auto", "fp32", "bf16", "int8", "fp16"] = setting(
+        "fp32", "The type of its weights and matmuls.", "precision"
+    )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
-import numpy as np
 
 from lmkiln.errors import UserError
 
@@ -142,7 +141,8 @@ def _plain(value: Any, kind: object = None) -> Any:
         return [_plain(item) for item in value] if value[1:] else _plain(value[0] if value else "")
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    value = value.item() if isinstance(value, np.generic) else value
+    numpy = sys.modules.get("numpy")  # Importing it would slow `lmkiln --help`.
+    value = value.item() if numpy and isinstance(value, numpy.generic) else value
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < LARGEST
     return int(value) if is_whole else value
 

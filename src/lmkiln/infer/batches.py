@@ -1,21 +1,33 @@
 """Continues many prompts at once with a decoder, by greedy or beam search."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lmkiln.infer.decoding import DecoderLM, barred_ids, common_length
+from lmkiln.infer.decoding import barred_ids, common_length
+from lmkiln.infer.reading import DecoderLM, Reader
+from lmkiln.infer.sampling import check_finite
 from lmkiln.infer.search import BeamSearch
-from lmkiln.models.packed import Packed
 from lmkiln.ops.machine import memory
+from lmkiln.ops.softmax import likeliest_ids
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 Ids = tuple[int, ...]
 
-_BATCH_ROWS = 256  # Prompts times beams.
-_PREFILL_TOKENS = 2048  # In a forward pass.
+_SLOTS = 256  # Prompts times beams.
+_PREFILL_TOKENS = 1024  # In a forward pass, unless one prompt is longer.
 _CACHE_FRACTION = 1 / 8  # Of the device's memory, if every row ran to its limit.
+_REFILLED_FRACTION = 1 / 8  # Of the slots. Fewer new prompts are not worth a pass over the weights.
+
+
+@dataclass
+class _Row:
+    prompt: Ids
+    limit: int  # Of new tokens, with the stop token.
+    slot: int = 0
+    output: list[int] = field(default_factory=list)
 
 
 @torch.no_grad()
@@ -36,96 +48,103 @@ def completions(
         torch.tensor(ids, dtype=torch.long, device=model.device)
         for ids in (list(stop_ids), [*barred_ids(tokenizer, stop_ids), *spare])
     )
-    search = BeamSearch(model.head.output.weight, beams, stops, barred, rank_to_beat=beams)
-    found = {}
-    for batch in _batches(model, prompts, beams, max_tokens):
-        limits = [min(max_tokens, context + 1 - len(prompt)) for prompt in batch]
-        rows = _Rows(model, batch, max(limits))
-        outputs = search.outputs(rows.prefill(), rows.advance, stops.new_tensor(limits))
-        for prompt, output, limit in zip(batch, outputs, limits, strict=True):
-            found[prompt] = output, len(output) < limit
-    return [found[prompt] for prompt in prompts]
+    rows = {x: _Row(x, min(max_tokens, context + 1 - len(x))) for x in prompts}
+    for reader, group in _groups(model, list(rows.values()), beams):
+        shared = _read_prefix(reader, group)
+        if beams == 1:
+            _greedy(reader, group, shared, set(stop_ids), barred)
+            continue
+        search = BeamSearch(model.head.output.weight, beams, stops, barred, rank_to_beat=beams)
+        size = reader.cache.slots // beams
+        for start in range(0, len(group), size):
+            _by_beams(reader, group[start : start + size], shared, search)
+    return [(rows[x].output, len(rows[x].output) < rows[x].limit) for x in prompts]
 
 
-def _batches(
-    model: DecoderLM, prompts: Sequence[Ids], beams: int, max_tokens: int
-) -> Iterator[list[Ids]]:
-    """Of like length, the longest first."""
-    probe = _Rows(model, [(0,)], 0)
-    probe.prefill()
-    token_bytes = sum(x.nbytes for layer in probe.cache for x in layer.held())
+def _groups(model: DecoderLM, rows: list[_Row], beams: int) -> Iterator[tuple[Reader, list[_Row]]]:
+    """The longest first. Each has a cache for its own lengths, which are within a factor of two."""
+    probe = Reader(model, capacity=1)
+    probe.hidden([[0]], [0], [0])
+    token_bytes = sum(held[:, :, :, 0].nbytes for held in probe.cache.layers.values())
     tokens = int(_CACHE_FRACTION * (memory.total_bytes(model.device) or 2**33)) // token_bytes
-    left = sorted(dict.fromkeys(prompts), key=len, reverse=True)
+    left = sorted(rows, key=lambda row: len(row.prompt), reverse=True)
     while left:
-        size = max(1, min(_BATCH_ROWS, tokens // (len(left[0]) + max_tokens)) // beams)
-        yield left[:size]
+        capacity = len(left[0].prompt) + left[0].limit
+        count = max(1, min(_SLOTS, tokens // capacity) // beams)
+        is_limited = tokens // capacity < _SLOTS
+        size = sum(not is_limited or 2 * (len(x.prompt) + x.limit) > capacity for x in left)
+        yield Reader(model, capacity, min(count, size) * beams), left[:size]
         left = left[size:]
 
 
-class _Rows:
-    """The KV cache of a batch: a row for each beam, padded on the left.
+def _read_prefix(reader: Reader, rows: list[_Row]) -> int:
+    """Puts what all prompts begin with into every slot, and returns its length."""
+    shared = common_length(*(row.prompt[:-1] for row in rows)) if rows[1:] else 0
+    if shared:
+        reader.hidden([rows[0].prompt[:shared]], [0], [0])
+        slots = torch.arange(reader.cache.slots, device=reader.model.device)
+        reader.cache.copy(slots[:1], slots[1:], slice(shared))
+    return shared
 
-    A padding token has position 0, so it is a sequence of its own, which no other attends to.
-    """
 
-    def __init__(self, model: DecoderLM, prompts: Sequence[Ids], new_tokens: int) -> None:
-        self._model = model
-        self._prompts = prompts
-        self._width = max(map(len, prompts))
-        self._beams = 1
-        self._padding = torch.tensor([self._width - len(x) for x in prompts], device=model.device)
-        self.cache = model.backbone.new_cache(self._width + new_tokens)
-        for layer in self.cache:
-            layer.is_padded = any(len(prompt) < self._width for prompt in prompts)
+def _prefill(reader: Reader, rows: list[_Row], shared: int) -> Iterator[Tensor]:
+    """The hidden states of the prompts' last tokens, in parts. The longest comes first."""
+    while rows:
+        count = max(1, _PREFILL_TOKENS // (len(rows[0].prompt) - shared))
+        part, rows = rows[:count], rows[count:]
+        unread = [row.prompt[shared:] for row in part]
+        yield reader.hidden(unread, [row.slot for row in part], [shared] * len(part))
 
-    def prefill(self) -> Tensor:
-        """Reads the prompts, and returns the [N, W] hidden states of their last tokens."""
-        padded = [(0,) * (self._width - len(prompt)) + prompt for prompt in self._prompts]
-        ids = self._padding.new_tensor(padded)
-        shared = common_length(*(prompt[:-1] for prompt in self._prompts))
-        if shared and len(ids) > 1:
-            self._read_prefix(ids[:1, self._padding[0] :][:, :shared])
-        unread = ids[:, self.cache[0].length :]
-        for part in unread.split(max(1, _PREFILL_TOKENS // len(ids)), dim=1):
-            hidden = self._read(part, self._padding)
-        return hidden
 
-    def advance(self, kept: Tensor, parents: Tensor, ids: Tensor) -> Tensor:
-        """See `Advance`. The beams of a prompt differ only in their new tokens."""
-        beams = parents.size(1)
-        own = torch.arange(beams, device=kept.device)
-        if self._beams < beams:
-            self._select(kept.repeat_interleave(beams))
-            self._beams = beams
-        elif len(kept) * beams < len(self._padding):
-            self._select((kept[:, None] * beams + own).flatten())
-        if beams > 1:
-            first_rows = beams * torch.arange(len(kept), device=kept.device)
-            self._select((first_rows[:, None] + parents).flatten(), shared=self._width)
-        return self._read(ids.view(-1, 1), self._padding)
+def _greedy(
+    reader: Reader, waiting: list[_Row], shared: int, stops: set[int], barred: Tensor
+) -> None:
+    """Continuous batching (Yu et al., 2022): a row that ends leaves its slot to a new prompt."""
+    free = list(range(reader.cache.slots))
+    running: list[_Row] = []
+    while waiting or running:
+        states = []
+        if running:
+            starts = [len(row.prompt) + len(row.output) - 1 for row in running]
+            lasts = [row.output[-1:] for row in running]
+            states.append(reader.hidden(lasts, [row.slot for row in running], starts))
+        if len(free) >= _REFILLED_FRACTION * reader.cache.slots:
+            new, waiting = waiting[: len(free)], waiting[len(free) :]
+            for row in new:
+                row.slot = free.pop()
+            states += _prefill(reader, new, shared)
+            running += new
+        check_finite(hidden := torch.cat(states))
+        tokens = likeliest_ids(hidden, reader.model.head.output.weight, barred).tolist()
+        rows, running = running, []
+        for row, token in zip(rows, tokens, strict=True):
+            row.output += [] if token in stops else [token]
+            if token in stops or len(row.output) == row.limit:
+                free.append(row.slot)
+            else:
+                running.append(row)
 
-    def _read_prefix(self, prefix: Tensor) -> None:
-        """Computes the [1, T] ids that all prompts begin with once. They fill the first T columns
-        of each row, so a row that is padded has only their beginning.
-        """
-        self._read(prefix, prefix.new_zeros(1))
-        columns = self._positions(0, prefix.size(1), self._padding)
-        for layer in self.cache:
-            layer.refill(*(x[0, columns] for x in layer.held()))
 
-    def _read(self, ids: Tensor, padding: Tensor) -> Tensor:
-        positions = self._positions(self.cache[0].length, ids.size(1), padding)
-        batch = Packed.of_rows(ids)._replace(positions=positions.flatten())
-        hidden: Tensor = self._model.backbone(batch, self.cache)
-        return hidden.view(*ids.shape, -1)[:, -1]
+def _by_beams(reader: Reader, rows: list[_Row], shared: int, search: BeamSearch) -> None:
+    """Each prompt has a slot for each beam."""
+    beams, device = search.beams, reader.model.device
+    for number, row in enumerate(rows):
+        row.slot = beams * number
+    slots = torch.arange(beams * len(rows), device=device).view(-1, beams)
+    lengths = torch.tensor([len(row.prompt) for row in rows])
+    differing = shared  # The first position at which a prompt's slots may differ.
 
-    def _select(self, rows: Tensor, shared: int = 0) -> None:
-        self._padding = self._padding[rows]
-        for layer in self.cache:
-            layer.select(rows, shared)
+    def advance(kept: Tensor, parents: Tensor, ids: Tensor) -> Tensor:
+        nonlocal slots, lengths, differing
+        slots, lengths = slots[kept], lengths[kept.cpu()]
+        sources = slots.gather(1, parents)
+        moves = sources != slots
+        reader.cache.copy(sources[moves], slots[moves], slice(differing, int(lengths.max())))
+        differing = len(rows[-1].prompt)
+        starts, lengths = lengths.repeat_interleave(beams).tolist(), lengths + 1
+        return reader.hidden(ids.view(-1, 1).tolist(), slots.flatten().tolist(), starts)
 
-    @staticmethod
-    def _positions(start: int, count: int, padding: Tensor) -> Tensor:
-        """[B, T]: the position ids of `count` columns from `start`."""
-        columns = torch.arange(start, start + count, device=padding.device)
-        return (columns - padding[:, None]).clamp(min=0)
+    limits = torch.tensor([row.limit for row in rows], device=device)
+    outputs = search.outputs(torch.cat(list(_prefill(reader, rows, shared))), advance, limits)
+    for row, output in zip(rows, outputs, strict=True):
+        row.output = output

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lmkiln.config.generation import Sampling
 from lmkiln.errors import UserError
-from lmkiln.infer.decoding import DecoderLM, barred_ids, common_length, next_logits
+from lmkiln.infer.decoding import barred_ids, common_length
 from lmkiln.infer.generation import Generation, Prompt, check_prompt
+from lmkiln.infer.reading import DecoderLM, Reader
 from lmkiln.infer.sampling import Sampler
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.chat import ChatTemplate, Message
@@ -61,7 +62,7 @@ class Chat:
         self._template = ChatTemplate(self._tokenizer)
         barred = barred_ids(self._tokenizer, self._template.end_ids)
         self._sampler = Sampler(self._sampling, (), barred)
-        self._cache = self._model.backbone.new_cache(self._context)
+        self._reader = Reader(self._model, self._context)
         self._cached_ids: list[int] = []
         self.finish_reason: str | None = None  # Of the last reply, once it has ended.
         # A template that refuses a system prompt says so before the user has typed.
@@ -121,8 +122,7 @@ class Chat:
         Ctrl-C in a forward pass leaves some layers with more than `_cached_ids`, never with fewer.
         """
         self._cached_ids = ids[: common_length(self._cached_ids, ids[:-1])]
-        for layer in self._cache:
-            layer.truncate(len(self._cached_ids))
-        logits = next_logits(self._model, ids[len(self._cached_ids) :], self._cache)
+        start = len(self._cached_ids)
+        logits = self._reader.next_logits(ids[start:], start)
         self._cached_ids = list(ids)
         return logits[: len(self._tokenizer)]

@@ -6,15 +6,9 @@ import torch
 
 from lmkiln.config.generation import Sampling
 from lmkiln.errors import UserError
+from lmkiln.infer.reading import DecoderLM, Reader
 from lmkiln.infer.sampling import Sampler
-from lmkiln.models.decoder import Decoder
-from lmkiln.models.heads import LMHead
-from lmkiln.models.kv_cache import KVCache
-from lmkiln.models.model import Model
-from lmkiln.models.packed import Packed
 from lmkiln.tokenizer.tokenizer import Tokenizer
-
-DecoderLM = Model[Decoder, LMHead]
 
 
 def opening(prompt: Sequence[int], tokenizer: Tokenizer) -> list[int]:
@@ -25,13 +19,6 @@ def opening(prompt: Sequence[int], tokenizer: Tokenizer) -> list[int]:
     if not ids:
         raise UserError("This model has no BOS token to begin a document with. Give a --prompt.")
     return ids
-
-
-def next_logits(model: DecoderLM, ids: Sequence[int], cache: Sequence[KVCache]) -> torch.Tensor:
-    """[V], for the token after `ids`, which continue those in the cache."""
-    batch = Packed.of_rows(torch.tensor([ids], device=model.device), start=cache[0].length)
-    logits: torch.Tensor = model.head(model.backbone(batch, cache)[-1:])
-    return logits[0]
 
 
 @torch.no_grad()
@@ -52,19 +39,18 @@ def continuation(
     ids = opening(prompt, tokenizer)
     stop_ids = stop_ids or tokenizer.stop_ids
     sampler = Sampler(sampling, prompt, barred_ids(tokenizer, stop_ids))
-    cache = model.backbone.new_cache(context)
-    unread = ids[-context:]
+    reader = Reader(model, context)
+    unread, start = ids[-context:], 0
     for _ in range(sampling.max_tokens):
-        if cache[0].length == context:
-            cache = model.backbone.new_cache(context)
-            unread = ids[-kept:]
-        logits = next_logits(model, unread, cache)
+        if start == context:
+            unread, start = ids[-kept:], 0
+        logits = reader.next_logits(unread, start)
         token = sampler.pick(logits[: len(tokenizer)])  # The LM head may have spare rows.
         if token in stop_ids:
             return
         yield token
         ids.append(token)
-        unread = [token]
+        unread, start = [token], start + len(unread)
 
 
 def common_length(*sequences: Sequence[int]) -> int:

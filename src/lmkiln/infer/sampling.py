@@ -1,8 +1,11 @@
 """Picks the next token from logits."""
 
+import math
 from collections.abc import Collection, Iterable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lmkiln.config.generation import Sampling
@@ -11,7 +14,7 @@ from lmkiln.errors import UserError
 
 def check_finite(values: Tensor) -> None:
     """For logits, or the states that they come from."""
-    if not values.isfinite().all():
+    if not all(map(math.isfinite, values.aminmax())):
         raise UserError("The model gives NaN or infinite logits: its training has diverged.")
 
 
@@ -33,30 +36,38 @@ class Sampler:
         """From [V] logits, which it changes. `torch.multinomial` stops at 2**24 ids."""
         check_finite(logits)
         logits[self._barred] = -torch.inf
-        cumulative = probabilities(logits, self._seen, self._sampling).cumsum(0)
-        point = torch.rand((), dtype=cumulative.dtype, generator=self._generator) * cumulative[-1]
-        token = int(torch.searchsorted(cumulative, point, right=True))
+        ids, weights = candidates(logits, self._seen, self._sampling)
+        cumulative = weights.cumsum()
+        point = float(torch.rand((), dtype=torch.float64, generator=self._generator))
+        token = int(ids[cumulative[:-1].searchsorted(point * cumulative[-1], side="right")])
         self._seen.add(token)
         return token
 
 
-def probabilities(logits: Tensor, seen: Collection[int], sampling: Sampling) -> Tensor:
-    """[V]: after the repetition penalty (Keskar et al., 2019), the temperature, top-k (Fan et al.,
-    2018) and top-p (Holtzman et al., 2020), in that order.
+def candidates(
+    logits: Tensor, seen: Collection[int], sampling: Sampling
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The ids that can be picked, in order, and their probabilities: after the repetition penalty
+    (Keskar et al., 2019), the temperature, top-k (Fan et al., 2018) and top-p (Holtzman et al.,
+    2020), in that order.
     """
-    logits = logits.cpu().to(torch.float64, copy=True)  # Apple's GPUs have no float64.
-    if sampling.repetition_penalty != 1:
-        repeats = torch.tensor(list(seen), dtype=torch.long)
-        penalty = sampling.repetition_penalty
-        old = logits[repeats]
-        new = torch.where(old < 0, old * penalty, old / penalty)
-        logits[repeats] = new.nan_to_num(neginf=-torch.inf)
-    if sampling.temperature == 0:
-        return torch.zeros_like(logits).index_fill_(0, logits.argmax(), 1)
-    logits = (logits - logits.max()) / sampling.temperature
-    if 0 < sampling.top_k < len(logits):  # Ties with the k-th stay.
-        logits[logits < logits.topk(sampling.top_k).values[-1]] = -torch.inf
+    values = logits.cpu().double().numpy().copy()
+    with np.errstate(over="ignore"):
+        if (penalty := sampling.repetition_penalty) != 1:
+            old = values[repeats := list(seen)]
+            new = np.where(old < 0, old * penalty, old / penalty)
+            values[repeats] = np.nan_to_num(new, neginf=-np.inf)
+        if sampling.temperature == 0:
+            return np.array([values.argmax()]), np.ones(1)
+        has_top_k = 0 < sampling.top_k < len(values)
+        least = np.partition(values, -sampling.top_k)[-sampling.top_k] if has_top_k else -np.inf
+        ids = np.flatnonzero(values >= least)  # Ties with the k-th stay.
+        weights = np.exp((values[ids] - values.max()) / sampling.temperature)
+    # All that are below this add up to less than what top-p leaves out, so they need no sorting.
+    total = weights.sum()
+    kept = np.flatnonzero(weights > (1 - sampling.top_p) * total / (2 * len(weights)))
     if sampling.top_p < 1:  # The token that crosses top_p stays.
-        descending, order = logits.softmax(0).sort(descending=True, stable=True)
-        logits[order[1:][descending.cumsum(0)[:-1] >= sampling.top_p]] = -torch.inf
-    return logits.softmax(0)
+        order = kept[np.argsort(-weights[kept], kind="stable")]
+        count = 1 + weights[order].cumsum().searchsorted(sampling.top_p * total)
+        kept = np.sort(order[:count])
+    return ids[kept], weights[kept] / weights[kept].sum()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.infer.sampling import check_finite
+from lmkiln.ops.int8 import Matrix
 from lmkiln.ops.softmax import likeliest
 
 # Takes the [N] inputs that stay in the batch, in their new order; the [N, beams] beam of its own
@@ -23,7 +24,7 @@ class BeamSearch:
     `transformers` has a `rank_to_beat` of `beams`.
     """
 
-    lm_head: Tensor  # [V, W]
+    lm_head: Matrix  # [V, W]
     beams: int
     stop_ids: Tensor
     barred: Tensor

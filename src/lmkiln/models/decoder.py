@@ -1,20 +1,21 @@
 """The config fields and the forward pass that all decoder-only families have in common."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lmkiln.config.ranges import Context
 from lmkiln.config.values import BelowOne
 from lmkiln.models.family import Backbone, Lengths, ModelConfig
-from lmkiln.models.kv_cache import KVCache
 from lmkiln.models.packed import Packed
 from lmkiln.ops.attention import causal_attention
+from lmkiln.ops.cached_attention import SlotCache
 from lmkiln.ops.machine import native
+from lmkiln.ops.norm import LayerNorm, RMSNorm
 from lmkiln.ops.segments import Segments
 
 
@@ -78,11 +79,21 @@ class BlockInputs(NamedTuple):
     distinct: Tensor | None = None  # As in `Packed`. The blocks then have only those tokens.
     copied_from: Tensor | None = None
     segments: Segments | None = None  # In place of those three, without lmkiln's kernels.
+    cached: tuple[SlotCache, Tensor] | None = None  # In decoding, with the [B, T] positions.
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale: float | None = None
+        self,
+        layer: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
     ) -> Tensor:
-        """Causal attention within each sequence, for [B, T, H, D]."""
+        """Causal attention within each sequence, for [B, T, H, D] of that `layer`."""
+        if self.cached:
+            cache, positions = self.cached
+            return cache.attend(layer, (q, k, v), positions, window, scale)
         dropout_p = self.dropouts.attention
         if self.segments is not None:
             return self.segments.attend(q, k, v, dropout_p, window, scale)
@@ -96,6 +107,7 @@ class BlockInputs(NamedTuple):
 
 class Decoder(Backbone):
     config: DecoderConfig
+    norm: RMSNorm | LayerNorm  # The last.
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
@@ -104,34 +116,30 @@ class Decoder(Backbone):
     def set_dropout(self, probability: float) -> None:
         self.dropouts = Dropouts(probability, probability, probability)
 
-    def forward(self, batch: Packed, cache: Sequence[KVCache] | None = None) -> Tensor:
-        """With a `cache`, each row of the batch is one sequence, and continues that in it."""
+    def forward(self, batch: Packed, cache: SlotCache | None = None) -> Tensor:
+        """With a `cache`, each row of the batch is one sequence, and continues its slot there."""
         ids = batch.ids.view(batch.rows, -1)  # [B, T]
         positions = batch.positions.view(batch.rows, -1)
         inputs = BlockInputs(None, self.dropouts if self.training else Dropouts())
         sharing = batch.distinct, batch.copied_from
-        if batch.is_ragged and not (cache or native.takes(self.embedding.weight)):
+        if cache:
+            inputs = inputs._replace(cached=(cache, positions))
+        elif batch.is_ragged and not native.takes(self.norm.weight):
             inputs = inputs._replace(segments=Segments(batch.host_ends, ids.device, *sharing))
-        elif len(batch.ends) == batch.rows and not (cache and cache[0].is_padded):
+        elif len(batch.ends) == batch.rows:
             positions = positions[:1]  # All rows have the same.
         else:
-            start = cache[0].length if cache else 0
-            firsts = torch.arange(start, start + ids.size(1), device=ids.device) - positions
+            firsts = torch.arange(ids.size(1), device=ids.device) - positions
             inputs = BlockInputs(firsts, inputs.dropouts, *sharing)
         wanted = batch.wanted
         if batch.copied_from is not None:
             ids, positions = ids[:, batch.distinct], positions[:, batch.distinct]
             wanted = batch.copied_from if wanted is None else batch.copied_from[wanted]
-        hidden = self.hidden_states(ids, positions, inputs, cache or [None] * self.config.layers)
+        hidden = self.hidden_states(ids, positions, inputs)
         return (
             hidden.flatten(0, 1) if wanted is None else hidden.flatten(0, 1).index_select(0, wanted)
         )
 
-    def new_cache(self, capacity: int) -> list[KVCache]:
-        return [KVCache(capacity) for _ in range(self.config.layers)]
-
     @abstractmethod
-    def hidden_states(
-        self, ids: Tensor, positions: Tensor, inputs: BlockInputs, cache: Sequence[KVCache | None]
-    ) -> Tensor:
+    def hidden_states(self, ids: Tensor, positions: Tensor, inputs: BlockInputs) -> Tensor:
         """[B, T, W], for ids at [B or 1, T] `positions`."""

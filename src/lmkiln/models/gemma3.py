@@ -4,7 +4,7 @@ It is the default decoder with GeGLU (Shazeer, 2020), scaled embeddings, a norm 
 as well as before it, and a sliding window in most layers. Those have a RoPE base of their own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -15,7 +15,6 @@ from lmkiln.config.ranges import Context, Layers, Width
 from lmkiln.config.values import Positive, check
 from lmkiln.errors import UserError
 from lmkiln.models.decoder import BlockInputs
-from lmkiln.models.kv_cache import KVCache
 from lmkiln.models.qwen3 import Attention, FeedForward, Qwen3, Qwen3Config, SlidingLayersConfig
 from lmkiln.ops.activation import Curve
 from lmkiln.ops.dropout import dropout, residual
@@ -137,11 +136,9 @@ class Block(Compilable):
         self.mlp = FeedForward(config)
         self.post_feedforward_layernorm = ZeroCentredRMSNorm(width, eps, is_residual=True)
 
-    def forward(
-        self, x: Tensor, rotate: Rotation, inputs: BlockInputs, cache: KVCache | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rotate: Rotation, inputs: BlockInputs) -> Tensor:
         dropout_p = inputs.dropouts.residual
-        attended = self.self_attn(self.input_layernorm(x), rotate, inputs, cache)
+        attended = self.self_attn(self.input_layernorm(x), rotate, inputs)
         x = residual(x, self.post_attention_layernorm(attended), dropout_p)
         mixed = self.mlp(self.pre_feedforward_layernorm(x))
         return residual(x, self.post_feedforward_layernorm(mixed), dropout_p)
@@ -151,16 +148,14 @@ class Gemma3(Qwen3):
     config: Gemma3Config
     block_class = Block
 
-    def hidden_states(
-        self, ids: Tensor, positions: Tensor, inputs: BlockInputs, cache: Sequence[KVCache | None]
-    ) -> Tensor:
+    def hidden_states(self, ids: Tensor, positions: Tensor, inputs: BlockInputs) -> Tensor:
         config = self.config
         rotate_full = Rotation.at(positions, config.rope_frequencies(ids.device))
         rotate_local = Rotation.at(positions, config.local_rope_frequencies(ids.device))
         x = self.embedding(ids) * config.width**0.5  # [B, T, W]
         x = dropout(x, inputs.dropouts.embedding)
-        for block, window, layer_cache in zip(self.blocks, config.windows, cache, strict=True):
-            x = block(x, rotate_local if window else rotate_full, inputs, layer_cache)
+        for block, window in zip(self.blocks, config.windows, strict=True):
+            x = block(x, rotate_local if window else rotate_full, inputs)
         return self.norm(x)
 
     def initialise(self) -> None:

@@ -1,6 +1,6 @@
 """GPT-2 (Radford et al., 2019): learned positions, pre-LayerNorm, GELU, and a tied LM head."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -10,7 +10,6 @@ from lmkiln.config.ranges import Deviation, Epsilon, FeedForward
 from lmkiln.config.values import BelowOne
 from lmkiln.errors import UserError
 from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
-from lmkiln.models.kv_cache import KVCache
 from lmkiln.ops.activation import Curve, activate
 from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.embeddings import fill_normal
@@ -91,19 +90,17 @@ class Block(Compilable):
         self.up = Linear(config.width, config.inner_width)
         self.down = Linear(config.inner_width, config.width)
 
-    def forward(self, x: Tensor, inputs: BlockInputs, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, inputs: BlockInputs) -> Tensor:
         dropout_p = inputs.dropouts.residual
-        attended = self.attend(self.attention_norm(x), inputs, cache)
+        attended = self.attend(self.attention_norm(x), inputs)
         x = residual(x, self.attention_out(attended), dropout_p)
         curve: Curve = "gelu" if self.config.activation == "gelu" else "gelu_tanh"
         inner = activate(curve, self.up(self.feed_forward_norm(x)))
         return residual(x, self.down(inner), dropout_p)
 
-    def attend(self, x: Tensor, inputs: BlockInputs, cache: KVCache | None) -> Tensor:
+    def attend(self, x: Tensor, inputs: BlockInputs) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).unbind(2)  # [B, T, H, D]
-        if cache:
-            k, v = cache.extend(k, v)
-        return inputs.attend(q, k, v).flatten(2)
+        return inputs.attend(self, q, k, v).flatten(2)
 
 
 _HF_LAYERS = {
@@ -125,13 +122,11 @@ class GPT2(Decoder):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = LayerNorm(config.width, config.norm_eps)
 
-    def hidden_states(
-        self, ids: Tensor, positions: Tensor, inputs: BlockInputs, cache: Sequence[KVCache | None]
-    ) -> Tensor:
+    def hidden_states(self, ids: Tensor, positions: Tensor, inputs: BlockInputs) -> Tensor:
         x = self.embedding(ids)  # [B, T, W]
         x = dropout(x + self.positions(positions), inputs.dropouts.embedding)
-        for block, layer_cache in zip(self.blocks, cache, strict=True):
-            x = block(x, inputs, layer_cache)
+        for block in self.blocks:
+            x = block(x, inputs)
         return self.norm(x)
 
     def initialise(self) -> None:

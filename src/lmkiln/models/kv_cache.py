@@ -1,4 +1,4 @@
-"""The keys and values of the tokens that a decoder has already seen."""
+"""The keys and values of the tokens that an encoder-decoder has already seen."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ class KVCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
-        self.is_padded = False  # On the left, so that rows are at different positions.
         self._buffers: list[Tensor] = []
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,26 +27,17 @@ class KVCache:
         keys, values = self._buffers
         return keys[:, : self.length], values[:, : self.length]
 
-    def select(self, rows: Tensor, shared: int = 0) -> None:
-        """Keeps only those `rows` of the batch, in that order. Rows that stay are not copied, and
-        nor are the first `shared` tokens, in which each row must equal the one that it replaces.
-        """
+    def select(self, rows: Tensor) -> None:
+        """Keeps only those `rows` of the batch, in that order. Rows that stay are not copied."""
         if len(rows) > len(self._buffers[0]):
-            self.refill(*(x[rows] for x in self.held()))
+            k, v = (x[rows] for x in self.held())
+            self._buffers, self.length = [], 0
+            self.extend(k, v)
             return
         moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().flatten()
         for x in self.held():
-            x[moved, shared:] = x[rows[moved], shared:]
+            x[moved] = x[rows[moved]]
         self._buffers = [x[: len(rows)] for x in self._buffers]
-
-    def refill(self, k: Tensor, v: Tensor) -> None:
-        """Holds these instead, of any number of rows."""
-        self._buffers = []
-        self.length = 0
-        self.extend(k, v)
-
-    def truncate(self, length: int) -> None:
-        self.length = min(self.length, length)
 
     def _grow(self, k: Tensor, v: Tensor, length: int) -> None:
         """Memory follows the text, and not a limit that it may never reach."""

@@ -18,13 +18,6 @@ from lmkiln.ops.shards import local, own_rows
 A, B, ROW_IDS, ROW_VALUES = "lora_a", "lora_b", "trained_rows.ids", "trained_rows.values"
 
 
-def hold_matrices_in(model: Model[Any, Any], dtype: torch.dtype) -> None:
-    """For a model that is yet to be loaded, and whose matrices will be frozen."""
-    for module in model.modules():
-        if isinstance(module, Linear | TokenEmbedding):
-            module.weight.data = torch.empty_like(module.weight, dtype=dtype)
-
-
 def add_lora(
     model: Model[Any, Any], rank: int, scale: float, tokens: Sequence[int], quantises: bool = False
 ) -> None:

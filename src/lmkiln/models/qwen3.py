@@ -5,7 +5,7 @@ SwiGLU (Shazeer, 2020) and grouped-query attention (Ainslie et al., 2023).
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
@@ -18,11 +18,10 @@ from lmkiln.errors import UserError
 from lmkiln.models.decoder import BlockInputs, Decoder, DecoderConfig
 from lmkiln.models.family import even_head_size
 from lmkiln.models.induction import AttentionHead, wire_induction_heads
-from lmkiln.models.kv_cache import KVCache
 from lmkiln.ops.activation import Curve, activate
 from lmkiln.ops.dropout import dropout, residual
 from lmkiln.ops.embeddings import fill_normal
-from lmkiln.ops.linear import Linear
+from lmkiln.ops.linear import Linear, project
 from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.norm import RMSNorm, Rotation
 from lmkiln.ops.shards import edited_whole, local
@@ -177,17 +176,11 @@ class Attention(nn.Module):
         self.q_norm = config.norm_class(self.size, config.norm_eps) if config.qk_norm else None
         self.k_norm = config.norm_class(self.size, config.norm_eps) if config.qk_norm else None
 
-    def forward(
-        self, x: Tensor, rotate: Rotation, inputs: BlockInputs, cache: KVCache | None
-    ) -> Tensor:
-        q, k, v = (
-            layer(x).unflatten(-1, (-1, self.size))  # [B, T, H, D]
-            for layer in (self.q_proj, self.k_proj, self.v_proj)
-        )
+    def forward(self, x: Tensor, rotate: Rotation, inputs: BlockInputs) -> Tensor:
+        projected = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (part.unflatten(-1, (-1, self.size)) for part in projected)  # [B, T, H, D]
         q, k = rotate(q, self.q_norm), rotate(k, self.k_norm)
-        if cache:
-            k, v = cache.extend(k, v)
-        return self.o_proj(inputs.attend(q, k, v, self.window, self.scale).flatten(2))
+        return self.o_proj(inputs.attend(self, q, k, v, self.window, self.scale).flatten(2))
 
 
 class FeedForward(nn.Module):
@@ -199,7 +192,8 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(config.inner_width, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(activate(self.activation, self.gate_proj(x), self.up_proj(x)))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(activate(self.activation, gate, up))
 
 
 class Block(Compilable):
@@ -212,11 +206,9 @@ class Block(Compilable):
         self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
         self.mlp = FeedForward(config)
 
-    def forward(
-        self, x: Tensor, rotate: Rotation, inputs: BlockInputs, cache: KVCache | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rotate: Rotation, inputs: BlockInputs) -> Tensor:
         dropout_p = inputs.dropouts.residual
-        x = residual(x, self.self_attn(self.input_layernorm(x), rotate, inputs, cache), dropout_p)
+        x = residual(x, self.self_attn(self.input_layernorm(x), rotate, inputs), dropout_p)
         return residual(x, self.mlp(self.post_attention_layernorm(x)), dropout_p)
 
 
@@ -229,13 +221,11 @@ class Qwen3(Decoder):
         self.blocks = nn.ModuleList(self.block_class(config, window) for window in config.windows)
         self.norm = config.norm_class(config.width, config.norm_eps)
 
-    def hidden_states(
-        self, ids: Tensor, positions: Tensor, inputs: BlockInputs, cache: Sequence[KVCache | None]
-    ) -> Tensor:
+    def hidden_states(self, ids: Tensor, positions: Tensor, inputs: BlockInputs) -> Tensor:
         rotate = Rotation.at(positions, self.config.rope_frequencies(ids.device))
         x = dropout(self.embedding(ids), inputs.dropouts.embedding)  # [B, T, W]
-        for block, layer_cache in zip(self.blocks, cache, strict=True):
-            x = block(x, rotate, inputs, layer_cache)
+        for block in self.blocks:
+            x = block(x, rotate, inputs)
         return self.norm(x)
 
     def initialise(self) -> None:

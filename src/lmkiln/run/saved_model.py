@@ -21,6 +21,7 @@ from lmkiln.models.io.weight_files import SHARDS, WEIGHTS, shard_names
 from lmkiln.models.io.weight_types import declared_type
 from lmkiln.models.lora import merge_into
 from lmkiln.models.model import Model
+from lmkiln.models.narrow import hold_matrices_in
 from lmkiln.models.table import build_model, config_from_hf, config_to_hf
 from lmkiln.objectives.objective import Objective
 from lmkiln.objectives.table import objective_of, objectives_for, settings_class
@@ -120,18 +121,23 @@ class SavedModel:
         name = self.objectives[0]
         return objective_of(settings_class(name)(name))
 
-    def build(self) -> Model[Any, Any]:
-        self._check_memory()
+    def build(self, precision: str = "fp32") -> Model[Any, Any]:
+        """For bf16 and int8, its matrices are in bf16."""
+        is_narrow = precision in ("bf16", "int8")
+        self._check_memory(2 if is_narrow else 4)
         with torch.random.fork_rng(devices=[]):
             model = build_model(self.config, self.objective.head)
-        memory.move_to_huge_pages(model.parameters())
+        if is_narrow:
+            hold_matrices_in(model, torch.bfloat16)
+        if precision != "int8":  # Those are to be freed one by one.
+            memory.move_to_huge_pages(model.parameters())
         self.load_into(model)
         return model.eval()
 
-    def _check_memory(self) -> None:
+    def _check_memory(self, size: int) -> None:
         config = self.config
-        needed = 4 * config.hidden_weights
-        needed += config.embedding_dtype.itemsize * config.embedding_weights
+        needed = size * config.hidden_weights
+        needed += min(size, config.embedding_dtype.itemsize) * config.embedding_weights
         limit = host.process_limit()
         if limit and needed > limit.free:
             shortage = f"{limit.name} leaves {size_text(limit.free)}. Raise that limit"

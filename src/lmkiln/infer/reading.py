@@ -1,0 +1,75 @@
+"""Feeds a decoder the new tokens of sequences whose earlier ones are in its KV cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmkiln.models.decoder import Decoder
+from lmkiln.models.heads import LMHead
+from lmkiln.models.model import Model
+from lmkiln.models.packed import Packed
+from lmkiln.ops.cached_attention import SlotCache
+from lmkiln.ops.machine import native
+from lmkiln.ops.machine.hardware import matmul_dtype, moved
+from lmkiln.ops.machine.replay import Recording, can_record
+
+DecoderLM = Model[Decoder, LMHead]
+
+_UNRECORDED_TOKENS = 1  # A text of one token would not repay the recording.
+
+
+class Reader:
+    """Use it without gradients."""
+
+    def __init__(self, model: DecoderLM, capacity: int, slots: int = 1) -> None:
+        self.model = model
+        self.cache = SlotCache(slots, capacity)
+        self._only_slot = torch.zeros(1, dtype=torch.long, device=model.device)
+        with torch.inference_mode(False):
+            self._token = Packed.of_rows(torch.zeros(1, 1, dtype=torch.long))
+        self._single_tokens = 0
+        self._recordings: dict[tuple[int, torch.dtype], Recording[Tensor]] = {}
+
+    def hidden(
+        self, ids: Sequence[Sequence[int]], slots: Sequence[int], starts: Sequence[int]
+    ) -> Tensor:
+        """[B, W]: the state at the last of each row's `ids`, which go on from its start."""
+        lengths = np.array(list(map(len, ids)))
+        padded = np.zeros((len(ids), lengths.max()), dtype=np.int64)  # No real token sees those.
+        for row, own in zip(padded, ids, strict=True):
+            row[: len(own)] = own
+        columns = np.arange(padded.shape[1])
+        positions = torch.from_numpy(np.array(starts)[:, None] + columns).flatten()
+        lasts = torch.from_numpy(np.arange(len(ids)) * len(columns) + lengths - 1)
+        batch = Packed.of_rows(torch.from_numpy(padded))._replace(positions=positions, wanted=lasts)
+        device = self.model.device
+        self.cache.prepare(moved(torch.tensor(slots), device), max(starts) + len(columns))
+        hidden: Tensor = self.model.backbone(batch.to(device), self.cache)
+        return hidden
+
+    def next_logits(self, ids: Sequence[int], start: int) -> Tensor:
+        """[V], for the token after `ids`, in the first slot.
+
+        On a CPU the step for one token is recorded, so that each later one is one native call.
+        """
+        self._single_tokens += len(ids) == 1
+        gain = self.model.backbone.norm.weight
+        repeats = len(ids) == 1 and self._single_tokens > _UNRECORDED_TOKENS
+        if repeats and native.takes(gain) and can_record():
+            hidden = self._replayed(ids[0], start, matmul_dtype(gain))
+        else:
+            hidden = self.hidden([ids], [0], [start])
+        logits: Tensor = self.model.head(hidden)
+        return logits[0]
+
+    def _replayed(self, token: int, position: int, dtype: torch.dtype) -> Tensor:
+        self._token.ids.fill_(token)
+        self._token.positions.fill_(position)
+        self.cache.prepare(self._only_slot, position + 1)
+        key = self.cache.moves, dtype
+        if recording := self._recordings.get(key):
+            return recording.replay()
+        self._recordings = {key: Recording(lambda: self.model.backbone(self._token, self.cache))}
+        return self._recordings[key].result
