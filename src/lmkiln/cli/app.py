@@ -4,11 +4,11 @@ import atexit
 import gc
 import os
 import sys
-from importlib.metadata import version
 from typing import Any, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
+import lmkiln
 from lmkiln.cli import advice, asm, cache, chat, data, training, using
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import UserError, explaining_memory
@@ -17,7 +17,8 @@ from lmkiln.terminal import logger, printable
 app = App(
     name="lmkiln",
     help="Pre-train a transformer language model on your own files, with your own vocabulary.",
-    version=lambda: version("lmkiln"),
+    version=lambda: lmkiln.__version__,
+    help_format="plaintext",  # Importing Markdown's parser would be a fifth of the start.
     default_parameter=Parameter(negative=(), json_list=False),
     result_action="return_value",
     suppress_keyboard_interrupt=False,

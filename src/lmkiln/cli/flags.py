@@ -64,7 +64,7 @@ Recipe = Annotated[
     str,
     Parameter(
         help="A TOML file, or one of these:\n\n"
-        + "\n".join(f"- `{name}`: {summary}" for name, summary in recipe_summaries().items())
+        + "\n".join(f"- {name}: {summary}" for name, summary in recipe_summaries().items())
     ),
 ]
 
@@ -95,7 +95,8 @@ class Loading:
     device
         auto, cpu, cuda or mps.
     precision
-        Of the model's matmuls: fp32, bf16, fp16, or auto for the device's fastest.
+        fp32; bf16 or int8, which hold the weights in that type and generate more quickly; fp16, for
+        the matmuls alone; or auto, for the type that the device multiplies most quickly.
     """
 
     vocab: OtherVocab = None

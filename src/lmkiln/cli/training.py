@@ -53,6 +53,9 @@ def train(
         The run folder. The same command again resumes the run there.
     """
     options = keywords(training, preparing, reading)
+    from lmkiln.ops.machine import building
+
+    building.begin()  # The compiler needs longer than all the imports.
     run = lmkiln.pretrain(
         data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options
     )

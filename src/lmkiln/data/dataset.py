@@ -1,18 +1,18 @@
 """A run's data. A `Schema` opens the user's files as a `Dataset`, which ends as a token store."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from lmkiln.config.recipe import DataSettings, Recipe, TokenizerSettings
 from lmkiln.data.store.index import read_index
-from lmkiln.data.store.store import TokenStore, open_store
+from lmkiln.data.store.parts import check_parts, open_parts, stores_in
+from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
-from lmkiln.readers.sources.inputs import Data, inputs_of, name_of
-from lmkiln.readers.sources.paths import expand_glob, is_store, names_of
+from lmkiln.readers.sources.inputs import Data, inputs_of
+from lmkiln.readers.sources.paths import expand_glob, names_of
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.load import saved_tokenizer
@@ -88,21 +88,26 @@ class Schema(ABC):
 
 @dataclass(frozen=True)
 class PreparedDataset(Dataset):
-    """A store that `lmkiln prepare` wrote."""
+    """One store that `lmkiln prepare` wrote, or several."""
 
-    folder: Path
+    folders: Sequence[Path]
     schema: Schema
 
     @property
+    def folder(self) -> Path:
+        """All have its tokenizer and its schema."""
+        return self.folders[0]
+
+    @property
     def identity(self) -> Mapping[str, str]:
-        return {str(self.folder): read_index(self.folder).key}
+        return {str(folder): read_index(folder).key for folder in self.folders}
 
     @property
     def paths(self) -> list[Path]:
-        return [self.folder / "train.bin"]
+        return [folder / "train.bin" for folder in self.folders]
 
     def store(self, tokenizer: Tokenizer) -> TokenStore:
-        return open_store(self.folder, tokenizer)
+        return open_parts(self.folders, tokenizer)
 
     def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
         own = saved_tokenizer(self.folder)
@@ -130,12 +135,14 @@ class PreparedDataset(Dataset):
 
 def open_dataset(data: Data, val: Data | None, schema: Schema, recipe: Recipe) -> Dataset:
     inputs = inputs_of(data)
-    folder = Path(os.path.expanduser(name_of(inputs[0]))) if len(inputs) == 1 else None
-    if folder is None or not is_store(folder):
+    if not (folders := stores_in(inputs)):
         return schema.open(inputs, val, recipe)
     if val is not None:
-        raise UserError(f"--val: {folder} has its own validation split. Pass it to lmkiln prepare.")
-    return PreparedDataset(folder, schema)
+        raise UserError(
+            f"--val: {folders[0]} has its own validation split. Pass it to lmkiln prepare."
+        )
+    check_parts(folders)
+    return PreparedDataset(folders, schema)
 
 
 def tokenizer_files(settings: TokenizerSettings) -> set[Path]:

@@ -7,17 +7,19 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from lmkiln.ops.machine import host
 from lmkiln.readers.passages import Cutter, Ids, Passage
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 Tag = TypeVar("Tag", bound=Hashable)
 Item = TypeVar("Item")
 
-# The tokenizer spreads a batch's pieces over the cores, and needs about 100 bytes a character.
+# The `tokenizers` library spreads a batch's pieces over the cores, at 100 bytes a character.
 PIECE_CHARACTERS = 2**14
 _BATCH_LENGTH = 2**19  # Characters, words or ids.
 _BATCH_ITEMS = 2**12
 _LEAD_CHARACTERS = 24
+_MOST_THREADS = 32  # For lmkiln's kernels, which take one batch on one core.
 
 
 class Piece(NamedTuple, Generic[Tag]):
@@ -32,10 +34,11 @@ def encoded(
 ) -> Iterator[tuple[Piece[Tag], Ids]]:
     """In order. Reading goes on while the tokenizer works."""
     pending: deque[tuple[list[Piece[Tag]], Future[list[Ids]]]] = deque()
-    with ThreadPoolExecutor(2, "lmkiln-tokenize") as threads:
+    most = min(_MOST_THREADS, max(2, host.threads()))
+    with ThreadPoolExecutor(most, "lmkiln-tokenize") as threads:
         for batch in batched(_pieces(passages, tokenizer), lambda piece: len(piece.content)):
             pending.append((batch, threads.submit(_encode, batch, tokenizer)))
-            if len(pending) > 2:
+            if len(pending) > (most if tokenizer.has_own_kernels else 2):
                 pieces, ids = pending.popleft()
                 yield from zip(pieces, ids.result(), strict=True)
         for pieces, ids in pending:

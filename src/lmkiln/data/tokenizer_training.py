@@ -8,6 +8,7 @@ from lmkiln.cache import cache_folder, fingerprint, writing
 from lmkiln.data.corpus_stats import CorpusStats
 from lmkiln.data.encoding import PIECE_CHARACTERS
 from lmkiln.errors import UserError
+from lmkiln.ops.machine.native_text import WORTHWHILE
 from lmkiln.readers.passages import WORD_ENDS, Cutter, Passage
 from lmkiln.terminal import say
 from lmkiln.tokenizer import build
@@ -64,7 +65,10 @@ def train_tokenizer(
         say(f"Learning a vocabulary of up to {size:,} tokens.")
         fraction = min(size * _SAMPLE_A_TOKEN, _LARGEST_SAMPLE) / max(1, stats.counts.characters)
         sample = _sample(cut(text.passages(), Cutter(PIECE_CHARACTERS, WORD_ENDS)), fraction)
-        tokenizer = (build.build_bpe if kind == "bpe" else build.build_unigram)(sample, size)
+        if kind == "bpe":
+            tokenizer = build.build_bpe(sample, size, stats.counts.bytes >= WORTHWHILE)
+        else:
+            tokenizer = build.build_unigram(sample, size)
     with writing(folder / TOKENIZER_CONFIG):
         tokenizer.save(folder)
     return tokenizer

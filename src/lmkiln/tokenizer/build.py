@@ -8,6 +8,8 @@ from tokenizers import Tokenizer as HfTokenizer
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from lmkiln.errors import UserError
+from lmkiln.ops.machine import native_text
+from lmkiln.tokenizer import fast_bpe
 from lmkiln.tokenizer.fast import FastTokenizer, code_points
 from lmkiln.tokenizer.lists import character_list
 from lmkiln.tokenizer.tokenizer import EOS, PADDING, UNKNOWN, Tokenizer
@@ -45,16 +47,20 @@ def build_words(
     return after_reserved(words, reserved, separator)
 
 
-def build_bpe(texts: Iterable[str], size: int) -> Tokenizer:
+def build_bpe(texts: Iterable[str], size: int, is_large: bool = False) -> Tokenizer:
     """BPE (Sennrich et al., 2016) over bytes, with GPT-2's word pattern (Radford et al., 2019).
 
-    A small corpus may give under `size` tokens.
+    A small corpus may give under `size` tokens. One that `is_large` is worth lmkiln's kernels.
     """
     special, alphabet = [EOS, PADDING], pre_tokenizers.ByteLevel.alphabet()
     _check_size(size, len(special) + len(alphabet), "byte-level BPE")
     hf_tokenizer = HfTokenizer(models.BPE())
     hf_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     hf_tokenizer.decoder = decoders.ByteLevel()
+    if is_large and native_text.is_available():
+        hf_tokenizer.model = models.BPE(*fast_bpe.learn(texts, special, size, _FEWEST_USES))
+        hf_tokenizer.add_special_tokens(special)
+        return FastTokenizer(hf_tokenizer, "bpe", _ROLES)
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         min_frequency=_FEWEST_USES,

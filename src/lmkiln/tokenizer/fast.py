@@ -1,6 +1,7 @@
 """A tokenizer that the `tokenizers` library applies, stored as `transformers` reads it."""
 
 import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +14,10 @@ from tokenizers import processors
 
 from lmkiln.errors import UserError
 from lmkiln.files import write_text
+from lmkiln.ops.machine.native_text import WORTHWHILE
 from lmkiln.readers.passages import Ids
 from lmkiln.tokenizer.configs import Configs, kept_settings
+from lmkiln.tokenizer.fast_bpe import Encoder
 from lmkiln.tokenizer.tokenizer import SENTINELS, Framing, Kind, Roles, Tokenizer
 
 TOKENIZER = "tokenizer.json"
@@ -23,6 +26,8 @@ _CODE_POINTS = 0x110000
 
 
 class FastTokenizer(Tokenizer):
+    _encoded = 0  # Characters, so far.
+
     def __init__(
         self,
         hf_tokenizer: HfTokenizer,
@@ -53,6 +58,10 @@ class FastTokenizer(Tokenizer):
 
     def __len__(self) -> int:
         return self._size
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The encoder holds addresses. A copy makes its own."""
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
 
     def ids(self) -> dict[str, int]:
         return dict(self._hf_tokenizer.get_vocab())
@@ -88,8 +97,25 @@ class FastTokenizer(Tokenizer):
                 "The model has no tokenizer, so it takes token ids alone. "
                 "Pass --vocab with the file that its ids came from."
             )
+        self._encoded += sum(map(len, texts))
+        if not (self.has_own_kernels and (encoder := self._encoder)):
+            return self._by_library(texts)
+        taken = list(map(encoder.takes, texts))
+        own = iter(encoder.encode_batch(list(itertools.compress(texts, taken))))
+        others = iter(self._by_library([x for x, y in zip(texts, taken, strict=True) if not y]))
+        return [next(own if is_taken else others) for is_taken in taken]
+
+    def _by_library(self, texts: Sequence[str]) -> list[Ids]:
         encodings = self._hf_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+
+    @property
+    def has_own_kernels(self) -> bool:
+        return self._encoded >= WORTHWHILE and bool(self._encoder)
+
+    @cached_property
+    def _encoder(self) -> Encoder | None:
+        return Encoder.of(self._hf_tokenizer)
 
     def _are_numbers(self, text: str) -> bool:
         return all(self._hf_tokenizer.token_to_id(word) is not None for word in text.split())

@@ -157,6 +157,11 @@ class Tokenizer(ABC):
         return word_ends(self.separator) if self.kind in ("words", "numbers") else WORD_ENDS
 
     @property
+    def has_own_kernels(self) -> bool:
+        """Whether lmkiln's kernels now encode for it."""
+        return False
+
+    @property
     def is_lossless(self) -> bool:
         """Whether ids surely give back their text, apart from the unknown token."""
         return self.kind in ("bpe", "unigram", "char")

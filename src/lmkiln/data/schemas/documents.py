@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.corpus_stats import CorpusStats, check_split
@@ -11,11 +12,13 @@ from lmkiln.data.dataset import Schema
 from lmkiln.data.dedup.duplicates import duplicate_documents
 from lmkiln.data.schemas.records import RecordDataset, sources_of
 from lmkiln.data.split.selection import TEXT, Route, Router, choose_split
-from lmkiln.data.split.units import BLOCK, Units, text_units
+from lmkiln.data.split.units import BLOCK, text_chunks, text_units
+from lmkiln.data.split.workers import Chunks
 from lmkiln.data.store.documents import write_documents
 from lmkiln.data.store.writer import StoreWriter
 from lmkiln.data.tokenizer_training import cut, joined
 from lmkiln.errors import UserError
+from lmkiln.ops.machine import host, native_text
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.passages import Cutter, Passage
 from lmkiln.readers.sources.inputs import Data
@@ -25,6 +28,8 @@ from lmkiln.tokenizer.tokenizer import split_words, word_ends
 _BLOCKS = BLOCK, BLOCK // 8, BLOCK // 64  # Smaller ones are for a corpus of very few units.
 _FEWEST_UNITS = 4
 _SMALL_CORPUS = 2**21
+_BYTES_A_WORKER, _MOST_WORKERS = 2**23, 8  # More would wait for the one process that reads.
+_MOST_KEPT = 2**24  # Characters or ids.
 
 
 class Documents(Schema):
@@ -41,6 +46,8 @@ class DocumentDataset(RecordDataset):
 
     def scan(self, key: str) -> CorpusStats:
         fraction = self.sources.held_out_fraction
+        if self._file_bytes >= 4 * native_text.WORTHWHILE:
+            native_text.begin()
         for block in _BLOCKS:
             stats = self._scan_in_blocks(key, block)
             split = stats.split
@@ -50,7 +57,7 @@ class DocumentDataset(RecordDataset):
                 break
         check_split(self.sources, split)
         if self.sources.deduplicate:
-            passages = itertools.chain(*self.sources.train)
+            passages = itertools.chain(*map(self._memo.read, self.sources.train))
             stats = replace(stats, duplicates=duplicate_documents(key, passages))
         if not holds_none:
             return stats
@@ -81,6 +88,15 @@ class DocumentDataset(RecordDataset):
             given = ((Route("validation"), passage) for passage in sources.validation)
             routed[-1] = itertools.chain(routed[-1], given)
         write_documents(store, sources.splits, routed, sources.packed)
+        self._memo.forget()
+
+    @property
+    def _file_bytes(self) -> int:
+        return sum(source.size for corpus in self.sources.train for source in corpus.files)
+
+    @cached_property
+    def _memo(self) -> "_Memo":
+        return _Memo()
 
     def _scan_in_blocks(self, key: str, block: int) -> CorpusStats:
         sources, counts = self.sources, Counts()
@@ -93,11 +109,18 @@ class DocumentDataset(RecordDataset):
             counts.forget_sizes()
             for corpus in sources.train:
                 starts.append(counts.characters + counts.ids)
-                yield from counts.count(corpus)
+                yield from self._memo.keeping(corpus, counts.count(corpus))
 
-        def units() -> Iterator[Units]:
-            passages = itertools.chain(*sources.train) if starts else counted()
-            return text_units(passages, block, exact=given is not None)
+        workers = min(host.threads(), _MOST_WORKERS, self._file_bytes // _BYTES_A_WORKER)
+
+        def units() -> Chunks:
+            passages = (
+                itertools.chain(*map(self._memo.read, sources.train)) if starts else counted()
+            )
+            chunks = text_chunks(passages, block, exact=given is not None)
+            if workers > 1:
+                native_text.is_available()  # Or each would compile them.
+            return Chunks(chunks, workers if workers > 1 else 0)
 
         kept = starts if sources.weights else ()
         split = choose_split(units, given, TEXT, sources.held_out_fraction, kept)
@@ -111,9 +134,35 @@ class DocumentDataset(RecordDataset):
 
         def routed(corpus: Corpus) -> Iterator[tuple[Route, Passage]]:
             begins, is_copy = True, False
-            for passage in corpus:
+            for passage in self._memo.read(corpus):
                 is_copy = next(copying) if begins else is_copy
                 begins = passage.ends_document
                 yield from (piece for piece in router.route(passage) if not is_copy)
 
         return map(routed, self.sources.train)
+
+
+class _Memo:
+    """The passages of a small corpus, which is then parsed once and not for each pass over it."""
+
+    def __init__(self) -> None:
+        self._passages: dict[int, list[Passage]] = {}  # By the corpus's `id`.
+        self._room = _MOST_KEPT
+
+    def keeping(self, corpus: Corpus, passages: Iterable[Passage]) -> Iterator[Passage]:
+        kept: list[Passage] = []
+        for passage in passages:
+            self._room -= len(passage.content) + 128
+            if self._room > 0:
+                kept.append(passage)
+            else:
+                kept.clear()
+            yield passage
+        if self._room > 0:
+            self._passages[id(corpus)] = kept
+
+    def read(self, corpus: Corpus) -> Iterable[Passage]:
+        return self._passages.get(id(corpus), corpus)
+
+    def forget(self) -> None:
+        self._passages.clear()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh32_intdigest
 
+from lmkiln.ops.machine import native_text
 from lmkiln.readers.passages import Ids
 
 SPREAD = 4  # A block is at most this many times longer or shorter than the mean.
@@ -50,6 +51,8 @@ def sentence_ends(text: str) -> list[int]:
 
 def _text_cuts(text: str, mean: int) -> Cuts:
     """A line is chosen by its hash, with a probability proportional to its length."""
+    if len(text) >= 4 * native_text.WORTHWHILE and (cuts := _native_text_cuts(text, mean)):
+        return cuts
     lines = text.splitlines(keepends=True)
     if max(map(len, lines), default=0) > mean:
         phrases = _phrase(mean // 8).findall
@@ -58,6 +61,16 @@ def _text_cuts(text: str, mean: int) -> Cuts:
     hashes = np.fromiter(map(xxh32_intdigest, words), np.int64, len(words))
     thresholds = np.fromiter(map(len, words), np.int64, len(words)) * (2**32 // mean)
     return np.fromiter(map(len, lines), np.int64, len(lines)).cumsum(), hashes < thresholds
+
+
+def _native_text_cuts(text: str, mean: int) -> Cuts | None:
+    """The same, where no line is longer than `mean`."""
+    if not native_text.is_available():
+        return None
+    data = text.encode()
+    ends, is_chosen = np.empty(len(text), dtype=np.int64), np.empty(len(text), dtype=np.bool_)
+    count = native_text.call("choose_lines", data, len(data), mean, ends, is_chosen)
+    return None if count < 0 else (ends[:count], is_chosen[:count])
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Finds the units of a corpus that copy any of a few candidates, in memory that suits the few."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +10,15 @@ from numpy.typing import NDArray
 
 from lmkiln.data.split.fingerprints import Hashes, Marks, Numbers
 from lmkiln.data.split.units import Prints, Units
+from lmkiln.data.split.workers import Chunks, mapped
 
 _MOST_MARKS = 2**21  # Beyond these, the candidates' windows are subsampled by their hashes.
 _MOST_OWNERS = 8  # What more candidates have is a template or an idiom, and tells of no copy.
 _FEWEST_SHINGLES = 4
 _DRIFT = 64  # Bytes by which edits may move a near copy against its original.
 _MOST_NEAR_COPIES = 64
+
+_Low = tuple[Hashes, Numbers, Marks, Marks]  # Keys, spans, shingles and probes.
 
 
 def fraction_of(hashes: Hashes) -> NDArray[np.float64]:
@@ -29,7 +33,7 @@ class Candidates:
     """
 
     def __init__(
-        self, batches: Iterable[Units], limit: Callable[[int], float], samples_probes: bool
+        self, batches: Iterable[Units] | Chunks, limit: Callable[[int], float], samples_probes: bool
     ) -> None:
         self.size = self.count = 0  # Of all the units, kept or not.
         self.density = 1.0  # The fraction of windows that is kept.
@@ -37,23 +41,19 @@ class Candidates:
         self.spans: Numbers = np.empty((0, 2), dtype=np.int64)
         self.shingles = self.probes = Marks.joined([])  # Their owners are keys.
         self._limit, self._samples_probes = limit, samples_probes
-        self._waiting: list[tuple[Hashes, Numbers, Marks, Marks]] = []
+        self._waiting: list[_Low] = []
         self._waiting_marks = 0
-        for units in batches:
-            self._add(units)
+        for size, count, low in mapped(functools.partial(_low_units, limit), batches):
+            self.size = size
+            self.count += count
+            if low:
+                self._add(low)
         if self.count:
             self._settle()
 
-    def _add(self, units: Units) -> None:
-        self.size = int(units.spans[-1, 1])
-        self.count += len(units.keys)
-        units = units.take(fraction_of(units.keys) < self._limit(self.size))
-        if not len(units.keys):
-            return
-        prints, owners = units.prints(), units.keys.view(np.int64)
-        marks = prints.shingles, Marks.joined([prints.probes, prints.fragments])
-        shingles, probes = (x._replace(owners=owners[x.owners]) for x in marks)
-        self._waiting.append((units.keys, units.spans, shingles, probes))
+    def _add(self, low: _Low) -> None:
+        self._waiting.append(low)
+        _, _, shingles, probes = low
         self._waiting_marks += len(shingles.hashes) + len(probes.hashes)
         if self._waiting_marks > max(_MOST_MARKS // 2, len(self.probes.hashes)):
             self._settle()
@@ -67,14 +67,27 @@ class Candidates:
         wanted = fraction_of(np.concatenate(keys)) < limit
         self.keys, self.spans = np.concatenate(keys)[wanted], np.concatenate(spans)[wanted]
         self.shingles, self.probes = (_distinct(Marks.joined(x), limit) for x in (shingles, probes))
-        while (sampled := self.sampled(self.shingles)).hashes.size > _MOST_MARKS:
+        while (kept := sampled(self.shingles, self.density)).hashes.size > _MOST_MARKS:
             self.density /= 2
-        self.shingles = sampled
+        self.shingles = kept
         if self._samples_probes:
-            self.probes = self.sampled(self.probes)
+            self.probes = sampled(self.probes, self.density)
 
-    def sampled(self, marks: Marks) -> Marks:
-        return marks if self.density == 1 else marks.take(fraction_of(marks.hashes) < self.density)
+
+def sampled(marks: Marks, density: float) -> Marks:
+    return marks if density == 1 else marks.take(fraction_of(marks.hashes) < density)
+
+
+def _low_units(limit: Callable[[int], float], units: Units) -> tuple[int, int, _Low | None]:
+    """Where the units end, how many they are, and those whose keys are low."""
+    size, count = int(units.spans[-1, 1]), len(units.keys)
+    units = units.take(fraction_of(units.keys) < limit(size))
+    if not len(units.keys):
+        return size, count, None
+    prints, owners = units.prints(), units.keys.view(np.int64)
+    marks = prints.shingles, Marks.joined([prints.probes, prints.fragments])
+    shingles, probes = (x._replace(owners=owners[x.owners]) for x in marks)
+    return size, count, (units.keys, units.spans, shingles, probes)
 
 
 def _distinct(marks: Marks, limit: float) -> Marks:
@@ -93,8 +106,16 @@ class Copies(NamedTuple):
     spans: Numbers  # [N, 2]
 
 
+class Matches(NamedTuple):
+    """What some units have of the candidates, each with the spans of the units that have it."""
+
+    units: int
+    probes: tuple[Numbers, Numbers]
+    near: tuple[Numbers, Numbers]
+
+
 class Overlap:
-    """Finds copies of the candidates, as `scan` is given every unit of a corpus in turn.
+    """Finds copies of the candidates, as it is given the `matches` of every unit in turn.
 
     A near copy has `nearness` of its shingles (Broder, 1997), or of the candidate's, in common with
     it. A probe in over `most_recurrences` units is boilerplate: it recurs, but marks no copy.
@@ -102,7 +123,7 @@ class Overlap:
 
     def __init__(self, candidates: Candidates, nearness: float, most_recurrences: float) -> None:
         self.keys = np.unique(candidates.keys)
-        self._candidates = candidates
+        self._density = candidates.density
         self._nearness = nearness
         self._most_recurrences = most_recurrences
         shingles, probes = (
@@ -119,14 +140,19 @@ class Overlap:
         self._shared = _Occurrences.of(len(self._probes.marks.hashes), most_recurrences)
         self._units = 0
 
-    def scan(self, units: Units, prints: Prints) -> None:
-        self._units += len(units.keys)
+    def matches(self, units: Units, prints: Prints) -> Matches:
+        """It changes nothing, so a copy in another process can find them."""
         found, entries = self._matches(self._probes, prints.passages, units)
         pairs = np.unique(entries * len(units.keys) + found.owners)
         entries, owners = np.divmod(pairs, len(units.keys))
-        self._shared.add(entries, units.spans[owners])
-        originals, owners = self._near_copies(self._candidates.sampled(prints.shingles), units)
-        self._near.add(originals, units.spans[owners])
+        originals, copies = self._near_copies(sampled(prints.shingles, self._density), units)
+        near = originals, units.spans[copies]
+        return Matches(len(units.keys), (entries, units.spans[owners]), near)
+
+    def add(self, matches: Matches) -> None:
+        self._units += matches.units
+        self._shared.add(*matches.probes)
+        self._near.add(*matches.near)
 
     def copies(self) -> Copies:
         """Each pair once. Where a quarter of all units are alike, that is their template."""

@@ -98,12 +98,16 @@ class Sampler:
         self._offsets: list[Numbers] = [np.empty(0, dtype=np.int64)]
         self._count = 0
 
-    def add(self, units: Units, prints: Prints) -> None:
+    @staticmethod
+    def marks_of(units: Units, prints: Prints) -> tuple[Hashes, Numbers]:
         passages = Marks.joined([prints.passages, prints.lines])
-        passages = passages.take(fraction_of(passages.hashes) < self.density)
-        self._hashes.append(passages.hashes)
-        self._offsets.append(units.spans[passages.owners, 0])
-        self._count += len(passages.hashes)
+        return passages.hashes, units.spans[passages.owners, 0]
+
+    def add(self, hashes: Hashes, offsets: Numbers) -> None:
+        is_low = fraction_of(hashes) < self.density
+        self._hashes.append(hashes[is_low])
+        self._offsets.append(offsets[is_low])
+        self._count += len(self._hashes[-1])
         if self._count > 2 * _MOST:
             self.settle()
 

@@ -5,6 +5,7 @@ That fraction only shrinks as a corpus grows, so what was trained on stays in tr
 whose text recurs elsewhere is trained on. docs/data.md gives the rules in full.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -14,10 +15,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lmkiln.data.split.fingerprints import Numbers
-from lmkiln.data.split.overlap import Candidates, Overlap, fraction_of
+from lmkiln.data.split.fingerprints import Hashes, Numbers
+from lmkiln.data.split.overlap import Candidates, Matches, Overlap, fraction_of
 from lmkiln.data.split.seen import Sampler, Seen
 from lmkiln.data.split.units import Units
+from lmkiln.data.split.workers import Chunks, mapped
 from lmkiln.readers.passages import Passage
 
 Part = Literal["train", "validation"]
@@ -40,6 +42,9 @@ class Policy:
 
     def fraction(self, size: int) -> float:
         return min(_MOST_HELD_OUT, self.coefficient / math.sqrt(size))
+
+    def candidate_fraction(self, given: float | None, size: int) -> float:
+        return max(given or self.fraction(size), self.reserve / size)
 
 
 TEXT = Policy(50, least=256, reserve=2**17, nearness=1 / 3, most_recurrences=4, is_text=True)
@@ -129,7 +134,7 @@ class Router:
 
 
 def choose_split(
-    read: Callable[[], Iterable[Units]],
+    read: Callable[[], Iterable[Units] | Chunks],
     given: Iterable[Units] | None,
     policy: Policy,
     fraction: float | None,
@@ -142,14 +147,13 @@ def choose_split(
         validation = Candidates(given or (), lambda size: math.inf, samples_probes=policy.is_text)
         return _decontaminate(read(), validation, policy)
 
-    def limit(size: int) -> float:
-        return max(fraction or policy.fraction(size), policy.reserve / size)
-
+    limit = functools.partial(policy.candidate_fraction, fraction)
     candidates = Candidates(read(), limit, samples_probes=policy.is_text)
     overlap, sampler = Overlap(candidates, policy.nearness, policy.most_recurrences), Sampler()
-    for units in read():
-        overlap.scan(units, prints := units.prints())
-        sampler.add(units, prints)
+    for found in mapped(functools.partial(_scanned, overlap), read()):
+        sampler.add(*found.marks)
+        if found.matches:
+            overlap.add(found.matches)
     held = dropped = candidates.spans[:0]
     if len(candidates.keys):
         wanted = fraction or policy.fraction(candidates.size)
@@ -157,19 +161,37 @@ def choose_split(
     return _split(held, dropped, candidates.size, candidates.count, sampler)
 
 
-def _decontaminate(batches: Iterable[Units], given: Candidates, policy: Policy) -> Split:
+class _Scanned(NamedTuple):
+    end: int
+    units: int
+    marks: tuple[Hashes, Numbers]  # For the sampler.
+    matches: Matches | None
+    equal: Numbers  # The spans of the units that have a candidate's key.
+
+
+def _scanned(overlap: Overlap, units: Units) -> _Scanned:
+    prints = units.prints()
+    matches, equal = None, units.spans[:0]
+    if len(overlap.keys):
+        matches = overlap.matches(units, prints)
+        nearest = overlap.keys.take(overlap.keys.searchsorted(units.keys), mode="clip")
+        equal = units.spans[nearest == units.keys]
+    marks = Sampler.marks_of(units, prints)
+    return _Scanned(int(units.spans[-1, 1]), len(units.keys), marks, matches, equal)
+
+
+def _decontaminate(batches: Iterable[Units] | Chunks, given: Candidates, policy: Policy) -> Split:
     """Drops the training units that overlap the validation data."""
     most_recurrences = policy.most_recurrences if policy.is_text else math.inf
     overlap, sampler = Overlap(given, policy.nearness, most_recurrences), Sampler()
     equal = []
     size = count = 0
-    for units in batches:
-        sampler.add(units, prints := units.prints())
-        if given.count:
-            overlap.scan(units, prints)
-            nearest = overlap.keys.take(overlap.keys.searchsorted(units.keys), mode="clip")
-            equal.append(units.spans[nearest == units.keys])
-        size, count = int(units.spans[-1, 1]), count + len(units.keys)
+    for found in mapped(functools.partial(_scanned, overlap), batches):
+        sampler.add(*found.marks)
+        if found.matches:
+            overlap.add(found.matches)
+            equal.append(found.equal)
+        size, count = found.end, count + found.units
     dropped = np.concatenate([*equal, overlap.copies().spans])
     return _split(dropped[:0], dropped, size, count, sampler)
 

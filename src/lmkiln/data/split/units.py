@@ -28,6 +28,7 @@ BLOCK = 2048  # Characters or ids, on average.
 _BLOCK_KEY, _DOCUMENT_KEY = 96, 1024  # Bytes.
 _SHORTEST_LINE = 24  # Bytes. Unrelated texts often share a shorter one.
 _BATCH_LENGTH = 2**17  # So that a batch's arrays stay in the CPU's cache.
+_CHUNK_LENGTH = 2**20
 
 
 class Prints(NamedTuple):
@@ -61,13 +62,51 @@ class Units:
 _Unit = tuple[bytes, int, Any, int]
 
 
+@dataclass(frozen=True)
+class TextChunk:
+    """Some passages of a corpus, which can be cut into units apart from the others."""
+
+    passages: list[tuple[str | Ids, bool]]
+    position: int
+    begins_document: bool
+    block: int
+    exact: bool
+
+    def __iter__(self) -> Iterator[Units]:
+        units = _text_units(self.passages, self.block, self.exact, False, self.begins_document)
+        return _batches(units, _text_prints, self.position)
+
+
+def text_chunks(passages: Iterable[Passage], block: int, exact: bool) -> Iterator[TextChunk]:
+    position, begins, left = 0, True, iter(passages)
+    while True:
+        own, length = [], 0
+        for content, ends in left:
+            own.append((content, ends))
+            if (length := length + len(content)) + 64 * len(own) >= _CHUNK_LENGTH:
+                break
+        if not own:
+            return
+        yield TextChunk(own, position, begins, block, exact)
+        position, begins = position + length, own[-1][1]
+
+
 def text_units(
     passages: Iterable[Passage], block: int = BLOCK, exact: bool = False, both_ways: bool = False
 ) -> Iterator[Units]:
     """A short document is one unit. A long one is cut into blocks, or into its sentences if it has
     one a line; with `both_ways`, such a short one is too. `exact` keys are of all of a unit.
     """
+    return _batches(_text_units(passages, block, exact, both_ways, begins=True), _text_prints)
 
+
+def _text_units(
+    passages: Iterable[tuple[str | Ids, bool]],
+    block: int,
+    exact: bool,
+    both_ways: bool,
+    begins: bool,
+) -> Iterator[_Unit]:
     def unit(content: str | Ids, key_bytes: int) -> _Unit:
         size = len(content)
         if exact or size <= key_bytes:
@@ -75,21 +114,18 @@ def text_units(
             return data[0] if exact else data[0][:key_bytes], size, data, size
         return _folded(content[: 2 * key_bytes])[0][:key_bytes], size, content, size
 
-    def units() -> Iterator[_Unit]:
-        begins, longest = True, SPREAD * block
-        for content, ends in passages:
-            is_short, begins = begins and ends and len(content) <= longest, ends
-            if is_short:
-                yield unit(content, _DOCUMENT_KEY)
-                if not both_ways:
-                    continue
-            cuts = sentence_ends(content) if isinstance(content, str) else []
-            key_bytes = _DOCUMENT_KEY if cuts else _BLOCK_KEY
-            cuts = cuts if cuts or is_short else block_ends(content, block)
-            for start, end in itertools.pairwise([0, *cuts]):
-                yield unit(content[start:end], key_bytes)
-
-    return _batches(units(), _text_prints)
+    longest = SPREAD * block
+    for content, ends in passages:
+        is_short, begins = begins and ends and len(content) <= longest, ends
+        if is_short:
+            yield unit(content, _DOCUMENT_KEY)
+            if not both_ways:
+                continue
+        cuts = sentence_ends(content) if isinstance(content, str) else []
+        key_bytes = _DOCUMENT_KEY if cuts else _BLOCK_KEY
+        cuts = cuts if cuts or is_short else block_ends(content, block)
+        for start, end in itertools.pairwise([0, *cuts]):
+            yield unit(content[start:end], key_bytes)
 
 
 def row_units(rows: Iterable[Row], shape: RowShape) -> Iterator[Units]:
@@ -113,8 +149,10 @@ def function_units(functions: Iterable[tuple[str, Sequence[str]]]) -> Iterator[U
     return _batches(units, _function_prints)
 
 
-def _batches(units: Iterable[_Unit], fingerprint: Callable[[Units], Prints]) -> Iterator[Units]:
-    position, left = 0, iter(units)
+def _batches(
+    units: Iterable[_Unit], fingerprint: Callable[[Units], Prints], position: int = 0
+) -> Iterator[Units]:
+    left = iter(units)
     while batch := _next_batch(left):
         names, sizes, contents, _ = zip(*batch, strict=True)
         keys = _hashes(names)

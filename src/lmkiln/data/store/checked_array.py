@@ -55,6 +55,9 @@ class CheckedFile:
         self._is_unchecked = np.ones(blocks, dtype=bool)
         self._unchecked = blocks
 
+    def __len__(self) -> int:
+        return len(self.values)
+
     def take(self, positions: NDArray[np.int64]) -> Array:
         if self._unchecked:
             self._check(positions.ravel() // self._block)
@@ -76,11 +79,13 @@ class CheckedFile:
 
 
 class CheckedArray:
-    """Files laid end to end, or a range of them, with as much of NumPy's interface as is needed."""
+    """Files or other arrays laid end to end, or a range of them, with some of NumPy's interface."""
 
-    def __init__(self, files: Sequence[CheckedFile], within: range | None = None) -> None:
+    def __init__(
+        self, files: "Sequence[CheckedFile | CheckedArray]", within: range | None = None
+    ) -> None:
         self._files = files
-        self._starts = [0, *itertools.accumulate(len(file.values) for file in files)]
+        self._starts = [0, *itertools.accumulate(map(len, files))]
         self._within = range(self._starts[-1]) if within is None else within
 
     def __len__(self) -> int:
@@ -97,6 +102,9 @@ class CheckedArray:
         ]
         return np.concatenate(pieces) if pieces[1:] else pieces[0]
 
+    def read(self, start: int, stop: int) -> Array:
+        return np.asarray(self[start:stop])
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 
@@ -106,7 +114,7 @@ class CheckedArray:
         if len(self._files) == 1:
             return self._files[0].take(positions)
         owners = np.searchsorted(self._starts, positions, side="right") - 1
-        found = np.empty(np.shape(positions), self._files[0].values.dtype)
+        found = np.empty(np.shape(positions), self._files[0].read(0, 0).dtype)
         for number in np.unique(owners).tolist():
             is_own = owners == number
             found[is_own] = self._files[number].take(positions[is_own] - self._starts[number])

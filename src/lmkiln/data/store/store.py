@@ -95,6 +95,7 @@ class TokenStore:
     weights: Sequence[float] = ()
     given_validation: bool = False
     general: "TokenStore | None" = None  # That of --general.
+    other_parts: Sequence[Path] = ()  # The folders of the stores that are joined to it.
 
 
 def open_store(

@@ -134,7 +134,9 @@ def _expand(
             "or pipe it in as -."
         )
     if is_store(path):
-        raise UserError(f"{path}: a token store. Only lmkiln train takes one, as its only data.")
+        raise UserError(
+            f"{path}: a token store. Only lmkiln train takes those, and no files beside."
+        )
     if os.path.isdir(path):
         root, matches = path, _entries(path)
     elif os.path.exists(path):
