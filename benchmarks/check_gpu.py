@@ -32,6 +32,7 @@ import lmkiln
 from lmkiln.models.model import Model
 from lmkiln.objectives.table import OBJECTIVES
 from lmkiln.ops.machine import hardware
+from lmkiln.ops.matmul_speed import measure_flops
 
 _AIM = 0.45  # Of an H100's peak FLOP/s.
 _FIRST_LOSS = 0.02  # The relative error that 16 bits may leave in the loss of the same weights.
@@ -209,12 +210,7 @@ class Checks:
     def kernels(self) -> str:
         if not importlib.util.find_spec("pytest"):
             raise NotRunError("pytest is not installed")
-        chosen = [
-            "-m",
-            "gpu",
-            "-k",
-            "PyTorch or not test_kernels",
-        ]  # Others vary the CPU's kernels.
+        chosen = ["-m", "gpu"]
         files = _KERNEL_TESTS
         if self.is_toy:
             chosen, files = ["-m", "not gpu"], files[-1:]
@@ -264,7 +260,7 @@ class Checks:
         tokens = shape.rows * shape.context
         flops = tokens * ours["flops_per_second"] / ours["tokens_per_second"] / ours["step_seconds"]
         peak = hardware.peak_flops(self.device, precision)
-        limit = peak or hardware.measure_flops(self.device, precision, 512 if self.is_toy else 4096)
+        limit = peak or measure_flops(self.device, precision, 512 if self.is_toy else 4096)
         basis = (
             f"the data sheet's FLOP/s (the aim is {_AIM:.0%} on an H100)" if peak else "a matmul's"
         )

@@ -13,10 +13,12 @@ from functools import partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from lmkiln.ops.machine import hardware
+from lmkiln.ops.matmul_speed import measure_flops
 
 CPU = torch.device("cpu")
 Result = dict[str, float]
@@ -92,8 +94,12 @@ def twice_at_once(runner: Runner) -> list[Result]:
 
 
 def quickest(candidates: Mapping[str, Runner]) -> tuple[str, Runner]:
-    """By one trial of each."""
-    seconds = {name: run["step_seconds"] for name, (run,) in alternate(candidates, 1).items()}
+    """By the best of three trials of each. One that takes half as long again drops out."""
+    seconds = dict.fromkeys(candidates, float("inf"))
+    for _ in range(3):
+        left = {x: candidates[x] for x in seconds if seconds[x] <= 1.5 * min(seconds.values())}
+        for name, (run,) in alternate(left, 1).items():
+            seconds[name] = min(seconds[name], run["step_seconds"])
     print("seconds a step:", seconds, file=sys.stderr)
     name = min(seconds, key=seconds.__getitem__)
     return name, candidates[name]
@@ -109,6 +115,14 @@ def best_way(peer: Callable[..., Result]) -> tuple[str, Runner]:
             for kind, compiled in product(["sdpa", "eager"], [False, True])
         }
     )
+
+
+def matmul_limit(device: torch.device, precision: str) -> float:
+    """The FLOP/s of a large matmul, by PyTorch or by lmkiln, whichever is quicker."""
+    size = 2048 if device.type == "cpu" else 8192
+    ours = measure_flops(device, precision, size, seconds=1)
+    with patch("lmkiln.ops.machine.native.multiplies", return_value=False):
+        return max(ours, measure_flops(device, precision, size, seconds=1))
 
 
 def print_speeds(results: Mapping[str, Sequence[Result]]) -> None:

@@ -1,28 +1,17 @@
-"""How `lmkiln prepare` scales, what its split costs, how it compares with `datasets`, and how soon
-a second run starts.
-
-The corpora are the given one, repeated: as JSON Lines, and as one line of text without an end.
-"""
+"""`lmkiln prepare`: beside an earlier version, beside `datasets`, and as the corpus grows."""
 
 import argparse
 import itertools
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
-from collections import deque
-from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import harness
 
-from lmkiln.data.corpus_stats import Sources
-from lmkiln.data.counts import Counts
-from lmkiln.data.schemas.documents import DocumentDataset, Documents
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.sources.source import Source
 
@@ -55,10 +44,21 @@ def write_corpus(path: Path, texts: list[str], size: int) -> Path:
     return path
 
 
-def prepare(data: Path, *flags: object, out: Path | None = None) -> harness.Result:
-    with tempfile.TemporaryDirectory() as folder:
+def prepare(
+    data: Path,
+    *flags: object,
+    out: Path | None = None,
+    env: dict[str, str] | None = None,
+    cores: int | None = None,
+) -> harness.Result:
+    allowed = os.sched_getaffinity(0)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, allowed)
+        os.sched_setaffinity(0, sorted(allowed)[:cores])
         arguments = "prepare", data, *flags, "--out", out or f"{folder}/store", "--json"
-        return harness.run_command(*arguments, env={"LMKILN_CACHE": f"{folder}/cache"})
+        return harness.run_command(
+            *arguments, env={"LMKILN_CACHE": f"{folder}/cache", **(env or {})}
+        )
 
 
 def scaling(folder: Path, texts: list[str], megabytes: int) -> None:
@@ -83,29 +83,23 @@ def scaling(folder: Path, texts: list[str], megabytes: int) -> None:
     harness.print_table(header, rows)
 
 
-def split_cost(data: Path, rounds: int) -> None:
-    """The corpus statistics include the split. Without one, they would only count the corpus."""
-
-    def timed(work: Callable[[], object]) -> harness.Result:
-        with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, LMKILN_CACHE=cache):
-            start = time.perf_counter()
-            work()
-            return {"process_seconds": time.perf_counter() - start}
-
-    runners = {
-        "prepare": partial(prepare, data),
-        "statistics": partial(
-            timed,
-            lambda: DocumentDataset(Documents(), Sources((Corpus((Source.of(data),)),))).stats,
-        ),
-        "count": partial(
-            timed, lambda: deque(Counts().count(Corpus((Source.of(data),))), maxlen=0)
-        ),
-    }
-    results = harness.alternate(runners, rounds).values()
-    whole, scanning, counting = (harness.median(runs, "process_seconds") for runs in results)
-    split = scanning - counting
-    print(f"The split takes {split:.2f} s of {whole:.1f} s: it adds {split / (whole - split):.0%}.")
+def against_version(corpora: list[Path], source: Path, rounds: int) -> None:
+    """Each learns its own tokenizer, with an empty cache."""
+    rows = []
+    for data in corpora:
+        runners = {
+            "earlier": partial(prepare, data, env={"PYTHONPATH": str(source)}),
+            "one core": partial(prepare, data, env={"OMP_NUM_THREADS": "1"}, cores=1),
+            "lmkiln": partial(prepare, data),
+        }
+        results = harness.alternate(runners, rounds).values()
+        earlier, _, now = (harness.median(runs, "process_seconds") for runs in results)
+        times = (
+            harness.spread([run["process_seconds"] for run in runs], ".1f") for runs in results
+        )
+        size = sum(path.stat().st_size for path in [data, *data.rglob("*")] if path.is_file())
+        rows.append([data.name, f"{size / 1e6:.0f}", *times, f"{earlier / now:.1f}×"])
+    harness.print_table(["Corpus", "MB", "Earlier, s", "On one core, s", "Now, s", "Speed"], rows)
 
 
 def against_datasets(data: Path, tokenizer: Path, rounds: int) -> None:
@@ -130,37 +124,23 @@ def against_datasets(data: Path, tokenizer: Path, rounds: int) -> None:
     harness.print_table(["", "Process, s", "Speed over datasets' best"], rows)
 
 
-def seconds_to_first_step(data: Path, tokenizer: Path, out: Path) -> float:
-    """Of the whole process, imports included."""
-    command = [sys.executable, "-m", "lmkiln", "train", data, "--vocab", tokenizer, "--out", out]
-    env = {**os.environ, "LMKILN_CACHE": str(out.with_name("cache"))}
-    start, metrics = time.perf_counter(), out / "metrics.csv"
-    with subprocess.Popen([*command, "--steps", "300"], env=env, stderr=subprocess.DEVNULL) as run:
-        while not (metrics.exists() and metrics.stat().st_size):
-            if run.poll() is not None:
-                sys.exit("Training failed.")
-            time.sleep(0.01)
-        run.kill()
-    return time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a corpus of many documents")
-    parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument("data", type=Path, nargs="+", help="corpora; without --earlier, one file")
+    parser.add_argument("--earlier", type=Path, help="the src folder of a version to compare with")
+    parser.add_argument("--megabytes", type=int, default=1000, help="to which the file is repeated")
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     print(harness.machine(), end="\n\n")
+    if arguments.earlier:
+        against_version(arguments.data, arguments.earlier, arguments.rounds)
+        return
     with tempfile.TemporaryDirectory() as name:
-        folder, megabytes = Path(name), arguments.megabytes
-        split_cost(arguments.data, 2 * arguments.rounds + 1)
-        scaling(folder, list(Corpus((Source.of(arguments.data),)).texts()), megabytes)
-        prepare(arguments.data, *_BPE, out=folder / "store")
-        data, tokenizer = folder / f"{megabytes // 10}.jsonl", folder / "store/tokenizer.json"
-        against_datasets(data, tokenizer, arguments.rounds)
-        first, second = (seconds_to_first_step(data, tokenizer, folder / run) for run in "ab")
-        print(f"To the end of the first step on {megabytes // 10:,} MB: {first:.1f} s in a first")
-        print(f"run, and {second:.1f} s in a second.")
+        folder, (data,), megabytes = Path(name), arguments.data, arguments.megabytes
+        scaling(folder, list(Corpus((Source.of(data),)).texts()), megabytes)
+        prepare(data, *_BPE, out=folder / "store")
+        repeated, tokenizer = folder / f"{megabytes // 10}.jsonl", folder / "store/tokenizer.json"
+        against_datasets(repeated, tokenizer, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -39,10 +39,10 @@ def main() -> None:
     parser.add_argument("--vocabulary", action="store_true", help="also try one twice as large")
     arguments = parser.parse_args()
     print(harness.machine(), end="\n\n")
-    tried = arguments.minutes, arguments.rungs, arguments.tokenizer
+    tried = arguments.minutes, arguments.rungs, arguments.vocabulary
     rows = [compare(corpus, *tried) for corpus in arguments.corpora]
     others = [f"{n:+} on the ladder" for n in arguments.rungs]
-    others += ["Twice the vocabulary"] * arguments.tokenizer
+    others += ["Twice the vocabulary"] * arguments.vocabulary
     harness.print_table(["Corpus", "The rule", *others, "Over the best"], rows)
 
 

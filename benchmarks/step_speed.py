@@ -1,6 +1,6 @@
 """Tokens a second for the same decoder, with AdamW and clipping, in lmkiln and in `transformers`.
 
-A trial of each way to set `transformers` finds its best, which then runs in turn with the others.
+Repeated trials of each way to set `transformers` find its best, which then takes turns with lmkiln.
 """
 
 import argparse
@@ -53,8 +53,11 @@ class Shape:
 
 SHAPES = {
     "small": Shape("gpt2", 4, 256, 8192, 16, 256, 9),
-    "large": Shape("gpt2", 10, 768, 50_000, 1, 512, 7),
     "default": Shape("qwen3", 4, 256, 8192, 16, 256, 9),
+    "gpt2-1": Shape("gpt2", 10, 768, 50_000, 1, 512, 7),
+    "gpt2-8": Shape("gpt2", 10, 768, 50_000, 8, 512, 4),
+    "default-1": Shape("qwen3", 10, 768, 50_000, 1, 512, 7),
+    "default-8": Shape("qwen3", 10, 768, 50_000, 8, 512, 4),
 }
 
 
@@ -90,15 +93,12 @@ def compare(shape: Shape, data: Path, folder: Path, arguments: argparse.Namespac
     best, run_best = "sdpa, compiled", partial(tuned, compile=True)
     if device.type == "cpu":  # On a GPU, compiling the others would take minutes.
         best, run_best = harness.best_way(tuned)
-    size = 2048 if device.type == "cpu" else 8192
-    dropping = {"lmkiln, dropout 0.1": partial(ours, model__dropout=0.1)}
     results = harness.alternate(
         {
-            "transformers, defaults": partial(peer, steps=4),
+            "transformers, defaults": partial(peer, steps=3),
             f"transformers, best ({best})": run_best,
             "lmkiln": ours,
-            **(dropping if device.type == "cpu" else {}),
-            "limit": lambda: {"flops": hardware.measure_flops(device, precision, size, seconds=2)},
+            "limit": lambda: {"flops": harness.matmul_limit(device, precision)},
         },
         arguments.rounds,
     )
@@ -142,9 +142,7 @@ def main() -> None:
     parser.add_argument(
         "data", type=Path, nargs="?", help="some megabytes of text; by default Python's source"
     )
-    parser.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, default=["small", "large", "default"]
-    )
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--precision", choices=["fp32", "bf16"], help="by default the device's best"

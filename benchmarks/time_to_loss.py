@@ -5,10 +5,13 @@ Both times are of the whole process: start-up, tokenizing, training, validation 
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import harness
+
+from lmkiln.ops.machine.hardware import best_precision
 
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 NANOGPT = {
@@ -21,12 +24,24 @@ NANOGPT = {
 }
 
 
+def run_compiled(run: Callable[..., harness.Result]) -> harness.Result:
+    """With only the kernels in the cache, as after any earlier run, or with the wheel."""
+    with tempfile.TemporaryDirectory() as cache:
+        code = "from lmkiln.ops.machine import building; building.load(); print('{}')"
+        harness.run_python("-c", code, env={"LMKILN_CACHE": cache})
+        return run(env={"LMKILN_CACHE": cache})
+
+
 def against_nanogpt(train: Path, held: Path, tokens: int, rounds: int) -> None:
     flags = [train, "--val", held, "--vocab", "char", "--context", 64, "--tokens", tokens]
+    precisions = dict.fromkeys([best_precision(harness.CPU), "fp32"])
     runners = {
         "nanoGPT's recipe": partial(harness.run_peer, train=train, validation=held, **NANOGPT),
-        "lmkiln": partial(harness.run_lmkiln, *flags, cached_tokens=False),
     }
+    for precision in precisions:
+        run = partial(harness.run_lmkiln, *flags, "--precision", precision)
+        runners[f"lmkiln, {precision}, empty cache"] = partial(run, cached_tokens=False)
+        runners[f"lmkiln, {precision}, compiled"] = partial(run_compiled, run)
     results = harness.alternate(runners, rounds)
     peer_seconds = harness.median(results["nanoGPT's recipe"], "process_seconds")
     rows = [
@@ -44,9 +59,9 @@ def against_nanogpt(train: Path, held: Path, tokens: int, rounds: int) -> None:
     harness.print_table(["", "Tokens", "Loss", "Loop, s", "Process, s", "Sooner", "Peak MiB"], rows)
 
 
-def at_context_256(train: Path, held: Path, minutes: float) -> None:
+def at_context_256(train: Path, held: Path, minutes: float, precision: str) -> None:
     flags = [train, "--val", held, "--vocab", "char", "--context", 256, "--minutes", minutes]
-    run = harness.run_lmkiln(*flags, cached_tokens=False)
+    run = harness.run_lmkiln(*flags, "--precision", precision, cached_tokens=False)
     names = "val_loss", "process_seconds", "epochs", "parameters"
     harness.print_table(names, [[f"{round(run[name], 3):,}" for name in names]])
 
@@ -54,8 +69,9 @@ def at_context_256(train: Path, held: Path, minutes: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="tinyshakespeare.txt")
-    parser.add_argument("--tokens", type=int, default=215_040, help="lmkiln's budget")
+    parser.add_argument("--tokens", type=int, default=184_320, help="lmkiln's budget")
     parser.add_argument("--minutes", type=float, help="instead, lmkiln alone at context 256")
+    parser.add_argument("--precision", default="auto", help="for --minutes")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     text = arguments.text.read_text()
@@ -66,7 +82,7 @@ def main() -> None:
         train.write_text(text[:cut])
         held.write_text(text[cut:])
         if arguments.minutes:
-            at_context_256(train, held, arguments.minutes)
+            at_context_256(train, held, arguments.minutes, arguments.precision)
         else:
             against_nanogpt(train, held, arguments.tokens, arguments.rounds)
 
