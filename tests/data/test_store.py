@@ -107,6 +107,8 @@ def test_memory_does_not_grow_with_an_unbroken_line(tmp_path, monkeypatch):
     monkeypatch.setattr("lmkiln.data.split.seen._MOST", 2**12)
     monkeypatch.setattr("lmkiln.data.split.overlap._MOST_MARKS", 2**14)
     monkeypatch.setattr("lmkiln.data.encoding._BATCH_LENGTH", 2**15)
+    monkeypatch.setattr("lmkiln.data.split.units._CHUNK_LENGTH", 2**16)
+    monkeypatch.setattr("lmkiln.data.schemas.documents._MOST_KEPT", 2**16)
     peaks = []
     for millions in (1, 3):
         (tmp_path / "a.txt").write_text("abcdefghij" * 100_000 * millions)

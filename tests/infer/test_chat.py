@@ -153,12 +153,14 @@ def test_predict_answers_a_conversation_up_to_the_users_last_turn(talker):
     assert list(results) == [{"id": 7, "output": talker.reply(asked), "finish_reason": "length"}]
 
 
-def test_a_truncated_input_keeps_the_template_round_it(read, talker, random_model, tmp_path):
+def test_a_truncated_input_keeps_the_template_round_it(talker, random_model, tmp_path, monkeypatch):
     save_model(tmp_path / "hf", random_model(len(talker.tokenizer), context=32), talker.tokenizer)
     model = lmkiln.load(tmp_path / "hf")
+    read, feed = [], Reader.hidden
+    monkeypatch.setattr(Reader, "hidden", lambda *x: read.extend(x[1]) or feed(*x))
     (result,) = model.predict(["a" * 50 + "the end"], max_tokens=4)
     prompt = "<|im_start|>user\naathe end<|im_end|>\n<|im_start|>assistant\n"
-    assert talker.tokenizer.decode(read[1]) == prompt
+    assert talker.tokenizer.decode(list(read[1])) == prompt
     assert (result["input_tokens"], result["truncated_tokens"]) == (28 + 48, 48)
 
 

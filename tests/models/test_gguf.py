@@ -49,10 +49,10 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture
 def llama(program, tmp_path):
-    def run(name, model, prompt, *flags):
+    def run(name, model, prompt, *flags, tries=30):
         (tmp_path / "prompt").write_bytes(prompt.encode())
         words = [program(f"llama-{name}"), "-m", model, "-f", tmp_path / "prompt", "--no-escape"]
-        for _ in range(30):
+        for _ in range(tries):
             done = subprocess.run([*words, *flags], capture_output=True, stdin=subprocess.DEVNULL)
             assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
             # A thread prints the text and then the timings, and the program does not wait for it.
@@ -212,7 +212,7 @@ def test_a_chat_by_the_plain_template_has_the_same_ids_and_one_bos(
     path = lmkiln.export(tmp_path / "hf", out=tmp_path, format="gguf")
     # The log may be cut short, but the prompt cache is always written: magic, version, count, ids.
     flags = "--jinja", "-cnv", "-st", "-t", "1", "-n", "1", "--prompt-cache", tmp_path / "cache"
-    llama("completion", path, "Who is he?", *flags, "--prompt-cache-all")
+    llama("completion", path, "Who is he?", *flags, "--prompt-cache-all", tries=1)
     cache = (tmp_path / "cache").read_bytes()
     (count,) = struct.unpack_from("<I", cache, 8)
     stock = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")

@@ -7,7 +7,8 @@ import transformers
 from torch.nn import functional as F
 
 from lmkiln.models.io.adapter import save_adapter
-from lmkiln.models.lora import add_lora, hold_matrices_in, merged_state
+from lmkiln.models.lora import add_lora, merged_state
+from lmkiln.models.narrow import hold_matrices_in
 from lmkiln.models.packed import Packed
 from lmkiln.models.table import build_model
 from lmkiln.ops import linear

@@ -223,13 +223,13 @@ def load(
     given = values.decode(Loading, {"device": device, "precision": precision})
     backend = Backend.choose(given.device, "auto" if precision == "int8" else precision)
     weights = "int8" if precision == "int8" else backend.precision
-    if backend.device.type == "cpu" and weights in ("bf16", "int8"):
-        backend = Backend.choose("cpu")  # Without bf16 in hardware, it multiplies in fp32.
     saved = find_model(model).with_tokenizer(vocab)
     if saved.config.kind == "encoder":  # Its index knows a model by its weights.
         if weights == "int8":
             raise UserError("--precision int8 is for models that generate. Use bf16.")
         weights = "fp32"
+    if backend.device.type == "cpu" and weights in ("bf16", "int8"):
+        backend = Backend.choose("cpu")  # Without bf16 in hardware, it multiplies in fp32.
     if backend.device.type == "cpu" and (notice := native.notice()):
         warn(notice)
     return LanguageModel(saved, backend, vocab, weights)
