@@ -56,9 +56,10 @@ struct FewRows : Product {
         Floats sums[TOGETHER * 4] = {};
         for (Size at = 0; at < row_words; at += LANES) {
             Floats values[TOGETHER];
-            UNROLLED (int r = 0; r < TOGETHER; r++) values[r] = vector(rows + r * row_words + at);
+            UNROLLED (int r = 0; r < TOGETHER; r++)
+                values[r] = in_register(vector(rows + r * row_words + at));
             UNROLLED (int n = 0; n < 4; n++) {
-                Floats weights = vector(lines + n * step + at);
+                Floats weights = in_register(vector(lines + n * step + at));
                 UNROLLED (int r = 0; r < TOGETHER; r++)
                     sums[4 * r + n] = add_product<in_pairs>(sums[4 * r + n], values[r], weights);
             }

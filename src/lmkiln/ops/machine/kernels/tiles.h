@@ -37,7 +37,7 @@ static __attribute__((noinline)) void multiply_words(
 ) {
     Floats sums[ROWS][2] = {};
     for (; words > 0; words--, a += a_step, b += b_step) {
-        Floats left = vector(b), right = vector(b + LANES);
+        Floats left = in_register(vector(b)), right = in_register(vector(b + LANES));
         UNROLLED (int r = 0; r < ROWS; r++) {
             Floats word = (Floats)(Bits{} + *(const unsigned *)(a + r * a_row));
             sums[r][0] = add_product<pairs>(sums[r][0], word, left);

@@ -44,6 +44,14 @@ INLINE Size rounded_up(Size count, Size each) { return parts(count, each) * each
 INLINE Floats all(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// GCC would load it again for each of its uses, and the loads would hold up the arithmetic.
+INLINE Floats in_register(Floats x) {
+#if LANES > 4
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE Floats square_root(Floats x) {
 #if LANES > 4
     asm("vsqrtps %0, %0" : "+v"(x));
