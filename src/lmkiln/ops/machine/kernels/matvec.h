@@ -30,25 +30,35 @@ struct FewRows : Product {
         for (Size at = first; at < stop; at += CACHE_LINE) __builtin_prefetch(row + at, 0, 2);
     }
 
-    // One row of a in fp32, and four of b as they are stored.
+    // One row of a in fp32, and b as it is stored. Each quarter of b is one long stream, which the
+    // processor fetches best. It gives LANES columns of c from each.
     template <int narrowing>
-    void stream(float *found, Size column) const {
-        const Size ahead = rounded_up(4096, 4 * b.step << (2 - narrowing));
-        Floats sums[4] = {};
-        for (Size from = 0; from < k; from += GROUP)
-            UNROLLED (int n = 0; n < 4; n++) {
-                char *start = b.at(column + n, from).start;
-                UNROLLED (int at = 0; at < GROUP << (2 - narrowing); at += CACHE_LINE)
-                    __builtin_prefetch(start + ahead + at, 0, 3);
-                Floats sum = {};
+    void stream(Size first, Size quarter) const {
+        Floats found[4];
+        for (Size lane = 0; lane < LANES; lane++) {
+            Size rows[4];
+            UNROLLED (int r = 0; r < 4; r++) rows[r] = least(r * quarter + first + lane, n - 1);
+            Floats sums[4] = {};
+            for (Size from = 0; from < k; from += GROUP) {
+                Floats group[4] = {};
                 UNROLLED (int at = 0; at < GROUP; at += LANES) {
-                    Floats weights =
-                        narrowing == 2 ? from_int8(start + at) : load(Array{start, narrowing} + at);
-                    sum += weights * vector(own + from + at);
+                    Floats values = in_register(vector(own + from + at));
+                    UNROLLED (int r = 0; r < 4; r++) {
+                        Array x = Array{b.values.start, narrowing} + (rows[r] * k + from + at);
+                        if ((at << (2 - narrowing)) % CACHE_LINE == 0)
+                            __builtin_prefetch(x.start + 1024);
+                        group[r] += (narrowing == 2 ? from_int8(x.start) : load(x)) * values;
+                    }
                 }
-                sums[n] += narrowing == 2 ? sum * b.scale(column + n, from) : sum;
+                UNROLLED (int r = 0; r < 4; r++)
+                    sums[r] += narrowing == 2 ? group[r] * b.scale(rows[r], from) : group[r];
             }
-        totals<4>(sums, found);
+            float four[4];
+            totals<4>(sums, four);
+            UNROLLED (int r = 0; r < 4; r++) found[r][lane] = four[r];
+        }
+        for (Size r = 0, at = first; r < 4 && at < n; r++, at += quarter)
+            store(c, at, n, found[r] + (bias ? load(bias, at, n) : Floats{}));
     }
 
     template <bool in_pairs>
@@ -68,12 +78,8 @@ struct FewRows : Product {
     }
 
     // Four columns of c, for all rows. Those of `found` are LANES apart.
-    void four_columns(float *found, float *copies, Size column, bool streams) const {
+    void four_columns(float *found, float *copies, Size column) const {
         bool is_whole = column + 4 <= n;
-        if (streams && is_whole) {
-            if (b.scales) return stream<2>(found, column);
-            return b.values.is_short ? stream<1>(found, column) : stream<0>(found, column);
-        }
         const float *lines = (float *)b.at(column, 0).start;
         Size step = b.step >> pairs;
         if (!is_whole || rank || !b.has_words(k, pairs) || k != words << pairs) {
@@ -95,7 +101,7 @@ struct FewRows : Product {
 
 KERNEL(matvec, Product) {
     FewRows x = {*given};
-    bool streams = x.m == 1 && !x.rank && x.k % GROUP == 0;
+    bool streams = x.m == 1 && !x.rank && x.k % GROUP == 0 && x.b.step == x.k;
     x.pairs = HAS_PAIRS && x.pairs && !streams;
     x.words = rounded_up((x.k + x.pairs) >> x.pairs, LANES);
     x.row_words = x.words + rounded_up((x.rank + x.pairs) >> x.pairs, LANES);
@@ -104,11 +110,20 @@ KERNEL(matvec, Product) {
     x.own = room.start;
     for (Size row = 0; row < rows; row++)
         x.copy_row(x.own + row * x.row_words, x.a, x.thin_a, least(row, x.m - 1));
+    if (streams) {
+        Size count = parts(x.n, 4 * LANES), narrowing = x.b.values.is_short;
+        return for_rows(count, LANES * x.k, [=](Size first, Size stop) {
+            for (Size at = first * LANES, quarter = count * LANES; at < stop * LANES; at += LANES)
+                narrowing == 2 ? x.stream<2>(at, quarter)
+                : narrowing    ? x.stream<1>(at, quarter)
+                               : x.stream<0>(at, quarter);
+        });
+    }
     for_rows(parts(x.n, LANES), LANES * x.k / 4, [=](Size first, Size stop) {
         float *found = scratch(rows * LANES + 4 * x.row_words);
         for (Size column = first * LANES; column < stop * LANES; column += LANES) {
             for (Size at = 0; at < LANES && column + at < x.n; at += 4)
-                x.four_columns(found + at, found + rows * LANES, column + at, streams);
+                x.four_columns(found + at, found + rows * LANES, column + at);
             Floats base = x.bias ? load(x.bias, column, x.n) : Floats{};
             for (Size row = 0; row < x.m; row++)
                 store(x.c + row * x.n, column, x.n, vector(found + row * LANES) + base);
