@@ -23,6 +23,10 @@ from lmkiln.ops.matmul_speed import measure_flops
 CPU = torch.device("cpu")
 Result = dict[str, float]
 Runner = Callable[[], Result]
+WAYS = {
+    f"{kind}, {'not ' * (not compiled)}compiled": {"attention": kind, "compile": compiled}
+    for kind, compiled in product(["sdpa", "eager"], [False, True])
+}
 
 _KEEPING_STATUS = """
 import pathlib, sys
@@ -94,10 +98,12 @@ def twice_at_once(runner: Runner) -> list[Result]:
 
 
 def quickest(candidates: Mapping[str, Runner]) -> tuple[str, Runner]:
-    """By the best of three trials of each. One that takes half as long again drops out."""
+    """By the best of up to three trials of each. One that is clearly slower drops out."""
     seconds = dict.fromkeys(candidates, float("inf"))
-    for _ in range(3):
-        left = {x: candidates[x] for x in seconds if seconds[x] <= 1.5 * min(seconds.values())}
+    for margin in (1, 1.3, 1.05):
+        left = {x: candidates[x] for x in seconds if seconds[x] <= margin * min(seconds.values())}
+        if len(left) == 1:
+            break
         for name, (run,) in alternate(left, 1).items():
             seconds[name] = min(seconds[name], run["step_seconds"])
     print("seconds a step:", seconds, file=sys.stderr)
@@ -105,16 +111,9 @@ def quickest(candidates: Mapping[str, Runner]) -> tuple[str, Runner]:
     return name, candidates[name]
 
 
-def best_way(peer: Callable[..., Result]) -> tuple[str, Runner]:
+def best_way(peer: Callable[..., Result], ways: Sequence[str] = (*WAYS,)) -> tuple[str, Runner]:
     """The quickest of the peer's two kinds of attention, compiled or not."""
-    return quickest(
-        {
-            f"{kind}, {'not ' * (not compiled)}compiled": partial(
-                peer, attention=kind, compile=compiled
-            )
-            for kind, compiled in product(["sdpa", "eager"], [False, True])
-        }
-    )
+    return quickest({way: partial(peer, **WAYS[way]) for way in ways})
 
 
 def matmul_limit(device: torch.device, precision: str) -> float:

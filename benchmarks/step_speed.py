@@ -54,10 +54,10 @@ class Shape:
 SHAPES = {
     "small": Shape("gpt2", 4, 256, 8192, 16, 256, 9),
     "default": Shape("qwen3", 4, 256, 8192, 16, 256, 9),
-    "gpt2-1": Shape("gpt2", 10, 768, 50_000, 1, 512, 7),
-    "gpt2-8": Shape("gpt2", 10, 768, 50_000, 8, 512, 4),
-    "default-1": Shape("qwen3", 10, 768, 50_000, 1, 512, 7),
-    "default-8": Shape("qwen3", 10, 768, 50_000, 8, 512, 4),
+    "gpt2-1": Shape("gpt2", 10, 768, 50_000, 1, 512, 5),
+    "gpt2-8": Shape("gpt2", 10, 768, 50_000, 8, 512, 3),
+    "default-1": Shape("qwen3", 10, 768, 50_000, 1, 512, 5),
+    "default-8": Shape("qwen3", 10, 768, 50_000, 8, 512, 3),
 }
 
 
@@ -92,7 +92,7 @@ def compare(shape: Shape, data: Path, folder: Path, arguments: argparse.Namespac
     tuned = partial(peer, config=config, precision=precision)
     best, run_best = "sdpa, compiled", partial(tuned, compile=True)
     if device.type == "cpu":  # On a GPU, compiling the others would take minutes.
-        best, run_best = harness.best_way(tuned)
+        best, run_best = harness.best_way(tuned, arguments.ways)
     results = harness.alternate(
         {
             "transformers, defaults": partial(peer, steps=3),
@@ -143,6 +143,7 @@ def main() -> None:
         "data", type=Path, nargs="?", help="some megabytes of text; by default Python's source"
     )
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--ways", nargs="+", choices=harness.WAYS, default=list(harness.WAYS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--precision", choices=["fp32", "bf16"], help="by default the device's best"
