@@ -54,9 +54,9 @@ class Shape:
 SHAPES = {
     "small": Shape("gpt2", 4, 256, 8192, 16, 256, 9),
     "default": Shape("qwen3", 4, 256, 8192, 16, 256, 9),
-    "gpt2-1": Shape("gpt2", 10, 768, 50_000, 1, 512, 5),
+    "gpt2-1": Shape("gpt2", 10, 768, 50_000, 1, 512, 7),
     "gpt2-8": Shape("gpt2", 10, 768, 50_000, 8, 512, 3),
-    "default-1": Shape("qwen3", 10, 768, 50_000, 1, 512, 5),
+    "default-1": Shape("qwen3", 10, 768, 50_000, 1, 512, 7),
     "default-8": Shape("qwen3", 10, 768, 50_000, 8, 512, 3),
 }
 

@@ -3,7 +3,8 @@
 // Weights are rounded to bf16 as they are packed, and their gradients leave as fp32. So a step
 // makes no pass over either just to convert it.
 
-static const Size BLOCK_ROWS = 512, BLOCK_COLUMNS = 256, BLOCK_WORDS = 384;
+// A block of b stays in the L2 cache, which is smaller on processors without AVX-512.
+static const Size BLOCK_ROWS = 512, BLOCK_COLUMNS = LANES == 16 ? 256 : 128, BLOCK_WORDS = 384;
 static const Size CACHE_LINE = 64;
 static const Size GROUP = 64;  // Values of an int8 matrix that share a scale.
 
@@ -62,6 +63,8 @@ struct Prefetch {
     }
 };
 
+INLINE Size height_at(Size row) { return row % COLUMNS ? LATER_ROWS : FIRST_ROWS; }
+
 // Some of k, of the rows of a and the columns of b, in the form that the inner loop reads.
 struct Panels {
     Size pairs, length, words, size;  // Panels are `size` floats apart.
@@ -86,7 +89,7 @@ struct Panels {
           a_panels(room),
           b_panels(room + BLOCK_ROWS / COLUMNS * size),
           a{x.at(top, from), x.step, x.is_along_k},
-          in_place(a.has_words(length, pairs) && rows >= ROWS) {
+          in_place(a.has_words(length, pairs) && rows >= FIRST_ROWS) {
         if (length && !in_place) pack(a_panels, a, 0, rows, 0);
     }
 
@@ -106,19 +109,22 @@ struct Panels {
     // `count` of the tile's rows are wanted.
     void multiply(Tile &tile, Size row, Size count, Size column) const {
         float *panel = b_panels + column / COLUMNS * size;
+        Size height = height_at(row);
+        auto loop = (height == FIRST_ROWS ? multiplier<FIRST_ROWS> : multiplier<LATER_ROWS>)(pairs);
         if (!in_place) {
             float *strip = a_panels + row / COLUMNS * size + row % COLUMNS;
-            return multiplier(pairs)(tile, strip, 1, COLUMNS, panel, COLUMNS, words);
+            return loop(tile, strip, 1, COLUMNS, panel, COLUMNS, words);
         }
-        Size overlap = ROWS - count;  // A last strip that is short takes rows of the one before.
+        Size overlap = height - count;  // A last strip that is short takes rows of the one before.
         float *strip = (float *)a.at(row - overlap, 0).start;
-        multiplier(pairs)(tile, strip, a.step >> pairs, 1, panel, COLUMNS, words);
+        loop(tile, strip, a.step >> pairs, 1, panel, COLUMNS, words);
         if (overlap) __builtin_memmove(tile.sums, tile.sums + overlap, count * sizeof *tile.sums);
     }
 };
 
 INLINE void add(Tile &tile, const Tile &other) {
-    UNROLLED (int n = 0; n < 2 * ROWS; n++) tile.sums[n / 2][n % 2] += other.sums[n / 2][n % 2];
+    UNROLLED (int n = 0; n < 2 * FIRST_ROWS; n++)
+        tile.sums[n / 2][n % 2] += other.sums[n / 2][n % 2];
 }
 
 struct Product {
@@ -129,11 +135,11 @@ struct Product {
     Size rank;
 
     template <bool is_short>
-    void write_whole(const Tile &tile, Size row, Size column) const {
+    void write_whole(const Tile &tile, Size row, Size rows, Size column) const {
         Array line = Array{c.start, is_short} + (row * n + column);
         Floats left = {}, right = {};
         if (bias) left = load(bias + column), right = load(bias + column + LANES);
-        for (Size r = 0, step = n, adding = adds; r < ROWS; r++, line = line + step) {
+        for (Size r = 0, step = n, adding = adds; r < rows; r++, line = line + step) {
             if (adding) left = load(line), right = load(line + LANES);
             Floats first = tile.sums[r][0] + left, second = tile.sums[r][1] + right;
             if (is_short)
@@ -144,9 +150,9 @@ struct Product {
     }
 
     void write(const Tile &tile, Size row, Size rows, Size column) const {
-        if (rows == ROWS && column + COLUMNS <= n)
-            return c.is_short ? write_whole<true>(tile, row, column)
-                              : write_whole<false>(tile, row, column);
+        if (column + COLUMNS <= n)
+            return c.is_short ? write_whole<true>(tile, row, rows, column)
+                              : write_whole<false>(tile, row, rows, column);
         for (Size half = 0; half < 2; half++, column += LANES) {
             if (column >= n) return;
             Floats base = bias ? load(bias, column, n) : Floats{};
@@ -161,7 +167,7 @@ struct Product {
     void block(Size top, Size rows, Size left, Size columns, Size next_left) const {
         Size depth = rounded_up(parts(k, parts(k, BLOCK_WORDS << pairs)), COLUMNS);
         Size main_room = Panels::room_for(depth, pairs), thin_room = Panels::room_for(rank, pairs);
-        float *room = scratch(main_room + thin_room + BLOCK_ROWS * BLOCK_COLUMNS);
+        float *room = scratch(main_room + thin_room + 2 * BLOCK_ROWS * BLOCK_COLUMNS);
         Panels thin(room + main_room, thin_a, top, rows, 0, rank, pairs);
         if (rank) thin.pack(thin.b_panels, thin_b, left, columns, 0);
         for (Size from = 0; from < k; from += depth) {
@@ -169,13 +175,14 @@ struct Product {
             main.pack(main.b_panels, b, left, columns, from);
             bool is_last = from + depth >= k;
             Size first = is_last ? next_left : left, next = is_last ? 0 : from + depth;
-            Size tiles = parts(rows, ROWS) * parts(columns, COLUMNS);
+            Size tiles = parts(rows, FIRST_ROWS) * parts(columns, COLUMNS);
             Size next_columns = least(columns, n - first);
             Prefetch ahead(b, first, next_columns, next, least(depth, k - next), tiles);
-            Tile tile, other, *earlier = (Tile *)(room + main_room + thin_room);  // Before `from`.
-            for (Size row = 0; row < rows; row += ROWS)
+            Tile tile = {}, other = {},
+                 *earlier = (Tile *)(room + main_room + thin_room);  // Before `from`.
+            for (Size row = 0; row < rows; row += height_at(row))
                 for (Size column = 0; column < columns; column += COLUMNS, earlier++) {
-                    Size count = least(ROWS, rows - row);
+                    Size count = least(height_at(row), rows - row);
                     ahead.some();
                     for (Size r = 0; is_last && r < count; r++) {  // Where the tile will go.
                         Array line = c + (top + row + r) * n + left + column;

@@ -4,6 +4,9 @@
 
 static const Size ROWS = LANES == 8 ? 4 : 8, COLUMNS = 2 * LANES;
 
+// With AVX2, four rows barely cover the latency of a product. So a matmul takes 16 as 6, 5 and 5.
+static const Size FIRST_ROWS = LANES == 8 ? 6 : ROWS, LATER_ROWS = LANES == 8 ? 5 : ROWS;
+
 #if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 static const bool HAS_PAIRS = true;
 #else
@@ -11,7 +14,7 @@ static const bool HAS_PAIRS = false;
 #endif
 
 struct Tile {
-    Floats sums[ROWS][2];
+    Floats sums[FIRST_ROWS][2];
 };
 
 template <bool pairs>
@@ -31,23 +34,26 @@ INLINE Floats add_product(Floats sum, Floats a, Floats b) {
 }
 
 // sums[r][c] = Σ a[r · a_row + k · a_step] · b[k · b_step + c], over so many words k.
-template <bool pairs>
+template <bool pairs, int rows>
 static __attribute__((noinline)) void multiply_words(
     Tile &tile, const float *a, Size a_row, Size a_step, const float *b, Size b_step, Size words
 ) {
-    Floats sums[ROWS][2] = {};
+    Floats sums[rows][2] = {};
     for (; words > 0; words--, a += a_step, b += b_step) {
         Floats left = in_register(vector(b)), right = in_register(vector(b + LANES));
-        UNROLLED (int r = 0; r < ROWS; r++) {
+        UNROLLED (int r = 0; r < rows; r++) {
             Floats word = (Floats)(Bits{} + *(const unsigned *)(a + r * a_row));
             sums[r][0] = add_product<pairs>(sums[r][0], word, left);
             sums[r][1] = add_product<pairs>(sums[r][1], word, right);
         }
     }
-    UNROLLED (int n = 0; n < 2 * ROWS; n++) tile.sums[n / 2][n % 2] = sums[n / 2][n % 2];
+    UNROLLED (int n = 0; n < 2 * rows; n++) tile.sums[n / 2][n % 2] = sums[n / 2][n % 2];
 }
 
-INLINE auto multiplier(bool pairs) { return pairs ? multiply_words<true> : multiply_words<false>; }
+template <int rows = ROWS>
+INLINE auto multiplier(bool pairs) {
+    return pairs ? multiply_words<HAS_PAIRS, rows> : multiply_words<false, rows>;
+}
 
 // Two vectors as one of bf16, the first in its low half.
 INLINE Floats side_by_side(Floats first, Floats second) {
