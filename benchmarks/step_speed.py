@@ -73,6 +73,7 @@ def runners(
     sizes = {"config": shape.config, "rows": shape.rows, "steps": shape.steps}
     flags = ["--model-config", folder / "config.json", "--context", shape.context, "--lr", 1e-3]
     flags += ["--batch-size", shape.rows, "--steps", shape.steps, "--vocab-size", 8192]
+    flags += ["--save-every", shape.steps]  # The peer saves nothing between its steps either.
     settings = {"optimizer__name": "adamw", "data__held_out": 0, "train__device": device}
     return (
         partial(harness.run_peer, train=folder / "ids.npy", device=device, **sizes),

@@ -3,8 +3,7 @@
 // Weights are rounded to bf16 as they are packed, and their gradients leave as fp32. So a step
 // makes no pass over either just to convert it.
 
-// A block of b stays in the L2 cache, which is smaller on processors without AVX-512.
-static const Size BLOCK_ROWS = 512, BLOCK_COLUMNS = LANES == 16 ? 256 : 128, BLOCK_WORDS = 384;
+static const Size BLOCK_ROWS = 512, BLOCK_COLUMNS = 256, BLOCK_WORDS = 384;
 static const Size CACHE_LINE = 64;
 static const Size GROUP = 64;  // Values of an int8 matrix that share a scale.
 
