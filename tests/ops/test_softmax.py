@@ -1,8 +1,11 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
+from lmkiln.ops import softmax
 from lmkiln.ops.dropout import dropout
 from lmkiln.ops.embeddings import SparseRows, rounded_at_random
 from lmkiln.ops.softmax import Sampler, exact_losses, likeliest, sampled_losses
@@ -84,3 +87,22 @@ def test_dropout_drops_its_fraction_and_keeps_the_mean(device, probability):
     assert (kept == 0).float().mean(0).tolist() == pytest.approx([probability] * 3, abs=4e-3)
     assert kept.max().item() == pytest.approx(1 / (1 - probability), rel=1e-4)
     assert torch.equal(x.grad, kept)
+
+
+@pytest.mark.parametrize("function", [softmax.exact_losses, softmax.likeliest_ids])
+def test_no_tensor_is_kept_for_each_block_of_the_vocabulary(function, monkeypatch):
+    """With 30M words, the gaps between such tensors took gigabytes."""
+    blocks, alive = softmax.logit_blocks, []
+
+    def counted(*arguments):
+        for number, block in enumerate(blocks(*arguments)):
+            if number in (2, 9):
+                gc.collect()
+                alive.append(sum(type(x) is torch.Tensor for x in gc.get_objects()))
+            yield block
+
+    monkeypatch.setattr(softmax, "logit_blocks", counted)
+    ids = torch.zeros(512, dtype=torch.long)
+    given = {"targets" if function is softmax.exact_losses else "barred": ids}
+    function(torch.ones(512, 8), weight=torch.ones(10 * 2048, 8), **given)
+    assert alive[0] == alive[1]

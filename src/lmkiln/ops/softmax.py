@@ -66,7 +66,10 @@ def sampled_losses(hidden: Tensor, targets: Tensor, lm_head: SparseRows, sample:
 
 
 def logit_blocks(hidden: Tensor, weight: Matrix) -> Iterator[tuple[int, Tensor]]:
-    """The first id of each block, and its [N, block] logits in fp32. It has no gradients."""
+    """The first id of each block, and its [N, block] logits in fp32. It has no gradients.
+
+    A caller should keep no new tensor for each block: each would pin a block's room in the heap.
+    """
     values = 2**20 if hidden.device.type == "cpu" else 2**27  # A CPU's fit its cache.
     is_copied = not native.takes(hidden)  # To another type.
     step = max(2048, values // (max(hidden.shape) if is_copied else len(hidden)))
@@ -77,19 +80,22 @@ def logit_blocks(hidden: Tensor, weight: Matrix) -> Iterator[tuple[int, Tensor]]
 def exact_losses(hidden: Tensor, targets: Tensor, weight: Matrix) -> Tensor:
     """[N], without gradients."""
     target_logits = hidden.new_zeros(len(hidden), dtype=torch.float32)
-    totals = []
     for start, logits in logit_blocks(hidden, weight):
+        if not start:
+            step = logits.size(1)
+            totals = logits.new_empty(-(-len(weight) // step), len(hidden))
         columns = (targets - start).clamp(0, logits.size(1) - 1)
         in_block = columns == targets - start
         picked = logits.gather(1, columns[:, None])[:, 0]
         target_logits = torch.where(in_block, picked, target_logits)
-        totals.append(logits.logsumexp(-1))
-    return torch.stack(totals).logsumexp(0) - target_logits
+        totals[start // step] = logits.logsumexp(-1)
+    return totals.logsumexp(0) - target_logits
 
 
 def likeliest_ids(hidden: Tensor, weight: Matrix, barred: Tensor) -> Tensor:
     """[N]: of the tokens that are not `barred`, the first with the largest logit."""
-    values, ids = [], []
+    best = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+    best_ids = torch.zeros_like(best, dtype=torch.long)
     for start, logits in logit_blocks(hidden, weight):
         logits[
             :, barred[(barred >= start) & (barred < start + logits.size(1))] - start
@@ -98,9 +104,10 @@ def likeliest_ids(hidden: Tensor, weight: Matrix, barred: Tensor) -> Tensor:
             columns = torch.from_numpy(logits.numpy().argmax(1))[:, None]
         else:
             columns = logits.argmax(1, keepdim=True)
-        values.append(logits.gather(1, columns))
-        ids.append(columns + start)
-    return torch.cat(ids, 1).gather(1, torch.cat(values, 1).argmax(1, keepdim=True))[:, 0]
+        values = logits.gather(1, columns)
+        best_ids = torch.where(values > best, columns + start, best_ids)
+        best = best.maximum(values)
+    return best_ids[:, 0]
 
 
 def likeliest(
