@@ -53,7 +53,7 @@ def measure(data: Path, batch_size: int, context: int, replays: bool) -> harness
     library, step, vote = Timed(native._library(), seconds), replay._step, job.Loop._vote
     native._library = lambda: library
     replay._step = lambda *given: timed(step(*given), seconds, "operators")
-    job._MOST_REPLAYED_WEIGHTS *= replays
+    job.MOST_REPLAYED_WEIGHTS *= replays
     marks = []
 
     def marked_vote(*arguments: object) -> object:

@@ -73,6 +73,6 @@ def test_a_run_ends_with_the_same_weights(
     flags = {"steps": 12, "context": 16, "precision": precision, "device": "cpu", "set": settings}
     replayed = lmkiln.pretrain(corpus, out=tmp_path / "replayed", **flags)
     assert sum(isinstance(x.result, list) for x in replays) >= 4  # The others are samples'.
-    monkeypatch.setattr("lmkiln.run.job._MOST_REPLAYED_WEIGHTS", 0)
+    monkeypatch.setattr("lmkiln.run.job.MOST_REPLAYED_WEIGHTS", 0)
     plain = lmkiln.pretrain(corpus, out=tmp_path / "plain", **flags)
     assert outcome(replayed.path) == outcome(plain.path)

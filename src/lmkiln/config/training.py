@@ -27,6 +27,7 @@ from lmkiln.config.values import (
 
 DECAYED_ROWS = 8192  # Of a sparse embedding matrix, in one step.
 MUON_ROUND = 2**26  # Values that a rank orthogonalises at a time, unless one matrix has more.
+MOST_REPLAYED_WEIGHTS = 10**7  # A larger model's step has little Python, and needs its memory.
 TIMEOUT = 480.0  # Seconds. With the time that stopping takes, a hang ends within ten minutes.
 LEAST_TRAINING = 0.25  # The fraction of --minutes that goes to training, however slow the start.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
-from lmkiln.config.training import MUON_ROUND
+from lmkiln.config.training import MOST_REPLAYED_WEIGHTS, MUON_ROUND
 from lmkiln.errors import UserError
 from lmkiln.models.family import Lengths
 from lmkiln.ops.loss import chunk_rows
@@ -50,7 +50,7 @@ class Resources:
             "weights": cost.sparse_bytes + cost.frozen_bytes + 4 * cost.dense_weights / shards,
             "gradients": 4 * cost.dense_weights / shards,
             "optimizer": self._moment_bytes / shards,
-            "activations": self._activation_bytes(sequences),
+            "activations": self._activation_bytes(sequences, is_whole=sequences == own_batch),
             "loss": self._loss_bytes(sequences * cost.lengths.outputs),
             "update": self._update_bytes,
             "communication": self._communication_bytes,
@@ -204,11 +204,15 @@ class Resources:
                 return f"needs about {size_text(limit.used + more)}, {largest}, and {allowed}"
         return None
 
-    def _activation_bytes(self, sequences: int) -> float:
+    def _activation_bytes(self, sequences: int, is_whole: bool) -> float:
         cost, config = self.cost, self.cost.config
         hardware, (shards, recomputed) = cost.hardware, cost.layout
         # A CPU's heap also keeps what a block's backward pass and a validation have freed.
         slack = _SLACK + (2.5 / config.depth if hardware.is_cpu else 0)
+        is_small = cost.dense_weights <= MOST_REPLAYED_WEIGHTS and hardware.ranks == 1
+        repeats = is_whole and self.architecture.defaults.fills_context
+        if is_small and repeats and hardware.has_kernels:
+            slack += 1  # A replayed step keeps its memory, so validation needs its own.
         kept = sequences * cost.activation_bytes * slack
         is_cast = hardware.precision != "fp32" and not (hardware.has_kernels or cost.lora_rank)
         if is_cast and (shards == 1 or cost.gathered_size == 4):  # Autocast's copies of weights.

@@ -13,7 +13,7 @@ from torch import nn
 from lmkiln import signals
 from lmkiln.config.plan import Plan, TrainPlan
 from lmkiln.config.recipe import Recipe
-from lmkiln.config.training import LEAST_TRAINING
+from lmkiln.config.training import LEAST_TRAINING, MOST_REPLAYED_WEIGHTS
 from lmkiln.config.values import encode
 from lmkiln.errors import SmallerMicroBatchError, explaining_memory
 from lmkiln.files import read_json, remove, write_json
@@ -45,7 +45,6 @@ from lmkiln.train.task import Task
 
 # Parts that a checkpoint may lack: a launch can turn the first two on, and format 1 lacks the last.
 _OPTIONAL_PARTS = "early stopping", "wandb", "divergence"
-_MOST_REPLAYED_WEIGHTS = 10**7  # A larger model's step has little Python, and needs its memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +155,7 @@ def updater_for(model: nn.Module, plan: Plan, backend: Backend, shapes_vary: boo
     if train.compile:
         TrainingCompiler(model, shapes_vary, dropout_varies=plan.model.adaptive_dropout)
     shards = train.shards(backend.ranks.size)
-    replays = not (train.compile or shapes_vary) and count_weights(model) <= _MOST_REPLAYED_WEIGHTS
+    replays = not (train.compile or shapes_vary) and count_weights(model) <= MOST_REPLAYED_WEIGHTS
     replica = Replica(model, backend, shards, train.activation_checkpointing, replays=replays)
     return Updater(replica, build_optimizers(replica, plan.optimizer), train.clip)
 
