@@ -38,9 +38,8 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     dtype = matmul_dtype(x)
     if isinstance(weight, Int8Matrix) or not torch.is_grad_enabled():
         return frozen_linear(x, weight, bias, dtype)
-    if native.takes(x, weight) and native.multiplies(dtype):
-        return _Linears.apply(x, dtype, weight, bias)[0]
-    if weight.dtype not in (dtype, torch.float32):  # It is frozen, and held in fewer bits.
+    is_narrow = weight.dtype not in (dtype, torch.float32)  # It is frozen, and held in fewer bits.
+    if is_narrow or (native.takes(x, weight) and native.multiplies(dtype)):
         return _Linears.apply(x, dtype, weight, bias)[0]
     return F.linear(x, weight, bias)
 

@@ -50,13 +50,9 @@ def check_parts(folders: Sequence[Path]) -> None:
     """Several must be parts of one corpus."""
     if len(folders) < 2:
         return
-
-    def kind(folder: Path) -> object:
-        index = read_index(folder)
-        return index.schema, {name: x.layout for name, x in index.splits["train"].items()}
-
     first, digest = folders[0], saved_tokenizer(folders[0]).digest()
     keys: dict[str, Path] = {}
+    first_kind = None
     for folder in folders:
         index = read_index(folder)
         if saved_tokenizer(folder).digest() != digest:
@@ -64,7 +60,9 @@ def check_parts(folders: Sequence[Path]) -> None:
                 f"{folder}: its tokenizer is not that of {first}. "
                 f"Prepare it again, with --vocab {first}."
             )
-        if kind(folder) != kind(first):
+        kind = index.schema, {name: x.layout for name, x in index.splits["train"].items()}
+        first_kind = first_kind or kind
+        if kind != first_kind:
             raise UserError(f"{folder}: prepared with another --recipe or packing than {first}.")
         if index.weights:
             raise UserError(f"{folder}: prepared with --weights, so it cannot be one part of many.")
