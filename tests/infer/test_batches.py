@@ -73,6 +73,17 @@ def test_what_prompts_share_is_read_once_and_finished_ones_leave(random_model):
     assert steps[0] == (36, 1) != steps[-1]
 
 
+def test_tokens_with_which_only_some_prompts_begin_are_computed_once(random_model):
+    model, counts = random_model(len(TOKENIZER), context=64).eval(), []
+    prompts = [(7, 8, 9, 6), (9, 9), (7, 8, 9, 7, 7), (9, 9, 6), (7, 8, 6)]
+    alone = [completions(model, TOKENIZER, [x], [], 1, 5, 64)[0] for x in prompts]
+    model.backbone.blocks[0].register_forward_pre_hook(
+        lambda _, given: counts.append(given[0].shape[:2].numel())
+    )
+    assert completions(model, TOKENIZER, prompts, [], 1, 5, 64) == alone
+    assert counts[1] == len({x[:n] for x in prompts for n in range(1, len(x) + 1)}) == 10
+
+
 def test_a_row_that_ends_leaves_its_slot_to_the_next_prompt(random_model, monkeypatch):
     monkeypatch.setattr("lmkiln.infer.batches._SLOTS", 2)
     model, rows = random_model(len(TOKENIZER), context=64).eval(), []

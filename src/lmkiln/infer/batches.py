@@ -1,5 +1,6 @@
 """Continues many prompts at once with a decoder, by greedy or beam search."""
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +18,8 @@ from lmkiln.tokenizer.tokenizer import Tokenizer
 Ids = tuple[int, ...]
 
 _SLOTS = 256  # Prompts times beams.
-_PREFILL_TOKENS = 1024  # In a forward pass, unless one prompt is longer.
+_PREFILL_TOKENS = 1024  # Distinct ones in a forward pass, unless one prompt is longer.
+_PADDED_TOKENS = 4096  # Those of its attention, which has every prompt whole.
 _CACHE_FRACTION = 1 / 8  # Of the device's memory, if every row ran to its limit.
 _REFILLED_FRACTION = 1 / 8  # Of the slots. Fewer new prompts are not worth a pass over the weights.
 
@@ -62,7 +64,9 @@ def completions(
 
 
 def _groups(model: DecoderLM, rows: list[_Row], beams: int) -> Iterator[tuple[Reader, list[_Row]]]:
-    """The longest first. Each has a cache for its own lengths, which are within a factor of two."""
+    """The longest first. Each has a cache for its own lengths, which are within a factor of two.
+    In a group, prompts that begin alike are neighbours.
+    """
     probe = Reader(model, capacity=1)
     probe.hidden([[0]], [0], [0])
     token_bytes = sum(held[:, :, :, 0].nbytes for held in probe.cache.layers.values())
@@ -73,7 +77,8 @@ def _groups(model: DecoderLM, rows: list[_Row], beams: int) -> Iterator[tuple[Re
         count = max(1, min(_SLOTS, tokens // capacity) // beams)
         is_limited = tokens // capacity < _SLOTS
         size = sum(not is_limited or 2 * (len(x.prompt) + x.limit) > capacity for x in left)
-        yield Reader(model, capacity, min(count, size) * beams), left[:size]
+        group = sorted(left[:size], key=lambda row: row.prompt)
+        yield Reader(model, capacity, min(count, size) * beams), group
         left = left[size:]
 
 
@@ -88,12 +93,22 @@ def _read_prefix(reader: Reader, rows: list[_Row]) -> int:
 
 
 def _prefill(reader: Reader, rows: list[_Row], shared: int) -> Iterator[Tensor]:
-    """The hidden states of the prompts' last tokens, in parts. The longest comes first."""
+    """The hidden states of the prompts' last tokens, in parts."""
     while rows:
-        count = max(1, _PREFILL_TOKENS // (len(rows[0].prompt) - shared))
+        count = _fitting_a_pass(rows, shared)
         part, rows = rows[:count], rows[count:]
         unread = [row.prompt[shared:] for row in part]
         yield reader.hidden(unread, [row.slot for row in part], [shared] * len(part))
+
+
+def _fitting_a_pass(rows: list[_Row], shared: int) -> int:
+    distinct = longest = len(rows[0].prompt) - shared
+    for count, (before, row) in enumerate(itertools.pairwise(rows), start=1):
+        distinct += len(row.prompt) - common_length(before.prompt, row.prompt)
+        longest = max(longest, len(row.prompt) - shared)
+        if distinct > _PREFILL_TOKENS or (count + 1) * longest > _PADDED_TOKENS:
+            return count
+    return len(rows)
 
 
 def _greedy(
@@ -132,6 +147,7 @@ def _by_beams(reader: Reader, rows: list[_Row], shared: int, search: BeamSearch)
         row.slot = beams * number
     slots = torch.arange(beams * len(rows), device=device).view(-1, beams)
     lengths = torch.tensor([len(row.prompt) for row in rows])
+    shortest = int(lengths.min())
     differing = shared  # The first position at which a prompt's slots may differ.
 
     def advance(kept: Tensor, parents: Tensor, ids: Tensor) -> Tensor:
@@ -140,7 +156,7 @@ def _by_beams(reader: Reader, rows: list[_Row], shared: int, search: BeamSearch)
         sources = slots.gather(1, parents)
         moves = sources != slots
         reader.cache.copy(sources[moves], slots[moves], slice(differing, int(lengths.max())))
-        differing = len(rows[-1].prompt)
+        differing = shortest
         starts, lengths = lengths.repeat_interleave(beams).tolist(), lengths + 1
         return reader.hidden(ids.view(-1, 1).tolist(), slots.flatten().tolist(), starts)
 

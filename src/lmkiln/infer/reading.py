@@ -1,5 +1,6 @@
 """Feeds a decoder the new tokens of sequences whose earlier ones are in its KV cache."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,17 +36,17 @@ class Reader:
     def hidden(
         self, ids: Sequence[Sequence[int]], slots: Sequence[int], starts: Sequence[int]
     ) -> Tensor:
-        """[B, W]: the state at the last of each row's `ids`, which go on from its start."""
+        """[B, W]: the state at the last of each row's `ids`, which go on from its start.
+
+        Where rows have several ids, their slots must hold the same tokens so far.
+        """
         lengths = np.array(list(map(len, ids)))
-        padded = np.zeros((len(ids), lengths.max()), dtype=np.int64)  # No real token sees those.
-        for row, own in zip(padded, ids, strict=True):
-            row[: len(own)] = own
-        columns = np.arange(padded.shape[1])
-        positions = torch.from_numpy(np.array(starts)[:, None] + columns).flatten()
-        lasts = torch.from_numpy(np.arange(len(ids)) * len(columns) + lengths - 1)
-        batch = Packed.of_rows(torch.from_numpy(padded))._replace(positions=positions, wanted=lasts)
+        batch = Packed.of_lengths(np.fromiter(itertools.chain(*ids), np.int64), lengths).in_rows()
+        longest = int(lengths.max())
+        positions = torch.from_numpy(np.array(starts)[:, None] + np.arange(longest))
+        batch = batch._replace(positions=positions.flatten())
         device = self.model.device
-        self.cache.prepare(moved(torch.tensor(slots), device), max(starts) + len(columns))
+        self.cache.prepare(moved(torch.tensor(slots), device), max(starts) + longest)
         hidden: Tensor = self.model.backbone(batch.to(device), self.cache)
         return hidden
 

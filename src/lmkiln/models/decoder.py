@@ -91,18 +91,20 @@ class BlockInputs(NamedTuple):
         scale: float | None = None,
     ) -> Tensor:
         """Causal attention within each sequence, for [B, T, H, D] of that `layer`."""
-        if self.cached:
-            cache, positions = self.cached
-            return cache.attend(layer, (q, k, v), positions, window, scale)
         dropout_p = self.dropouts.attention
         if self.segments is not None:
             return self.segments.attend(q, k, v, dropout_p, window, scale)
         if self.copied_from is not None:
             q, k, v = (x[0].index_select(0, self.copied_from)[None] for x in (q, k, v))
-        attended = causal_attention(q, k, v, dropout_p, self.firsts, window, scale)
+        if self.cached:
+            cache, positions = self.cached
+            q, k, v = (x.reshape(*positions.shape, *x.shape[2:]) for x in (q, k, v))
+            attended = cache.attend(layer, (q, k, v), positions, window, scale)
+        else:
+            attended = causal_attention(q, k, v, dropout_p, self.firsts, window, scale)
         if self.distinct is None:
             return attended
-        return attended[0].index_select(0, self.distinct)[None]
+        return attended.flatten(0, 1).index_select(0, self.distinct)[None]
 
 
 class Decoder(Backbone):
@@ -123,7 +125,7 @@ class Decoder(Backbone):
         inputs = BlockInputs(None, self.dropouts if self.training else Dropouts())
         sharing = batch.distinct, batch.copied_from
         if cache:
-            inputs = inputs._replace(cached=(cache, positions))
+            inputs = BlockInputs(None, inputs.dropouts, *sharing, cached=(cache, positions))
         elif batch.is_ragged and not native.takes(self.norm.weight):
             inputs = inputs._replace(segments=Segments(batch.host_ends, ids.device, *sharing))
         elif len(batch.ends) == batch.rows:
@@ -133,7 +135,7 @@ class Decoder(Backbone):
             inputs = BlockInputs(firsts, inputs.dropouts, *sharing)
         wanted = batch.wanted
         if batch.copied_from is not None:
-            ids, positions = ids[:, batch.distinct], positions[:, batch.distinct]
+            ids, positions = batch.ids[None, batch.distinct], batch.positions[None, batch.distinct]
             wanted = batch.copied_from if wanted is None else batch.copied_from[wanted]
         hidden = self.hidden_states(ids, positions, inputs)
         return (

@@ -103,6 +103,22 @@ class Packed(NamedTuple):
         }
         return self._replace(**there, source=self.source and self.source.to(device))
 
+    def in_rows(self) -> "Packed":
+        """For a batch of one row, on the host: a sequence a row, as a KV cache takes them. Of each,
+        the last token is wanted. Padding is not computed, and what rows begin with only once.
+        """
+        ids, slots = self.padded()
+        rows = Packed.of_rows(ids)._replace(wanted=slots[self.ends - 1])
+        if ids.size(1) == 1:
+            return rows
+        shared, everything = self.sharing_prefixes(), torch.arange(len(slots))
+        distinct = slots if shared.distinct is None else slots[shared.distinct]
+        if len(distinct) == ids.numel():
+            return rows
+        origins = everything if shared.copied_from is None else shared.copied_from
+        copied_from = slots.new_zeros(ids.numel()).index_copy_(0, slots, origins)
+        return rows._replace(distinct=distinct, copied_from=copied_from)
+
     def padded(self) -> tuple[Tensor, Tensor]:
         """[B, T] ids with a sequence a row, and [N] where each token is in them once flattened."""
         lengths = self.lengths
