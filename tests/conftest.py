@@ -250,8 +250,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(Loop, "_step", timed_step)
     monkeypatch.setattr(Task, "evaluate", timed_evaluation)
     monkeypatch.setattr("lmkiln.ops.matmul_speed.usual_flops", lambda *_: 1e10)
-    modules = """api.pretrain api.finetune run.rank run.job run.samples train.loop train.progress
-        train.checkpoint.saver"""
+    modules = "run.invocation run.job run.samples train.loop train.progress train.checkpoint.saver"
     for name in modules.split():
         monkeypatch.setattr(f"lmkiln.{name}.time", clock)
     return clock

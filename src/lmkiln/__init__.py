@@ -1,6 +1,6 @@
 """Pre-trains transformer language models on your own files, with your own vocabulary.
 
-The names in `__all__` and `lmkiln.compat` are public. Every other submodule is private.
+The names in `__all__`, `lmkiln.nn` and `lmkiln.compat` are public. Other submodules are private.
 """
 
 import importlib
@@ -71,6 +71,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("lmkiln")
+        if name == "nn":
+            return importlib.import_module("lmkiln.nn")
         if name not in _MODULES:
             raise AttributeError(f"module 'lmkiln' has no attribute {name!r}")
         state = random.getstate()  # Importing rich draws from it.

@@ -20,6 +20,7 @@ import lmkiln
 from lmkiln.compat import gpt2_chinese
 from lmkiln.compat.gpt2_folder import ScriptFolder
 from lmkiln.compat.gpt2_sampling import script_device
+from lmkiln.config.recipe import Recipe
 from lmkiln.models.decoder import Decoder
 from lmkiln.models.table import config_from_hf
 from lmkiln.objectives.recipes import read_recipe
@@ -221,7 +222,7 @@ def test_a_topp_outside_its_range_filters_nothing(reference, small, capsys):
 def test_the_scripts_folder_reaches_other_ranks_whole():
     folder = pickle.loads(pickle.dumps(ScriptFolder(Path("my model"), writer_dir=Path("logs"))))
     assert (folder.model, folder.tensorboard) == (Path("my model"), Path("logs"))
-    assert folder.try_command("causal") == "compat gpt2-generate --model_path 'my model'"
+    assert folder.try_command(Recipe()) == "compat gpt2-generate --model_path 'my model'"
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,14 @@ def recipe_of(
     return read_recipe(name, flags, keywords.get("set") or {}, exempt, tunes)
 
 
+def without_factory(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    """A recipe holds only the name of a function that is given as `model`. Also returns that."""
+    given = keywords.get("model")
+    if given is None or isinstance(given, str | os.PathLike):
+        return {**keywords}, None
+    return {**keywords, "model": f"FILE.py:{getattr(given, '__name__', 'NAME')}"}, given
+
+
 def reading_of(keywords: Mapping[str, Any], allowed: Collection[str]) -> Reading:
     """How the data is to be read, before its objective is known. It checks no other setting."""
     for_data = {k: x for k, x in (keywords.get("set") or {}).items() if k.startswith("data.")}

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 from lmkiln.access import as_private_as
@@ -52,6 +53,8 @@ def export(
     check_vacant(target, "to be overwritten")
     config = read_json(Path(model_config)) if model_config else None
     saved = find_model(model, config, insist=True).with_tokenizer(vocab)
+    if not saved.config.is_stock:
+        return _copy_network(saved, target, is_converted=bool(format != "hf" or outtype or vocab))
     if format == "hf" and outtype is not None:
         saved = saved.with_weight_type(_FOLDER_TYPES[outtype])
     tokens = check_gguf(saved.config, saved.tokenizer) if format == "gguf" else None
@@ -73,6 +76,22 @@ def export(
     say(f"The model is in {target}.")
     if modelfile:
         say(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")
+    return target
+
+
+def _copy_network(saved: SavedModel, target: Path, is_converted: bool) -> Path:
+    """Without running its code."""
+    if is_converted or isinstance(saved.weights, Checkpoint):
+        raise UserError(
+            "This model is a network of your own, so export can only copy a run's model as it is. "
+            "Name the run, without --format, --outtype or --vocab."
+        )
+    with explaining_writes(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with as_private_as([saved.path], target), filling(target) as draft:
+            for path in filter(Path.is_file, saved.path.parent.glob("[!.]*")):
+                shutil.copyfile(path, draft / path.name)
+    say(f"The model is in {target}. It opens only with the code that made it.")
     return target
 
 

@@ -1,7 +1,6 @@
 """`lmkiln.finetune`: `train --from`, with the objective and the defaults that suit it."""
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from lmkiln.api.arguments import tuning_recipe
 from lmkiln.api.pretrain import Run, run_recipe
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.folder import RunFolder
+from lmkiln.run.invocation import Invocation
 
 
 def finetune(
@@ -26,7 +26,7 @@ def finetune(
     """
     if flags.get("from_"):
         raise TypeError("finetune takes its model as the first argument, and no from_.")
-    started = time.monotonic()
+    invocation = Invocation()
     folder, inputs = RunFolder(Path(out).expanduser()), inputs_of(data)
     given = tuning_recipe(recipe, inputs, flags | {"from_": model}, folder)
-    return run_recipe(given, inputs, val, folder, started)
+    return run_recipe(given, inputs, val, folder, invocation)

@@ -21,6 +21,7 @@ from lmkiln.errors import UserError, explaining_memory
 from lmkiln.infer.chat import Chat
 from lmkiln.infer.generation import Generation
 from lmkiln.models.narrow import quantise
+from lmkiln.models.network.tracing import Factory
 from lmkiln.objectives.detection import scoring_objective
 from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
@@ -31,6 +32,7 @@ from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.readers.sources.paths import Paths, names_of
+from lmkiln.run.network_code import network_code
 from lmkiln.run.saved_model import Location, SavedModel, find_model
 from lmkiln.terminal import warn
 from lmkiln.train.backend import Backend
@@ -47,9 +49,14 @@ class LanguageModel:
     """Made by `lmkiln.load`."""
 
     def __init__(
-        self, saved: SavedModel, backend: Backend, vocab: Paths | None = None, weights: str = "fp32"
+        self,
+        saved: SavedModel,
+        backend: Backend,
+        vocab: Paths | None = None,
+        weights: str = "fp32",
+        factory: Factory | None = None,
     ) -> None:
-        self._model = saved.build(weights).to(backend.device)
+        self._model = saved.build(weights, factory).to(backend.device)
         if weights == "int8":
             quantise(self._model)
         self._tokenizer = saved.tokenizer
@@ -214,22 +221,32 @@ class LanguageModel:
 
 @explaining_memory()
 def load(
-    model: Location, *, vocab: Paths | None = None, device: str = "auto", precision: str = "fp32"
+    location: Location,
+    /,
+    *,
+    model: str | Factory | None = None,
+    vocab: Paths | None = None,
+    device: str = "auto",
+    precision: str = "fp32",
 ) -> LanguageModel:
     """Opens a run, a model folder, a checkpoint or a Hub name. `vocab` is for one that has none.
 
+    A network of your own needs its `model`: a function, a class or "FILE.py:NAME".
     `device` is auto, cpu, cuda or mps; `precision` is fp32, bf16, int8, fp16 or auto.
     """
     given = values.decode(Loading, {"device": device, "precision": precision})
     backend = Backend.choose(given.device, "auto" if precision == "int8" else precision)
     weights = "int8" if precision == "int8" else backend.precision
-    saved = find_model(model).with_tokenizer(vocab)
-    if saved.config.kind == "encoder":  # Its index knows a model by its weights.
+    saved = find_model(location).with_tokenizer(vocab)
+    if code := network_code(model):
+        code.check_trained(saved.config)
+    # An encoder's index knows it by its weights, and a user's code may read its own.
+    if saved.config.kind == "encoder" or not saved.config.is_stock:
         if weights == "int8":
-            raise UserError("--precision int8 is for models that generate. Use bf16.")
+            raise UserError("--precision int8 is for built-in models that generate. Use bf16.")
         weights = "fp32"
     if backend.device.type == "cpu" and weights in ("bf16", "int8"):
         backend = Backend.choose("cpu")  # Without bf16 in hardware, it multiplies in fp32.
     if backend.device.type == "cpu" and (notice := native.notice()):
         warn(notice)
-    return LanguageModel(saved, backend, vocab, weights)
+    return LanguageModel(saved, backend, vocab, weights, code and code.factory)

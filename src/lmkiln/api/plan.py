@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from lmkiln.api.arguments import open_data, recipe_for
+from lmkiln.api.arguments import open_data, recipe_for, without_factory
 from lmkiln.config.gpus import Gpu, gpu_named
 from lmkiln.config.training import TrainSettings
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.models.model import Model
-from lmkiln.models.table import build_model
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, memory
 from lmkiln.ops.machine.hardware import within_cpu_quota
@@ -25,6 +24,7 @@ from lmkiln.run import overview
 from lmkiln.run.adapter import adapt
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.job import training_memory
+from lmkiln.run.network_code import network_code
 from lmkiln.run.samples import sampled_tokens
 from lmkiln.run.setup import Setup, planner_for, set_up
 from lmkiln.run.trial_steps import saving_seconds, time_steps
@@ -56,6 +56,7 @@ def plan(
     """
     gpu = gpu_named(hardware) if hardware else None
     data = inputs_of(data)
+    flags, factory = without_factory(flags)
     given = recipe_for(recipe, data, flags)
     folder = RunFolder(Path(out or ".").expanduser())
     if out is not None:
@@ -71,9 +72,10 @@ def plan(
     backend = _backend(given.train, gpu)
     with own_randomness(), within_cpu_quota():
         # train will find the tokens in the cache.
-        setup = set_up(given, dataset, backend, lambda: _IMPORT_SECONDS, trains=False)
+        code = network_code(factory or given.model.code)
+        setup = set_up(given, dataset, backend, lambda: _IMPORT_SECONDS, trains=False, code=code)
         with torch.device("meta"):
-            meta_model = build_model(setup.config, setup.objective.head)
+            meta_model = setup.plain_model()
             _adapt(meta_model, setup)
         overview.show_plan(setup, meta_model, dataset, setup.training(meta_model, Ranks()))
         try:

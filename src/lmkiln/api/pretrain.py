@@ -1,7 +1,6 @@
 """`lmkiln.pretrain`: checks all that can be checked without torch, then trains."""
 
 import os
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.access import as_private_as
-from lmkiln.api.arguments import open_data, recipe_for
+from lmkiln.api.arguments import open_data, recipe_for, without_factory
 from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.data.dataset import Dataset, tokenizer_files
@@ -18,6 +17,7 @@ from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, host
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.folder import RunFolder
+from lmkiln.run.invocation import Invocation
 from lmkiln.run.launcher import launch
 from lmkiln.terminal import size_text, warn
 
@@ -44,38 +44,45 @@ def pretrain(
     """Trains a language model on `data`: a file, a folder, a glob, a list of them, or a store.
 
     The keywords are the flags of `lmkiln train`, such as `minutes`, `steps`, `vocab`, `context` and
-    `batch_size`. `from_` is `--from`, and `set` maps `"section.key"` to a value.
+    `batch_size`. `from_` is `--from`, and `set` maps `"section.key"` to a value. `model` may be
+    a function or a class, as well as "FILE.py:NAME".
     The same call again resumes the run, or returns it if it has finished.
     Raises `lmkiln.UserError` for bad data or settings, before anything is written to `out`.
     """
-    started = time.monotonic()
+    flags, factory = without_factory(flags)
+    invocation = Invocation(factory=factory)
     folder = RunFolder(Path(out).expanduser())
     inputs = inputs_of(data)
-    return run_recipe(recipe_for(recipe, inputs, flags, folder), inputs, val, folder, started)
+    return run_recipe(recipe_for(recipe, inputs, flags, folder), inputs, val, folder, invocation)
 
 
 @explaining_memory()
 def run_recipe(
-    recipe: Recipe, data: Data, val: Data | None, folder: RunFolder, started: float | None = None
+    recipe: Recipe, data: Data, val: Data | None, folder: RunFolder, invocation: Invocation
 ) -> Run:
-    """`started` is when --minutes began, by `time.monotonic`. By default that is now."""
-    started = time.monotonic() if started is None else started
     folder.check_usable()
     building.begin()
     dataset = open_data(data, val, recipe)
     base = [Path(recipe.model.start).expanduser()] if recipe.model.start else []
     sources = [*dataset.paths, *tokenizer_files(recipe.vocab), *base]
     with folder.writing(), as_private_as(sources, folder.path):
-        return _start_ranks(recipe, dataset, folder, started)
+        return _start_ranks(recipe, dataset, folder, invocation)
 
 
-def _start_ranks(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> Run:
+def _start_ranks(
+    recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation
+) -> Run:
     count = recipe.train.devices or 1
     launched = os.environ.get("WORLD_SIZE")  # By torchrun.
     if launched and recipe.train.devices not in (None, int(launched)):
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
     if launched or count == 1:
-        return Run(folder.path, _train(recipe, dataset, folder, started))
+        return Run(folder.path, _train(recipe, dataset, folder, invocation))
+    if invocation.factory:
+        raise UserError(
+            f"devices={count} starts new processes, which lack this one's functions. "
+            'Put the network in a file, and pass model="FILE.py:NAME".'
+        )
     if (memory := host.total_bytes()) and count * PROGRAM_BYTES > memory:
         raise UserError(
             f"--devices {count}: each is a process of over {size_text(PROGRAM_BYTES)}, and this "
@@ -83,14 +90,16 @@ def _start_ranks(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: f
         )
     while True:
         try:
-            work = partial(_train, recipe, dataset, folder, started)
+            work = partial(_train, recipe, dataset, folder, invocation)
             return Run(folder.path, launch(work, count, recipe.train.timeout))
         except SmallerMicroBatchError as error:
             warn(f"Out of device memory. Starting again with micro-batches of {error.micro_batch}.")
             recipe = with_settings(recipe, {"train.micro_batch": error.micro_batch})
 
 
-def _train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> dict[str, Any]:
+def _train(
+    recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation
+) -> dict[str, Any]:
     from lmkiln.run.rank import train  # Imports torch, which a launcher does not need.
 
-    return train(recipe, dataset, folder, started)
+    return train(recipe, dataset, folder, invocation)

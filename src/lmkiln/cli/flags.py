@@ -92,6 +92,8 @@ class Loading:
 
     Parameters
     ----------
+    model
+        For a network of your own: its FILE.py:NAME, which is then run. By default none.
     device
         auto, cpu, cuda or mps.
     precision
@@ -100,6 +102,7 @@ class Loading:
     """
 
     vocab: OtherVocab = None
+    model: str | None = None
     device: str = "auto"
     precision: str = "fp32"
 

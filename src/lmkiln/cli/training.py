@@ -90,9 +90,10 @@ def finetune(
     options = keywords(training, preparing, reading)
     if "from_" in options:
         raise UserError("--from: finetune takes its model as the first argument. Leave it out.")
-    run = lmkiln.finetune(
-        model, data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options
-    )
+    overrides = flags.overrides(set)
+    if "model" in options:
+        overrides["model.code"] = options.pop("model")
+    run = lmkiln.finetune(model, data, out=out, recipe=recipe, val=val, set=overrides, **options)
     if json:
         flags.print_json(run.summary)
 

@@ -224,6 +224,7 @@ def train(
     from lmkiln.api.pretrain import run_recipe
     from lmkiln.compat.gpt2_folder import ScriptFolder, choose_run
     from lmkiln.objectives.recipes import read_recipe
+    from lmkiln.run.invocation import Invocation
 
     _check(
         n_ctx=n_ctx, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size, pad=pad
@@ -248,7 +249,7 @@ def train(
     }
     folder = ScriptFolder(out, writer_dir=writer_dir)
     recipe = read_recipe("gpt2-chinese", flags, {"data.padding": pad}, folder.has_setting)
-    run_recipe(recipe, tfrecord_path, None, folder)
+    run_recipe(recipe, tfrecord_path, None, folder, Invocation())
 
 
 @_in_own_flags(

@@ -9,6 +9,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lmkiln.config.recipe import Recipe
 from lmkiln.models.io.weight_files import WEIGHTS
 from lmkiln.run.folder import RunFolder
 
@@ -25,7 +26,7 @@ class ScriptFolder(RunFolder):
     def tensorboard(self) -> Path:
         return self.writer_dir
 
-    def try_command(self, task: str) -> str:
+    def try_command(self, recipe: Recipe) -> str:
         return f"compat gpt2-generate --model_path {shlex.quote(str(self.path))}"
 
 

@@ -130,6 +130,12 @@ class ModelSettings:
         "a new one is made.",
         "from_",
     )
+    code: Word | None = setting(
+        None,
+        "A network of your own, as FILE.py:NAME. `NAME(vocab_size, context)` gives a module from "
+        "ids to logits. By default a built-in family.",
+        "model",
+    )
     family: Word | None = setting(None, "The model family. By default the objective's usual one.")
     layers: Layers | None = setting(None, "The number of blocks; in a T5, of the encoder's.")
     decoder_layers: Layers | None = setting(None, "For T5. By default as many as `layers`.")

@@ -22,7 +22,7 @@ _SYNONYMS = {
     "model.feed_forward": "intermediate_size d_ff n_inner ffn_dim ffn_hidden_size",
     "model.heads": "n_head n_heads num_heads num_attention_heads",
     "model.layers": "depth n_layer n_layers num_layers num_hidden_layers",
-    "model.start": "init_from pretrained pretrained_model model_name_or_path base_model model",
+    "model.start": "init_from pretrained pretrained_model model_name_or_path base_model",
     "model.tied": "tie_embeddings tie_word_embeddings tie_weights",
     "model.width": "dim d_model n_embd hidden hidden_size hidden_dim embedding_dim",
     "optimizer.eps": "adam_epsilon",

@@ -56,7 +56,7 @@ def completions(
         if beams == 1:
             _greedy(reader, group, shared, set(stop_ids), barred)
             continue
-        search = BeamSearch(model.head.output.weight, beams, stops, barred, rank_to_beat=beams)
+        search = BeamSearch(model.head.projection, beams, stops, barred, rank_to_beat=beams)
         size = reader.cache.slots // beams
         for start in range(0, len(group), size):
             _by_beams(reader, group[start : start + size], shared, search)
@@ -130,7 +130,7 @@ def _greedy(
             states += _prefill(reader, new, shared)
             running += new
         check_finite(hidden := torch.cat(states))
-        tokens = likeliest_ids(hidden, reader.model.head.output.weight, barred).tolist()
+        tokens = likeliest_ids(hidden, reader.model.head.projection, barred).tolist()
         rows, running = running, []
         for row, token in zip(rows, tokens, strict=True):
             row.output += [] if token in stops else [token]

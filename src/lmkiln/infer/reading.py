@@ -56,10 +56,11 @@ class Reader:
         On a CPU the step for one token is recorded, so that each later one is one native call.
         """
         self._single_tokens += len(ids) == 1
-        gain = self.model.backbone.norm.weight
+        backbone = self.model.backbone
         repeats = len(ids) == 1 and self._single_tokens > _UNRECORDED_TOKENS
-        if repeats and native.takes(gain) and can_record():
-            hidden = self._replayed(ids[0], start, matmul_dtype(gain))
+        is_native = backbone.config.is_stock and native.takes(backbone.norm.weight)
+        if repeats and is_native and can_record():
+            hidden = self._replayed(ids[0], start, matmul_dtype(backbone.norm.weight))
         else:
             hidden = self.hidden([ids], [0], [start])
         logits: Tensor = self.model.head(hidden)

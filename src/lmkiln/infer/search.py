@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.infer.sampling import check_finite
-from lmkiln.ops.int8 import Matrix
-from lmkiln.ops.softmax import likeliest
+from lmkiln.ops.softmax import Projection, likeliest
 
 # Takes the [N] inputs that stay in the batch, in their new order; the [N, beams] beam of its own
 # input that each new beam continues; and its [N, beams] new id. Returns [N·beams, W] hidden states.
@@ -24,7 +23,7 @@ class BeamSearch:
     `transformers` has a `rank_to_beat` of `beams`.
     """
 
-    lm_head: Matrix  # [V, W]
+    lm_head: Projection
     beams: int
     stop_ids: Tensor
     barred: Tensor

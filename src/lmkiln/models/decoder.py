@@ -1,7 +1,7 @@
 """The config fields and the forward pass that all decoder-only families have in common."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -114,6 +114,10 @@ class Decoder(Backbone):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
         self.dropouts = Dropouts(*(getattr(config, name) for name in config.dropouts))
+
+    @property
+    def replay_key(self) -> Hashable:
+        return self.dropouts
 
     def set_dropout(self, probability: float) -> None:
         self.dropouts = Dropouts(probability, probability, probability)

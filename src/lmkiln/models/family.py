@@ -1,7 +1,7 @@
 """What a model family is: a config, and a backbone with its map to Hugging Face's layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -48,6 +48,7 @@ class ModelConfig(ABC):
     hf_forces_tokenizer: ClassVar[bool] = False  # Whether AutoTokenizer ignores the saved class.
     dropouts: ClassVar[tuple[str, ...]]  # The fields that --dropout sets.
     learned_positions: ClassVar[bool] = False
+    is_stock: ClassVar[bool] = True  # Otherwise it is a user's network, which only its code opens.
     new_model_fields: ClassVar[Mapping[str, Any]] = {}  # lmkiln's choices, where it has no config.
     # For estimates of memory:
     pads_batches: ClassVar[bool] = False  # Whether it computes on padding, up to the longest.
@@ -114,6 +115,13 @@ class ModelConfig(ABC):
         return self.layers
 
     @property
+    def summary(self) -> str:
+        return (
+            f"{self.model_type}, {self.depth} layers, width {self.width}, {self.heads} heads, "
+            f"feed-forward {self.inner_width}, context {self.context}"
+        )
+
+    @property
     def most_dropout(self) -> float:
         return float(max(getattr(self, name) for name in self.dropouts))
 
@@ -158,6 +166,11 @@ class Backbone(nn.Module, ABC):
         super().__init__()
         self.config = config
         self.embedding = TokenEmbedding(config.vocab_size, config.width, config.embedding_dtype)
+
+    @property
+    def replay_key(self) -> Hashable:
+        """All but the batch's shape that its path depends on; None if it cannot be replayed."""
+        return None
 
     @abstractmethod
     def forward(self, batch: Packed) -> Tensor:

@@ -11,6 +11,7 @@ from lmkiln.ops.activation import activate
 from lmkiln.ops.linear import Linear
 from lmkiln.ops.loss import OutputLayer
 from lmkiln.ops.norm import LayerNorm
+from lmkiln.ops.softmax import Projection
 
 
 class Head(nn.Module):
@@ -41,6 +42,10 @@ class LMHead(Head):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.output = OutputLayer(config.width, config.vocab_size, config.embedding_dtype)
+
+    @property
+    def projection(self) -> Projection:
+        return self.output.weight
 
     def forward(
         self, hidden: Tensor, targets: Tensor | None = None, by_token: bool = False

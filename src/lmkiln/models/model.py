@@ -21,7 +21,8 @@ H = TypeVar("H", bound=Head, covariant=True)
 class Model(nn.Module, Generic[B, H]):
     forward_changes_weights = False  # So a checkpoint can be written from them during a step.
     stores_frozen_weights = True  # In checkpoints. Those under an adapter are its base model's.
-    idle_parameters: Sequence[Tensor] = ()  # Its objective gives these no gradient, and all others.
+    # Its objective gives these no gradient, and all others one. None where that is not known.
+    idle_parameters: Sequence[Tensor] | None = ()
 
     def __init__(self, backbone: B, head: H) -> None:
         super().__init__()

@@ -15,6 +15,8 @@ from lmkiln.models.io.config_keys import check_supported, checked_keys
 from lmkiln.models.llama import LlamaConfig
 from lmkiln.models.mistral import MistralConfig
 from lmkiln.models.model import Model
+from lmkiln.models.network.model import NetworkConfig, NetworkModel
+from lmkiln.models.network.tracing import Factory
 from lmkiln.models.qwen2 import Qwen2Config
 from lmkiln.models.qwen3 import Qwen3, Qwen3Config
 from lmkiln.models.t5 import T5, T5Config
@@ -39,10 +41,28 @@ FAMILIES = {  # By model_type.
 LONGEST_IMPLIED_CONTEXT = 2048  # The default context is at most this, whatever a config allows.
 
 
-def build_model(config: ModelConfig, head: type[Head] | None = None) -> Model[Any, Any]:
-    """A model whose weights are yet to be initialised or loaded."""
+def build_model(
+    config: ModelConfig, head: type[Head] | None = None, factory: Factory | None = None
+) -> Model[Any, Any]:
+    """A model whose weights are yet to be initialised or loaded. `factory` makes a user's own."""
+    if isinstance(config, NetworkConfig):
+        check_buildable(config, factory)
+        assert factory
+        return NetworkModel(config, factory)
     family = FAMILIES[config.model_type]
     return Model(family.backbone(config), (head or family.head)(config))
+
+
+def check_buildable(config: ModelConfig, factory: Factory | None) -> None:
+    if isinstance(config, NetworkConfig) and not factory:
+        raise UserError(
+            f"This model is a network of your own, made by {config.code_name}, and lmkiln runs "
+            "only code that you name. Pass --model FILE.py:NAME, or in Python model=."
+        )
+
+
+def config_class(model_type: str) -> type[ModelConfig]:
+    return NetworkConfig if model_type == NetworkConfig.model_type else FAMILIES[model_type].config
 
 
 def fields_from_hf(
@@ -56,8 +76,9 @@ def fields_from_hf(
     is_bert = "hidden_act" in hf and "rms_norm_eps" not in hf
     # The configs of the Chinese GPT-2 and of UniASM have no model_type.
     model_type = hf.get("model_type", "gpt2" if "n_embd" in hf else "bert" if is_bert else None)
-    check_supported(hf, model_type, FAMILIES, source, is_checkpoint=not strict)
-    family = FAMILIES[model_type].config
+    if model_type != NetworkConfig.model_type:
+        check_supported(hf, model_type, FAMILIES, source, is_checkpoint=not strict)
+    family = config_class(model_type)
     hf = checked_keys(family, hf, source, strict)
     fields = {field: hf[key] for field, key in family.hf_names.items() if key in hf}
     return family, check(
@@ -89,7 +110,7 @@ def config_to_hf(config: ModelConfig, hf_suffix: str | None = None) -> dict[str,
     fields = {
         field: list(value) if isinstance(value, tuple) else value
         for field, value in encode(config).items()
-        if value != ()
+        if value != () and field in config.hf_names
     }
     return {
         "model_type": config.model_type,

@@ -14,7 +14,6 @@ from lmkiln.config.recipe import TaskSettings
 from lmkiln.data.store.store import Tokens, TokenStore
 from lmkiln.infer.decoding import continuation
 from lmkiln.infer.reading import DecoderLM
-from lmkiln.models.decoder import Decoder
 from lmkiln.models.family import Lengths
 from lmkiln.models.packed import Packed
 from lmkiln.objectives.cross_entropy import CrossEntropy, TokenBatch
@@ -42,10 +41,10 @@ class CausalTask(CrossEntropy):
     def replay_of(
         self, model: nn.Module, batch: TokenBatch
     ) -> tuple[Hashable, list[Tensor]] | None:
-        inputs, backbone = batch.inputs, model.backbone
-        if inputs.is_ragged or not isinstance(backbone, Decoder):
+        inputs, key = batch.inputs, getattr(model.backbone, "replay_key", None)
+        if inputs.is_ragged or key is None:
             return None
-        return (inputs.rows, len(inputs.ids), backbone.dropouts), [inputs.ids, batch.targets]
+        return (inputs.rows, len(inputs.ids), key), [inputs.ids, batch.targets]
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         """Bytes that the ids do not give back, as of unknown words, cost 8 bits each.

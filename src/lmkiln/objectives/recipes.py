@@ -35,6 +35,11 @@ def read_recipe(
     """
     named = _read_file(os.fspath(name))
     given = flag_layer(flags, overrides)
+    if "model.code" in named and "model.code" not in given:
+        code, where = named["model.code"]
+        raise UserError(
+            f"{where}: lmkiln runs only code that the command names. Pass --model {code}."
+        )
     objective = _objective_in(named | given)
     layers = [_read_file(DEFAULT), _read_file(objective), _read_file(TUNING) if tunes else {}]
     layers += [given] if name == objective else [named, given]

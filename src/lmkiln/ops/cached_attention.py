@@ -51,6 +51,15 @@ class SlotCache:
         for held in self.layers.values():
             held[:, :, targets, positions] = held[:, :, sources, positions]
 
+    def with_ids(self, layer: Hashable, ids: Tensor, positions: Tensor) -> Tensor:
+        """For a model that keeps no keys. It keeps [B, T] ids, and returns each row's so far."""
+        assert self.rows is not None
+        if layer not in self.layers:
+            self.layers[layer] = self._zeros(ids[..., None], 1, self.room)
+        held = self.layers[layer][0, 0, :, :, 0]
+        held[self.rows[:, None], positions] = ids
+        return held[self.rows, : self.length]
+
     def attend(
         self,
         layer: Hashable,

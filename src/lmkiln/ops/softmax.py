@@ -4,7 +4,7 @@ Sampled softmax is from Bengio and Senécal (2003) and Jean et al. (2015).
 The plain formula is `(hidden @ weight.T).log_softmax(-1)`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from lmkiln.ops.int8 import Matrix
 from lmkiln.ops.linear import frozen_linear, linear
 from lmkiln.ops.machine import native
 from lmkiln.ops.machine.hardware import moved
+
+Projection = Matrix | Callable[[Tensor], Tensor]  # An LM head's matrix, or what gives its logits.
 
 _UNIFORM_FRACTION = 0.1  # Of the sample, so that a token that is never a target is counted too.
 _FLATTENING = 0.75  # The power of the token counts, as in word2vec (Mikolov et al., 2013).
@@ -65,11 +67,14 @@ def sampled_losses(hidden: Tensor, targets: Tensor, lm_head: SparseRows, sample:
     return F.softplus(others.logsumexp(-1) - target_logits)
 
 
-def logit_blocks(hidden: Tensor, weight: Matrix) -> Iterator[tuple[int, Tensor]]:
+def logit_blocks(hidden: Tensor, weight: Projection) -> Iterator[tuple[int, Tensor]]:
     """The first id of each block, and its [N, block] logits in fp32. It has no gradients.
 
     A caller should keep no new tensor for each block: each would pin a block's room in the heap.
     """
+    if callable(weight):
+        yield 0, weight(hidden).float()
+        return
     values = 2**20 if hidden.device.type == "cpu" else 2**27  # A CPU's fit its cache.
     is_copied = not native.takes(hidden)  # To another type.
     step = max(2048, values // (max(hidden.shape) if is_copied else len(hidden)))
@@ -92,14 +97,17 @@ def exact_losses(hidden: Tensor, targets: Tensor, weight: Matrix) -> Tensor:
     return totals.logsumexp(0) - target_logits
 
 
-def likeliest_ids(hidden: Tensor, weight: Matrix, barred: Tensor) -> Tensor:
+def _bar(logits: Tensor, start: int, ids: Tensor) -> None:
+    """In the block of logits that begins at the id `start`."""
+    logits[:, ids[(ids >= start) & (ids < start + logits.size(1))] - start] = -torch.inf
+
+
+def likeliest_ids(hidden: Tensor, weight: Projection, barred: Tensor) -> Tensor:
     """[N]: of the tokens that are not `barred`, the first with the largest logit."""
     best = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
     best_ids = torch.zeros_like(best, dtype=torch.long)
     for start, logits in logit_blocks(hidden, weight):
-        logits[
-            :, barred[(barred >= start) & (barred < start + logits.size(1))] - start
-        ] = -torch.inf
+        _bar(logits, start, barred)
         if logits.is_cpu:  # NumPy's is vectorised.
             columns = torch.from_numpy(logits.numpy().argmax(1))[:, None]
         else:
@@ -111,7 +119,11 @@ def likeliest_ids(hidden: Tensor, weight: Matrix, barred: Tensor) -> Tensor:
 
 
 def likeliest(
-    hidden: Tensor, weight: Matrix, count: int, barred: Tensor, barred_pairs: Tensor | None = None
+    hidden: Tensor,
+    weight: Projection,
+    count: int,
+    barred: Tensor,
+    barred_pairs: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log-probabilities and the ids, [N, count], of the likeliest tokens, best first.
 
@@ -124,7 +136,7 @@ def likeliest(
     for start, logits in logit_blocks(hidden, weight):
         total = total.logaddexp(logits.logsumexp(-1))
         stop = start + logits.size(1)
-        logits[:, barred[(barred >= start) & (barred < stop)] - start] = -torch.inf
+        _bar(logits, start, barred)
         if barred_pairs is not None:
             rows, ids = barred_pairs[:, (barred_pairs[1] >= start) & (barred_pairs[1] < stop)]
             logits[rows, ids - start] = -torch.inf

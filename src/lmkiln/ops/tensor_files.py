@@ -17,7 +17,10 @@ from lmkiln.errors import UserError
 from lmkiln.ops.embeddings import row_blocks
 from lmkiln.ops.shards import local, own_rows
 
-_WEIGHT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+# A user's network may have buffers of these.
+_TYPES |= {"F64": torch.float64, "C64": torch.complex64, "BOOL": torch.bool, "U8": torch.uint8}
+_TYPES |= {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -38,7 +41,7 @@ def write_weights(path: Path, tensors: Mapping[str, Any], types: Mapping[str, to
     """Writes each tensor in its type, a block of rows at a time. So anything serves as a tensor
     that has a `shape` and gives a slice of its rows.
     """
-    codes = {dtype: code for code, dtype in _WEIGHT_TYPES.items()}
+    codes = {dtype: code for code, dtype in _TYPES.items()}
     names = sorted(tensors, key=lambda name: (-types[name].itemsize, name))  # So all are aligned.
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
@@ -77,8 +80,8 @@ class StoredTensor:
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """If it is a type of weights."""
-        return _WEIGHT_TYPES.get(self.file.get_slice(self.name).get_dtype())
+        """None for a rare one."""
+        return _TYPES.get(self.file.get_slice(self.name).get_dtype())
 
     def __getitem__(self, rows: slice) -> Tensor:
         dtype = self.dtype
@@ -143,13 +146,15 @@ class Target:
 
     @classmethod
     def of(cls, tensor: Tensor, rows: int | None = None) -> "Target":
+        if not tensor.ndim:
+            return cls(tensor, 0, 0)
         rows = len(tensor) if rows is None else min(rows, len(tensor))
         first_row = min(own_rows(tensor).start, rows)
         return cls(local(tensor)[: rows - first_row], first_row, rows)
 
     @property
     def shape(self) -> torch.Size:
-        whole = [self.rows, *self.held.shape[1:]]
+        whole = [self.rows, *self.held.shape[1:]] if self.held.ndim else []
         return torch.Size(reversed(whole) if self.is_transposed else whole)
 
     def t(self) -> "Target":

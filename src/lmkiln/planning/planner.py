@@ -53,6 +53,7 @@ class Planner:
     architecture: Architecture
     hardware: Hardware
     spent: float = 0.0  # The seconds that the command has taken so far.
+    scores_all: bool = False  # Whether no validation is of a sample, however long it takes.
 
     def vocab_size(self, corpus_bytes: int) -> int:
         # A first round finds the width, and a second allows for the LM head that it implies.
@@ -327,7 +328,9 @@ class Planner:
         if self._seconds and self.recipe.model.start:
             # Its starting weights are scored too. Within one epoch, scores only show progress.
             longest /= 2 if epochs > 1 else 6
-        sequences = min(held.sequences(size.config.context), math.ceil(longest / sequence_seconds))
+        sequences = held.sequences(size.config.context)
+        if not self.scores_all:
+            sequences = min(sequences, math.ceil(longest / sequence_seconds))
         seconds = sequences * sequence_seconds + cost.saving_seconds  # The best so far is saved.
         if self._seconds and self.recipe.model.start and self.hardware.is_cpu:
             seconds += cost.handling_seconds / 3  # In the background, but on the same cores.

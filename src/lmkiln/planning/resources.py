@@ -300,7 +300,7 @@ class Resources:
             yield ((f"--batch-size {n}", changed("train.batch_size", n)) for n in halves)
         recomputing = laid_out(cost.layout._replace(recomputed=1.0))
         yield [("--set train.activation_checkpointing=true", recomputing)]
-        if self.architecture.settings.start:
+        if config.is_stock and self.architecture.settings.start:
             yield (
                 (f"--lora {rank} --set lora.base_type={kind}", replace(self, cost=adapted))
                 for kind in ("bf16", "int8")
@@ -314,5 +314,5 @@ class Resources:
         if cost.hardware.device == "cuda":
             counts = (2**power for power in range(1, 11) if 2**power >= cost.hardware.ranks)
             yield ((f"--devices {n} --set train.shard=true", sharded(n)) for n in counts)
-        if not self.architecture.settings.start:
+        if config.is_stock and not self.architecture.settings.start:
             yield smaller()

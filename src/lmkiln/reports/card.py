@@ -13,7 +13,7 @@ import tomli_w
 
 from lmkiln.files import atomic, write_text
 from lmkiln.models.io.licence import CARD, Licence
-from lmkiln.models.table import FAMILIES
+from lmkiln.models.table import config_class
 from lmkiln.reports.history import History
 from lmkiln.terminal import printable
 from lmkiln.tokenizer.fast import TOKENIZER
@@ -45,22 +45,16 @@ def write_card(
     data_hash: str = "",
 ) -> None:
     """The licence's files go beside it."""
-    loader, pipeline = _USES[FAMILIES[model_type].config.kind]
-    has_tokenizer = (folder / TOKENIZER).exists()
+    family = config_class(model_type)
+    loader, pipeline = _USES[family.kind]
     facts = _public_facts(history) | ({"Data hash": data_hash[:16]} if data_hash else {})
     scores_title = "Validation, on a sample" if history.is_sampled else "Validation"
     lines = [
-        *("---", "library_name: transformers"),
+        *("---", f"library_name: {'transformers' if family.is_stock else 'lmkiln'}"),
         *([f"pipeline_tag: {pipeline}"] if pipeline else []),
         *licence.front_matter(),
         *(OWN_TAGS, "---", "", f"# A {model_type} model, saved by lmkiln", ""),
-        *("## Loading", "", "```python", "import lmkiln", "import transformers", ""),
-        'folder = "."  # The one that this card is in.',
-        f"model = transformers.{loader}.from_pretrained(folder)",
-        "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)"
-        if has_tokenizer
-        else "# The list is too long for a tokenizer: line n of words.txt is id n.",
-        *("same_model = lmkiln.load(folder)", "```", ""),
+        *("## Loading", "", "```python", *_loading(folder, family.is_stock and loader), "```", ""),
         *_table("Data and model", facts | _training(history)),
         *_table(scores_title, _scores(history.best)),
     ]
@@ -69,6 +63,21 @@ def write_card(
         lines += "## Settings", "", *(f"    {line}".rstrip() for line in settings)
     licence.write_files(folder)
     write_text(folder / CARD, "\n".join(lines).rstrip() + "\n")
+
+
+def _loading(folder: Path, loader: str | bool) -> list[str]:
+    """Python that opens the model. `transformers` has no `loader` for a user's own network."""
+    place = 'folder = "."  # The one that this card is in.'
+    if not loader:
+        return ["import lmkiln", "", place, 'model = lmkiln.load(folder, model="FILE.py:NAME")']
+    return [
+        *("import lmkiln", "import transformers", "", place),
+        f"model = transformers.{loader}.from_pretrained(folder)",
+        "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)"
+        if (folder / TOKENIZER).exists()
+        else "# The list is too long for a tokenizer: line n of words.txt is id n.",
+        "same_model = lmkiln.load(folder)",
+    ]
 
 
 def copy_card(card: Path, folder: Path, tokenizer: str, licence: Licence, history: History) -> None:

@@ -92,6 +92,11 @@ class RunFolder:
         return self.path / "base.json"
 
     @property
+    def network(self) -> Path:
+        """A copy of the file of --model. lmkiln never runs it unasked."""
+        return self.path / "network.py"
+
+    @property
     def model_checksums(self) -> Path:
         return self.path / "model-checksums.json"
 
@@ -151,9 +156,11 @@ class RunFolder:
         record = self.read()
         return value in (dotted(record.given).get(key), dotted(record.plan.as_recipe()).get(key))
 
-    def try_command(self, task: str) -> str:
+    def try_command(self, recipe: Recipe) -> str:
         """What follows `lmkiln` in a command that uses the model."""
-        return OBJECTIVES[task].example.format(run=shlex.quote(str(self.path)))
+        command = OBJECTIVES[recipe.task.name].example.format(run=shlex.quote(str(self.path)))
+        code = recipe.model.code
+        return f"{command} --model {shlex.quote(code)}" if code else command
 
     def tokenizer_fingerprint(self) -> str:
         """Of the files, since what a library makes of them may change with its version."""

@@ -26,7 +26,11 @@ _MAY_CHANGE = (
 _KEPT_UNLESS_GIVEN = "train.micro_batch", "train.compile"
 # Format 1 does not record which settings were given. These had other defaults then.
 _DEFAULTS_THEN_AND_NOW = {"vocab.kind": ("words", "auto"), "data.padding": ("auto", 0)}
-_STARTING_FILES = {"model.start": ("--from", "weights"), "vocab.kind": ("--vocab", "tokens")}
+_STARTING_FILES = {
+    "model.start": ("--from", "weights"),
+    "vocab.kind": ("--vocab", "tokens"),
+    "model.code": ("--model", "code"),
+}
 
 Replan = Callable[[Plan], Plan]
 

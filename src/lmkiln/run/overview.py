@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lmkiln.config.recipe import Recipe
 from lmkiln.data.dataset import Dataset
 from lmkiln.data.general import PREFIX as GENERAL
 from lmkiln.hub import is_hub_name
@@ -58,10 +59,9 @@ def model_facts(config: ModelConfig, parameters: int, tokenizer: Tokenizer) -> d
     separator = f", separated by {tokenizer.separator!r}" if tokenizer.separator else ""
     return {
         "Vocabulary": f"{len(tokenizer):,} tokens ({tokenizer.kind}){separator}",
-        "Model": f"{config.model_type}, {config.depth} layers, width {config.width}, "
-        f"{config.heads} heads, feed-forward {config.inner_width}, context {config.context}",
-        "Parameters": f"{parameters:,}, of which {config.hidden_weights:,} are in the blocks' "
-        "matrices",
+        "Model": config.summary,
+        "Parameters": f"{parameters:,}, of which {config.hidden_weights:,} are in the blocks"
+        + "' matrices" * config.is_stock,
     }
 
 
@@ -156,7 +156,7 @@ def _validation(setup: Setup) -> str:
     return line
 
 
-def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> None:
+def show_summary(summary: Mapping[str, Any], folder: RunFolder, recipe: Recipe) -> None:
     """A summary of format 1 lacks some of the keys."""
     say(
         f"Trained {summary['steps']:,} steps in {summary['train_seconds']:.1f} s, "
@@ -188,4 +188,4 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, task: str) -> No
     elif summary.get("best_of_shorter_budget"):
         say("The longer run did not improve on the shorter one, whose model stays.")
     say(f"The model is in {folder.model}, and the report is {folder.report}.")
-    say(f"Try: lmkiln {folder.try_command(task)}")
+    say(f"Try: lmkiln {folder.try_command(recipe)}")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-import time
+import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -28,6 +28,7 @@ from lmkiln.run.adapter import adapt, save_adapted
 from lmkiln.run.base_model import BaseModel
 from lmkiln.run.card import finish_card, keep_licence, write_run_card
 from lmkiln.run.folder import RunFolder
+from lmkiln.run.invocation import Invocation
 from lmkiln.run.job import (
     Job,
     backend_for,
@@ -38,6 +39,7 @@ from lmkiln.run.job import (
 )
 from lmkiln.run.lock import RunLock
 from lmkiln.run.model_damage import record_checksums, set_aside_if_damaged
+from lmkiln.run.network_code import NetworkCode, network_code
 from lmkiln.run.samples import Samples
 from lmkiln.run.saved_model import SavedModel, base_of, find_model
 from lmkiln.run.setup import Setup, planner_for, set_up
@@ -63,14 +65,17 @@ class _Start:
     has_loaded_base: bool = False
 
 
-def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -> dict[str, Any]:
-    """Returns the run's summary. `started` is when --minutes began, by `time.monotonic`."""
+def train(
+    recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation
+) -> dict[str, Any]:
+    """Returns the run's summary."""
     ranks = Ranks.join(recipe.train.timeout)
     start = _Start()
     backend = backend_for(recipe, ranks)
     with ranks.watched(), within_cpu_quota(), ExitStack() as stack, own_randomness():
+        code = network_code(invocation.factory or recipe.model.code)
         plan = ranks.first(
-            lambda: _prepare(folder, recipe, dataset, backend, started, start, stack)
+            lambda: _prepare(folder, recipe, dataset, backend, invocation, code, start, stack)
         )
         if not isinstance(plan, Plan):
             return plan
@@ -79,7 +84,7 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -
         # One rank on each machine fills its cache, and the others then find the tokens there.
         ranks.gather(lambda: ranks.local_rank == 0 and bool(dataset.store(tokenizer)))
         store = dataset.store(tokenizer)
-        setup = Setup(plan, store, backend, recipe)
+        setup = Setup(plan, store, backend, recipe, code=code)
         stack.enter_context(training_memory(plan.train, backend, setup.resources.total))
         model = setup.model()
         _set_initial_weights(model, setup, start)
@@ -92,10 +97,10 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, started: float) -
         if training.reference:
             initial_model = functools.partial(_initial_model, model, setup, start)
             training.reference.complete(folder.path, initial_model, backend)
-        summary = fit(_job(setup, folder, dataset, model, training, started))
+        summary = fit(_job(setup, folder, dataset, model, training, invocation))
         ranks.first(lambda: record_checksums(folder))
     if ranks.is_first:
-        overview.show_summary(summary, folder, recipe.task.name)
+        overview.show_summary(summary, folder, recipe)
     return summary
 
 
@@ -104,7 +109,8 @@ def _prepare(
     recipe: Recipe,
     dataset: Dataset,
     backend: Backend,
-    started: float,
+    invocation: Invocation,
+    code: NetworkCode | None,
     start: _Start,
     stack: ExitStack,
 ) -> Plan | dict[str, Any]:
@@ -135,10 +141,10 @@ def _prepare(
         dataset.identity,
         stack,
         reread=reread if dataset.reads_files else None,
-        starting_files=lambda: starting_fingerprints(recipe, start.base),
+        starting_files=lambda: starting_fingerprints(recipe, start.base, code),
     )
     if not (plan := lock.recorded_plan(replan)):
-        setup = set_up(recipe, dataset, backend, lambda: time.monotonic() - started)
+        setup = set_up(recipe, dataset, backend, lambda: invocation.seconds, True, code, invocation)
         setup.check_room(folder.path)
         start.tokenizer = setup.store.tokenizer
         start.base = setup.base
@@ -164,6 +170,8 @@ def _save_starting_files(folder: RunFolder, setup: Setup, licence: Licence | Non
     """All that the run needs of its store and its base model, which may be gone later."""
     setup.store.tokenizer.save(folder.tokenizer)
     keep_licence(folder, licence)
+    if setup.code and setup.code.path:
+        shutil.copyfile(setup.code.path, folder.network)
     if setup.base and setup.plan.lora.rank:
         setup.base.as_base().save(folder)
     if seen := seen_by(setup.store):
@@ -221,7 +229,7 @@ def _job(
     dataset: Dataset,
     model: Model[Any, Any],
     training: Training,
-    started: float,
+    invocation: Invocation,
 ) -> Job[Any]:
     plan = setup.plan
     ranks = setup.backend.ranks
@@ -266,7 +274,7 @@ def _job(
         export=export,
         callbacks=callbacks,
         shapes_vary=not setup.objective.fills_context,
-        started=started,
+        started=invocation.started,
         flops_a_token=setup.cost.flops / sum(setup.cost.lengths),
         history=history,
         validates_start=plan.model.start is not None,

@@ -22,6 +22,7 @@ from lmkiln.models.io.weight_types import declared_type
 from lmkiln.models.lora import merge_into
 from lmkiln.models.model import Model
 from lmkiln.models.narrow import hold_matrices_in
+from lmkiln.models.network.tracing import Factory
 from lmkiln.models.table import build_model, config_from_hf, config_to_hf
 from lmkiln.objectives.objective import Objective
 from lmkiln.objectives.table import objective_of, objectives_for, settings_class
@@ -46,6 +47,7 @@ from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.tokenizer.words import WordList
 from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints
 from lmkiln.train.checkpoint.state import MODEL
+from lmkiln.train.seeding import own_randomness
 
 Location = str | os.PathLike[str]
 
@@ -62,6 +64,7 @@ _NOT_STRUCTURE = (
         "embedding_type",
     ),
     *("objective", "truncation", "longest_output", "input_field", "output_field", "init_std"),
+    *("code_name", "code_hash"),
     *_TYPE_KEYS,
 )
 
@@ -121,12 +124,12 @@ class SavedModel:
         name = self.objectives[0]
         return objective_of(settings_class(name)(name))
 
-    def build(self, precision: str = "fp32") -> Model[Any, Any]:
+    def build(self, precision: str = "fp32", factory: Factory | None = None) -> Model[Any, Any]:
         """For bf16 and int8, its matrices are in bf16."""
         is_narrow = precision in ("bf16", "int8")
         self._check_memory(2 if is_narrow else 4)
-        with torch.random.fork_rng(devices=[]):
-            model = build_model(self.config, self.objective.head)
+        with own_randomness():
+            model = build_model(self.config, self.objective.head, factory)
         if is_narrow:
             hold_matrices_in(model, torch.bfloat16)
         if precision != "int8":  # Those are to be freed one by one.
@@ -176,7 +179,7 @@ class SavedModel:
             merge_into(model, in_memory(self.weights.tensors(MODEL)), run.read().plan.lora.scale)
         else:
             targets = {MODEL + name: x for name, x in layout.load_targets(model, rows).items()}
-            parts = {name: x.first_row for name, x in targets.items() if len(x.held) < x.rows}
+            parts = {name: x.first_row for name, x in targets.items() if x.held.shape != x.shape}
             self.weights.load_into({name: x.held for name, x in targets.items()}, parts)
         known = rows if self.tokenizer.kind == "numbers" else min(rows, len(self.tokenizer))
         if tokens <= known and model.config.vocab_size <= rows:

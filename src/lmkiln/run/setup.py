@@ -23,7 +23,7 @@ from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.model import Model
 from lmkiln.models.narrow import hold_matrices_in
-from lmkiln.models.table import build_model, config_from_hf, fields_from_hf
+from lmkiln.models.table import build_model, check_buildable, config_from_hf, fields_from_hf
 from lmkiln.objectives.general import with_general_text
 from lmkiln.objectives.objective import Objective, Training
 from lmkiln.objectives.table import OBJECTIVES, objective_of, objectives_for
@@ -36,6 +36,8 @@ from lmkiln.planning.planner import Planner
 from lmkiln.planning.resources import Resources
 from lmkiln.planning.tuning import RANK
 from lmkiln.run.folder import RunFolder
+from lmkiln.run.invocation import Invocation
+from lmkiln.run.network_code import NetworkCode, with_network
 from lmkiln.run.saved_model import SavedModel, find_model
 from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
@@ -43,6 +45,7 @@ from lmkiln.train.checkpoint.saver import saves_by_clock
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.distributed.sharding import shard
 from lmkiln.train.optim.sparse import make_sparse
+from lmkiln.train.seeding import reseed
 
 _MAX_SAMPLED_VOCAB = 10**6  # Each token of a sample needs a matmul with the whole LM head.
 
@@ -54,6 +57,8 @@ class Setup:
     backend: Backend
     given: Recipe
     base: SavedModel | None = None  # The model of --from, where it has been opened.
+    code: NetworkCode | None = None  # That of --model.
+    chosen_vocab_size: int | None = None  # If the sizing rule was asked for one.
 
     @cached_property
     def objective(self) -> Objective[Any]:
@@ -120,14 +125,20 @@ class Setup:
     @property
     def builds_sharded(self) -> bool:
         """Whether no process ever holds all of the model. An adapter's base is not sharded."""
-        return self.cost.layout.shards > 1 and not self.plan.lora.rank
+        return self.cost.layout.shards > 1 and not self.plan.lora.rank and self.config.is_stock
+
+    def plain_model(self) -> Model[Any, Any]:
+        if not self.code:
+            return build_model(self.config, self.objective.head)
+        reseed(self.plan.train.seed, "network")  # It draws its weights as it is built.
+        return build_model(self.config, factory=self.code.factory)
 
     def model(self) -> Model[Any, Any]:
         """Its weights are yet to be drawn or loaded. Its transforms are applied in this order:
         sparse embeddings, the objective's, sharding, and later LoRA, compiling and recomputing.
         """
         with torch.device("meta") if self.builds_sharded else nullcontext():
-            model = build_model(self.config, self.objective.head)
+            model = self.plain_model()
         if self.plan.lora.rank and self.plan.lora.base_type != "fp32":
             hold_matrices_in(model, torch.bfloat16)
         if samples := self.plan.tables.samples:
@@ -176,12 +187,15 @@ def set_up(
     backend: Backend,
     spent: Callable[[], float],
     trains: bool = True,
+    code: NetworkCode | None = None,
+    invocation: Invocation | None = None,
 ) -> Setup:
     """If it `trains`, a model that is plainly too large is refused before any tokenizing.
     Otherwise the weights of --from are not needed.
 
     `spent` tells how many seconds of --minutes have gone.
     """
+    invocation = invocation or Invocation()
     if recipe.lora.rank and not recipe.model.start:
         raise UserError("--lora adapts a trained model. Name one with --from, or use finetune.")
     if recipe.model.config:
@@ -195,13 +209,23 @@ def set_up(
             "The step count, the learning-rate schedule and the optimizer's state start afresh."
         )
     if base:
+        check_buildable(base.config, code and code.factory)
         recipe = with_settings(recipe, {"model.config": base.continued_config(recipe.model.config)})
+    if code:
+        recipe = with_network(recipe, code, base and base.config)
     objective = objective_of(recipe.task)
-    planner = planner_for(recipe, backend)
+    planner = replace(planner_for(recipe, backend), scores_all=invocation.scores_all)
     architecture = planner.architecture
+    chosen_vocab_size = None
+
+    def size_for(corpus_bytes: int) -> int:
+        nonlocal chosen_vocab_size
+        chosen_vocab_size = invocation.vocab_size or planner.vocab_size(corpus_bytes)
+        return chosen_vocab_size
+
     request = TokenizerRequest(
         settings=recipe.vocab,
-        size_for=planner.vocab_size,
+        size_for=size_for,
         model_size=architecture.fixed.get("vocab_size"),
         inherited=base.tokenizer if base and not base.is_only_config else None,
         needs_sentinels=OBJECTIVES[recipe.task.name].needs_sentinels,
@@ -222,7 +246,7 @@ def set_up(
     elif reason:
         say(f"Tuning all weights, since {reason}. --lora {RANK} trains an adapter instead.")
     plan, warnings = planner.plan(size)
-    setup = Setup(plan, store, backend, recipe, base)
+    setup = Setup(plan, store, backend, recipe, base, code, chosen_vocab_size)
     objective.check_model(setup.config, store)
     if base:
         base.check_fits(setup.config)

@@ -1,4 +1,4 @@
-"""Fingerprints of the files that only a run's beginning needs: those of --from and --vocab."""
+"""Fingerprints of the files that a run begins with: those of --from, --vocab and --model."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +8,7 @@ from lmkiln.config.recipe import Recipe
 from lmkiln.errors import UserError
 from lmkiln.readers.sources.paths import expand_glob, names_of
 from lmkiln.run.folder import RunFolder
+from lmkiln.run.network_code import NetworkCode
 from lmkiln.run.saved_model import SavedModel, find_model
 from lmkiln.tokenizer.build import KINDS
 
@@ -15,13 +16,16 @@ from lmkiln.tokenizer.build import KINDS
 _OTHER_SUFFIXES = ".safetensors", ".bin", ".h5", ".gguf", ".md"
 
 
-def starting_fingerprints(recipe: Recipe, saved: SavedModel | None) -> dict[str, str]:
+def starting_fingerprints(
+    recipe: Recipe, saved: SavedModel | None, code: NetworkCode | None
+) -> dict[str, str]:
     """By the setting that names them. What is on the Hub, or has gone, has none.
 
     `saved` is the model of --from, if it has been found already.
     """
     files = {"model.start": _weight_files(recipe, saved), "vocab.kind": _tokenizer_files(recipe)}
-    return {key: fingerprint(content_hashes(paths)) for key, paths in files.items() if paths}
+    found = {key: fingerprint(content_hashes(paths)) for key, paths in files.items() if paths}
+    return found | ({"model.code": code.digest} if code else {})
 
 
 def _weight_files(recipe: Recipe, saved: SavedModel | None) -> list[Path]:

@@ -185,19 +185,20 @@ def load_weights(model: Model[Any, Any], tensors: Stored, rows: int, source: Pat
     views = model.hf_views(state)
     prefix = next(iter(views)).partition(".")[0]  # A model saved without its head lacks this.
     found, heads = {}, {}
+    described = "config.json" if model.config.is_stock else "the network of --model"
     for stored, tensor in tensors.items():
         name = stored if stored in views else f"{prefix}.{stored}"
         if name in views and views[name].shape == tensor.shape:
             found[name] = tensor
-        elif stored in _HEADS and model.config.tied:
+        elif stored in _HEADS and model.config.tied and model.config.is_stock:
             heads[stored] = tensor
-        elif not _NOT_WEIGHTS.fullmatch(stored):
-            raise UserError(f"{source}: {stored} does not match config.json.")
+        elif not (model.config.is_stock and _NOT_WEIGHTS.fullmatch(stored)):
+            raise UserError(f"{source}: {stored} does not match {described}.")
     targets = {name: view for name, view in views.items() if isinstance(view, Target)}
     if missing := targets.keys() - found.keys():
-        raise UserError(f"{source}: {min(missing)} is missing, so it does not match config.json.")
-    embedding = next(found[name] for name in targets if views[name] is state["embedding.weight"])
+        raise UserError(f"{source}: {min(missing)} is missing, so it does not match {described}.")
     for name, head in heads.items():
+        embedding = next(found[x] for x in targets if views[x] is state["embedding.weight"])
         if not are_equal(head, embedding):
             raise UserError(f"{source}: {name} is not tied, so it does not match config.json.")
     for name, target in targets.items():

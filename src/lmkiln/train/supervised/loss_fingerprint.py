@@ -79,6 +79,9 @@ def _describe(value: Any, code: _Code, trained: set[int], depth: int) -> Any:
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         outside = settings(value.__globals__ | cells, reader)
         return _bytecode(value.__code__), inner(defaults), outside
+    if isinstance(value, type) and value.__module__ == "__main__":
+        functions = {k: x for k, x in vars(value).items() if isinstance(x, FunctionType)}
+        return value.__name__, {name: inner(function) for name, function in functions.items()}
     if isinstance(value, FunctionType | BuiltinFunctionType | type):
         return value.__name__
 
