@@ -264,8 +264,8 @@ def test_two_ranks_train_as_one_does(corpus, tmp_path, column, shard):
 def test_a_faulty_network_is_refused_before_anything_is_written(
     corpus, tmp_path, old, new, message
 ):
+    code = written(tmp_path, SOURCE.replace(old, new))
     with pytest.raises(lmkiln.UserError, match=message):
-        code = written(tmp_path, SOURCE.replace(old, new))
         lmkiln.pretrain(corpus, out=tmp_path / "run", model=code, steps=2)
     assert not (tmp_path / "run").exists()
 

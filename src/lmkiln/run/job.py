@@ -1,7 +1,7 @@
 """Runs a plan, for any model and task: builds the loop, resumes it, and writes the summary."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
@@ -20,7 +20,7 @@ from lmkiln.files import read_json, remove, write_json
 from lmkiln.ops.machine import hardware, memory
 from lmkiln.ops.machine.compilation import TrainingCompiler
 from lmkiln.planning.layout import check_shard_size
-from lmkiln.reports.history import History
+from lmkiln.reports.history import History, finite
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.reporter import Reporter
 from lmkiln.run.restorer import Restorer
@@ -40,7 +40,16 @@ from lmkiln.train.loop import Loop, Validation
 from lmkiln.train.optim.optimizers import build_optimizers
 from lmkiln.train.optim.parameters import count_weights
 from lmkiln.train.optim.updater import Updater
-from lmkiln.train.progress import Callback, EarlierBest, EarlyStopping, Progress, Stateful, Timing
+from lmkiln.train.optim.wrapped import TorchOptimizers
+from lmkiln.train.progress import (
+    Callback,
+    Criterion,
+    EarlierBest,
+    EarlyStopping,
+    Progress,
+    Stateful,
+    Timing,
+)
 from lmkiln.train.task import Task
 
 # Parts that a checkpoint may lack: a launch can turn the first two on, and format 1 lacks the last.
@@ -66,6 +75,9 @@ class Job(Generic[Batch]):
     validates_start: bool = False  # Whether the starting weights may be the best.
     chance_loss: float | None = None  # That of a uniform guess, if the loss is a cross-entropy.
     closing_seconds: Callable[[], float] = float  # What its callbacks will take at the end.
+    criterion: Criterion = field(default_factory=Criterion)
+    optimizers: Sequence[torch.optim.Optimizer] = ()  # The user's, in place of the plan's.
+    pause_at: float = 1.0  # As in `Loop`. A paused run gives a summary, and writes none.
 
 
 def backend_for(given: Recipe, ranks: Ranks) -> Backend:
@@ -103,7 +115,7 @@ def fit(job: Job[Batch]) -> dict[str, Any]:
 def _fit(job: Job[Batch]) -> dict[str, Any]:
     folder = job.folder
     ranks = job.backend.ranks
-    earlier_best = EarlierBest()
+    earlier_best = EarlierBest(criterion=job.criterion)
     resumed_from = None
     loop, state = _build(job, earlier_best)
     if folder and loop.saver:
@@ -120,7 +132,7 @@ def _fit(job: Job[Batch]) -> dict[str, Any]:
                 say(f"Stopped and saved at step {loop.progress.step:,}. Run it again to resume.")
             signals.leave(stopped_by)
         summary = ranks.first(lambda: _summary(job, state, earlier_best, resumed_from))
-        if folder:
+        if folder and not loop.is_paused:
             ranks.first(lambda: _finish(folder, summary, earlier_best))
     except DivergedError as error:
         scores, step = earlier_best.or_better(loop.progress)
@@ -150,14 +162,21 @@ def finished_summary(folder: RunFolder) -> dict[str, Any]:
     return read_json(folder.summary)
 
 
-def updater_for(model: nn.Module, plan: Plan, backend: Backend, shapes_vary: bool) -> Updater:
+def updater_for(
+    model: nn.Module,
+    plan: Plan,
+    backend: Backend,
+    shapes_vary: bool,
+    given: Sequence[torch.optim.Optimizer] = (),
+) -> Updater:
     train = plan.train
     if train.compile:
         TrainingCompiler(model, shapes_vary, dropout_varies=plan.model.adaptive_dropout)
     shards = train.shards(backend.ranks.size)
     replays = not (train.compile or shapes_vary) and count_weights(model) <= MOST_REPLAYED_WEIGHTS
     replica = Replica(model, backend, shards, train.activation_checkpointing, replays=replays)
-    return Updater(replica, build_optimizers(replica, plan.optimizer), train.clip)
+    optimizers = [TorchOptimizers(given)] if given else build_optimizers(replica, plan.optimizer)
+    return Updater(replica, optimizers, train.clip)
 
 
 def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], TrainingState]:
@@ -171,12 +190,13 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
             f"{gpus - 1} of {gpus} GPUs are idle. To use them all, pass --devices {gpus} to lmkiln "
             f"train, or start your script with torchrun --nproc-per-node {gpus}."
         )
-    updater = updater_for(job.model, plan, backend, job.shapes_vary)
+    updater = updater_for(job.model, plan, backend, job.shapes_vary, job.optimizers)
     replica = updater.replica
     callbacks = _callbacks(job, timing, earlier_best)
     divergence = DivergenceCheck(replica, job.chance_loss)
     parts: dict[str, Stateful] = {"batches": job.batches, "updater": updater, **callbacks}
     parts["divergence"] = divergence
+    parts |= {"optimizers": x for x in updater.optimizers if isinstance(x, Stateful)}
     state = TrainingState(replica, updater.optimizers, parts, progress, timing, _OPTIONAL_PARTS)
     saver = None
     if folder := job.folder:
@@ -203,6 +223,8 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
         seed=train.seed,
         divergence=divergence,
         validates_start=job.validates_start,
+        criterion=job.criterion,
+        pause_at=job.pause_at,
         saver=saver,
         callbacks=list(callbacks.values()),
         progress=progress,
@@ -284,7 +306,8 @@ def _summary(
     job: Job[Batch], state: TrainingState, earlier_best: EarlierBest, resumed_from: int | None
 ) -> dict[str, Any]:
     progress, timing = state.progress, state.timing
-    scores, best_step = earlier_best.or_better(progress)
+    best, best_step = earlier_best.or_better(progress)
+    scores = finite(best)
     before = job.history.before
     return {
         "steps": progress.step,

@@ -84,7 +84,7 @@ class Restorer:
             scores = checkpoint.state()["ranks"][0]["progress"]["best"]
             if self._has_old_scores(checkpoint):
                 scores = self._score(checkpoint)
-            if scores and (best is None or scores["loss"] < earlier.scores["loss"]):
+            if earlier.criterion.prefers(scores, earlier.scores):
                 earlier.scores = scores
                 earlier.step = checkpoint.step
                 best = checkpoint

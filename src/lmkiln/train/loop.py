@@ -23,7 +23,7 @@ from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.divergence import DivergedError, DivergenceCheck
 from lmkiln.train.optim import schedules
 from lmkiln.train.optim.updater import Updater
-from lmkiln.train.progress import Callback, Progress, Timing
+from lmkiln.train.progress import Callback, Criterion, Progress, Timing
 from lmkiln.train.seeding import reseed, seed_of
 from lmkiln.train.task import Counts, Outputs, Tally, Task
 
@@ -57,6 +57,8 @@ class Loop(Generic[Batch]):
     seed: int
     divergence: DivergenceCheck
     validates_start: bool = False  # Whether the starting weights may be the best.
+    criterion: Criterion = field(default_factory=Criterion)
+    pause_at: float = 1.0  # The fraction of the run after which it validates, saves and returns.
     saver: Saver | None = None
     callbacks: Sequence[Callback] = ()
     progress: Progress = field(default_factory=Progress)
@@ -66,7 +68,7 @@ class Loop(Generic[Batch]):
     _counts: Counts | None = field(default=None, init=False)
 
     def fit(self) -> int:
-        """Returns the signal that stopped the run, or 0 if it finished. Raises if it diverged."""
+        """Returns the signal that stopped the run, or else 0. Raises if it diverged."""
         progress = self.progress
         request = signals.StopRequest()
         self.replica.model.train()
@@ -113,11 +115,11 @@ class Loop(Generic[Batch]):
     def _train(self, request: signals.StopRequest) -> int:
         progress = self.progress
         stopped_by, span = 0, None
-        while not (self._finished or stopped_by):
+        while not (self._finished or self.is_paused or stopped_by):
             with self.timing.step():
                 mute_lost_streams()  # A user's module or dataset may print.
                 spans = self._step(span or self._first_span())
-                if self.validation and self.validation.is_due(spans):
+                if self.validation and (self.is_paused or self.validation.is_due(spans)):
                     self._validate(self.validation)
                 self._call_back()
                 if self.replica.backend.device.type == "cpu":
@@ -127,7 +129,7 @@ class Loop(Generic[Batch]):
             if self._finished:
                 progress.diverged = self.divergence.verdict(progress, self.updater.failed_steps)
             if self.saver:
-                self.saver.after_step(spans, now=save, leaving=bool(stopped_by))
+                self.saver.after_step(spans, now=save, leaving=bool(stopped_by) or self.is_paused)
         return stopped_by
 
     def _call_back(self) -> None:
@@ -138,6 +140,10 @@ class Loop(Generic[Batch]):
             except OSError as error:  # It may have printed just as the terminal went.
                 if not (error.errno in (errno.EPIPE, errno.EIO) and mute_lost_streams()):
                     raise
+
+    @property
+    def is_paused(self) -> bool:
+        return self.pause_at <= self.progress.done and not self._finished
 
     @property
     def _finished(self) -> bool:
@@ -188,6 +194,10 @@ class Loop(Generic[Batch]):
             reseed(self.seed, step, ranks.rank, device=self.replica.backend.device)
             return self.task.accumulate(self.replica, own, counts, self.updater.loss_scale)
 
+        def closure() -> float:
+            totals, _ = Tally.of_step(accumulate(), torch.zeros(()), ranks, counts)
+            return self.task.metrics(totals)["loss"]
+
         outputs = self._within_memory(accumulate)
         spans = {
             "run": span,
@@ -200,7 +210,7 @@ class Loop(Generic[Batch]):
         scheduled = spans | {"run": self.clock.scheduled(span, step)}
         multiplier = schedules.multiplier(self.schedule, scheduled)
         # Without targets there are no outputs, and momentum and decay must not move the weights.
-        norm = self.updater.update(multiplier) if outputs else torch.zeros(())
+        norm = self.updater.update(multiplier, closure) if outputs else torch.zeros(())
         self._prefetch(step + 1)
         totals, gradient_norm = Tally.of_step(outputs, norm, ranks, counts)
         metrics = self.task.metrics(totals) | {"gradient_norm": gradient_norm}
@@ -221,7 +231,7 @@ class Loop(Generic[Batch]):
     def _validate(self, validation: Validation[Batch]) -> None:
         progress = self.progress
         progress.validation = self.score(validation)
-        if progress.validation["loss"] < progress.best.get("loss", math.inf):
+        if self.criterion.prefers(progress.validation, progress.best):
             progress.best, progress.best_step = progress.validation, progress.step
 
     def _within_memory(self, work: Callable[[], T]) -> T:

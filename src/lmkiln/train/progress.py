@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from array import array
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ class Progress:
     lr: float = 0.0
     metrics: dict[str, float] = field(default_factory=dict)  # Of the last step.
     validation: dict[str, float] = field(default_factory=dict)  # Of the last step, if it had one.
-    best: dict[str, float] = field(default_factory=dict)  # The validation with the lowest loss.
+    best: dict[str, float] = field(default_factory=dict)  # The best validation, usually by loss.
     best_step: int | None = None  # 0 is the starting weights.
     stop: bool = False  # True on any rank finishes the run after this step.
     rank: int = 0
@@ -29,6 +29,24 @@ class Progress:
     val_loss_before: float | None = None  # Of the starting weights, if they were validated.
     val_tokens: int = 0  # In a validation.
     diverged: str = ""  # How, once the run has ended so.
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The metric by which a validation is the best. The loss settles a tie."""
+
+    metric: str = "loss"
+    is_maximised: bool = False
+
+    def prefers(self, scores: Mapping[str, float], others: Mapping[str, float]) -> bool:
+        """Any that are finite are better than none."""
+        own = self._badness(scores)
+        return all(x < math.inf for x in own) and own < self._badness(others)
+
+    def _badness(self, scores: Mapping[str, float]) -> tuple[float, float]:
+        if not scores:
+            return math.inf, math.inf
+        return scores[self.metric] * (-1 if self.is_maximised else 1), scores["loss"]
 
 
 @dataclass
@@ -41,9 +59,10 @@ class EarlierBest:
 
     scores: dict[str, float] = field(default_factory=dict)
     step: int | None = None
+    criterion: Criterion = field(default_factory=Criterion)
 
     def beats(self, progress: Progress) -> bool:
-        return bool(self.scores) and self.scores["loss"] <= progress.best.get("loss", math.inf)
+        return bool(self.scores) and not self.criterion.prefers(progress.best, self.scores)
 
     def or_better(self, progress: Progress) -> tuple[dict[str, float], int | None]:
         """The scores and the step of `model/`."""
@@ -127,7 +146,7 @@ class Callback(Stateful):
 
 
 class EarlyStopping(Callback):
-    """Finishes the run after `patience` validations in a row without a new lowest loss."""
+    """Finishes the run after `patience` validations in a row without a new best."""
 
     def __init__(self, patience: int) -> None:
         self._patience = patience

@@ -1,17 +1,22 @@
 """Refuses what is usually passed to `Trainer` by mistake, and says what to pass."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from lmkiln.api.trainer.config import TrainConfig
-from lmkiln.errors import UserError
+from lmkiln.errors import UserError, suggest
+from lmkiln.train.progress import Criterion
 from lmkiln.train.supervised.signatures import mismatch
 
 _ORDER = "The arguments are Trainer(model, train_set, val_set, config)."
+_METRIC_NAME = re.compile(r"(?!val_)\w[\w @./-]*")
+_TAKEN_NAMES = "loss", "step", "epoch", "tokens", "seconds", "speed", "lr", "gradient_norm"
 
 
 def check_model(model: Any) -> None:
@@ -29,6 +34,8 @@ def check_initialised(model: nn.Module) -> None:
 
 
 def check_config(config: Any) -> None:
+    if isinstance(getattr(config, "optimizer", None), Optimizer | list | type):
+        raise UserError("TrainConfig.optimizer is a name. Pass your own as Trainer(optimizer=).")
     if not isinstance(config, TrainConfig):
         advice = "Pass TrainConfig(**config)." if isinstance(config, Mapping) else _ORDER
         raise UserError(f"config is a {type(config).__name__}, not a lmkiln.TrainConfig. {advice}")
@@ -42,6 +49,50 @@ def check_loss(loss: Any) -> None:
             "loss: expected a function of the model's output and the target, such as "
             f"torch.nn.functional.cross_entropy, not {loss!r}."
         )
+
+
+def checked_criterion(metrics: Any, config: TrainConfig, has_validation: bool) -> Criterion:
+    if not isinstance(metrics, Mapping):
+        raise UserError('metrics: expected names and functions, as in {"accuracy": accuracy}.')
+    for name, function in metrics.items():
+        if not (isinstance(name, str) and _METRIC_NAME.fullmatch(name)) or name in _TAKEN_NAMES:
+            raise UserError(f"metrics: {name!r} cannot name a column of metrics.csv. Rename it.")
+        if not callable(function) or mismatch(function, "output", "target"):
+            raise UserError(f'metrics: "{name}" must be a function of the output and the target.')
+    if config.maximize and config.minimize:
+        raise UserError("TrainConfig: give maximize or minimize, and not both.")
+    if not (chosen := config.maximize or config.minimize):
+        return Criterion()
+    if chosen not in (names := ["loss", *metrics]):
+        raise UserError(
+            f'TrainConfig: "{chosen}" is not among the metrics. {suggest(chosen, names)}'
+        )
+    if not has_validation:
+        raise UserError(f'The best model is to be chosen by "{chosen}". Pass a validation set.')
+    return Criterion(chosen, is_maximised=bool(config.maximize))
+
+
+def checked_optimizers(given: Any, model: nn.Module, config: TrainConfig) -> list[Optimizer]:
+    """From one, several or None."""
+    if given is None:
+        return []
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise UserError(
+            "optimizer: expected one that is made, such as torch.optim.SGD(model.parameters(), "
+            "lr=0.1), or a list of them. A name such as 'muon' belongs in TrainConfig."
+        )
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    if {x for group in groups for x in group["params"]} - {*model.parameters()}:
+        raise UserError("optimizer: some of its parameters are not the model's. Make it anew.")
+    own = [f"TrainConfig.{x}" for x in ("lr", "weight_decay") if getattr(config, x) is not None]
+    own += ["TrainConfig.optimizer"] * (config.optimizer != TrainConfig.optimizer)
+    own += [key for key in config.set if key.startswith("optimizer.")]
+    if own:
+        raise UserError(f"{own[0]}: your optimizer has its own settings. Leave it out.")
+    if config.set.get("train.shard"):
+        raise UserError("train.shard replaces the parameters, so it needs lmkiln's own optimizer.")
+    return optimizers
 
 
 def check_dataset(name: str, dataset: Any) -> None:

@@ -29,7 +29,9 @@ _KEYS = {
     "schedule": "schedule.name",
     "save_every": "checkpoint.every",
 }
-_OUTSIDE_THE_RECIPE = "shuffle", "drop_last", "workers", "streams", "resume_despite"
+_OUTSIDE_THE_RECIPE = (
+    *("shuffle", "drop_last", "workers", "streams", "resume_despite", "maximize", "minimize"),
+)
 _ONLY_FOR_TEXT = (
     *("task.", "data.", "vocab.", "model.", "tables.", "budget.tokens", "train.devices"),
     *("train.device_batch", "optimizer.device_lr"),
@@ -51,6 +53,9 @@ class TrainConfig:
     weight_decay: float | None = None
     schedule: str = "wsd"
     patience: int | None = None
+    # The metric whose highest or lowest validation chooses the best model. By default the loss.
+    maximize: str | None = None
+    minimize: str | None = None
     precision: str = "fp32"
     seed: int = 0
     shuffle: bool = True

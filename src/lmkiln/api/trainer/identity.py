@@ -3,10 +3,12 @@
 import hashlib
 import re
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import nn
+from torch.optim import Optimizer
 
 from lmkiln.api.trainer import module_weights, random_init
 from lmkiln.api.trainer.config import TrainConfig
@@ -17,6 +19,7 @@ from lmkiln.run.lock import ChangedRunError
 from lmkiln.terminal import say
 from lmkiln.train.checkpoint.checkpoints import Checkpoints
 from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.progress import Criterion
 from lmkiln.train.seeding import reseed
 from lmkiln.train.supervised.datasets import Collate, MapBatches
 from lmkiln.train.supervised.fingerprints import Fields, example_fields, hash_of
@@ -98,6 +101,18 @@ class RunIdentity:
                 self._add_examples("the validation examples", val_batches)
         if self.folder:
             self._add_collating(batches, collate)
+
+    def add_choices(
+        self, metrics: list[str], criterion: Criterion, optimizers: Sequence[Optimizer]
+    ) -> None:
+        """Only where they are not the defaults."""
+        choices = {
+            "the metrics": metrics,
+            "the metric that chooses the best model": criterion != Criterion() and vars(criterion),
+            "the optimizer": [_settings(optimizer) for optimizer in optimizers],
+        }
+        for name in filter(choices.get, choices):
+            self._basics[name] = self.data[name] = f"{name} {hash_of(choices[name])}"
 
     def add_weights_and_loss(self, loss: LossFunction | None) -> None:
         """Called on rank 0, whose weights are broadcast to the others."""
@@ -265,6 +280,12 @@ def _disagreement(name: str) -> UserError:
         f"The ranks disagree on {name}. Give each the whole of it, and seed any random split: "
         "lmkiln shards the examples."
     )
+
+
+def _settings(optimizer: Optimizer) -> list[object]:
+    groups = optimizer.state_dict()["param_groups"]
+    keys = {"params", *optimizer.defaults}
+    return [type(optimizer).__name__, *({k: x[k] for k in x if k in keys} for x in groups)]
 
 
 def _shapes(model: nn.Module) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from lmkiln.api.trainer import arguments, module_weights
@@ -35,6 +36,7 @@ from lmkiln.train.optim.parameters import count_weights
 from lmkiln.train.progress import Callback
 from lmkiln.train.seeding import own_randomness
 from lmkiln.train.supervised.datasets import Loading, MapBatches
+from lmkiln.train.supervised.metrics import Metric
 from lmkiln.train.supervised.streams import StreamBatches
 from lmkiln.train.supervised.task import SupervisedTask
 
@@ -49,6 +51,9 @@ class Trainer:
     loss, `(logits, loss)` or something with a `loss`. Or else pass `loss(output, target)`, and the
     last item of each example, or its `"labels"`, is the target. `collate` turns a list of examples
     into a batch. A callback may be a function, which gets the `Progress` after each step.
+
+    `metrics` are functions of the output and the target, by name. `optimizer` is one of
+    `torch.optim`, or a list of them, in place of the config's.
     """
 
     _leaves_best_weights = True
@@ -63,6 +68,8 @@ class Trainer:
         loss: Callable[[Any, Any], Tensor] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         callbacks: Sequence[Callback | AfterStep] = (),
+        metrics: Mapping[str, Metric] | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
     ) -> None:
         self._config = config or TrainConfig()
         arguments.check_model(model)
@@ -72,6 +79,14 @@ class Trainer:
         self._train_set = train_set
         self._val_set = val_set
         self._recipe = recipe_of(self._config)
+        self._metrics = metrics or {}
+        self._criterion = arguments.checked_criterion(
+            self._metrics, self._config, val_set is not None
+        )
+        self._optimizers = arguments.checked_optimizers(optimizer, model, self._config)
+        if self._optimizers:  # It is the one that is logged.
+            lr = float(self._optimizers[0].param_groups[0].get("lr") or 1)
+            self._recipe = with_settings(self._recipe, {"optimizer.lr": lr})
         self._loss = loss
         self._collate = collate or default_collate
         self._callbacks = as_callbacks(callbacks)
@@ -94,8 +109,9 @@ class Trainer:
         with ranks.watched(), within_cpu_quota(), ExitStack() as stack, own_randomness():
             identity = RunIdentity(self._model, self._config, folder, ranks)
             batches, val_batches = self._batches(ranks)
-            task = SupervisedTask(self._loss, isinstance(val_batches, StreamBatches))
+            task = SupervisedTask(self._loss, isinstance(val_batches, StreamBatches), self._metrics)
             identity.add_data(batches, val_batches, self._collate)
+            identity.add_choices(list(self._metrics), self._criterion, self._optimizers)
             plan = self._open(folder, identity, batches, backend, stack)
             stack.callback(identity.remember_weights)
             validation = None
@@ -119,6 +135,8 @@ class Trainer:
                 callbacks=named([best, *self._callbacks] if keeps_copy else self._callbacks),
                 leaves_best_weights=self._leaves_best_weights,
                 validates_start=self._leaves_best_weights,
+                criterion=self._criterion,
+                optimizers=self._optimizers,
                 started=started,
                 history=History(self._facts(backend)),
             )
@@ -146,6 +164,8 @@ class Trainer:
         facts = {name: f"{len(x):,} examples" for name, x in sets.items() if isinstance(x, Sized)}
         parameters = count_weights(self._model)
         model = {"Model": type(self._model).__name__, "Parameters": f"{parameters:,}"}
+        if self._optimizers:
+            model["Optimizer"] = ", ".join(type(x).__name__ for x in self._optimizers)
         return facts | model | {"Hardware": str(backend)}
 
     def _batches(self, ranks: Ranks) -> tuple[UserBatches, UserBatches | None]:

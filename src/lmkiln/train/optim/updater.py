@@ -1,5 +1,6 @@
 """Turns a step's gradients into new weights, unless they are not finite."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from lmkiln.terminal import warn
 from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.divergence import DivergedError
 from lmkiln.train.optim.optimizers import Optimizer, RectifiedAdam
+from lmkiln.train.optim.wrapped import Closure, TorchOptimizers
 from lmkiln.train.progress import Stateful
 
 _MOST_BAD_STEPS = 5
@@ -30,7 +32,7 @@ class Updater(Stateful):
         self._good_steps = self._bad_steps = 0  # In a row.
         self.failed_steps = 0  # Those skipped for any other reason than the loss scale.
 
-    def update(self, multiplier: float) -> Tensor:
+    def update(self, multiplier: float, closure: Closure | None = None) -> Tensor:
         """Returns the gradient's norm. The device itself clips by it, or skips the step, so the
         host waits for nothing.
         """
@@ -47,8 +49,17 @@ class Updater(Stateful):
         divisor = (norm / self._clip).clamp_(min=1) if self._clip else 1 + 0 * norm
         divisor = (divisor if self.loss_scale == 1 else divisor * self.loss_scale).float()
         for optimizer in self.optimizers:
+            if isinstance(optimizer, TorchOptimizers):
+                optimizer.closure = closure and functools.partial(self._unscaled, closure)
             optimizer.step(multiplier, divisor)
         return norm
+
+    def _unscaled(self, closure: Closure) -> float:
+        """Nor clipped: an optimizer that evaluates the loss needs its true gradient."""
+        loss = closure()
+        for gradient in self.replica.gradients():
+            gradient /= self.loss_scale
+        return loss
 
     def review(self, step: int, loss: float, norm: float) -> bool:
         """Whether the last update changed the weights."""

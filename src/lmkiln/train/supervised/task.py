@@ -15,6 +15,7 @@ from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.distributed.replica import Replica, Sums
 from lmkiln.train.distributed.watchdog import pulse
 from lmkiln.train.seeding import own_randomness
+from lmkiln.train.supervised.metrics import Metric, MetricSums
 from lmkiln.train.supervised.reductions import ROWS, SUM, Reductions, Term, mean_name
 from lmkiln.train.supervised.signatures import mismatch
 from lmkiln.train.supervised.wrappers import unwrapped
@@ -46,7 +47,14 @@ class SupervisedTask(Task[Rows]):
     all the terms, forward passes without gradients find the totals first.
     """
 
-    def __init__(self, loss: LossFunction | None, validates_on_stream: bool = False) -> None:
+    def __init__(
+        self,
+        loss: LossFunction | None,
+        validates_on_stream: bool = False,
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> None:
+        self._metrics = MetricSums(metrics or {})
+        self.metric_names = ("loss", *self._metrics.functions)
         self._loss = loss
         self._validates_on_stream = validates_on_stream
         self._counts_first = False  # It saves time, and changes no result.
@@ -65,7 +73,7 @@ class SupervisedTask(Task[Rows]):
 
     def metrics(self, totals: Totals) -> dict[str, float]:
         """`accumulate` and `evaluate` have divided already."""
-        return {"loss": sum(totals.losses.values(), 0.0)}
+        return {"loss": sum(totals.losses.values(), 0.0), **self._metrics.means(totals.metrics)}
 
     def accumulate(
         self, replica: Replica, parts: Sequence[MicroBatch[Rows]], counts: Counts, scale: float
@@ -81,13 +89,15 @@ class SupervisedTask(Task[Rows]):
         loss = torch.zeros((), device=replica.backend.device)
         for terms in found:
             loss += _weighted(terms, _fractions(terms, totals))
-        return [Outputs({"loss": loss})]
+        sums = {key: loss.new_tensor(total) for key, total in self._metrics.sums.items()}
+        return [Outputs({"loss": loss}, sums)]
 
     def evaluate(self, replica: Replica, parts: Iterable[MicroBatch[Rows]]) -> Totals:
         sums, counts = Counter[str](), Counter[str]()
+        self._metrics.clear()
         with replica.evaluating(reads_alone=not self._validates_on_stream):
             for batch, real in parts:
-                terms = self._terms(replica.model, batch, replica.backend.device)
+                terms = self._terms(replica.model, batch, replica.backend.device, real)
                 pulse.advance()
                 if real:
                     sums.update({name: float(_sum(name, term)) for name, term in terms.items()})
@@ -100,7 +110,7 @@ class SupervisedTask(Task[Rows]):
             for name, total in _over_ranks(sums, replica.ranks).items()
             if totals[name]
         }
-        return Totals(means, {}, totals)
+        return Totals(means, replica.ranks.sum(self._metrics.sums), totals)
 
     def _accumulate_split(
         self, replica: Replica, parts: Sequence[MicroBatch[Rows]], rows: float, scale: float
@@ -146,9 +156,10 @@ class SupervisedTask(Task[Rows]):
     ) -> list[_Terms]:
         """Adds the gradient of the weighted terms, and returns those of each real micro-batch."""
         found: list[_Terms] = []
+        self._metrics.clear()
 
         def forward(model: nn.Module, part: MicroBatch[Rows]) -> Sums:
-            terms = self._terms(model, part.batch, replica.backend.device)
+            terms = self._terms(model, part.batch, replica.backend.device, part.real)
             if part.real:
                 found.append({name: Term(x.value.detach(), x.count) for name, x in terms.items()})
             return {"loss": _weighted(terms, weigh(terms))}
@@ -158,22 +169,26 @@ class SupervisedTask(Task[Rows]):
             replica.backward(functools.partial(forward, part=part), scales, number == len(parts))
         return found
 
-    def _terms(self, model: nn.Module, batch: Rows, device: torch.device) -> _Terms:
+    def _terms(
+        self, model: nn.Module, batch: Rows, device: torch.device, is_measured: bool = False
+    ) -> _Terms:
         data = _on_device(batch.data, device)
+        targets = _targets(data)
         if self._loss is None:
-            reductions = Reductions(data)
-            with reductions:
-                loss = _scalar(_returned_loss(_call(model, data, _WITHOUT_LOSS)))
-            return reductions.terms(loss, batch.size)
-        if (targets := _targets(data)) is None:
+            with (reductions := Reductions(data)):
+                output = _call(model, data, _WITHOUT_LOSS)
+                loss = _scalar(_returned_loss(output))
+        elif targets is None:
             raise UserError(
                 'With a loss function, an example is (*inputs, target) or has "labels". Where '
                 "they are two tensors, pass torch.utils.data.TensorDataset(inputs, targets)."
             )
-        output = _call(model, _inputs(data), _WITH_LOSS)
-        reductions = Reductions([output, data])
-        with reductions:
-            loss = _scalar(self._loss(output, targets))
+        else:
+            output = _call(model, _inputs(data), _WITH_LOSS)
+            with (reductions := Reductions([output, data])):
+                loss = _scalar(self._loss(output, targets))
+        if is_measured:
+            self._metrics.add(output, targets, batch.size)
         return reductions.terms(loss, batch.size)
 
 
