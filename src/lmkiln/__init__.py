@@ -28,6 +28,7 @@ __all__ = [
     "prepare",
     "pretrain",
     "report",
+    "status",
 ]
 
 if TYPE_CHECKING:
@@ -39,10 +40,12 @@ if TYPE_CHECKING:
     from lmkiln.api.language_model import LanguageModel, load
     from lmkiln.api.plan import plan
     from lmkiln.api.prepare import prepare
-    from lmkiln.api.pretrain import Run, pretrain
+    from lmkiln.api.pretrain import pretrain
     from lmkiln.api.report import report
+    from lmkiln.api.status import status
     from lmkiln.api.trainer.config import TrainConfig
     from lmkiln.api.trainer.trainer import Trainer
+    from lmkiln.run.result import Run
     from lmkiln.train.progress import Callback, Progress
 
     __version__: str
@@ -52,7 +55,7 @@ else:
         "Callback": "train.progress",
         "LanguageModel": "api.language_model",
         "Progress": "train.progress",
-        "Run": "api.pretrain",
+        "Run": "run.result",
         "TrainConfig": "api.trainer.config",
         "Trainer": "api.trainer.trainer",
         "cache_list": "api.cache",
@@ -66,6 +69,7 @@ else:
         "prepare": "api.prepare",
         "pretrain": "api.pretrain",
         "report": "api.report",
+        "status": "api.status",
     }
 
     def __getattr__(name: str) -> object:

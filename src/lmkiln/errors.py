@@ -27,6 +27,10 @@ class MissingExtraError(UserError):
     """A package is not installed, which is no fault of the file at hand."""
 
 
+class LockedError(UserError):
+    """Another process is at work in the folder, so the same command may succeed later."""
+
+
 class SmallerMicroBatchError(UserError):
     """One rank ran out of memory where the others cannot wait for it to try again."""
 

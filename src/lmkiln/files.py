@@ -208,6 +208,19 @@ def check_format(path: Path, found: object, known: int) -> None:
         raise UserError(f"{path}: a later version of lmkiln wrote this. Upgrade lmkiln.")
 
 
+def is_locked(path: Path) -> bool:
+    """By another process. It takes no lock itself, which could turn a starting one away."""
+    with path.open("rb") as stream:
+        try:
+            if sys.platform == "win32":
+                stream.read(1)  # Its locks are mandatory.
+            else:
+                os.lockf(stream.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False
+
+
 def lock_file(descriptor: int) -> None:
     """Raises OSError at once if another process has the lock."""
     if sys.platform == "win32":

@@ -1,8 +1,8 @@
-"""Tells a name on the Hugging Face Hub from a local one, and fetches a model's files."""
+"""Tells a name on the Hugging Face Hub from a local one, and fetches or uploads a model's files."""
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from lmkiln.errors import UserError
 PREFIX = "hf://"  # What follows it is on the Hub, whatever it looks like.
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # The Hub's oldest models, which have no owner in their names.
 _WELL_KNOWN = re.compile(
     r"distilgpt2|gpt2(-medium|-large|-xl)?|t5-(small|base|large|3b|11b)"
@@ -63,6 +64,51 @@ def cached_folder(name: str) -> Path | None:
 
     found = try_to_load_from_cache(name, "config.json") if _NAME.fullmatch(name) else None
     return Path(found).parent if isinstance(found, str) else None
+
+
+def checked_name(name: str) -> str:
+    """Of a repository to upload to."""
+    if not _NAME.fullmatch(bare := name.removeprefix(PREFIX)):
+        raise UserError(f"--to-hub {name}: expected NAME or OWNER/NAME.")
+    return bare
+
+
+def upload(files: Sequence[Path], name: str, is_public: bool) -> str:
+    """In one commit, which also removes the weights of an earlier one. Returns the model's URL."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+
+    api = HfApi()
+    try:
+        try:
+            url, old = api.create_repo(name, private=not is_public), []
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in (403, 409):  # One that exists may give either.
+                raise
+            url = api.create_repo(name, private=True, exist_ok=True)
+            info = api.model_info(url.repo_id)
+            if bool(info.private) == is_public:
+                is_now, advice = ("private", "Leave out") if is_public else ("public", "Pass")
+                raise UserError(
+                    f"{url.repo_id} is on the Hub already, and {is_now}, so nothing was uploaded. "
+                    f"{advice} --public, change that on its page, or choose another name."
+                ) from None
+            old = [file.rfilename for file in info.siblings or ()]
+        names = {file.name for file in files}
+        replaces_weights = any(map(_WEIGHTS.fullmatch, names))
+        stale = [x for x in old if replaces_weights and _WEIGHTS.fullmatch(x) and x not in names]
+        operations = [
+            *(CommitOperationAdd(x.name, x) for x in files),
+            *map(CommitOperationDelete, stale),
+        ]
+        api.create_commit(url.repo_id, operations, commit_message="Upload with lmkiln")
+    except UserError:
+        raise
+    except Exception as error:  # The HTTP client's own errors too.
+        is_refused = getattr(getattr(error, "response", None), "status_code", 0) in (401, 403)
+        advice = "Run hf auth login, with a token that may write" if is_refused else "Try again"
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"{name}: the upload failed ({cause}). {advice}.") from error
+    return str(url)
 
 
 class Repository:

@@ -4,8 +4,9 @@ import itertools
 import os
 from pathlib import Path
 
-from lmkiln.api.pretrain import Run, pretrain
+from lmkiln.api.pretrain import pretrain
 from lmkiln.errors import UserError
+from lmkiln.run.result import Run
 
 PROMPT = "def read(self"
 

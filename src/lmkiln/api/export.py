@@ -3,8 +3,11 @@
 import os
 import shlex
 import shutil
+import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
+from lmkiln import hub
 from lmkiln.access import as_private_as
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant, explaining_writes, filling, read_json
@@ -12,6 +15,7 @@ from lmkiln.models.family import WeightType
 from lmkiln.models.io.folder import WEIGHT_FILES, save_model
 from lmkiln.models.io.gguf import OUTTYPES, check_gguf, save_gguf, usual_outtype
 from lmkiln.models.io.licence import CARD, Licence
+from lmkiln.models.io.lineage import LINEAGE
 from lmkiln.models.io.ollama import save_modelfile
 from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.reports.card import copy_card, write_card
@@ -30,14 +34,42 @@ _FOLDER_TYPES: dict[str, WeightType] = {"f32": "fp32", "f16": "fp16", "bf16": "b
 def export(
     model: Location,
     *,
-    out: Location,
+    out: Location | None = None,
     format: str = "hf",
     outtype: str | None = None,
     vocab: Paths | None = None,
     model_config: Location | None = None,
+    to_hub: str | None = None,
+    public: bool = False,
+) -> Path | str:
+    """The keywords are the flags of `lmkiln export`. Returns the folder or the file written, or
+    without `out` the model's URL on the Hub.
+    """
+    if public and not to_hub:
+        raise UserError("--public is for an upload. Pass --to-hub NAME too.")
+    if not (out or to_hub):
+        raise UserError("Say where the model is to go: with --out, or --to-hub NAME.")
+    name = to_hub and hub.checked_name(to_hub)
+    with nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="lmkiln-") as place:
+        path = _write(
+            model, Path(place).expanduser(), format, outtype, vocab, model_config, bool(out)
+        )
+        if not name:
+            return path
+        url = hub.upload(sorted(path.iterdir()) if path.is_dir() else [path], name, public)
+    say(f"The model is at {url}, and is {'public' if public else 'private'}.")
+    return path if out else url
+
+
+def _write(
+    model: Location,
+    target: Path,
+    format: str,
+    outtype: str | None,
+    vocab: Paths | None,
+    model_config: Location | None,
+    is_kept: bool,
 ) -> Path:
-    """The keywords are the flags of `lmkiln export`. Returns the folder or the file written."""
-    target = Path(out).expanduser()
     if format not in ("hf", "gguf"):
         raise UserError(f"--format {format}: expected hf or gguf.")
     if format == "hf" and target.suffix == ".gguf":
@@ -73,8 +105,9 @@ def export(
                     _add_card(draft, saved, licence, count_weights(built))
     if saved.tokenizer.kind == "numbers":
         say("The model has no tokenizer, so its tokens are the ids. --vocab gives it one.")
-    say(f"The model is in {target}.")
-    if modelfile:
+    if is_kept:
+        say(f"The model is in {target}.")
+    if is_kept and modelfile:
         say(f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")
     return target
 
@@ -91,7 +124,7 @@ def _copy_network(saved: SavedModel, target: Path, is_converted: bool) -> Path:
         with as_private_as([saved.path], target), filling(target) as draft:
             for path in filter(Path.is_file, saved.path.parent.glob("[!.]*")):
                 shutil.copyfile(path, draft / path.name)
-    say(f"The model is in {target}. It opens only with the code that made it.")
+    say("The model is a network of your own, so it opens only with the code that made it.")
     return target
 
 
@@ -103,6 +136,8 @@ def _add_card(folder: Path, saved: SavedModel, licence: Licence, parameters: int
     in_folder = isinstance(weights, Path) and weights.name in WEIGHT_FILES
     if in_folder and (own := saved.path.with_name(CARD)).is_file():
         copy_card(own, folder, facts["Vocabulary"], licence, history)
+        if (lineage := saved.path.with_name(LINEAGE)).is_file():
+            shutil.copyfile(lineage, folder / LINEAGE)
         return
     if isinstance(weights, Checkpoint):
         history = _up_to(weights, history)

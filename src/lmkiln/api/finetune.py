@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.api.arguments import tuning_recipe
-from lmkiln.api.pretrain import Run, run_recipe
+from lmkiln.api.pretrain import run_recipe
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.invocation import Invocation
+from lmkiln.run.result import Run
 
 
 def finetune(

@@ -1,8 +1,6 @@
 """`lmkiln.pretrain`: checks all that can be checked without torch, then trains."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,18 +17,8 @@ from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.invocation import Invocation
 from lmkiln.run.launcher import launch
+from lmkiln.run.result import Run
 from lmkiln.terminal import size_text, warn
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run. It can be passed wherever its path can."""
-
-    path: Path
-    summary: Mapping[str, Any]  # What summary.json holds.
-
-    def __fspath__(self) -> str:
-        return str(self.path)
 
 
 def pretrain(
@@ -77,7 +65,7 @@ def _start_ranks(
     if launched and recipe.train.devices not in (None, int(launched)):
         raise UserError(f"--devices {count}: torchrun has started {launched} ranks. Leave it out.")
     if launched or count == 1:
-        return Run(folder.path, _train(recipe, dataset, folder, invocation))
+        return _train(recipe, dataset, folder, invocation)
     if invocation.factory:
         raise UserError(
             f"devices={count} starts new processes, which lack this one's functions. "
@@ -91,15 +79,13 @@ def _start_ranks(
     while True:
         try:
             work = partial(_train, recipe, dataset, folder, invocation)
-            return Run(folder.path, launch(work, count, recipe.train.timeout))
+            return launch(work, count, recipe.train.timeout)
         except SmallerMicroBatchError as error:
             warn(f"Out of device memory. Starting again with micro-batches of {error.micro_batch}.")
             recipe = with_settings(recipe, {"train.micro_batch": error.micro_batch})
 
 
-def _train(
-    recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation
-) -> dict[str, Any]:
+def _train(recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation) -> Run:
     from lmkiln.run.rank import train  # Imports torch, which a launcher does not need.
 
     return train(recipe, dataset, folder, invocation)

@@ -9,10 +9,12 @@ from typing import Any, Literal, NoReturn
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
 import lmkiln
-from lmkiln.cli import advice, asm, cache, chat, data, training, using
+from lmkiln.cli import advice, asm, cache, chat, data, outcomes, training, using
 from lmkiln.compat import gpt2_chinese
-from lmkiln.errors import UserError, explaining_memory
+from lmkiln.errors import LockedError, UserError, explaining_memory
 from lmkiln.terminal import logger, printable
+
+_TRY_LATER = 75  # EX_TEMPFAIL, of sysexits.h.
 
 app = App(
     name="lmkiln",
@@ -35,6 +37,7 @@ app.command(data.inspect, sort_key=5)
 app.command(data.prepare, sort_key=6)
 app.command(using.export, sort_key=7)
 app.command(training.report, sort_key=7)
+app.command(training.status, sort_key=7.5)
 
 binaries = App(name="asm", help="Functions of x86-64 binaries, and search among them.", sort_key=8)
 binaries.command(asm.extract, sort_key=0)
@@ -96,11 +99,13 @@ def run_command(arguments: list[str]) -> None:
         with explaining_memory():
             app(tokens, exit_on_error=False, print_error=False)
     except UnknownOptionError as error:
-        _fail(f"Error: {advice.for_unknown_flag(error, arguments)}", status=2)
+        _refuse(advice.for_unknown_flag(error, arguments), arguments)
     except UnusedCliTokensError as error:
-        _fail(f"Error: {advice.for_unused_arguments(error)}", status=2)
-    except (CycloptsError, UserError) as error:
-        _fail(f"Error: {error}", status=2)
+        _refuse(advice.for_unused_arguments(error), arguments)
+    except CycloptsError as error:
+        _refuse(str(error), arguments)
+    except UserError as error:
+        _fail(f"Error: {error}", status=_TRY_LATER if isinstance(error, LockedError) else 2)
     except BrokenPipeError:  # The reader has all it wants, as with `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
@@ -109,6 +114,13 @@ def run_command(arguments: list[str]) -> None:
         _fail(f"Error: {place}{error.strerror or error}.", status=2)
     except KeyboardInterrupt:
         _fail("Interrupted.", status=130)
+
+
+def _refuse(message: str, arguments: list[str]) -> NoReturn:
+    """For a command line that cannot be parsed."""
+    if arguments[0] in outcomes.TRAINING_COMMANDS and "--json" in arguments:
+        outcomes.print_failure(message)
+    _fail(f"Error: {message}", status=2)
 
 
 def _fail(message: str, status: int) -> NoReturn:

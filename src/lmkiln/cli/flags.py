@@ -39,6 +39,7 @@ class Name(str):
 
 
 Json = Annotated[bool, Parameter(help="Print the result as JSON, alone on standard output.")]
+Quiet = Annotated[bool, Parameter(help="Print only warnings and errors.")]
 Data = Annotated[
     list[Name], Parameter(help="Files, folders, globs, archives and URLs. - is standard input.")
 ]

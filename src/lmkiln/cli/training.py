@@ -8,9 +8,11 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.cli import flags
 from lmkiln.cli.options import keywords
+from lmkiln.cli.outcomes import report_training
 from lmkiln.cli.using import generate
 from lmkiln.config.gpus import GPUS
 from lmkiln.errors import UserError
+from lmkiln.terminal import show
 
 _HARDWARE = (
     f"Plan for --devices of this GPU. By default for this machine. One of {', '.join(GPUS)}."
@@ -44,6 +46,7 @@ def train(
     reading: flags.Reading = flags.READING,
     set: flags.Set = None,
     json: flags.Json = False,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Train a language model. Give one budget; the model's size and learning rates follow from it.
 
@@ -52,15 +55,15 @@ def train(
     out
         The run folder. The same command again resumes the run there.
     """
-    options = keywords(training, preparing, reading)
-    from lmkiln.ops.machine import building
 
-    building.begin()  # The compiler needs longer than all the imports.
-    run = lmkiln.pretrain(
-        data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options
-    )
-    if json:
-        flags.print_json(run.summary)
+    def work() -> "lmkiln.Run":
+        from lmkiln.ops.machine import building
+
+        building.begin()  # The compiler needs longer than all the imports.
+        options = keywords(training, preparing, reading) | {"set": flags.overrides(set)}
+        return lmkiln.pretrain(data, out=out, recipe=recipe, val=val, **options)
+
+    report_training(work, out, json, quiet)
 
 
 def finetune(
@@ -76,6 +79,7 @@ def finetune(
     reading: flags.Reading = flags.READING,
     set: flags.Set = None,
     json: flags.Json = False,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Adapt a trained model to your documents, pairs, conversations or preferences.
 
@@ -87,15 +91,18 @@ def finetune(
         An objective, such as causal, sft, dpo or seq2seq, or a TOML file. By default the
         objective follows from the data and the model.
     """
-    options = keywords(training, preparing, reading)
-    if "from_" in options:
-        raise UserError("--from: finetune takes its model as the first argument. Leave it out.")
-    overrides = flags.overrides(set)
-    if "model" in options:
-        overrides["model.code"] = options.pop("model")
-    run = lmkiln.finetune(model, data, out=out, recipe=recipe, val=val, set=overrides, **options)
-    if json:
-        flags.print_json(run.summary)
+
+    def work() -> "lmkiln.Run":
+        options, overrides = keywords(training, preparing, reading), flags.overrides(set)
+        if "from_" in options:
+            raise UserError("--from: finetune takes its model as the first argument. Leave it out.")
+        if "model" in options:
+            overrides["model.code"] = options.pop("model")
+        return lmkiln.finetune(
+            model, data, out=out, recipe=recipe, val=val, set=overrides, **options
+        )
+
+    report_training(work, out, json, quiet)
 
 
 def plan(
@@ -124,6 +131,25 @@ def plan(
     result = lmkiln.plan(data, out=out, recipe=recipe, val=val, set=flags.overrides(set), **options)
     if json:
         flags.print_json(result)
+
+
+def status(run: Path, /, *, json: flags.Json = False) -> None:
+    """Say where a run stands: running, stopped, finished or diverged, and how far it has got.
+
+    Parameters
+    ----------
+    run
+        The run folder.
+    """
+    found = lmkiln.status(run)
+    if json:
+        flags.print_json(found)
+        return
+    found |= {"done": f"{found['done']:.0%}", "seconds": round(found["seconds"], 1)}
+    found["val_loss"] = found["val_loss"] and round(found["val_loss"], 4)
+    for name, value in found.items():
+        if value is not None:
+            show([f"{name.replace('_', ' '):<16} {value}"])
 
 
 def report(runs: list[str], /, *, out: Path | None = None) -> None:

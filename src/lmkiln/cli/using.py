@@ -123,7 +123,9 @@ def export(
     model: flags.Model,
     /,
     *,
-    out: Path,
+    out: Path | None = None,
+    to_hub: str | None = None,
+    public: bool = False,
     format: str = "hf",
     outtype: str | None = None,
     vocab: flags.OtherVocab = None,
@@ -134,7 +136,11 @@ def export(
     Parameters
     ----------
     out
-        A new or empty folder; for gguf, a new file.
+        A new or empty folder; for gguf, a new file. By default none, which needs --to-hub.
+    to_hub
+        Upload it to the Hugging Face Hub, as NAME or OWNER/NAME. By default nothing is uploaded.
+    public
+        Let anyone see what is uploaded.
     format
         hf, or gguf for llama.cpp and Ollama.
     outtype
@@ -144,5 +150,12 @@ def export(
         The architecture. By default that of the config.json beside the weights.
     """
     lmkiln.export(
-        model, out=out, format=format, outtype=outtype, vocab=vocab, model_config=model_config
+        model,
+        out=out,
+        format=format,
+        outtype=outtype,
+        vocab=vocab,
+        model_config=model_config,
+        to_hub=to_hub,
+        public=public,
     )

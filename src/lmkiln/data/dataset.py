@@ -38,6 +38,11 @@ class Dataset(ABC):
         return isinstance(self, RawDataset)
 
     @property
+    def skipped(self) -> int:
+        """The records that reading has passed over."""
+        return 0
+
+    @property
     @abstractmethod
     def identity(self) -> Mapping[str, str]:
         """A fingerprint of each file, by its name."""

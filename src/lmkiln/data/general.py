@@ -32,6 +32,10 @@ class WithGeneralText(Dataset):
         return self.main.reads_files
 
     @property
+    def skipped(self) -> int:
+        return self.main.skipped + self.general.skipped
+
+    @property
     def identity(self) -> Mapping[str, str]:
         general = {PREFIX + name: f"{x} general" for name, x in self.general.identity.items()}
         return {**self.main.identity, **general}

@@ -13,6 +13,7 @@ import tomli_w
 
 from lmkiln.files import atomic, write_text
 from lmkiln.models.io.licence import CARD, Licence
+from lmkiln.models.io.lineage import Lineage, Versions
 from lmkiln.models.table import config_class
 from lmkiln.reports.history import History
 from lmkiln.terminal import printable
@@ -34,7 +35,7 @@ _PUBLIC_FACTS = re.compile(
 # The facts are written before training, so these parts of them are plans and not results.
 _PLANNED_EPOCHS = r", [\d.]+ epochs"
 _PLANNED_VALIDATIONS = r"(?<=scored) [\d,]+ time\(s\)"
-_LICENCE = Licence()
+_LICENCE, _LINEAGE = Licence(), Lineage()
 
 
 def write_card(
@@ -42,12 +43,14 @@ def write_card(
     model_type: str,
     history: History,
     licence: Licence = _LICENCE,
-    data_hash: str = "",
+    lineage: Lineage = _LINEAGE,
 ) -> None:
-    """The licence's files go beside it."""
+    """The licence's files and the lineage go beside it."""
     family = config_class(model_type)
     loader, pipeline = _USES[family.kind]
-    facts = _public_facts(history) | ({"Data hash": data_hash[:16]} if data_hash else {})
+    facts = _public_facts(history)
+    if lineage.data_hash:
+        facts["Data hash"] = lineage.data_hash[:16]
     scores_title = "Validation, on a sample" if history.is_sampled else "Validation"
     lines = [
         *("---", f"library_name: {'transformers' if family.is_stock else 'lmkiln'}"),
@@ -57,11 +60,14 @@ def write_card(
         *("## Loading", "", "```python", *_loading(folder, family.is_stock and loader), "```", ""),
         *_table("Data and model", facts | _training(history)),
         *_table(scores_title, _scores(history.best)),
+        *_table("Lineage", _lineage(lineage)),
     ]
     if history.settings:
         settings = _public_settings(history.settings).splitlines()
         lines += "## Settings", "", *(f"    {line}".rstrip() for line in settings)
     licence.write_files(folder)
+    if lineage != _LINEAGE:
+        lineage.save(folder)
     write_text(folder / CARD, "\n".join(lines).rstrip() + "\n")
 
 
@@ -137,6 +143,21 @@ def _training(history: History) -> dict[str, str]:
             rows["Weights"] = f"from step {point['step']:,.0f}, after {point['tokens']:,.0f} tokens"
     if best_step == 0:
         rows["Weights"] = "those that training began with"
+    return rows
+
+
+def _lineage(lineage: Lineage) -> dict[str, str]:
+    def listed(versions: Versions) -> str:
+        return ", ".join(f"{name} {' and '.join(own)}" for name, own in versions.items())
+
+    rows = {"Made with": listed(lineage.versions)} if lineage.versions else {}
+    for number, parent in enumerate(lineage.parents, start=1):
+        parts = [parent.name or "A local model", f"SHA-256 of its weights {parent.weights_sha256}"]
+        parts += [f"data hash {parent.data_hash[:16]}"] * bool(parent.data_hash)
+        parts += [f"made with {listed(parent.versions)}"] * bool(parent.versions)
+        rows[f"Parent {number}" if number == 1 else f"Parent {number}, before that"] = "; ".join(
+            parts
+        )
     return rows
 
 

@@ -1,13 +1,14 @@
 """The card and the licence of a run's model."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from lmkiln import hub
-from lmkiln.cache import fingerprint
 from lmkiln.files import read_json, remove, write_text
 from lmkiln.models.io.folder import CONFIG
 from lmkiln.models.io.licence import CARD, Licence, read_licence
+from lmkiln.models.io.lineage import read_lineage
 from lmkiln.reports.card import OWN_TAGS, write_card
 from lmkiln.reports.history import History, read_history
 from lmkiln.run.folder import RunFolder
@@ -44,8 +45,8 @@ def inherited_licence(run: RunFolder) -> Licence:
 def write_run_card(run: RunFolder, folder: Path, history: History) -> None:
     """Into `folder`, which holds a model of the run."""
     model_type = read_json(folder / CONFIG)["model_type"]
-    data_hash = fingerprint(run.read().data.values())
-    write_card(folder, model_type, history, inherited_licence(run), data_hash)
+    lineage = replace(read_lineage(run.path), data_hash=run.read().data_hash)
+    write_card(folder, model_type, history, inherited_licence(run), lineage)
 
 
 def finish_card(run: RunFolder) -> None:

@@ -17,12 +17,13 @@ from lmkiln.cache import content_hashes, fingerprint
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, dotted
 from lmkiln.config.values import encode
-from lmkiln.errors import UserError
+from lmkiln.errors import LockedError, UserError
 from lmkiln.files import (
     atomic,
     check_format,
     check_vacant,
     explaining_writes,
+    is_locked,
     lock_file,
     read_json,
     write_json,
@@ -34,6 +35,9 @@ from lmkiln.readers.sources.outputs import OUTPUT_MARKER
 from lmkiln.readers.sources.paths import is_store
 
 FORMAT = 2
+SWEEP = "sweep.json"
+
+_held_locks: set[Path] = set()  # A process that opens and closes such a file again loses its lock.
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,18 @@ class RunRecord:
     starting_files: Mapping[str, str] = field(default_factory=dict)
     given_keys: Sequence[str] = ()  # The settings of `given` that were not at their defaults.
     first_format: int = FORMAT  # That in which it began.
+    skipped: int | None = None  # The records that reading passed over, if that is known.
+
+    @property
+    def data_hash(self) -> str:
+        return fingerprint(self.data.values())
 
     @property
     def owner(self) -> dict[str, Any]:
         """What each of the run's checkpoints says of itself."""
         return {
             "run": self.run_id,
-            "data": fingerprint(self.data.values()),
+            "data": self.data_hash,
             "revision": self.revision,
             "tokenizer": self.tokenizer,
         }
@@ -136,8 +145,17 @@ class RunFolder:
     def is_run(self) -> bool:
         """By its marker, or by its config where a copy has left hidden files behind."""
         names = {path.name for path in self.path.glob("*")}
-        marked = OUTPUT_MARKER in names and not is_store(self.path)
+        marked = OUTPUT_MARKER in names and not (is_store(self.path) or self.is_sweep)
         return marked or {"config.toml", "data.json", "checkpoints"} <= names
+
+    @property
+    def is_sweep(self) -> bool:
+        return (self.path / SWEEP).is_file()
+
+    @property
+    def is_locked(self) -> bool:
+        marker = self.path / OUTPUT_MARKER
+        return marker.resolve() in _held_locks or (marker.is_file() and is_locked(marker))
 
     def check_usable(self) -> None:
         """Refuses a path that holds anything but a run, or cannot be made. Changes nothing."""
@@ -196,15 +214,23 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Creates the folder if need be. The system frees the lock however the process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / OUTPUT_MARKER).open("a") as marker:
+        path = (self.path / OUTPUT_MARKER).resolve()
+        refusal = LockedError(
+            f"{self.path}: another process is training this run. "
+            "Wait for it, stop it, or choose another --out."
+        )
+        if path in _held_locks:
+            raise refusal
+        with path.open("a") as marker:
             try:
                 lock_file(marker.fileno())
             except (BlockingIOError, PermissionError) as error:
-                raise UserError(
-                    f"{self.path}: another process is training this run. "
-                    "Wait for it, stop it, or choose another --out."
-                ) from error
-            yield
+                raise refusal from error
+            _held_locks.add(path)
+            try:
+                yield
+            finally:
+                _held_locks.remove(path)
 
     def write(self, record: RunRecord) -> None:
         """config.toml comes last: with it, the run exists."""
@@ -212,11 +238,13 @@ class RunFolder:
         facts = {"format": record.format, "lmkiln": version("lmkiln"), **record.plan.numbers}
         settings = encode(record.plan.as_recipe())
         facts |= {
-            "data_fingerprint": fingerprint(record.data.values()),
+            "data_fingerprint": record.data_hash,
             "given": encode(record.given),
         }
         if record.format > 1:
             facts |= {name: getattr(record, name) for name in _SINCE_FORMAT_2}
+        if record.skipped is not None:
+            facts["skipped"] = record.skipped
         write_text(self.config, tomli_w.dumps(settings | {RECORD: facts}))
 
     def read(self) -> RunRecord:
@@ -228,6 +256,7 @@ class RunFolder:
             else:
                 check_format(self.path, facts["format"], FORMAT)
                 rest = {name: facts[name] for name in _SINCE_FORMAT_2}
+            rest["skipped"] = facts.get("skipped")
             numbers = {name: facts[name] for name in _PLAN_NUMBERS}
             numbers["most_steps"] = facts.get("most_steps", 0)  # Version 1 had no limit.
             plan = Plan.of(stored_recipe(tables, str(self.config)), **numbers)

@@ -196,7 +196,8 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
     divergence = DivergenceCheck(replica, job.chance_loss)
     parts: dict[str, Stateful] = {"batches": job.batches, "updater": updater, **callbacks}
     parts["divergence"] = divergence
-    parts |= {"optimizers": x for x in updater.optimizers if isinstance(x, Stateful)}
+    if isinstance(given := updater.optimizers[0], TorchOptimizers):
+        parts["optimizers"] = given
     state = TrainingState(replica, updater.optimizers, parts, progress, timing, _OPTIONAL_PARTS)
     saver = None
     if folder := job.folder:

@@ -9,7 +9,7 @@ from lmkiln import cache
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import Recipe, dotted, with_settings
 from lmkiln.config.values import encode
-from lmkiln.errors import UserError
+from lmkiln.errors import LockedError, UserError
 from lmkiln.files import check_format, remove, remove_drafts
 from lmkiln.objectives.recipes import given_keys
 from lmkiln.readers.sources.paths import names_of
@@ -93,15 +93,19 @@ class RunLock:
             self.folder.write(updated)
         return updated.plan
 
-    def begin(self, plan: Plan, write_more: Callable[[], None] = lambda: None) -> None:
+    def begin(
+        self, plan: Plan, write_more: Callable[[], None] = lambda: None, skipped: int | None = None
+    ) -> None:
         """Only now is the folder made, so a mistake found before leaves nothing behind."""
         if not self._locked:
             self.folder.check_usable()  # Preparing the data may have taken long.
             self._lock()
         if self.folder.config.exists():
-            raise UserError(f"{self.folder.path}: another process has just begun a run there.")
+            raise LockedError(f"{self.folder.path}: another process has just begun a run there.")
         write_more()
-        record = RunRecord(plan, self.given, self.data, starting_files=self.starting_files())
+        record = RunRecord(
+            plan, self.given, self.data, starting_files=self.starting_files(), skipped=skipped
+        )
         self.folder.write(self._identified(record))
 
     def _lock(self) -> None:

@@ -17,6 +17,7 @@ from lmkiln.data.split.seen import read_seen
 from lmkiln.data.store.parts import seen_by
 from lmkiln.models.io.folder import save_model
 from lmkiln.models.io.licence import Licence
+from lmkiln.models.io.lineage import Lineage, read_lineage
 from lmkiln.models.model import Model
 from lmkiln.objectives.objective import Training
 from lmkiln.ops.machine import memory
@@ -40,6 +41,7 @@ from lmkiln.run.job import (
 from lmkiln.run.lock import RunLock
 from lmkiln.run.model_damage import record_checksums, set_aside_if_damaged
 from lmkiln.run.network_code import NetworkCode, network_code
+from lmkiln.run.result import Run
 from lmkiln.run.samples import Samples
 from lmkiln.run.saved_model import SavedModel, base_of, find_model
 from lmkiln.run.setup import Setup, planner_for, set_up
@@ -65,10 +67,7 @@ class _Start:
     has_loaded_base: bool = False
 
 
-def train(
-    recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation
-) -> dict[str, Any]:
-    """Returns the run's summary."""
+def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation) -> Run:
     ranks = Ranks.join(recipe.train.timeout)
     start = _Start()
     backend = backend_for(recipe, ranks)
@@ -78,7 +77,8 @@ def train(
             lambda: _prepare(folder, recipe, dataset, backend, invocation, code, start, stack)
         )
         if not isinstance(plan, Plan):
-            return plan
+            return Run(folder.path, plan, "already_finished")
+        had_finished = ranks.first(folder.summary.exists)  # Then only its model is written again.
         backend = in_planned_precision(backend, plan)
         tokenizer = start.tokenizer or saved_tokenizer(folder.tokenizer)
         # One rank on each machine fills its cache, and the others then find the tokens there.
@@ -98,10 +98,12 @@ def train(
             initial_model = functools.partial(_initial_model, model, setup, start)
             training.reference.complete(folder.path, initial_model, backend)
         summary = fit(_job(setup, folder, dataset, model, training, invocation))
+        if not ranks.first(folder.summary.exists):
+            return Run(folder.path, summary, "paused")
         ranks.first(lambda: record_checksums(folder))
     if ranks.is_first:
         overview.show_summary(summary, folder, recipe)
-    return summary
+    return Run(folder.path, summary, "already_finished" if had_finished else "trained")
 
 
 def _prepare(
@@ -150,11 +152,15 @@ def _prepare(
         start.base = setup.base
         start.is_new = True
         licence = setup.base.licence() if setup.base else None
-        lock.begin(setup.plan, lambda: _save_starting_files(folder, setup, licence))
+        lock.begin(
+            setup.plan, lambda: _save_starting_files(folder, setup, licence), dataset.skipped
+        )
         return setup.plan
     set_aside_if_damaged(folder)
     if folder.summary.exists() and folder.has_model:
         return finished_summary(folder)
+    if not folder.summary.exists():
+        read_lineage(folder.path).with_present_versions().save(folder.path)
     # Once there is a checkpoint, the model that the run began from may go.
     start.is_new = not Checkpoints(folder.checkpoints).all()
     find_base(plan)
@@ -170,6 +176,8 @@ def _save_starting_files(folder: RunFolder, setup: Setup, licence: Licence | Non
     """All that the run needs of its store and its base model, which may be gone later."""
     setup.store.tokenizer.save(folder.tokenizer)
     keep_licence(folder, licence)
+    lineage = setup.base.child_lineage() if setup.base else Lineage()
+    lineage.with_present_versions().save(folder.path)
     if setup.code and setup.code.path:
         shutil.copyfile(setup.code.path, folder.network)
     if setup.base and setup.plan.lora.rank:

@@ -17,6 +17,7 @@ from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import ModelConfig, WeightType
 from lmkiln.models.io import folder as layout
 from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
+from lmkiln.models.io.lineage import LINEAGE, Lineage, read_lineage
 from lmkiln.models.io.weight_files import SHARDS, WEIGHTS, shard_names
 from lmkiln.models.io.weight_types import declared_type
 from lmkiln.models.lora import merge_into
@@ -236,6 +237,15 @@ class SavedModel:
         is_its = isinstance(self.weights, Checkpoint) or folder == run.model
         return run if is_its and run.is_run and run.config.is_file() else None
 
+    def lineage(self) -> Lineage:
+        if run := self.run:
+            return replace(read_lineage(run.path), data_hash=run.read().data_hash)
+        return read_lineage(self.path.parent)
+
+    def child_lineage(self) -> Lineage:
+        name = f"{self.hub_name}@{self.path.parent.name}" if self.hub_name else ""
+        return self.lineage().of_child(name, self.weight_files)
+
     def licence(self) -> Licence:
         """What a model that is made from this one must carry."""
         folder, licence = self.path.parent, Licence()
@@ -358,7 +368,7 @@ def _fetch(model: hub.Repository, needs_weights: bool = True) -> Path:
     hf = layout.read_config(folder / layout.CONFIG)
     config_from_hf(hf, model.name)  # Before the large files.
     fetch_tokenizer(model)
-    model.fetch([layout.CONFIG, CARD, *USUAL_FILES])
+    model.fetch([layout.CONFIG, CARD, *USUAL_FILES, *[LINEAGE] * ("lmkiln_format" in hf)])
     links = (link.rpartition("/")[2] for link in read_licence(folder).values("license_link"))
     if linked := [name for name in links if is_licence_file(name) and name not in USUAL_FILES]:
         model.fetch([layout.CONFIG, *linked])

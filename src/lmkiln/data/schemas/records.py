@@ -48,6 +48,10 @@ class RecordDataset(RawDataset):
         return self.sources.files
 
     @property
+    def skipped(self) -> int:
+        return self.stats.counts.skipped
+
+    @property
     def paths(self) -> list[Path]:
         corpora = filter(None, [*self.sources.train, self.sources.validation])
         return origins(source for corpus in corpora for source in corpus.files)
