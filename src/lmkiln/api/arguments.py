@@ -16,6 +16,7 @@ from lmkiln.objectives.recipes import TUNING, names_objective, read_recipe, sett
 from lmkiln.objectives.table import OBJECTIVES, schema_of
 from lmkiln.readers.sources.inputs import Data, Inputs
 from lmkiln.run.folder import RunFolder
+from lmkiln.run.growth import data_for_run
 from lmkiln.terminal import say, warn
 
 
@@ -95,7 +96,9 @@ def _objective(given: Recipe, inputs: Inputs, folder: RunFolder | None) -> str:
     return name
 
 
-def open_data(data: Data, val: Data | None, recipe: Recipe) -> Dataset:
+def open_data(
+    data: Data, val: Data | None, recipe: Recipe, folder: RunFolder | None = None
+) -> Dataset:
     dataset = open_dataset(data, val, schema_of(recipe.task.name), recipe)
     if isinstance(dataset, PreparedDataset):
         usual = read_recipe(recipe.task.name, {}, {})
@@ -104,4 +107,5 @@ def open_data(data: Data, val: Data | None, recipe: Recipe) -> Dataset:
                 f"{dataset.folder} is already prepared, "
                 "so the data and vocab settings have no effect."
             )
+    dataset = data_for_run(dataset, recipe, folder)
     return WithGeneralText.open(dataset, recipe) if recipe.general.data else dataset

@@ -11,14 +11,16 @@ from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.data.dataset import Dataset, tokenizer_files
 from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
+from lmkiln.files import read_json
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, host
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.folder import RunFolder
+from lmkiln.run.growth import NothingNewError
 from lmkiln.run.invocation import Invocation
 from lmkiln.run.launcher import launch
 from lmkiln.run.result import Run
-from lmkiln.terminal import size_text, warn
+from lmkiln.terminal import say, size_text, warn
 
 
 def pretrain(
@@ -50,7 +52,11 @@ def run_recipe(
 ) -> Run:
     folder.check_usable()
     building.begin()
-    dataset = open_data(data, val, recipe)
+    try:
+        dataset = open_data(data, val, recipe, folder)
+    except NothingNewError as found:
+        say(str(found))
+        return Run(found.base.path, read_json(found.base.summary), "nothing_new")
     base = [Path(recipe.model.start).expanduser()] if recipe.model.start else []
     sources = [*dataset.paths, *tokenizer_files(recipe.vocab), *base]
     with folder.writing(), as_private_as(sources, folder.path):

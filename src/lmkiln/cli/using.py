@@ -111,12 +111,16 @@ def evaluate(
     if json:
         flags.print_json(scores)
         return
+    sources = scores.pop("sources", {})
     width = max(15, *(len(name.removeprefix("tfidf_")) for name in scores))
     for name, value in scores.items():
         baseline = scores.get(f"tfidf_{name}")
         beside = "" if baseline is None else f"TF-IDF {round(baseline, 4)}"
         if value is not None and not name.startswith("tfidf_"):
             print(f"{name.replace('_', ' '):<{width}} {round(value, 4):<8,} {beside}".rstrip())
+    for name, own in sources.items():
+        bits = f", {own['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in own else ""
+        show([f"{name}: loss {own['loss']:.4f}{bits}, over {own['tokens']:,} tokens"])
 
 
 def export(

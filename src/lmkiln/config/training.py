@@ -73,6 +73,14 @@ class TrainSettings:
     seed: Seed = setting(
         0, "Decides the initial weights, the order of examples and dropout.", "seed"
     )
+    incremental: bool = setting(
+        True,
+        "With `--from RUN`, train on the documents that it has not had, if it has had some.",
+        "incremental",
+    )
+    replay: BelowOne = setting(
+        0.25, "In such a run, the fraction of each batch that is of the old documents.", "replay"
+    )
     device: Literal["auto", "cpu", "cuda", "mps"] = setting(
         "auto", "`auto` takes `cuda`, else `mps`, else `cpu`.", "device"
     )

@@ -1,8 +1,8 @@
 """What a corpus holds, and which of it is held out. It is worked out once and cached."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -32,15 +32,45 @@ class Sources:
     weights: tuple[float, ...] = ()
     packed: bool = True
     separator: str | None = None  # Between the words of a row, where the user has given one.
+    inputs: tuple[tuple[Source, ...], ...] = ()  # Whose validation text is scored apart.
+    excluded: Path | None = None  # The ledger of an earlier run, whose held-out text is left out.
+    selection: str = ""  # A fingerprint of that, and of how the files are trimmed.
 
     @cached_property
     def files(self) -> dict[str, str]:
         """What identifies each file, its split and how it is read, but not its path."""
         files: dict[str, str] = {}
         for number, corpus in enumerate(self.train):
-            files |= {str(path): f"{name} source {number}" for path, name in _identities(corpus)}
-        held = _identities(self.validation) if self.validation else ()
+            files |= {
+                str(path): f"{name} source {number}" for path, name in file_identities(corpus)
+            }
+        held = file_identities(self.validation) if self.validation else ()
         return files | {f"--val {path}": f"{name} held out" for path, name in held}
+
+    @cached_property
+    def input_numbers(self) -> list[int]:
+        """For each file that validation text comes from."""
+        numbers = {file: n for n, files in enumerate(self.inputs) for file in files}
+        corpora = [self.validation] if self.validation else self.train
+        return [numbers.get(file, 0) for corpus in corpora for file in corpus.files]
+
+    def restricted_to(self, fingerprints: Sequence[str]) -> "Sources":
+        """With only the files that have those, in that order; or else with all."""
+        wanted = list(reversed(fingerprints))
+
+        def kept(corpus: Corpus, prefix: str = "") -> Corpus:
+            files = []
+            for file in corpus.files:
+                if wanted[-1:] == [self.files[f"{prefix}{file}"]]:
+                    wanted.pop()
+                    files.append(file)
+            return replace(corpus, files=tuple(files))
+
+        train = tuple(map(kept, self.train))
+        held = self.validation and kept(self.validation, "--val ")
+        if wanted or not all(corpus.files for corpus in train):
+            return self
+        return replace(self, train=train, validation=held if held and held.files else None)
 
     @property
     def held_out_fraction(self) -> float | None:
@@ -51,7 +81,7 @@ class Sources:
         return ["train", "validation"] if self.validation or self.held_out != 0 else ["train"]
 
 
-def _identities(corpus: Corpus) -> Iterator[tuple[Source, str]]:
+def file_identities(corpus: Corpus) -> Iterator[tuple[Source, str]]:
     for source, digest in zip(corpus.files, fingerprints(corpus.files), strict=True):
         encoding = named_encoding(source.name, corpus.reading.encoding)
         yield source, f"{digest} {source.format or named_format(source.name)} {encoding[0]}"

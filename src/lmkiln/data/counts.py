@@ -11,9 +11,14 @@ from lmkiln.readers.records import Faults, notices
 from lmkiln.readers.rows import Field, Row, Rows
 
 
+class NothingReadError(UserError):
+    """Every record has been skipped."""
+
+
 @dataclass
 class Counts:
     documents: int = 0
+    file_ends: list[int] = field(default_factory=list)  # Where each ends, counted in documents.
     characters: int = 0
     bytes: int = 0  # Of the text, as UTF-8.
     ids: int = 0  # In data that came as token ids.
@@ -41,6 +46,7 @@ class Counts:
                         self.largest_id_place = documents.faults.place(documents.number)
                 self.documents += passage.ends_document
                 yield passage
+            self.file_ends.append(self.documents)
             faults.append(documents.faults)
             self.padding = dict(Counter(self.padding) + documents.padding_ids)
         self._end_corpus(corpus, faults, before)
@@ -58,6 +64,7 @@ class Counts:
     def forget_sizes(self) -> None:
         """Of validation data, only the faults and the largest id count."""
         self.documents = self.characters = self.bytes = self.ids = 0
+        self.file_ends.clear()
 
     def _end_corpus(self, corpus: Corpus, faults: list[Faults], before: int) -> None:
         """There were `before` documents when it began."""
@@ -68,7 +75,7 @@ class Counts:
 
 
 def nothing_read(corpus: Corpus, faults: Sequence[Faults]) -> UserError:
-    return UserError(f"{corpus}: nothing is left to read. {notices(faults)[-1]}")
+    return NothingReadError(f"{corpus}: nothing is left to read. {notices(faults)[-1]}")
 
 
 def _bytes_of(field: Field) -> bytes:

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from lmkiln.config.recipe import DataSettings, Recipe, TokenizerSettings
 from lmkiln.data.store.index import read_index
+from lmkiln.data.store.ledger import LedgerIndex, has_ledger, write_ledger
 from lmkiln.data.store.parts import check_parts, open_parts, stores_in
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
@@ -58,6 +60,16 @@ class Dataset(ABC):
     @abstractmethod
     def store(self, tokenizer: Tokenizer) -> TokenStore: ...
 
+    def restricted_to(self, fingerprints: Sequence[str]) -> "Dataset":
+        """Without the files that have been added since it had that `identity`, if it can be."""
+        return self
+
+    def keep_ledger(self, store: TokenStore, own: Path, of_base: Path) -> None:
+        """Writes which documents a run has, for a later run that begins from it."""
+        folders = [store.folder, *store.other_parts]
+        if all(map(has_ledger, folders)):
+            write_ledger(own, folders, folders, LedgerIndex())
+
 
 class RawDataset(Dataset):
     """Files that are yet to be split and tokenized."""
@@ -103,7 +115,7 @@ class PreparedDataset(Dataset):
         """All have its tokenizer and its schema."""
         return self.folders[0]
 
-    @property
+    @cached_property
     def identity(self) -> Mapping[str, str]:
         return {str(folder): read_index(folder).key for folder in self.folders}
 
@@ -113,6 +125,10 @@ class PreparedDataset(Dataset):
 
     def store(self, tokenizer: Tokenizer) -> TokenStore:
         return open_parts(self.folders, tokenizer)
+
+    def restricted_to(self, fingerprints: Sequence[str]) -> Dataset:
+        folders = [x for x in self.folders if self.identity[str(x)] in fingerprints]
+        return replace(self, folders=folders) if len(folders) == len(fingerprints) else self
 
     def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
         own = saved_tokenizer(self.folder)

@@ -47,6 +47,9 @@ class WithGeneralText(Dataset):
     def tokenizer(self, request: TokenizerRequest) -> Tokenizer:
         return self.main.tokenizer(request)
 
+    def keep_ledger(self, store: TokenStore, own: Path, of_base: Path) -> None:
+        self.main.keep_ledger(store, own, of_base)
+
     def store(self, tokenizer: Tokenizer) -> TokenStore:
         try:
             general = self.general.store(tokenizer)

@@ -21,6 +21,7 @@ from lmkiln.objectives.decoder_use import DecoderUse
 from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
 from lmkiln.objectives.text.documents import DocumentWindows
 from lmkiln.objectives.text.objective import TextObjective
+from lmkiln.objectives.text.sources import SourcedExamples, SourceTask, source_metrics
 from lmkiln.objectives.text.windows import Windows, training_windows
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.batches import Examples, SeekableBatches
@@ -98,6 +99,9 @@ class Causal(DecoderUse, TextObjective[TaskSettings]):
             return Training(task, batches, None, write_sample=write_sample)
         scored = self.scored_windows(held, tokenizer, config.context, plan.validation_rows)
         held_task, held_examples = self.scoring(scored, tokenizer, config)
+        if sources := source_metrics(store):
+            by_source = SeekableBatches(SourcedExamples(held_examples, scored), size, ranks)
+            return Training(task, batches, by_source, SourceTask(held_task, sources), write_sample)
         validation = SeekableBatches(held_examples, size, ranks)
         return Training(task, batches, validation, held_task, write_sample)
 

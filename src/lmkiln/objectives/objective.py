@@ -23,10 +23,11 @@ from lmkiln.planning.dataset_size import DatasetSize
 from lmkiln.planning.defaults import PlanningDefaults
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.rows import Rows
-from lmkiln.readers.sources.discovery import find_sources, without_files
+from lmkiln.readers.sources.discovery import find_groups, without_files
 from lmkiln.readers.sources.folders import Wanted
-from lmkiln.readers.sources.inputs import Inputs
+from lmkiln.readers.sources.inputs import Inputs, name_of
 from lmkiln.readers.sources.named_splits import files_to_score
+from lmkiln.readers.sources.source import Source
 from lmkiln.tokenizer.chat import ChatTemplate
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.backend import Backend
@@ -82,10 +83,20 @@ class EvalRequest:
     vocab_files: Collection[Path] = ()  # They may lie in the data's folder.
 
     def corpus(self, wanted: Wanted) -> Corpus:
-        found = find_sources(self.data, self.recipe.data.reading, wanted)
-        (files,) = without_files([found], self.vocab_files)
-        files = files_to_score(files) if self.recipe.data.named_splits else files
+        files = (file for own in self.sources(wanted).values() for file in own)
         return Corpus(tuple(files), self.recipe.data.reading)
+
+    def sources(self, wanted: Wanted) -> dict[str, list[Source]]:
+        """The files to score, by the name of the input that they are of."""
+        groups = without_files(
+            find_groups(self.data, self.recipe.data.reading, wanted), self.vocab_files
+        )
+        files = [file for group in groups for file in group]
+        scored = set(files_to_score(files) if self.recipe.data.named_splits else files)
+        found: dict[str, list[Source]] = {}
+        for given, group in zip(self.data, groups, strict=True):
+            found.setdefault(name_of(given), []).extend(file for file in group if file in scored)
+        return {name: own for name, own in found.items() if own}
 
     def check_context(self, positions: int) -> None:
         if self.context and self.context > positions:

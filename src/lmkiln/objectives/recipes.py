@@ -2,8 +2,10 @@
 names, the flags, and `--set`.
 """
 
+import json
 import os
 import tomllib
+import zlib
 from collections.abc import Mapping
 from dataclasses import fields
 from importlib import resources
@@ -20,6 +22,7 @@ from lmkiln.terminal import warn
 
 DEFAULT, TUNING = "causal", "finetune"
 RECORD = "run"  # The table of a run's config.toml that holds facts instead of settings.
+CHECKSUMS = "checksums"  # One of those: it tells which settings have been edited since.
 
 
 def read_recipe(
@@ -64,6 +67,10 @@ def stored_recipe(tables: Mapping[str, Any], source: str) -> Recipe:
     objective = _objective_in(layer)
     own = _without_others_settings(layer, objective, warns=False)
     return merge([own], settings_class(objective), all_exempt)
+
+
+def setting_checksums(tables: Mapping[str, Any]) -> str:
+    return " ".join(_checksum(key, value) for key, (value, _) in table_layer(tables, "").items())
 
 
 def given_keys(recipe: Recipe) -> list[str]:
@@ -129,6 +136,27 @@ def _read_file(name: str) -> Layer:
         tables = tomllib.loads(files.get(name, Path(name)).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"{name}: cannot be read as TOML ({error}).") from error
-    if isinstance(record := tables.get(RECORD), dict) and "format" in record:
-        del tables[RECORD]
-    return table_layer(tables, name)
+    record = tables.get(RECORD)
+    if not (isinstance(record, dict) and "format" in record):
+        return table_layer(tables, name)
+    del tables[RECORD]
+    return _as_given(table_layer(tables, name), record, name)
+
+
+def _as_given(resolved: Layer, record: Mapping[str, Any], name: str) -> Layer:
+    """A run's config.toml without its automatic choices. It keeps its latest budget, and whatever
+    has been edited in it.
+    """
+    if not isinstance(record.get("given"), dict):
+        return resolved
+    given = table_layer(record["given"], name)
+    written = str(record.get(CHECKSUMS, "")).split()
+    layer = {key: entry for key, entry in given.items() if not key.startswith("budget.")}
+    for key, (value, where) in resolved.items():
+        if key.startswith("budget.") or (written and _checksum(key, value) not in written):
+            layer[key] = value, where
+    return layer
+
+
+def _checksum(key: str, value: Any) -> str:
+    return f"{zlib.crc32(json.dumps([key, value], sort_keys=True, default=str).encode()):x}"

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +17,8 @@ from lmkiln.readers.records import Faults
 from lmkiln.readers.sources.source import Source
 from lmkiln.readers.text_field import TextField, find_text_field
 
+Trim = Callable[[Iterable[Passage]], Iterator[Passage]]
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -24,6 +26,8 @@ class Corpus:
 
     files: tuple[Source, ...]
     reading: Reading = field(default_factory=Reading)
+    # For a file of which only a part is wanted: what makes that of its passages.
+    trims: Mapping[Source, Trim] = field(default_factory=dict, compare=False)
     _examined: dict[Source, DataFile] = field(default_factory=dict, compare=False)
     _fields: dict[Source, tuple[TextField | None, Padding | None]] = field(
         default_factory=dict, compare=False
@@ -63,7 +67,7 @@ class Corpus:
             has_fields = not (file.is_text or file.fault or file.format in ("npy", "bin"))
             text_field = find_text_field(file, self.reading) if has_fields else None
             self._fields[source] = text_field, _padding(file, text_field, self.reading)
-        return Documents(file, *self._fields[source], self.reading)
+        return Documents(file, *self._fields[source], self.reading, self.trims.get(source))
 
 
 class Documents:
@@ -75,7 +79,9 @@ class Documents:
         text_field: TextField | None,
         padding: Padding | None,
         reading: Reading,
+        trim: Trim | None = None,
     ) -> None:
+        self._trim = trim or iter
         self.file, self.text_field, self._reading = file, text_field, reading
         self._padding = padding
         self.faults = file.faults(reading.skip_bad)
@@ -85,8 +91,7 @@ class Documents:
     def __iter__(self) -> Iterator[Passage]:
         passages = self._text() if self.file.is_text else self._records()
         if first := next(passages, None):
-            yield first
-            yield from passages
+            yield from self._trim(itertools.chain([first], passages))
         else:
             name = self.text_field.name if self.text_field else None
             report_no_document(self.file, self.faults, f'"{name}"' if name else "the text")

@@ -29,7 +29,7 @@ _USES = {  # For each kind of backbone, the class that loads it and its pipeline
 # The facts that may be shared. A new one stays private until it is listed here.
 _PUBLIC_FACTS = re.compile(
     r"Data|Inputs|Outputs|Source \d+|Validation|Vocabulary|Model|Parameters|Dropout|Step"
-    r"|Learnt|Truncated|General"
+    r"|Learnt|Truncated|General|Old data|New data"
     r"|Hardware|Embeddings|Tables"  # "Tables" is 0.1.0's label for "Embeddings".
 )
 # The facts are written before training, so these parts of them are plans and not results.

@@ -29,7 +29,7 @@ from lmkiln.files import (
     write_json,
     write_text,
 )
-from lmkiln.objectives.recipes import RECORD, stored_recipe
+from lmkiln.objectives.recipes import CHECKSUMS, RECORD, setting_checksums, stored_recipe
 from lmkiln.objectives.table import OBJECTIVES
 from lmkiln.readers.sources.outputs import OUTPUT_MARKER
 from lmkiln.readers.sources.paths import is_store
@@ -99,6 +99,15 @@ class RunFolder:
     @property
     def base(self) -> Path:
         return self.path / "base.json"
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger"
+
+    @property
+    def base_ledger(self) -> Path:
+        """That of the run of --from, where this one trains on what is new to it."""
+        return self.path / "base-ledger"
 
     @property
     def network(self) -> Path:
@@ -243,6 +252,7 @@ class RunFolder:
         }
         if record.format > 1:
             facts |= {name: getattr(record, name) for name in _SINCE_FORMAT_2}
+        facts[CHECKSUMS] = setting_checksums(settings)
         if record.skipped is not None:
             facts["skipped"] = record.skipped
         write_text(self.config, tomli_w.dumps(settings | {RECORD: facts}))

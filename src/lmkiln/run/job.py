@@ -79,6 +79,11 @@ class Job(Generic[Batch]):
     optimizers: Sequence[torch.optim.Optimizer] = ()  # The user's, in place of the plan's.
     pause_at: float = 1.0  # As in `Loop`. A paused run gives a summary, and writes none.
 
+    @property
+    def metric_names(self) -> list[str]:
+        tasks = [self.task, *([self.validation.task] if self.validation else [])]
+        return list(dict.fromkeys(name for task in tasks for name in task.metric_names))
+
 
 def backend_for(given: Recipe, ranks: Ranks) -> Backend:
     if given.train.wandb:  # Before any work is done.
@@ -259,7 +264,9 @@ def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> di
         named["early stopping"] = EarlyStopping(train.patience)
     if job.backend.ranks.is_first:
         if folder:
-            named["metrics"] = loggers.CsvLog(folder.metrics, job.task.metric_names)
+            named["metrics"] = loggers.CsvLog(
+                folder.metrics, job.task.metric_names, job.metric_names
+            )
             named["tensorboard"] = loggers.TensorBoardLog(folder.tensorboard)
             job.history.settings = _settings_text(job.plan.as_recipe())
             named["report"] = Reporter(folder, job.history, timing, earlier_best)
@@ -316,8 +323,8 @@ def _summary(
         "tokens": progress.tokens,
         "epochs": progress.epoch,
         "parameters": count_weights(job.model),
-        **{f"val_{name}": scores.get(name) for name in job.task.metric_names},
-        **{f"val_{name}_before": before[name] for name in job.task.metric_names if name in before},
+        **{f"val_{name}": scores.get(name) for name in job.metric_names},
+        **{f"val_{name}_before": before[name] for name in job.metric_names if name in before},
         "val_loss_before": progress.val_loss_before,
         "val_sampled": bool(job.validation and job.validation.sampled),
         "val_tokens": progress.val_tokens if job.validation else None,

@@ -201,6 +201,8 @@ class RunLock:
             old, new = ({name: x.split()[0] for name, x in data.items()} for data in (old, new))
         if list(new.values()) != list(old.values()):
             change = _data_change(old, new)
+            if self.reread and self.folder.summary.exists():
+                change += " (to train on what is new, pass the run as --from)"
             raise ChangedRunError(f"{self.folder.path} was begun on other data: {change}")
 
     def _refuse_other_starting_files(self, record: RunRecord, found: Mapping[str, str]) -> None:

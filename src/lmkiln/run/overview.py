@@ -1,6 +1,7 @@
 """What the user is told before a run and after it."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from lmkiln.run.warnings import warnings_about
 from lmkiln.terminal import printable, say, warn
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.optim.parameters import count_weights
+
+_LOSS_OF_A_PART = re.compile(r"val_(general|old|new|source_(\d+))_loss")
 
 
 def show_plan(
@@ -130,9 +133,8 @@ def _sources(setup: Setup) -> dict[str, str]:
     sources = setup.objective.source_epochs(setup.plan, setup.store, setup.tokens)
     for number, (weight, (size, epochs)) in enumerate(zip(weights, sources, strict=True), start=1):
         fraction = weight / sum(weights)
-        lines[f"Source {number}"] = (
-            f"{size}, {fraction:.0%} of each batch, {fraction * epochs:.2f} epochs"
-        )
+        label = ("Old data", "New data")[number - 1] if setup.store.is_grown else f"Source {number}"
+        lines[label] = f"{size}, {fraction:.0%} of each batch, {fraction * epochs:.2f} epochs"
     return lines
 
 
@@ -176,10 +178,12 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, recipe: Recipe) 
         if summary.get("val_sampled"):
             line += f" on a sample of {summary['val_tokens']:,} tokens"
         say(f"{line}, at step {summary['best_step']:,}.")
-    if (general := summary.get("val_general_loss")) is not None:
-        before = summary.get("val_general_loss_before")
-        change = "is" if before is None else f"went from {before:.4f} to"
-        say(f"The loss on the general text {change} {general:.4f}.")
+    for key, loss in summary.items():
+        if (found := _LOSS_OF_A_PART.fullmatch(key)) and loss is not None:
+            part = f"source {found[2]}" if found[2] else f"the {found[1]} text"
+            before = summary.get(f"{key}_before")
+            change = "is" if before is None else f"went from {before:.4f} to"
+            say(f"The loss on {part} {change} {loss:.4f}.")
     if summary["best_step"] == 0:
         say(
             "Training did not improve on the starting weights, so the model is those, unchanged. "

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from lmkiln.config.recipe import Recipe
 from lmkiln.data.dataset import Dataset
 from lmkiln.data.split.seen import read_seen
 from lmkiln.data.store.parts import seen_by
+from lmkiln.files import remove
 from lmkiln.models.io.folder import save_model
 from lmkiln.models.io.licence import Licence
 from lmkiln.models.io.lineage import Lineage, read_lineage
@@ -153,7 +155,9 @@ def _prepare(
         start.is_new = True
         licence = setup.base.licence() if setup.base else None
         lock.begin(
-            setup.plan, lambda: _save_starting_files(folder, setup, licence), dataset.skipped
+            setup.plan,
+            lambda: _save_starting_files(folder, setup, dataset, licence),
+            dataset.skipped,
         )
         return setup.plan
     set_aside_if_damaged(folder)
@@ -172,9 +176,14 @@ def _prepare(
     return plan
 
 
-def _save_starting_files(folder: RunFolder, setup: Setup, licence: Licence | None) -> None:
+def _save_starting_files(
+    folder: RunFolder, setup: Setup, dataset: Dataset, licence: Licence | None
+) -> None:
     """All that the run needs of its store and its base model, which may be gone later."""
     setup.store.tokenizer.save(folder.tokenizer)
+    for stale in filter(Path.exists, (folder.ledger, folder.base_ledger)):  # Of a killed start.
+        remove(stale)
+    dataset.keep_ledger(setup.store, folder.ledger, folder.base_ledger)
     keep_licence(folder, licence)
     lineage = setup.base.child_lineage() if setup.base else Lineage()
     lineage.with_present_versions().save(folder.path)

@@ -40,8 +40,9 @@ def _row(progress: Progress) -> dict[str, float]:
 class CsvLog(Callback):
     """One row for each step. A resumed run truncates the file to its length at the checkpoint."""
 
-    def __init__(self, path: Path, metrics: Sequence[str]) -> None:
+    def __init__(self, path: Path, metrics: Sequence[str], val_metrics: Sequence[str] = ()) -> None:
         own = [column for name in metrics if name != "loss" for column in (name, f"val_{name}")]
+        own += [f"val_{name}" for name in val_metrics if name not in metrics]
         self._columns = ["step", "epoch", "tokens", "lr", "loss", "val_loss", *own, "gradient_norm"]
         self._path, self._length = path, 0
 
@@ -51,7 +52,12 @@ class CsvLog(Callback):
             warn(f"{self._path} has lost rows. It goes on from step {progress.step + 1:,}.")
             self._length = self._path.read_bytes().rfind(b"\n") + 1
         self._stream.truncate(self._length)
-        self._writer = csv.DictWriter(self._stream, self._columns, lineterminator="\n")
+        if self._length:  # An earlier launch may have had other metrics.
+            with self._path.open(newline="", encoding="utf-8") as stream:
+                self._columns = next(csv.reader(stream))
+        self._writer = csv.DictWriter(
+            self._stream, self._columns, extrasaction="ignore", lineterminator="\n"
+        )
         if not self._length:
             self._writer.writeheader()
 

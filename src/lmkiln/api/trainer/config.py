@@ -34,7 +34,7 @@ _OUTSIDE_THE_RECIPE = (
 )
 _ONLY_FOR_TEXT = (
     *("task.", "data.", "vocab.", "model.", "tables.", "budget.tokens", "train.devices"),
-    *("train.device_batch", "optimizer.device_lr"),
+    *("train.device_batch", "optimizer.device_lr", "train.incremental", "train.replay"),
 )
 
 

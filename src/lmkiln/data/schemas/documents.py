@@ -1,12 +1,17 @@
 """Documents, as text or as token ids: {"text": "It was a dark night."}"""
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
 
+from lmkiln.cache import fingerprint
 from lmkiln.config.recipe import Recipe
-from lmkiln.data.corpus_stats import CorpusStats, check_split
+from lmkiln.config.values import encode
+from lmkiln.data.corpus_stats import CorpusStats, check_split, file_identities
 from lmkiln.data.counts import Counts
 from lmkiln.data.dataset import Schema
 from lmkiln.data.dedup.duplicates import duplicate_documents
@@ -14,7 +19,9 @@ from lmkiln.data.schemas.records import RecordDataset, sources_of
 from lmkiln.data.split.selection import TEXT, Route, Router, choose_split
 from lmkiln.data.split.units import BLOCK, text_chunks, text_units
 from lmkiln.data.split.workers import Chunks
-from lmkiln.data.store.documents import write_documents
+from lmkiln.data.store import ledger
+from lmkiln.data.store.documents import Routed, write_documents
+from lmkiln.data.store.store import TokenStore
 from lmkiln.data.store.writer import StoreWriter
 from lmkiln.data.tokenizer_training import cut, joined
 from lmkiln.errors import UserError
@@ -44,7 +51,30 @@ class DocumentDataset(RecordDataset):
     def unit(self) -> str:
         return "id" if self.stats.counts.ids else "character"
 
+    @property
+    def reading_key(self) -> str:
+        return fingerprint([encode(self.sources.train[0].reading), self.sources.packed])
+
+    def cached_files(self, files: list[str], stores: Sequence[TokenStore]) -> ledger.CachedFiles:
+        places = [(store.folder.parent.name, store.folder.name) for store in stores]
+        return ledger.CachedFiles(files, self.reading_key, stores[0].tokenizer.digest(), places)
+
+    def keep_ledger(self, store: TokenStore, own: Path, of_base: Path) -> None:
+        files = [x for corpus in self.sources.train for _, x in file_identities(corpus)]
+        index = ledger.LedgerIndex([self.cached_files(files, [store])])
+        ledger.write_ledger(own, [store.folder], [store.folder], index)
+
     def scan(self, key: str) -> CorpusStats:
+        stats = self._scan_alone(key)
+        if not (earlier := self.sources.excluded):
+            return stats
+        block = stats.split.seen.block
+        held = (passage for _, passage in ledger.held_out(earlier))
+        given = text_units(held, block, exact=True, both_ways=True)
+        overlap = choose_split(lambda: self._chunks(self._all(), block, True), given, TEXT, 0)
+        return replace(stats, split=stats.split.without(overlap))
+
+    def _scan_alone(self, key: str) -> CorpusStats:
         fraction = self.sources.held_out_fraction
         if self._file_bytes >= 4 * native_text.WORTHWHILE:
             native_text.begin()
@@ -57,8 +87,7 @@ class DocumentDataset(RecordDataset):
                 break
         check_split(self.sources, split)
         if self.sources.deduplicate:
-            passages = itertools.chain(*map(self._memo.read, self.sources.train))
-            stats = replace(stats, duplicates=duplicate_documents(key, passages))
+            stats = replace(stats, duplicates=duplicate_documents(key, self._all()))
         if not holds_none:
             return stats
         if split.size < 2:
@@ -83,11 +112,17 @@ class DocumentDataset(RecordDataset):
             "Storing {:,} ids.": counts.ids,
         }
         say(" ".join(text.format(count) for text, count in amounts.items() if count))
-        routed: list[Iterable[tuple[Route, Passage]]] = list(self._routed())
-        if sources.validation:
-            given = ((Route("validation"), passage) for passage in sources.validation)
-            routed[-1] = itertools.chain(routed[-1], given)
-        write_documents(store, sources.splits, routed, sources.packed)
+        with (
+            (store.folder / ledger.DOCUMENTS).open("wb") as entries,
+            (store.folder / ledger.HELD_OUT).open("wb") as held_out,
+        ):
+            routed = [_keeping_held_out(x, held_out) for x in self._routed(entries)]
+            if given := sources.validation:
+                files = zip(given.files, sources.input_numbers, strict=True)
+                held = ((Route("validation", source=n), x) for f, n in files for x in given.open(f))
+                routed[-1] = itertools.chain(routed[-1], held)
+            write_documents(store, sources.splits, routed, sources.packed)
+        ledger.write_index(store.folder, ledger.LedgerIndex())
         self._memo.forget()
 
     @property
@@ -111,16 +146,8 @@ class DocumentDataset(RecordDataset):
                 starts.append(counts.characters + counts.ids)
                 yield from self._memo.keeping(corpus, counts.count(corpus))
 
-        workers = min(host.threads(), _MOST_WORKERS, self._file_bytes // _BYTES_A_WORKER)
-
         def units() -> Chunks:
-            passages = (
-                itertools.chain(*map(self._memo.read, sources.train)) if starts else counted()
-            )
-            chunks = text_chunks(passages, block, exact=given is not None)
-            if workers > 1:
-                native_text.is_available()  # Or each would compile them.
-            return Chunks(chunks, workers if workers > 1 else 0)
+            return self._chunks(self._all() if starts else counted(), block, given is not None)
 
         kept = starts if sources.weights else ()
         split = choose_split(units, given, TEXT, sources.held_out_fraction, kept)
@@ -128,18 +155,43 @@ class DocumentDataset(RecordDataset):
         fields = sorted({name for corpus in sources.train for name in corpus.text_fields()})
         return CorpusStats(key, counts, split, text_fields=fields)
 
-    def _routed(self) -> Iterator[Iterator[tuple[Route, Passage]]]:
-        """For each source in turn, its passages with their splits."""
+    def _all(self) -> Iterator[Passage]:
+        return itertools.chain(*map(self._memo.read, self.sources.train))
+
+    def _chunks(self, passages: Iterable[Passage], block: int, exact: bool) -> Chunks:
+        workers = min(host.threads(), _MOST_WORKERS, self._file_bytes // _BYTES_A_WORKER)
+        if workers > 1:
+            native_text.is_available()  # Or each would compile them.
+        return Chunks(text_chunks(passages, block, exact), workers if workers > 1 else 0)
+
+    def _routed(self, entries: BinaryIO | None = None) -> Iterator[Iterator[tuple[Route, Passage]]]:
+        """For each source in turn, its passages with their splits. `entries` is for the ledger."""
         router, copying = Router(self.stats.split), self.stats.duplicates.flags()
+        file_ends, documents = self.stats.counts.file_ends, 0
 
         def routed(corpus: Corpus) -> Iterator[tuple[Route, Passage]]:
+            nonlocal documents
             begins, is_copy = True, False
-            for passage in self._memo.read(corpus):
+            passages = self._memo.read(corpus)
+            for passage in ledger.entered(passages, entries) if entries else passages:
                 is_copy = next(copying) if begins else is_copy
                 begins = passage.ends_document
-                yield from (piece for piece in router.route(passage) if not is_copy)
+                for route, piece in router.route(passage):
+                    if route.part == "validation":
+                        file = bisect.bisect_right(file_ends, documents)
+                        route = route._replace(source=self.sources.input_numbers[file])
+                    if not is_copy:
+                        yield route, piece
+                documents += passage.ends_document
 
         return map(routed, self.sources.train)
+
+
+def _keeping_held_out(routed: Routed, stream: BinaryIO) -> Iterator[tuple[Route, Passage]]:
+    for route, passage in routed:
+        if route.part == "validation":
+            stream.write(ledger.held_out_line(route, passage))
+        yield route, passage
 
 
 class _Memo:

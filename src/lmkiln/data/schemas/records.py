@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -24,7 +24,7 @@ from lmkiln.errors import UserError
 from lmkiln.files import atomic
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.passages import Passage
-from lmkiln.readers.sources.discovery import find_groups, find_sources, without, without_files
+from lmkiln.readers.sources.discovery import find_groups, without, without_files
 from lmkiln.readers.sources.folders import Wanted
 from lmkiln.readers.sources.inputs import Data, inputs_of, name_of
 from lmkiln.readers.sources.named_splits import named_splits, tell_splits
@@ -34,6 +34,8 @@ from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.load import check_exists, load_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
+
+_MOST_SCORED_APART = 8  # More inputs are the files of a glob that the shell has expanded.
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,8 @@ class RecordDataset(RawDataset):
         sources = self.sources
         reading = encode(replace(sources.train[0].reading, encoding=()))
         options = sources.held_out_fraction, sources.deduplicate, bool(sources.weights)
-        key = fingerprint(
-            [*sources.files.values(), reading, *options, sources.separator, self.schema.name]
-        )
+        others = sources.separator, sources.selection, self.schema.name
+        key = fingerprint([*sources.files.values(), reading, *options, *others])
         return cached_record(
             cache_folder(key) / "stats.msgpack",
             CorpusStats,
@@ -80,7 +81,7 @@ class RecordDataset(RawDataset):
         return choose_tokenizer(self, request, self.sources.packed)
 
     def store_key(self, tokenizer: Tokenizer) -> str:
-        layout = self.sources.packed, self.sources.weights
+        layout = self.sources.packed, self.sources.weights, self.sources.input_numbers
         return fingerprint([FORMAT, self.stats.key, tokenizer.digest(), *layout])
 
     def store(self, tokenizer: Tokenizer) -> TokenStore:
@@ -110,6 +111,9 @@ class RecordDataset(RawDataset):
                 output_field=sources.train[0].reading.output_field,
             )
             finish_store(draft, tokenizer, index, self.stats.split.seen)
+
+    def restricted_to(self, fingerprints: Sequence[str]) -> "RecordDataset":
+        return replace(self, sources=self.sources.restricted_to(fingerprints))
 
     def summary(self, store: TokenStore) -> dict[str, Any]:
         counts = self.stats.counts
@@ -171,8 +175,10 @@ def sources_of(data: Data, val: Data | None, recipe: Recipe, wanted: Wanted) -> 
     sources = without_files(find_groups(inputs, reading, wanted), tokenizer_files(recipe.vocab))
     sources = [with_decimal_ids(files, reading, load) for files in sources]
     splits = named_splits([x for files in sources for x in files]) if settings.named_splits else {}
+    scored = sources
     if val is not None:
-        given = with_decimal_ids(find_sources(val, reading, wanted), reading, load)
+        scored = [with_decimal_ids(x, reading, load) for x in find_groups(val, reading, wanted)]
+        given = [path for files in scored for path in files]
         validation = Corpus(tuple(given), reading)
         sources = without(sources, given, "--val")
         splits = {path: splits[path] for files in sources for path in files if path in splits}
@@ -202,6 +208,7 @@ def sources_of(data: Data, val: Data | None, recipe: Recipe, wanted: Wanted) -> 
         weights=settings.weights,
         packed=settings.pack,
         separator=None if recipe.vocab.separator == " " else recipe.vocab.separator,
+        inputs=tuple(map(tuple, scored)) if len(scored) <= _MOST_SCORED_APART else (),
     )
 
 

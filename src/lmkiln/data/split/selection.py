@@ -60,6 +60,7 @@ class Route(NamedTuple):
     part: str
     begins: bool = True
     ends: bool = True
+    source: int = 0  # In validation: which input it is of.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,14 @@ class Split:
         """For a corpus that has no two different units."""
         start = self.size - math.ceil(fraction * self.size)
         return replace(self, spans=np.array([start, self.size, 1], dtype="<i8").tobytes())
+
+    def without(self, other: "Split") -> "Split":
+        """Also drops all that `other` does, which holds nothing out. Their units may differ."""
+        own, dropped = self._triples, other._triples
+        following = dropped[:, 1].searchsorted(own[:, 0], side="right")
+        is_clear = np.append(dropped[:, 0], self.size)[following] >= own[:, 1]
+        triples = np.unique(np.concatenate([own[is_clear], dropped]), axis=0)
+        return replace(self, spans=triples.astype("<i8").tobytes())
 
     def runs(self) -> Iterator[tuple[int, Part | None]]:
         """Where each run of one split ends, and which split that is. None is dropped."""

@@ -5,6 +5,7 @@ each document begins with that. In a split that is not packed, each text has its
 that came as such have none. No EOS follows where the held-out split has cut a document.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -50,6 +51,7 @@ class _SplitWriter:
         self._has_token_ids = False
         self._filler = tokenizer.filler_id
         self._buffer: list[Ids] = []
+        self._source_ends: dict[int, int] | None = None if name == "train" else {}
         self._ends: list[int] = []  # Of the documents that end in the buffer.
         self._start: int | None = None  # Of the open document, or piece of one.
         self._is_cut = False  # Whether the last piece was cut off before its document's end.
@@ -82,6 +84,8 @@ class _SplitWriter:
             return
         if is_marked and ends_document:
             self._append(self._eos)
+        if self._source_ends is not None:
+            self._source_ends[piece.tag.source] = self._length
         if self._length > self._start:
             goes_on = is_packed and self._is_cut and not piece.tag.begins
             self._documents += not goes_on
@@ -127,6 +131,9 @@ class _SplitWriter:
 
     def finish(self) -> None:
         index = self._column.index
+        if ends := self._source_ends:
+            lengths = (ends.get(source, 0) for source in range(max(ends) + 1))
+            index.sources = list(itertools.accumulate(lengths, max))
         index.documents = self._documents
         index.bytes = 0 if self._has_token_ids else self._bytes
         index.lost = self._lost * index.bytes // max(1, self._examined)

@@ -76,7 +76,7 @@ def open_parts(folders: Sequence[Path], tokenizer: Tokenizer) -> TokenStore:
         return first
     names = dict.fromkeys(name for store in stores for name in store.splits)
     splits = {
-        name: _joined([x.splits[name] for x in stores if name in x.splits], tokenizer)
+        name: joined([x.splits[name] for x in stores if name in x.splits], tokenizer)
         for name in names
     }
     given = any(store.given_validation for store in stores)
@@ -88,7 +88,7 @@ def seen_by(store: TokenStore) -> Seen | None:
     return functools.reduce(Seen.union, found) if found else None
 
 
-def _joined(parts: list[Tokens], tokenizer: Tokenizer) -> Tokens:
+def joined(parts: list[Tokens], tokenizer: Tokenizer) -> Tokens:
     parts = [part for part in parts if len(part.ids)] or parts[:1]
     first = parts[0]
     arrays = [part.ids for part in parts if isinstance(part.ids, CheckedArray)]
@@ -109,7 +109,7 @@ def _joined(parts: list[Tokens], tokenizer: Tokenizer) -> Tokens:
         sources=[sum(map(len, arrays))],
         groups=groups,
         lost=sum(lost) if len(lost) == len(parts) else None,
-        columns={x: _joined([part.columns[x] for part in parts], tokenizer) for x in first.columns},
+        columns={x: joined([part.columns[x] for part in parts], tokenizer) for x in first.columns},
         scalars={x: CheckedArray([part.scalars[x] for part in parts]) for x in first.scalars},
     )
 

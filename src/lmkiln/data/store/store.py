@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -96,6 +96,14 @@ class TokenStore:
     given_validation: bool = False
     general: "TokenStore | None" = None  # That of --general.
     other_parts: Sequence[Path] = ()  # The folders of the stores that are joined to it.
+    is_grown: bool = False  # Whether its sources are what an earlier run has had, and what is new.
+
+    def in_an_epoch(self, size: Callable[[Tokens], int]) -> int:
+        """Of the training split. An epoch of a grown corpus is one pass over what is new."""
+        train = self.splits["train"]
+        if not (self.is_grown and self.weights):
+            return size(train)
+        return math.ceil(size(train.by_source()[-1]) / self.weights[-1])
 
 
 def open_store(

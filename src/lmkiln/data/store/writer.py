@@ -58,7 +58,7 @@ class ColumnWriter:
 
 class StoreWriter:
     def __init__(self, folder: Path, tokenizer: Tokenizer, stack: ExitStack) -> None:
-        self.tokenizer, self._folder, self._stack = tokenizer, folder, stack
+        self.tokenizer, self.folder, self._stack = tokenizer, folder, stack
         self.splits: Splits = {}
         self._columns: dict[tuple[str, str], ColumnWriter] = {}
 
@@ -68,7 +68,7 @@ class StoreWriter:
         """It is made when first asked for. Without a `dtype`, it holds token ids."""
         if (split, name) not in self._columns:
             index = ColumnIndex(layout, dtype or id_type(len(self.tokenizer)))
-            stem = self._folder / (split if name == MAIN else f"{split}-{name}")
+            stem = self.folder / (split if name == MAIN else f"{split}-{name}")
             column = ColumnWriter(stem, index, None if dtype else self.tokenizer.unk_id)
             self._columns[split, name] = self._stack.enter_context(closing(column))
             self.splits.setdefault(split, {})[name] = index

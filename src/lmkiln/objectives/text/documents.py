@@ -73,20 +73,30 @@ class DocumentWindows:
         return [self._row(position) for position in positions]
 
     def batch(self, positions: Sequence[int]) -> Windows:
-        rows = self.rows(positions)
-        starts, lengths = np.concatenate(rows).T
-        offsets = _counted_within(lengths)
-        inputs = np.repeat(starts, lengths) + offsets
-        row_lengths = np.array([row[:, 1].sum() for row in rows])
-        real = np.arange(row_lengths.max()) < row_lengths[:, None]  # [B, T]
-
+        inputs, offsets, real = self._laid_out(positions)
         ids, targets = np.zeros(real.shape, np.int64), np.full(real.shape, IGNORED, np.int64)
         ids[real] = self.tokens.ids[inputs]
         targets[real] = self.tokens.ids[inputs + 1]
         begins = np.zeros_like(real)
         begins[real] = offsets == 0
-        mask = torch.from_numpy(begins) if len(starts) > len(rows) else None
+        mask = torch.from_numpy(begins) if begins.sum() > len(begins) else None
         return Windows(torch.from_numpy(ids), torch.from_numpy(targets), mask)
+
+    def sources(self, positions: Sequence[int]) -> torch.Tensor:
+        """[B·T]: the source of each of that batch's targets, or -1 for padding."""
+        inputs, _, real = self._laid_out(positions)
+        sources = np.full(real.shape, -1)
+        sources[real] = np.searchsorted(self.tokens.sources, inputs + 1, side="right")
+        return torch.from_numpy(sources).flatten()
+
+    def _laid_out(self, positions: Sequence[int]) -> tuple[Numbers, Numbers, NDArray[np.bool_]]:
+        """Where each input is in the tokens and in its window; and [B, T], what is no padding."""
+        rows = self.rows(positions)
+        starts, lengths = np.concatenate(rows).T
+        offsets = _counted_within(lengths)
+        row_lengths = np.array([row[:, 1].sum() for row in rows])
+        real = np.arange(row_lengths.max()) < row_lengths[:, None]
+        return np.repeat(starts, lengths) + offsets, offsets, real
 
     def bytes_a_target(self) -> float:
         """In the rows that are scored; 0 for data that came as token ids.

@@ -1,5 +1,7 @@
 """What the objectives on documents share: their sizes, their checks, and how `eval` reads them."""
 
+import itertools
+import statistics
 import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ from typing import Any
 
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.corpus_stats import check_ids
-from lmkiln.data.counts import Counts
+from lmkiln.data.counts import Counts, NothingReadError
 from lmkiln.data.decimal_ids import with_decimal_ids
 from lmkiln.data.split.selection import Route
 from lmkiln.data.split.units import text_units
@@ -32,6 +34,7 @@ from lmkiln.train.distributed.replica import Replica
 from lmkiln.train.task import Task
 
 _FEWEST_HELD_OUT = 16  # Tokens.
+_MOST_SCORED_APART = 64  # Inputs of `eval`.
 
 
 class TextObjective(Objective[Settings]):
@@ -56,7 +59,7 @@ class TextObjective(Objective[Settings]):
         tokens = store.splits[split]
         if split == "validation":
             return _ScoredSize(len(tokens), self, tokens, store.tokenizer)
-        return _TrainedSize(len(tokens), self, tokens)
+        return _TrainedSize(store.in_an_epoch(len), self, store)
 
     def estimated_size(self, tokens: float) -> DatasetSize:
         return _TextSize(tokens, self)
@@ -65,7 +68,11 @@ class TextObjective(Objective[Settings]):
         train, held = store.splits["train"], store.splits.get("validation")
         if held is not None and store.given_validation and not len(held):
             raise UserError("--val: has no token to predict.")
-        if held is not None and not store.given_validation and len(held) < _FEWEST_HELD_OUT:
+        if (
+            held is not None
+            and not (store.given_validation or store.is_grown)
+            and len(held) < _FEWEST_HELD_OUT
+        ):
             raise UserError(
                 f"The corpus is too small to split: {len(held)} tokens would be held out, "
                 f"of {len(train) + len(held):,}. Give more text, pass --val, or train "
@@ -87,10 +94,24 @@ class TextObjective(Objective[Settings]):
         """Each document alone, in windows of the context."""
         request.refuse_search()
         request.refuse_pool_size()
+        reading = request.recipe.data.reading
+        sources = {
+            name: tuple(with_decimal_ids(files, reading, lambda: loaded.tokenizer))
+            for name, files in request.sources("documents").items()
+        }
+        whole = Corpus(tuple(itertools.chain(*sources.values())), reading)
+        scores = {}
+        for name, files in sources.items() if 1 < len(sources) <= _MOST_SCORED_APART else ():
+            try:
+                scores[name] = self._scores(loaded, request, Corpus(files, reading))
+            except NothingReadError as error:
+                warn(str(error))
+        found = _pooled(list(scores.values())) if scores else self._scores(loaded, request, whole)
+        found["trained_fraction"] = request.seen.fraction(text_units(whole, request.seen.block))
+        return found | ({"sources": scores} if scores else {})
+
+    def _scores(self, loaded: LoadedModel, request: EvalRequest, corpus: Corpus) -> dict[str, Any]:
         model, tokenizer = loaded.model, loaded.tokenizer
-        corpus = request.corpus("documents")
-        files = with_decimal_ids(corpus.files, corpus.reading, lambda: tokenizer)
-        corpus = Corpus(tuple(files), corpus.reading)
         context = request.context or model.config.context
         with _tokenized(corpus, tokenizer, request.recipe.data.pack) as tokens:
             windows = self.scored_windows(tokens, tokenizer, context)
@@ -105,8 +126,22 @@ class TextObjective(Objective[Settings]):
             "documents": tokens.documents,
             "unknown_tokens": tokens.unknown,
             "context": context,
-            "trained_fraction": request.seen.fraction(text_units(corpus, request.seen.block)),
         }
+
+
+def _pooled(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """Data that came as ids has no bytes, and then nor has the whole."""
+    has_bytes = all(part["bytes"] for part in parts)
+
+    def mean(name: str, weight: str) -> float:
+        return statistics.fmean([x[name] for x in parts], [x[weight] for x in parts])
+
+    means = {"loss": mean("loss", "tokens")}
+    if all("bits_per_byte" in part for part in parts):
+        means["bits_per_byte"] = mean("bits_per_byte", "bytes")
+    counted = "tokens", "bytes", "documents", "unknown_tokens"
+    sums = {name: sum(part[name] for part in parts) for name in counted}
+    return means | sums | {"bytes": sums["bytes"] * has_bytes, "context": parts[0]["context"]}
 
 
 @dataclass(frozen=True)
@@ -119,12 +154,12 @@ class _TextSize(EstimatedSize):
 
 @dataclass(frozen=True)
 class _TrainedSize(_TextSize):
-    text: Tokens
+    store: TokenStore
     _sequences: dict[int, int] = field(default_factory=dict)  # By context.
 
     def sequences(self, context: int) -> int:
         if context not in self._sequences:
-            self._sequences[context] = self.text.rows(context)
+            self._sequences[context] = self.store.in_an_epoch(lambda x: x.rows(context))
         return self._sequences[context]
 
 

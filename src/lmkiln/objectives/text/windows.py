@@ -89,9 +89,10 @@ class MixedWindows:
 
     sources: Sequence[ShuffledWindows]
     weights: Sequence[float]
+    count: int  # In an epoch.
 
     def __len__(self) -> int:
-        return sum(map(len, self.sources))
+        return self.count
 
     def batch(self, positions: Sequence[int]) -> Windows:
         sources, indices = mixed(positions, self.weights)
@@ -107,4 +108,7 @@ def training_windows(store: TokenStore, context: int, seed: int) -> ShuffledWind
     if not store.weights:
         return ShuffledWindows(tokens, context, seed)
     sources = [ShuffledWindows(source, context, seed) for source in tokens.by_source()]
-    return MixedWindows(sources, store.weights)
+    count = (
+        store.in_an_epoch(lambda x: x.rows(context)) if store.is_grown else sum(map(len, sources))
+    )
+    return MixedWindows(sources, store.weights, count)

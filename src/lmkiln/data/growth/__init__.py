@@ -1,0 +1,1 @@
+"""A corpus that grows: which documents a run has seen, and training on the others."""
