@@ -29,6 +29,7 @@ __all__ = [
     "pretrain",
     "report",
     "status",
+    "sweep",
 ]
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from lmkiln.api.pretrain import pretrain
     from lmkiln.api.report import report
     from lmkiln.api.status import status
+    from lmkiln.api.sweep import sweep
     from lmkiln.api.trainer.config import TrainConfig
     from lmkiln.api.trainer.trainer import Trainer
     from lmkiln.run.result import Run
@@ -70,6 +72,7 @@ else:
         "pretrain": "api.pretrain",
         "report": "api.report",
         "status": "api.status",
+        "sweep": "api.sweep",
     }
 
     def __getattr__(name: str) -> object:

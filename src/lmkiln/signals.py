@@ -43,6 +43,12 @@ def suspending(send: Callable[[int], None]) -> Iterator[None]:
         signal.signal(signal.SIGTSTP, signal.SIG_DFL if previous is None else previous)
 
 
+def write_in_background() -> None:
+    """For a process that writes to the terminal from outside its foreground."""
+    if hasattr(signal, "SIGTTOU"):
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+
+
 def _is_nohup(number: signal.Signals) -> bool:
     return number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
 

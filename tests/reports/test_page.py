@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -196,3 +197,28 @@ def test_a_run_that_diverged_does_not_flatten_the_others():
     curves = [(1, 8), (50, 5), (100, 4)], [(1, 8), (100, 2e10)]
     drawing = chart("Loss", "step", [Line(points, "red") for points in curves])
     assert ">4.2<" in drawing
+
+
+def test_forty_runs_are_one_table_with_a_band_for_each_group(trained_once, tmp_path, open_on_phone):
+    run = trained_once("qwen3", "bpe").path
+    history, config = json.loads((run / "history.json").read_text()), run / "config.toml"
+    for group, seed in itertools.product(range(10), range(4)):
+        copy = tmp_path / f"{group}/{seed}"
+        shutil.copytree(run, copy, ignore=shutil.ignore_patterns("checkpoints", "model"))
+        given = f"[run.given.optimizer]\nlr = {group + 1}.0\n"
+        text = config.read_text().replace("[run.given.optimizer]\n", given)
+        text = text.replace(
+            "[run.given.data]\n", f"[run.given.data]\ntext_field = '{MARKUP}{group}'\n"
+        )
+        (copy / "config.toml").write_text(text.replace("seed = 0", f"seed = {seed}"))
+        best = {"loss": 1 + abs(group - 4) / 10 + seed / 100}
+        (copy / "history.json").write_text(json.dumps(history | {"best": best}))
+    page = open_on_phone(lmkiln.report(tmp_path))
+    assert page.locator("tr").count() == 11
+    first = page.locator("tr").nth(1).locator("td").all_inner_texts()
+    assert first == ["1", f"{MARKUP}4", "5.0", "1.0150", "0.0129", "4", "finished"]
+    assert "beyond the noise" in page.locator(".notice").inner_text()
+    assert charts(page)[:4] == [
+        f"Validation loss by {axis}" for axis in ("steps", "tokens", "FLOPs", "seconds")
+    ]
+    assert page.locator("svg").first.locator("polygon").count() == 10

@@ -57,9 +57,18 @@ def run_recipe(
     except NothingNewError as found:
         say(str(found))
         return Run(found.base.path, read_json(found.base.summary), "nothing_new")
+    return train_on(recipe, dataset, folder, invocation)
+
+
+def private_sources(recipe: Recipe, dataset: Dataset) -> list[Path]:
+    """Whoever cannot read all these cannot read the run."""
     base = [Path(recipe.model.start).expanduser()] if recipe.model.start else []
-    sources = [*dataset.paths, *tokenizer_files(recipe.vocab), *base]
-    with folder.writing(), as_private_as(sources, folder.path):
+    return [*dataset.paths, *tokenizer_files(recipe.vocab), *base]
+
+
+@explaining_memory()
+def train_on(recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation) -> Run:
+    with folder.writing(), as_private_as(private_sources(recipe, dataset), folder.path):
         return _start_ranks(recipe, dataset, folder, invocation)
 
 

@@ -16,6 +16,7 @@ from lmkiln.objectives.recipes import setting_types
 _SETTABLE = {
     "train": ("",),
     "plan": ("",),
+    "sweep": ("",),
     "eval": SCORING_KEYS,
     "prepare": PREPARING_KEYS,
     "inspect": PREPARING_KEYS,
@@ -51,7 +52,7 @@ def _advice(command: str, given: str, value: str | None, flags: list[str]) -> st
         return f"Did you mean {flag(keyword)}?"
     if overrides := _overrides(command, name, value):
         return f"Use {overrides}."
-    for pattern, note in _TRAINING_NOTES.items() if command in ("train", "plan") else ():
+    for pattern, note in _TRAINING_NOTES.items() if command in ("train", "plan", "sweep") else ():
         if found := re.fullmatch(pattern, name):
             return found.expand(note)
     names = [x.removeprefix("--") for x in flags]

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
 import lmkiln
-from lmkiln.cli import advice, asm, cache, chat, data, outcomes, training, using
+from lmkiln.cli import advice, asm, cache, chat, data, outcomes, sweeping, training, using
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import LockedError, UserError, explaining_memory
 from lmkiln.terminal import logger, printable
@@ -29,6 +29,7 @@ app.command(training.demo, sort_key=0)
 app.command(training.train, sort_key=1)
 app.command(training.finetune, sort_key=1.25)
 app.command(training.plan, sort_key=1.5)
+app.command(sweeping.sweep, sort_key=1.75)
 app.command(using.generate, sort_key=2)
 app.command(chat.chat, sort_key=2.5)
 app.command(using.predict, sort_key=3)

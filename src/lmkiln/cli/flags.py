@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -24,11 +23,8 @@ from lmkiln.config.recipe import (
 from lmkiln.config.training import Budget, CheckpointSettings, OptimizerSettings, TrainSettings
 from lmkiln.objectives.recipes import recipe_summaries
 from lmkiln.readers.formats.table import FORMATS
+from lmkiln.reports.escaping import for_spreadsheet
 from lmkiln.terminal import show
-
-# What a spreadsheet takes for a formula or for quoting, in full width too.
-_NOT_TEXT = re.compile(r"""[\t\r]|\s*[=+\-@"'\uff1d\uff0b\uff0d\uff20]""")
-_NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 class Name(str):
@@ -130,7 +126,4 @@ def print_cells(cells: Iterable[str]) -> None:
 
 
 def _cell(text: str) -> str:
-    """An apostrophe before it keeps text as text in a spreadsheet."""
-    if _NOT_TEXT.match(text) and not _NEGATIVE_NUMBER.fullmatch(text):
-        text = f"'{text}"
-    return text.replace("\t", "\\t").replace("\n", "\\n")
+    return for_spreadsheet(text).replace("\t", "\\t").replace("\n", "\\n")

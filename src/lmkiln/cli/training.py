@@ -153,14 +153,14 @@ def status(run: Path, /, *, json: flags.Json = False) -> None:
 
 
 def report(runs: list[str], /, *, out: Path | None = None) -> None:
-    """Write the report of a run, or of several side by side, as one HTML or SVG file.
+    """Write the report of a run, of several side by side, or of a sweep or a folder of runs.
 
     Parameters
     ----------
     runs
-        Run folders.
+        Run folders, or folders of them.
     out
-        An .html file, or an .svg file for the charts alone. By default the run's own report.html;
-        for several, report.html here.
+        An .html file, an .svg file for the charts alone, or a .csv or .md file for the ranking. By
+        default report.html in the folder; for several, here.
     """
     lmkiln.report(runs, out=out)

@@ -15,8 +15,8 @@ from lmkiln.files import atomic, write_text
 from lmkiln.models.io.licence import CARD, Licence
 from lmkiln.models.io.lineage import Lineage, Versions
 from lmkiln.models.table import config_class
+from lmkiln.reports.escaping import for_markdown
 from lmkiln.reports.history import History
-from lmkiln.terminal import printable
 from lmkiln.tokenizer.fast import TOKENIZER
 
 OWN_TAGS = "tags: [lmkiln]"
@@ -179,8 +179,4 @@ def _table(title: str, rows: Mapping[str, str]) -> list[str]:
 
 
 def _row(name: str, value: str) -> str:
-    return f"| {_text(name)} | {_text(value)} |"
-
-
-def _text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(text).replace("\n", " "))
+    return f"| {for_markdown(name)} | {for_markdown(value)} |"

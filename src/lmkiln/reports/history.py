@@ -29,6 +29,7 @@ class History:
     best: Point = field(default_factory=dict)
     samples: list[tuple[int, str]] = field(default_factory=list)
     skipped_steps: int = 0
+    flops_a_token: float = 0.0  # Where they are known.
     format: int = FORMAT
 
     @property

@@ -1,6 +1,5 @@
 """The report: one page for one run or several, with no script and nothing to fetch."""
 
-import html
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from importlib import resources
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 from lmkiln.reports.charts import COLOURS, Line, chart, sheet, short
 from lmkiln.reports.comparison import Basis, shares_unit
+from lmkiln.reports.escaping import for_html
 from lmkiln.reports.history import X_AXES, History, Point
 from lmkiln.terminal import printable
 
@@ -37,24 +37,29 @@ def page(
     """Several runs need their `bases`, by the same names."""
     runs = _runs(histories, bases)
     metrics = _shared_metrics(runs)
-    title = _text(", ".join(histories))
-    style = (resources.files(__package__) / "page.css").read_text(encoding="utf-8")
     parts = [
+        "<h1>Runs compared</h1>" if len(runs) > 1 else "",
+        *(f'<p class="notice">{for_html(notice)}</p>' for notice in _notices(runs, metrics)),
+        *(_headline(run, "h3" if runs[1:] else "h1", metrics) for run in runs),
+        grid(figure(*found) for found in _charts(runs, metrics)),
+        f"<p>{_KEY}</p>",
+    ]
+    if samples := [_sample(run, *x, bool(runs[1:])) for run in runs for x in run.history.samples]:
+        parts += "<h2>Samples</h2>", grid(samples)
+    parts += "<h2>Data and model</h2>", *(_facts(run, bool(runs[1:])) for run in runs)
+    return document(", ".join(histories), parts, reloads)
+
+
+def document(title: str, parts: Iterable[str], reloads: bool = False) -> str:
+    style = (resources.files(__package__) / "page.css").read_text(encoding="utf-8")
+    head = [
         OPENING,
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta http-equiv="refresh" content="20">' if reloads else "",
-        f"<title>{title}</title><style>{style}</style>",
-        "<h1>Runs compared</h1>" if len(runs) > 1 else "",
-        *(f'<p class="notice">{_text(notice)}</p>' for notice in _notices(runs, metrics)),
-        *(_headline(run, "h3" if runs[1:] else "h1", metrics) for run in runs),
-        _grid(_figure(*found) for found in _charts(runs, metrics)),
-        f"<p>{_KEY}</p>",
+        f"<title>{for_html(title)}</title><style>{style}</style>",
     ]
-    if samples := [_sample(run, *x, bool(runs[1:])) for run in runs for x in run.history.samples]:
-        parts += "<h2>Samples</h2>", _grid(samples)
-    parts += "<h2>Data and model</h2>", *(_facts(run, bool(runs[1:])) for run in runs)
-    return "\n".join(parts) + "\n</html>\n"
+    return "\n".join([*head, *parts]) + "\n</html>\n"
 
 
 def image(histories: Mapping[str, History], bases: Mapping[str, Basis] | None = None) -> str:
@@ -124,7 +129,7 @@ def _headline(run: _Run, tag: str, metrics: Sequence[str]) -> str:
     status = f"{history.status} at {history.done:.0%}" if history.done < 1 else history.status
     if history.skipped_steps:
         tiles["Skipped steps"] = f"{history.skipped_steps:,}"
-    cells = (f"<div><dt>{_text(k)}</dt><dd>{_text(x)}</dd></div>" for k, x in tiles.items())
+    cells = (f"<div><dt>{for_html(k)}</dt><dd>{for_html(x)}</dd></div>" for k, x in tiles.items())
     return (
         f'<{tag}>{_name(run)} <small class="{history.status}">{status}</small></{tag}>'
         f'<dl class="tiles">{"".join(cells)}</dl>'
@@ -153,8 +158,8 @@ def _charts(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[tuple[str,
             yield printable(title), drawing
 
 
-def _figure(title: str, drawing: str) -> str:
-    return f"<figure><figcaption>{_text(title)}</figcaption>{drawing}</figure>"
+def figure(title: str, drawing: str) -> str:
+    return f"<figure><figcaption>{for_html(title)}</figcaption>{drawing}</figure>"
 
 
 def _distinct(point: Point) -> Point:
@@ -169,29 +174,25 @@ def _curve(points: Sequence[Point], x_axis: str, name: str) -> list[tuple[float,
 def _sample(run: _Run, step: int, text: str, named: bool) -> str:
     when = f"step {step:,}" if step else "before training"
     heading = f"{_name(run)}, {when}" if named else when.capitalize()
-    return f'<section><h3>{heading}</h3><pre dir="auto">\n{_text(text)}</pre></section>'
+    return f'<section><h3>{heading}</h3><pre dir="auto">\n{for_html(text)}</pre></section>'
 
 
 def _facts(run: _Run, named: bool) -> str:
-    rows = (f"<dt>{_text(k)}</dt><dd>{_text(x)}</dd>" for k, x in run.history.facts.items())
+    rows = (f"<dt>{for_html(k)}</dt><dd>{for_html(x)}</dd>" for k, x in run.history.facts.items())
     heading = f"<h3>{_name(run)}</h3>" if named else ""
     return (
         f'{heading}<dl class="facts">{"".join(rows)}</dl>'
-        f"<details><summary>Settings</summary><pre>{_text(run.history.settings)}</pre></details>"
+        f"<details><summary>Settings</summary><pre>{for_html(run.history.settings)}</pre></details>"
     )
 
 
 def _name(run: _Run) -> str:
-    return f'<span class="key" style="background: {run.colour}"></span>{_text(run.name)}'
+    return f'<span class="key" style="background: {run.colour}"></span>{for_html(run.name)}'
 
 
-def _grid(cells: Iterable[str]) -> str:
-    return f'<div class="grid">{"".join(cells)}</div>'
+def grid(cells: Iterable[str], is_wide: bool = False) -> str:
+    return f'<div class="grid{" wide" * is_wide}">{"".join(cells)}</div>'
 
 
 def _label(name: str) -> str:
     return name.replace("_", " ")
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))

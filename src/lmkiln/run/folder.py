@@ -36,6 +36,12 @@ from lmkiln.readers.sources.paths import is_store
 
 FORMAT = 2
 SWEEP = "sweep.json"
+# These may differ between launches: they say how a run is computed or saved, not what it computes.
+MAY_CHANGE = (
+    *("train.micro_batch", "train.compile", "train.device", "train.devices", "train.shard"),
+    *("train.activation_checkpointing", "train.wandb", "train.patience", "checkpoint."),
+    "train.timeout",
+)
 
 _held_locks: set[Path] = set()  # A process that opens and closes such a file again loses its lock.
 
@@ -225,7 +231,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         path = (self.path / OUTPUT_MARKER).resolve()
         refusal = LockedError(
-            f"{self.path}: another process is training this run. "
+            f"{self.path}: another process is training there. "
             "Wait for it, stop it, or choose another --out."
         )
         if path in _held_locks:

@@ -269,6 +269,7 @@ def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> di
             )
             named["tensorboard"] = loggers.TensorBoardLog(folder.tensorboard)
             job.history.settings = _settings_text(job.plan.as_recipe())
+            job.history.flops_a_token = job.flops_a_token
             named["report"] = Reporter(folder, job.history, timing, earlier_best)
         if train.wandb:
             named["wandb"] = loggers.WandbLog(

@@ -131,8 +131,7 @@ def _run_rank(outcome_path: Path) -> None:
         os.read(0, 1)
         os._exit(1)
 
-    if hasattr(signal, "SIGTTOU"):  # A rank writes to the terminal from outside its foreground.
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signals.write_in_background()
     gc.set_threshold(50_000)  # As the command does, to import torch sooner.
     watchdog.end_process = partial(_leave, outcome_path, 1)
     status = 1

@@ -13,16 +13,10 @@ from lmkiln.errors import LockedError, UserError
 from lmkiln.files import check_format, remove, remove_drafts
 from lmkiln.objectives.recipes import given_keys
 from lmkiln.readers.sources.paths import names_of
-from lmkiln.run.folder import FORMAT, RunFolder, RunRecord
+from lmkiln.run.folder import FORMAT, MAY_CHANGE, RunFolder, RunRecord
 from lmkiln.terminal import say
 from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints
 
-# These may differ between launches: they say how a run is computed or saved, not what it computes.
-_MAY_CHANGE = (
-    *("train.micro_batch", "train.compile", "train.device", "train.devices", "train.shard"),
-    *("train.activation_checkpointing", "train.wandb", "train.patience", "checkpoint."),
-    "train.timeout",
-)
 _KEPT_UNLESS_GIVEN = "train.micro_batch", "train.compile"
 # Format 1 does not record which settings were given. These had other defaults then.
 _DEFAULTS_THEN_AND_NOW = {"vocab.kind": ("words", "auto"), "data.padding": ("auto", 0)}
@@ -79,7 +73,7 @@ class RunLock:
         changeable = {
             key: value
             for key, value in dotted(self.given).items()
-            if key.startswith(_MAY_CHANGE) and not (value is None and key in _KEPT_UNLESS_GIVEN)
+            if key.startswith(MAY_CHANGE) and not (value is None and key in _KEPT_UNLESS_GIVEN)
         }
         plan = record.plan.with_settings(changeable)
         if self.given.budget != plan.budget:
@@ -184,7 +178,7 @@ class RunLock:
             if key in compared
             and key in given  # Another objective has other settings.
             and key not in moved
-            and not key.startswith((*_MAY_CHANGE, "budget."))
+            and not key.startswith((*MAY_CHANGE, "budget."))
             and value != given[key]
             and (value is None or value != resolved[key])
         ]

@@ -59,7 +59,8 @@ class Reporter(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         old = vars(msgspec.json.decode(state["history"], type=History))
-        vars(self.history).update(old, facts=self.history.facts, settings=self.history.settings)
+        current = "facts", "settings", "flops_a_token"
+        vars(self.history).update({name: x for name, x in old.items() if name not in current})
 
     def _coordinates(self, progress: Progress) -> dict[str, float]:
         return {"step": progress.step, "tokens": progress.tokens, "seconds": self.timing.elapsed}
