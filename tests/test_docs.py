@@ -55,6 +55,7 @@ def users_files(tmp_path, monkeypatch, prose, builds):
         book.save(name)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Who has pot 3?\n")))
     Path("items.txt").write_text("".join(f"{n}\n" for n in range(30)))
+    shutil.copy(ROOT / "examples/decoder.py", ".")
     shutil.copytree(builds, "builds")
     for name in ("other/gcc-O0", "other/clang-O2", "known"):
         shutil.copytree(builds / "clay" / ("O0" if name.endswith("O0") else "O2"), name)
@@ -80,7 +81,7 @@ def test_a_guide_runs_from_top_to_bottom_and_leaves_trained_models(
         summary, losses = json.loads((run / "summary.json").read_text()), column(run)
         assert len(losses) == summary["steps"] >= 10
         assert summary["val_loss"] <= min(column(run, "val_loss")) < math.inf
-        if (run / "model/config.json").exists():  # Otherwise it is of a user's own module.
+        if (run / "model/config.json").exists() and not (run / "network.py").exists():
             _, info = transformers.AutoModel.from_pretrained(
                 run / "model", output_loading_info=True
             )

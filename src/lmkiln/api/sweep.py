@@ -160,7 +160,7 @@ def _check_same(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -
 
 
 def _prepared(recipe: Recipe, dataset: Dataset, vocab_size: int | None) -> Setup:
-    """Tokenizes once, outside any run's budget, and finds what would keep every run from starting."""
+    """Tokenizes once, outside any run's budget, and finds what would keep all from starting."""
     backend = Backend.choose(recipe.train.device, recipe.train.precision)
     backend = replace(backend, ranks=Ranks(size=recipe.train.devices or 1))
     invocation = Invocation(vocab_size=vocab_size, scores_all=True)
