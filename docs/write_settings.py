@@ -23,8 +23,9 @@ OPENING = """\
 
 Each layer overrides the one before: the built-in recipe of `task.name`, the recipe or TOML file
 given as `--recipe`, the flags, then `--set section.key=value`. In Python, that is
-`set={"section.key": value}`. A run's `config.toml` is itself a recipe. It has the settings that were given, the run's
-latest budget, and any value that you edit in it. Automatic choices are made anew, to suit the new budget, data and hardware.
+`set={"section.key": value}`. A run's `config.toml` is itself a recipe. It has the settings that
+were given, the run's latest budget, and any value that you edit in it. Automatic choices are made
+anew, to suit the new budget, data and hardware.
 
 The defaults are those of the recipe `causal`, whose budget is 10 minutes. Where a setting has none,
 and its meaning does not say otherwise, the [sizing rule](sizing.md) chooses it.

@@ -81,7 +81,7 @@ def test_a_guide_runs_from_top_to_bottom_and_leaves_trained_models(
         summary, losses = json.loads((run / "summary.json").read_text()), column(run)
         assert len(losses) == summary["steps"] >= 10
         assert summary["val_loss"] <= min(column(run, "val_loss")) < math.inf
-        if (run / "model/config.json").exists() and not (run / "network.py").exists():
+        if (run / "model/config.json").exists() and not (run / "network").exists():
             _, info = transformers.AutoModel.from_pretrained(
                 run / "model", output_loading_info=True
             )

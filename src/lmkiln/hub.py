@@ -11,7 +11,12 @@ from lmkiln.errors import UserError
 PREFIX = "hf://"  # What follows it is on the Hub, whatever it looks like.
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# An earlier model's, which `transformers` would apply to the one that replaces it.
+_MODEL_FILES = re.compile(
+    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|chat_template\.\w+"
+    r"|(added_tokens|special_tokens_map|generation_config|tokenizer|vocab|lineage)\.json"
+    r"|merges\.txt|words\.txt|tokenizer\.model"
+)
 # The Hub's oldest models, which have no owner in their names.
 _WELL_KNOWN = re.compile(
     r"distilgpt2|gpt2(-medium|-large|-xl)?|t5-(small|base|large|3b|11b)"
@@ -74,7 +79,7 @@ def checked_name(name: str) -> str:
 
 
 def upload(files: Sequence[Path], name: str, is_public: bool) -> str:
-    """In one commit, which also removes the weights of an earlier one. Returns the model's URL."""
+    """In one commit, which also removes what is left of an earlier model. Returns the model's URL."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
 
     api = HfApi()
@@ -94,8 +99,8 @@ def upload(files: Sequence[Path], name: str, is_public: bool) -> str:
                 ) from None
             old = [file.rfilename for file in info.siblings or ()]
         names = {file.name for file in files}
-        replaces_weights = any(map(_WEIGHTS.fullmatch, names))
-        stale = [x for x in old if replaces_weights and _WEIGHTS.fullmatch(x) and x not in names]
+        is_folder = "config.json" in names
+        stale = [x for x in old if is_folder and _MODEL_FILES.fullmatch(x) and x not in names]
         operations = [
             *(CommitOperationAdd(x.name, x) for x in files),
             *map(CommitOperationDelete, stale),
@@ -105,7 +110,11 @@ def upload(files: Sequence[Path], name: str, is_public: bool) -> str:
         raise
     except Exception as error:  # The HTTP client's own errors too.
         is_refused = getattr(getattr(error, "response", None), "status_code", 0) in (401, 403)
-        advice = "Run hf auth login, with a token that may write" if is_refused else "Try again"
+        advice = (
+            "Run hf auth login, with a token that may write"
+            if is_refused
+            else "Try again, without --out"
+        )
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"{name}: the upload failed ({cause}). {advice}.") from error
     return str(url)

@@ -49,6 +49,9 @@ class GPT(nn.Module):
             x = block(x, self.mask[:length, :length])
         return self.lm_head(x * self.scale)
 """
+DEPENDING_ON_VALUES = """    static_graph = True
+    def forward(self, ids):
+        ids.max().item()"""
 FLAGS = {"steps": 60, "context": 32, "batch_size": 8, "precision": "fp32", "device": "cpu"}
 
 
@@ -155,7 +158,7 @@ def test_a_run_learns_and_its_model_is_what_the_plain_network_computes(own, pros
     assert len(json.loads((run.path / "history.json").read_text())["samples"]) == 4
     tokenizer = PreTrainedTokenizerFast.from_pretrained(run.path / "model")
     monkeypatch.syspath_prepend(run.path.parent)
-    network = runpy.run_path(str(run.path / "network.py"))["GPT"](len(tokenizer), 32).eval()
+    network = runpy.run_path(str(run.path / "network/mine.py"))["GPT"](len(tokenizer), 32).eval()
     load_model(network, run.path / "model/model.safetensors")
     model, texts = lmkiln.load(run, model=code), ["The potter fired", "A baker"]
 
@@ -213,6 +216,22 @@ def test_a_changed_file_is_noticed_and_a_moved_one_is_not(own, corpus, tmp_path,
         lmkiln.pretrain(corpus, out=run, model=code, **FLAGS)
 
 
+def test_each_network_gets_the_modules_beside_it_and_prints_to_no_result(corpus, tmp_path, command):
+    sizes = []
+    for width in (16, 24):
+        (folder := tmp_path / str(width) / "parts").mkdir(parents=True)
+        (folder / "sizes.py").write_text(f"WIDTH = {width}\nprint('Hello')")
+        code = written(folder.parent, SOURCE.replace("from layers", "from parts.sizes"))
+        sizes.append(
+            json.loads(
+                command(
+                    "plan", corpus, "--model", code, "--tokens", 10**9, "--hardware", "t4", "--json"
+                ).stdout
+            )
+        )
+    assert [plan["model"]["hidden_size"] for plan in sizes] == [16, 24]
+
+
 def test_a_stopped_run_resumes_exactly(own, corpus, tmp_path, outcome, clock):
     clock.interrupt_at = 25
     with pytest.raises(KeyboardInterrupt):
@@ -254,6 +273,9 @@ def test_two_ranks_train_as_one_does(corpus, tmp_path, column, shard):
     ("old", "new", "message"),
     [
         (".triu(1)", ".triu(2)", "change with later tokens"),
+        ("x * self.scale", "x + x[:, (torch.arange(length) | 1) % length]", "later tokens"),
+        ("x * self.scale", "x.cumsum(0)", "batch_first"),
+        ("    def forward(self, ids):", DEPENDING_ON_VALUES, "Remove static_graph"),
         ("x * self.scale)", "x[:, -1:])", r"returns a tensor of shape \(2, 1, 509\)"),
         ("x * self.scale", "y", r"mine.py, line 26: NameError"),
         ("import torch\n", "import torch,\n", r"SyntaxError.*mine.py"),

@@ -12,7 +12,7 @@ from lmkiln.access import as_private_as
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant, explaining_writes, filling, read_json
 from lmkiln.models.family import WeightType
-from lmkiln.models.io.folder import WEIGHT_FILES, save_model
+from lmkiln.models.io.folder import CONFIG, WEIGHT_FILES, save_model
 from lmkiln.models.io.gguf import OUTTYPES, check_gguf, save_gguf, usual_outtype
 from lmkiln.models.io.licence import CARD, Licence
 from lmkiln.models.io.lineage import LINEAGE
@@ -24,6 +24,7 @@ from lmkiln.run.card import write_run_card
 from lmkiln.run.overview import model_facts
 from lmkiln.run.saved_model import Location, SavedModel, find_model
 from lmkiln.terminal import say
+from lmkiln.tokenizer.configs import GENERATION_CONFIG
 from lmkiln.train.checkpoint.checkpoints import Checkpoint
 from lmkiln.train.optim.parameters import count_weights
 
@@ -122,7 +123,10 @@ def _copy_network(saved: SavedModel, target: Path, is_converted: bool) -> Path:
     with explaining_writes(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with as_private_as([saved.path], target), filling(target) as draft:
-            for path in filter(Path.is_file, saved.path.parent.glob("[!.]*")):
+            saved.tokenizer.save(draft)
+            saved.licence().write_files(draft)
+            beside = map(saved.path.with_name, (CONFIG, GENERATION_CONFIG, CARD, LINEAGE))
+            for path in filter(Path.is_file, {saved.path, *saved.weight_files, *beside}):
                 shutil.copyfile(path, draft / path.name)
     say("The model is a network of your own, so it opens only with the code that made it.")
     return target

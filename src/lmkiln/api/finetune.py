@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import tuning_recipe
+from lmkiln.api.arguments import tuning_recipe, without_factory
 from lmkiln.api.pretrain import run_recipe
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.folder import RunFolder
@@ -14,6 +14,7 @@ from lmkiln.run.result import Run
 
 def finetune(
     model: str | os.PathLike[str],
+    /,
     data: Data,
     *,
     out: str | os.PathLike[str],
@@ -27,7 +28,8 @@ def finetune(
     """
     if flags.get("from_"):
         raise TypeError("finetune takes its model as the first argument, and no from_.")
-    invocation = Invocation()
+    flags, factory = without_factory(flags)
+    invocation = Invocation(factory=factory)
     folder, inputs = RunFolder(Path(out).expanduser()), inputs_of(data)
     given = tuning_recipe(recipe, inputs, flags | {"from_": model}, folder)
     return run_recipe(given, inputs, val, folder, invocation)

@@ -3,11 +3,12 @@
 import logging
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import lmkiln
+from lmkiln import signals
 from lmkiln.cli.flags import print_json
 from lmkiln.errors import UserError
 from lmkiln.terminal import logger
@@ -28,7 +29,7 @@ def quietly(is_quiet: bool) -> Iterator[None]:
 
 def report_training(train: Callable[[], "lmkiln.Run"], out: Path, json: bool, quiet: bool) -> None:
     try:
-        with quietly(quiet):
+        with quietly(quiet), signals.handling(signals.leave) if json else nullcontext():
             run = train()
     except (KeyboardInterrupt, SystemExit) as stop:
         number = stop.code - 128 if isinstance(getattr(stop, "code", None), int) else signal.SIGINT

@@ -93,14 +93,10 @@ def finetune(
     """
 
     def work() -> "lmkiln.Run":
-        options, overrides = keywords(training, preparing, reading), flags.overrides(set)
+        options = keywords(training, preparing, reading) | {"set": flags.overrides(set)}
         if "from_" in options:
             raise UserError("--from: finetune takes its model as the first argument. Leave it out.")
-        if "model" in options:
-            overrides["model.code"] = options.pop("model")
-        return lmkiln.finetune(
-            model, data, out=out, recipe=recipe, val=val, set=overrides, **options
-        )
+        return lmkiln.finetune(model, data, out=out, recipe=recipe, val=val, **options)
 
     report_training(work, out, json, quiet)
 

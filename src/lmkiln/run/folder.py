@@ -117,8 +117,8 @@ class RunFolder:
 
     @property
     def network(self) -> Path:
-        """A copy of the file of --model. lmkiln never runs it unasked."""
-        return self.path / "network.py"
+        """A copy of the files of --model. lmkiln never runs them unasked."""
+        return self.path / "network"
 
     @property
     def model_checksums(self) -> Path:

@@ -7,6 +7,7 @@ from lmkiln.errors import UserError
 from lmkiln.files import read_json, write_json
 from lmkiln.models.io.folder import CONFIG, stored_tensors
 from lmkiln.models.io.licence import CARD
+from lmkiln.models.io.lineage import LINEAGE
 from lmkiln.models.io.weight_files import SHARDS, WEIGHTS
 from lmkiln.run.folder import RunFolder
 from lmkiln.terminal import warn
@@ -18,7 +19,8 @@ _EDITABLE = "config.json"  # Users change the files whose names end so. They nee
 
 def record_checksums(run: RunFolder) -> None:
     """For a run that has finished."""
-    files = [path for path in run.model.glob("[!.]*") if path.is_file() and path.name != CARD]
+    rewritten = CARD, LINEAGE  # As it ends.
+    files = [x for x in run.model.glob("[!.]*") if x.is_file() and x.name not in rewritten]
     write_json(run.model_checksums, {path.name: checksum(path) for path in sorted(files)})
 
 

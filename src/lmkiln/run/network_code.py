@@ -1,29 +1,32 @@
 """`--model FILE.py:NAME`: runs the file that the user has named, and tells when it has changed."""
 
-import importlib.util
+import ast
+import importlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from modulefinder import ModuleFinder
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import nn
+from xxhash import xxh3_128_hexdigest
 
-from lmkiln.cache import content_hashes, fingerprint
+from lmkiln.cache import fingerprint
 from lmkiln.config.recipe import Recipe, dotted, with_settings
 from lmkiln.errors import UserError, suggest
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.network.model import NetworkConfig, described
-from lmkiln.models.network.tracing import Factory, blaming_user
+from lmkiln.models.network.tracing import Factory, running_users_code
 from lmkiln.terminal import warn
-from lmkiln.train.supervised.loss_fingerprint import loss_fingerprint
+from lmkiln.train.supervised.loss_fingerprint import factory_fingerprint
 from lmkiln.train.supervised.signatures import mismatch
 
 # The settings of a model that are not the network's own to decide.
 _HONOURED = "model.code", "model.start", "model.context", "model.isolate_documents"
+_NEVER_OWN = {"lmkiln", "torch", "numpy", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,12 @@ class NetworkCode:
     name: str  # Without its folder, since a model's files may be published.
     digest: str  # Its kind, a space and a hash.
     factory: Factory
-    path: Path | None = None
+    files: Mapping[Path, bytes] = field(default_factory=dict)  # By their paths from its folder.
+
+    def save_copy(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
 
     def check_trained(self, config: ModelConfig) -> None:
         """For a saved model that it is to open."""
@@ -41,7 +49,7 @@ class NetworkCode:
         if is_comparable and self.digest != config.code_hash:
             warn(
                 f"{self.name} has changed since the model was trained, so it may compute something "
-                "else. The run's folder has the file as it was then, as network.py."
+                "else. The run's folder has its files as they were then, in network/."
             )
 
 
@@ -87,14 +95,18 @@ def _from_file(given: str) -> NetworkCode:
         )
     if not path.is_file():
         raise UserError(f"--model {given}: there is no file {path}.")
-    with blaming_user():
-        digest = _digest(path)
-        spec = importlib.util.spec_from_file_location(f"lmkiln_network_{digest[-16:]}", path)
-        assert spec
+    with running_users_code():
+        files = _source_files(path)
+        digest = _digest(files, name)
+        for file in list(files)[1:]:  # Another network's, or older code, may have those names.
+            parts = file.with_suffix("").parts
+            for length in range(1, len(parts) + 1):
+                sys.modules.pop(".".join(parts[:length]), None)
         # Dataclasses and the compiler look a module up by its name.
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        with _importing_beside(path):  # Python's cached bytecode could miss a quick edit.
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        module = ModuleType(f"lmkiln_network_{fingerprint([digest])[:16]}")
+        module.__file__, sys.modules[module.__name__] = str(path), module
+        with _importing_beside(path):
+            exec(compile(files[Path(path.name)], path, "exec"), vars(module))
     if not hasattr(module, name):
         own = [x for x, item in vars(module).items() if inspect.getmodule(item) is module]
         raise UserError(f"--model {given}: {path} has no {name}. {suggest(name, own or ['build'])}")
@@ -107,7 +119,7 @@ def _from_file(given: str) -> NetworkCode:
         with _importing_beside(path):
             return make(vocab_size, context)
 
-    return NetworkCode(f"{path.name}:{name}", f"{digest} {name}", factory, path)
+    return NetworkCode(f"{path.name}:{name}", digest, factory, files)
 
 
 def _from_object(factory: Factory) -> NetworkCode:
@@ -119,9 +131,9 @@ def _from_object(factory: Factory) -> NetworkCode:
     file = getattr(module, "__file__", None) or ""
     is_imported = module and module.__name__ != "__main__" and file.endswith(".py")
     if is_imported and getattr(module, name, None) is factory:
-        path = Path(file)
-        return NetworkCode(f"{path.name}:{name}", f"{_digest(path)} {name}", factory, path)
-    return NetworkCode(name, f"code {loss_fingerprint(factory, nn.Module())}", factory)
+        files = _source_files(Path(file))
+        return NetworkCode(f"{Path(file).name}:{name}", _digest(files, name), factory, files)
+    return NetworkCode(name, f"code {factory_fingerprint(factory)}", factory)
 
 
 def _check_signature(factory: Any, name: str) -> None:
@@ -129,19 +141,44 @@ def _check_signature(factory: Any, name: str) -> None:
         raise UserError(f"--model {name}: it must take (vocab_size, context), but: {reason}.")
 
 
-def _digest(path: Path) -> str:
-    """Of the file, and of those in its folder that it imports."""
-    finder = ModuleFinder([str(path.absolute().parent)])
-    finder.run_script(str(path))
-    files = (vars(module)["__file__"] for module in finder.modules.values())
-    return f"file {fingerprint(sorted(content_hashes([Path(x) for x in files if x])))}"
+def _source_files(entry: Path) -> dict[Path, bytes]:
+    """The file, and those in or below its folder that it imports."""
+    files: dict[Path, bytes] = {}
+    waiting = [Path(entry.name)]
+    for name in waiting:
+        if name in files or not (path := entry.parent / name).is_file():
+            continue
+        files[name] = path.read_bytes()
+        for module in _imported(ast.parse(files[name], path), name.parent):
+            packages = (folder / "__init__.py" for folder in (module, *module.parents[:-1]))
+            waiting += module.with_suffix(".py"), *packages
+    return files
+
+
+def _imported(tree: ast.AST, package: Path) -> Iterator[Path]:
+    """What may be modules, as paths without a suffix."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            start = package.parts[: max(0, len(package.parts) + 1 - level)] if level else ()
+            paths = (Path(*start, *f"{module}.{x.name}".split(".")) for x in node.names)
+            for path in (x for full in paths for x in (full, *full.parents[:-1])):
+                if path.parts[0] not in _NEVER_OWN:
+                    yield path
+
+
+def _digest(files: Mapping[Path, bytes], name: str) -> str:
+    return f"file {fingerprint([name, *map(xxh3_128_hexdigest, files.values())])}"
 
 
 @contextmanager
 def _importing_beside(path: Path) -> Iterator[None]:
-    """As where the file is run as a script."""
+    """As where the file is run as a script. Cached bytecode could miss a quick edit."""
     sys.path.insert(0, folder := str(path.absolute().parent))
+    importlib.invalidate_caches()
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         yield
     finally:
+        sys.dont_write_bytecode = before
         sys.path.remove(folder)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -187,8 +186,8 @@ def _save_starting_files(
     keep_licence(folder, licence)
     lineage = setup.base.child_lineage() if setup.base else Lineage()
     lineage.with_present_versions().save(folder.path)
-    if setup.code and setup.code.path:
-        shutil.copyfile(setup.code.path, folder.network)
+    if setup.code:
+        setup.code.save_copy(folder.network)
     if setup.base and setup.plan.lora.rank:
         setup.base.as_base().save(folder)
     if seen := seen_by(setup.store):

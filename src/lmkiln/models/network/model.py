@@ -79,7 +79,7 @@ def described(factory: Factory, context: int | None) -> dict[str, Any]:
     sizes = _TRIAL_VOCAB_SIZE, context or _TRIAL_CONTEXT
     network = tracing.built(factory, *sizes)
     found = tracing.trace(network, *sizes)
-    tracing.check_causal(network, *sizes)
+    tracing.check(network, *sizes)
     head = network.get_submodule(found.head_name) if found.head_name else None
     matrices = [x for part in (head, found.embedding) if part for x in part.parameters()]
     stacks = (x for x in network.modules() if isinstance(x, nn.ModuleList | nn.Sequential))

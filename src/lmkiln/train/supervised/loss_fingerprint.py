@@ -27,12 +27,18 @@ def loss_fingerprint(loss: Any, model: nn.Module) -> str:
     return hash_of(_describe(loss, _Code(), trained, _DEEPEST))
 
 
+def factory_fingerprint(factory: Any) -> str:
+    """Of what makes a network, and so also of the user's classes that it names."""
+    return hash_of(_describe(factory, _Code(follows_classes=True), set(), _DEEPEST))
+
+
 @dataclass
 class _Code:
     """What some code refers to."""
 
     names: set[str] = field(default_factory=set)  # Of globals, attributes and keys.
     assigned: set[str] = field(default_factory=set)  # Counters and the like: state, not settings.
+    follows_classes: bool = False
 
     def read(self, function: FunctionType) -> "_Code":
         names, assigned = set(self.names), set(self.assigned)
@@ -40,7 +46,7 @@ class _Code:
             names |= {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}
             stores = (step for step in dis.get_instructions(code) if step.opname in _STORES)
             assigned |= {step.argval for step in stores if step.argval not in code.co_cellvars}
-        return _Code(names, assigned)
+        return _Code(names, assigned, self.follows_classes)
 
 
 def _describe(value: Any, code: _Code, trained: set[int], depth: int) -> Any:
@@ -79,7 +85,7 @@ def _describe(value: Any, code: _Code, trained: set[int], depth: int) -> Any:
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         outside = settings(value.__globals__ | cells, reader)
         return _bytecode(value.__code__), inner(defaults), outside
-    if isinstance(value, type) and value.__module__ == "__main__":
+    if isinstance(value, type) and code.follows_classes and _is_users(value):
         functions = {k: x for k, x in vars(value).items() if isinstance(x, FunctionType)}
         return value.__name__, {name: inner(function) for name, function in functions.items()}
     if isinstance(value, FunctionType | BuiltinFunctionType | type):
@@ -102,6 +108,12 @@ def _describe(value: Any, code: _Code, trained: set[int], depth: int) -> Any:
 
 def _is_from_library(function: FunctionType) -> bool:
     return (function.__module__ or "").partition(".")[0] in _LIBRARIES
+
+
+def _is_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return not is_installed and kind.__module__.partition(".")[0] not in _LIBRARIES
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

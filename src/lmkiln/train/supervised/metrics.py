@@ -35,6 +35,7 @@ class MetricSums:
                     "Return a number, or a tensor with one for each item."
                 ) from error
             values = values if values.ndim else values.expand(examples)
+            values = values[~values.isnan()]  # As 0 / 0 is, where a batch has no such item.
             self.sums.update(
                 dict(zip(_keys(name), (values.sum().item(), values.numel()), strict=True))
             )
