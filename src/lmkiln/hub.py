@@ -79,7 +79,7 @@ def checked_name(name: str) -> str:
 
 
 def upload(files: Sequence[Path], name: str, is_public: bool) -> str:
-    """In one commit, which also removes what is left of an earlier model. Returns the model's URL."""
+    """In one commit, which also removes what is left of an earlier model. Returns the URL."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
 
     api = HfApi()

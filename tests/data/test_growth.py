@@ -134,6 +134,33 @@ def test_text_that_has_left_the_data_is_not_replayed(first, tmp_path):
     assert not only_new & old
 
 
+def test_training_on_everything_again_keeps_all_that_was_held_out(first, tmp_path):
+    grow("a new file", tmp_path / "data")
+    second = lmkiln.pretrain("data", from_=first, out="second", **FLAGS | {"steps": 30})
+    assert second.summary["best_step"]
+    _, trained, validation = parts(second, incremental=False)
+    assert held_out(first) < held_out(second) <= validation
+    assert not trained & validation
+
+
+def test_an_edited_text_is_trained_on_but_gives_no_validation_text(first, tmp_path):
+    (tmp_path / "data/log.txt").write_text("Preface. " + text("log", 3000))
+    _, _, new, validation = parts(first)
+    assert validation == held_out(first)
+    assert len(new) > 2000
+    run = lmkiln.pretrain("data", from_=first, out="next", lr=0.3, **FLAGS)
+    assert run.summary["best_step"] == 4
+
+
+def test_a_log_that_grows_daily_leaves_the_other_files_tokenized(first, tmp_path, command):
+    for day, base in enumerate(["first", "day-0"]):
+        with (tmp_path / "data/log.txt").open("a") as stream:
+            stream.write(f" {text(200 + day)}")
+        done = command("train", "data", "--from", base, "--out", f"day-{day}", "--steps", 2)
+    sizes = re.findall(r"Tokenizing ([\d,]+)", done.stderr)
+    assert sizes == ["600", f"{len(text('log', 3000)) + 600:,}"]
+
+
 def test_a_stopped_run_finishes_on_its_own_data_without_its_base(first, tmp_path, clock, outcome):
     grow("more records", tmp_path / "data")
     whole = lmkiln.pretrain("data", from_="first", out="whole", **FLAGS)

@@ -102,6 +102,8 @@ def test_halving_resumes_and_its_winner_is_the_run_that_train_gives(
     assert [row["done"] for row in rows] == [1, 1, 0.5, 0.25, 0.25]
     assert [row["settings"]["lr"] for row in rows] == [0.01, 0.003, 1e-4, 1e-5, 1e-6]
     assert (rows[0]["at_edge"], rows[0]["beyond_noise"]) == (["lr"], None)
+    wider = command(*words, "--grid", "lr=0.02,1e-7,1e-8,1e-9", "--json").stdout.splitlines()
+    assert json.loads(wider[0])["settings"] == {"lr": 0.02}
     command("train", corpus, "--out", tmp_path / "alone", *flags, "--lr", 0.01)
     assert column(out / "lr=0.01,seed=0") == pytest.approx(column(tmp_path / "alone"), rel=1e-3)
 

@@ -11,7 +11,6 @@ from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.data.dataset import Dataset, tokenizer_files
 from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
-from lmkiln.files import read_json
 from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, host
 from lmkiln.readers.sources.inputs import Data, inputs_of
@@ -56,7 +55,7 @@ def run_recipe(
         dataset = open_data(data, val, recipe, folder)
     except NothingNewError as found:
         say(str(found))
-        return Run(found.base.path, read_json(found.base.summary), "nothing_new")
+        return Run(found.base.path, found.summary, "nothing_new")
     return train_on(recipe, dataset, folder, invocation)
 
 

@@ -30,11 +30,12 @@ from lmkiln.run.invocation import Invocation
 from lmkiln.run.network_code import network_code
 from lmkiln.run.result import Run
 from lmkiln.run.setup import Setup, set_up
+from lmkiln.run.starting_files import starting_fingerprints
 from lmkiln.run.warnings import warnings_about
 from lmkiln.sweeps.folders import sweep_groups
 from lmkiln.sweeps.grid import Combination, combinations, command_line
 from lmkiln.sweeps.record import Entry, SweepRecord, read_sweep
-from lmkiln.sweeps.schedule import Schedule, environments
+from lmkiln.sweeps.schedule import Schedule, environments, rank_flops
 from lmkiln.sweeps.workers import Workers
 from lmkiln.terminal import say, warn
 from lmkiln.train.backend import Backend
@@ -93,16 +94,23 @@ def ranked_sweep(
         check_vacant(folder.path, "a sweep")
     chosen = combinations(grid, options.seeds)
     recipes = [recipe_for(recipe, inputs, x.applied_to(flags)) for x in chosen]
+    if len({x.task.meaning_of_metrics(x.train.batch_size or 0) for x in recipes}) > 1:
+        raise UserError("--grid: its settings change what the loss means, so no score ranks them.")
     building.begin()
     datasets = _datasets(inputs, held, recipes)
     earlier = read_sweep(folder.path) if folder.is_sweep else None
     usual = len(chosen) // 2
     shared = _shared(recipe_for(recipe, inputs, flags), datasets[usual])
+    starting_files = _starting_files(recipes)
     if earlier:
-        _check_same(folder.path, earlier.shared, shared)
+        _check_same(folder.path, earlier, shared, starting_files)
     setup = _prepared(recipes[usual], datasets[usual], earlier and earlier.vocab_size)
     record = earlier or SweepRecord(shared, setup.chosen_vocab_size)
-    invocation = Invocation(vocab_size=record.vocab_size, scores_all=True)
+    record.starting_files |= starting_files
+    shares = environments(setup, len(chosen) * options.seeds, options.jobs)
+    if any(x.budget.minutes for x in recipes) and not record.flops:
+        record.flops = rank_flops(setup, shares[0])
+    invocation = Invocation(vocab_size=record.vocab_size, flops=record.flops, scores_all=True)
     record.entries, runs = [], {}
     for combination, given, dataset in zip(chosen, recipes, datasets, strict=True):
         seeds = range(given.train.seed, given.train.seed + options.seeds)
@@ -111,8 +119,9 @@ def ranked_sweep(
         record.entries.append(Entry(combination.settings, names, command))
         for name, seed in zip(names, seeds, strict=True):
             seeded = with_settings(given, {"train.seed": seed})
-            runs[name] = partial(_train, seeded, dataset, RunFolder(folder.path / name), invocation)
-    workers = Workers(environments(setup, len(runs), options.jobs))
+            run = RunFolder(folder.path / name)
+            runs[name] = partial(_train, seeded, dataset, run, invocation, starting_files)
+    workers = Workers(shares)
     say(f"{len(runs):,} run(s) of {len(chosen):,} combination(s), {len(workers)} at a time.")
     sources = [x for pair in zip(recipes, datasets, strict=True) for x in private_sources(*pair)]
     with explaining_writes(folder.path), as_private_as(set(sources), folder.path):
@@ -120,14 +129,14 @@ def ranked_sweep(
         if not earlier:  # Before the lock's file, which alone would mark a run.
             record.save(folder.path)
         with folder.locked(), workers.running():
-            threads_vary = not (setup.plan.seconds or (setup.given.train.devices or 1) > 1)
+            threads_vary = not (record.flops or (setup.given.train.devices or 1) > 1)
             cores = host.threads() if threads_vary and setup.backend.device.type == "cpu" else 0
             Schedule(folder.path, record, runs, workers, cores).run(options.halving)
             ranking = Ranking(sweep_groups(folder.path))
             write_folder_report(folder.path, ranking)
     if not ranking.winner:
-        causes = [*record.errors.values(), "None has a validation score."]
-        raise UserError(f"{folder.path}: no combination has finished. {causes[0]}")
+        causes = [*record.errors.values(), *ranking.verdict()]
+        raise UserError(f"{folder.path}: there is no winner. {causes[0]}")
     return ranking
 
 
@@ -150,11 +159,30 @@ def _shared(recipe: Recipe, dataset: Dataset) -> dict[str, Any]:
     return shared
 
 
-def _check_same(folder: Path, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    for key in (key for key in then if then[key] != now.get(key, then[key])):
-        change = "other data" if key == "data" else f"{key} = {then[key]}, and now it is {now[key]}"
+def _starting_files(recipes: Iterable[Recipe]) -> dict[str, str]:
+    found = {}
+    for recipe in {(x.model.start, x.model.code, x.vocab.kind): x for x in recipes}.values():
+        own = starting_fingerprints(recipe, None, network_code(recipe.model.code))
+        found |= {f"{key} = {dotted(recipe)[key]}": digest for key, digest in own.items()}
+    return found
+
+
+def _check_same(
+    folder: Path, record: SweepRecord, shared: Mapping[str, Any], files: Mapping[str, str]
+) -> None:
+    changes = [
+        "other data" if key == "data" else f"{key} = {then}, and now it is {shared[key]}"
+        for key, then in record.shared.items()
+        if then != shared.get(key, then)
+    ]
+    changes += [
+        f"other contents of {x}"
+        for x in files
+        if record.starting_files.get(x, files[x]) != files[x]
+    ]
+    if changes:
         raise UserError(
-            f"{folder} was begun with {change}. Only the grid and the seeds may change. "
+            f"{folder} was begun with {changes[0]}. Only the grid and the seeds may change. "
             "Put that back to resume it, or choose another --out."
         )
 
@@ -195,10 +223,13 @@ def _train(
     dataset: Dataset,
     folder: RunFolder,
     invocation: Invocation,
+    starting_files: Mapping[str, str],
     pause_at: float,
     threads: int,
 ) -> Run:
     """In a worker."""
+    for name, _ in _starting_files([recipe]).items() - starting_files.items():
+        raise UserError(f"{name}: has changed since the sweep began. Put it back, and resume.")
     if threads:
         torch.set_num_threads(threads)
     invocation = replace(invocation, started=Invocation().started, pause_at=pause_at)

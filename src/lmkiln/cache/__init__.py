@@ -19,7 +19,7 @@ from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json
 
 # Raise this when reading, splitting or tokenizing changes: cache keys do not cover the code.
-REVISION = 4
+REVISION = 3
 _SETTLED_SECONDS = 3  # A file changed more lately could change again within its clock's tick.
 _WORTH_REMEMBERING = 2**26  # Bytes.
 

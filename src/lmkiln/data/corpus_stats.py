@@ -12,6 +12,7 @@ import msgspec
 from lmkiln.cache import writing
 from lmkiln.data.counts import Counts
 from lmkiln.data.dedup.duplicates import Duplicates
+from lmkiln.data.split.seen import Seen
 from lmkiln.data.split.selection import Part, Split
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
@@ -34,7 +35,8 @@ class Sources:
     separator: str | None = None  # Between the words of a row, where the user has given one.
     inputs: tuple[tuple[Source, ...], ...] = ()  # Whose validation text is scored apart.
     excluded: Path | None = None  # The ledger of an earlier run, whose held-out text is left out.
-    selection: str = ""  # A fingerprint of that, and of how the files are trimmed.
+    trained_on: Seen | None = None  # By that run. None of it is held out now.
+    selection: str = ""  # A fingerprint of those, and of how the files are trimmed.
 
     @cached_property
     def files(self) -> dict[str, str]:
@@ -70,7 +72,10 @@ class Sources:
         held = self.validation and kept(self.validation, "--val ")
         if wanted or not all(corpus.files for corpus in train):
             return self
-        return replace(self, train=train, validation=held if held and held.files else None)
+        held = held if held and held.files else None
+        left = {file for corpus in filter(None, [*train, held]) for file in corpus.files}
+        inputs = tuple(files for files in self.inputs if left.intersection(files))
+        return replace(self, train=train, validation=held, inputs=inputs)
 
     @property
     def held_out_fraction(self) -> float | None:

@@ -101,7 +101,8 @@ class Causal(DecoderUse, TextObjective[TaskSettings]):
         held_task, held_examples = self.scoring(scored, tokenizer, config)
         if sources := source_metrics(store):
             by_source = SeekableBatches(SourcedExamples(held_examples, scored), size, ranks)
-            return Training(task, batches, by_source, SourceTask(held_task, sources), write_sample)
+            own = SourceTask(held_task, sources, store.weights[0] if store.weights else 0.0)
+            return Training(task, batches, by_source, own, write_sample, criterion=own.criterion)
         validation = SeekableBatches(held_examples, size, ranks)
         return Training(task, batches, validation, held_task, write_sample)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
@@ -33,6 +33,7 @@ from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.backend import Backend
 from lmkiln.train.batches import Batches
 from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.progress import Criterion
 from lmkiln.train.task import Task
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Training:
     write_sample: Callable[[int], str] | None = None  # For the report, of so many new tokens.
     samples_before_and_after: bool = False  # Otherwise after each quarter of the run.
     reference: "Reference | None" = None  # What must be computed from the initial weights.
+    criterion: Criterion = field(default_factory=Criterion)
 
 
 @dataclass(frozen=True)

@@ -145,15 +145,15 @@ def _read_file(name: str) -> Layer:
 
 def _as_given(resolved: Layer, record: Mapping[str, Any], name: str) -> Layer:
     """A run's config.toml without its automatic choices. It keeps its latest budget, and whatever
-    has been edited in it.
+    has been edited in it. Without checksums that cannot be told, so all is kept.
     """
-    if not isinstance(record.get("given"), dict):
+    if not (isinstance(record.get("given"), dict) and CHECKSUMS in record):
         return resolved
     given = table_layer(record["given"], name)
-    written = str(record.get(CHECKSUMS, "")).split()
+    written = str(record[CHECKSUMS]).split()
     layer = {key: entry for key, entry in given.items() if not key.startswith("budget.")}
     for key, (value, where) in resolved.items():
-        if key.startswith("budget.") or (written and _checksum(key, value) not in written):
+        if key.startswith("budget.") or _checksum(key, value) not in written:
             layer[key] = value, where
     return layer
 

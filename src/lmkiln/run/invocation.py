@@ -12,6 +12,7 @@ class Invocation:
     factory: Callable[[int, int], Any] | None = None  # A function that is given as `model=`.
     # For the runs of a sweep, so that they can be compared:
     vocab_size: int | None = None  # In place of the sizing rule's.
+    flops: float = 0.0  # In place of a rank's measured FLOP/s.
     scores_all: bool = False  # Whether no validation is of a sample.
     pause_at: float = 1.0  # The fraction of the budget after which it validates, saves and returns.
 

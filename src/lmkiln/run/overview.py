@@ -172,7 +172,8 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, recipe: Recipe) 
     if skipped := summary.get("skipped_steps"):
         say(f"{skipped:,} of those steps were skipped, because their gradients were not finite.")
     if summary["val_loss"] is not None:
-        line = f"Lowest validation loss {summary['val_loss']:.4f}"
+        is_grown = "val_old_loss" in summary  # Its best step is not chosen by the pooled loss.
+        line = f"{'Validation' if is_grown else 'Lowest validation'} loss {summary['val_loss']:.4f}"
         if bits := summary.get("val_bits_per_byte"):
             line += f" ({bits:.3f} bits per byte)"
         if summary.get("val_sampled"):

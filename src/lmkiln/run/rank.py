@@ -291,6 +291,7 @@ def _job(
         callbacks=callbacks,
         shapes_vary=not setup.objective.fills_context,
         started=invocation.started,
+        criterion=training.criterion,
         pause_at=invocation.pause_at,
         flops_a_token=setup.cost.flops / sum(setup.cost.lengths),
         history=history,

@@ -214,7 +214,10 @@ def set_up(
     if code:
         recipe = with_network(recipe, code, base and base.config)
     objective = objective_of(recipe.task)
-    planner = replace(planner_for(recipe, backend), scores_all=invocation.scores_all)
+    planner = planner_for(recipe, backend, timed=not invocation.flops)
+    flops = invocation.flops or planner.hardware.measured_flops
+    hardware = replace(planner.hardware, measured_flops=flops)
+    planner = replace(planner, hardware=hardware, scores_all=invocation.scores_all)
     architecture = planner.architecture
     chosen_vocab_size = None
 

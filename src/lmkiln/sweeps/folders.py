@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lmkiln.cache import fingerprint
+from lmkiln.cache import content_hashes, fingerprint
 from lmkiln.config.recipe import dotted
+from lmkiln.data.store.ledger import HELD_OUT
 from lmkiln.reports.comparison import Basis
 from lmkiln.reports.history import History, read_history
 from lmkiln.reports.ranking import Group, Member, label_of
@@ -71,7 +72,8 @@ def basis_of(folder: RunFolder) -> Basis:
         validation_data = tuple(given), plan.data.reading
     else:  # Each format of runs has its own way to hold data out.
         split = record.format, plan.data.held_out, plan.data.deduplicate
-        validation_data = tuple(data.values()), plan.data.reading, split
+        inherited = content_hashes(list(folder.base_ledger.glob(HELD_OUT)))
+        validation_data = tuple(data.values()), plan.data.reading, split, *inherited
     tokenizer = saved_tokenizer(folder.tokenizer).digest()
     return Basis(plan.task.meaning_of_metrics(plan.train.batch_size), tokenizer, validation_data)
 

@@ -7,6 +7,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
+
+from lmkiln.reports.history import History
+
 _FINALISTS = 2  # So that the winner's lead can be judged.
 _MOST_RUNGS = 4  # Before a sixteenth of a run, its loss tells little.
 
@@ -15,6 +19,17 @@ def rungs(combinations: int) -> list[float]:
     """The fractions of the budget at which the worse half stops."""
     count = min(_MOST_RUNGS, math.ceil(math.log2(max(1, combinations / _FINALISTS))))
     return [2.0**-power for power in range(count, 0, -1)]
+
+
+def score_at(history: History, fraction: float, metric: str) -> float | None:
+    """Of the weights at that point, so that a run which has gone further has no advantage."""
+    if history.status == "diverged" or not history.points:
+        return None
+    step = fraction * history.points[-1]["step"] / history.done
+    steps = [point["step"] for point in history.validations]
+    scores = [point.get(metric, math.nan) for point in history.validations]
+    score = float(np.interp(math.ceil(step - 1e-6), steps, scores)) if steps else math.nan
+    return score if math.isfinite(score) else None
 
 
 def survivors(scores: Sequence[Sequence[float | None]]) -> list[int]:

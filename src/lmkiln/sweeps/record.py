@@ -26,8 +26,10 @@ class SweepRecord:
     shared: dict[str, Any]  # The settings outside the grid, and the data's fingerprint.
     vocab_size: int | None  # The sizing rule's, for all runs.
     entries: list[Entry] = field(default_factory=list)
-    # For each run, its best validation up to each fraction of the budget at which it has paused.
-    scores: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    flops: float = 0.0  # Of a rank, as timed once, so that a budget of minutes sizes all alike.
+    # Fingerprints of the files of --from, --vocab and --model, by the setting and its value.
+    starting_files: dict[str, str] = field(default_factory=dict)
+    rungs: list[float] = field(default_factory=list)  # They stay when the grid grows.
     errors: dict[str, str] = field(default_factory=dict)  # By run.
     format: int = FORMAT
 

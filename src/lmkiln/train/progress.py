@@ -35,18 +35,20 @@ class Progress:
 class Criterion:
     """The metric by which a validation is the best. The loss settles a tie."""
 
-    metric: str = "loss"
+    metric: str | None = "loss"  # With None, the latest is the best.
     is_maximised: bool = False
 
     def prefers(self, scores: Mapping[str, float], others: Mapping[str, float]) -> bool:
         """Any that are finite are better than none."""
         own = self._badness(scores)
-        return all(x < math.inf for x in own) and own < self._badness(others)
+        return all(x < math.inf for x in own) and (not self.metric or own < self._badness(others))
 
     def _badness(self, scores: Mapping[str, float]) -> tuple[float, float]:
         if not scores:
             return math.inf, math.inf
-        return scores[self.metric] * (-1 if self.is_maximised else 1), scores["loss"]
+        return scores.get(self.metric or "loss", math.nan) * (
+            -1 if self.is_maximised else 1
+        ), scores["loss"]
 
 
 @dataclass

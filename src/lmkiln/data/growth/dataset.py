@@ -5,7 +5,7 @@ Replaying some old data limits forgetting (Ibrahim et al., 2024).
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from lmkiln.data.dataset import Dataset, TokenizerRequest
 from lmkiln.data.growth.novelty import FileNovelty, novelty, trimmed
 from lmkiln.data.schemas.documents import DocumentDataset
 from lmkiln.data.split.seen import Seen
+from lmkiln.data.split.selection import TEXT
 from lmkiln.data.store import ledger
 from lmkiln.data.store.cache import cached_store, finish_store
 from lmkiln.data.store.documents import write_documents
@@ -31,13 +32,16 @@ from lmkiln.readers.sources.source import Source
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 _LEAST_SPLIT = 2000  # Characters or ids. Of fewer new ones, none are held out.
+_ENOUGH_HELD_OUT = 10_000  # To score the new text by, where the whole corpus's fraction is less.
 
 
 @dataclass(frozen=True)
 class GrownDataset(Dataset):
     whole: DocumentDataset
     base: Path  # The earlier run's ledger.
+    seen: Seen  # What it was trained on.
     replay: float
+    repeats: bool = False  # Whether every document counts as new. What is held out still stays so.
 
     @property
     def reads_files(self) -> bool:
@@ -78,8 +82,7 @@ class GrownDataset(Dataset):
         elif self.whole.sources.held_out != 0 and len(held := self._held_out(new)):
             splits["validation"] = held
         store = replace(new, splits=splits, is_grown=True)
-        _, old_stores = self._old(tokenizer)
-        if not old_stores:
+        if not (old_stores := [x for _, stores in self._old(tokenizer) for x in stores]):
             return store
         old = joined([x.splits["train"] for x in old_stores], tokenizer)
         both = joined([old, splits["train"]], tokenizer)
@@ -89,11 +92,20 @@ class GrownDataset(Dataset):
     def keep_ledger(self, store: TokenStore, own: Path, of_base: Path) -> None:
         """That of the base too, which the run needs to resume, and may then be gone."""
         ledger.write_ledger(of_base, [self.base], [self.base], ledger.read_ledger(self.base))
-        reused, old_stores = self._old(store.tokenizer)
-        covered = {file for group in reused for file in group.files}
-        files = [x for x in self._identities.values() if x not in covered]
-        rebuilt = old_stores[sum(len(group.stores) for group in reused) :]
-        cached = [*reused, self.whole.cached_files(files, [*rebuilt, store])]
+        self.seen.save(of_base)
+        groups = self._old(store.tokenizer)
+        changed = {file: None for file, found in self._novelty.items() if found.new_length}
+        # The stores of a file's old and new text serve only together.
+        own_stores = [x for files, stores in groups if files[0] in changed for x in stores]
+        groups = [
+            *(x for x in groups if x[0][0] not in changed),
+            ([*changed], [*own_stores, store]),
+        ]
+        cached = [
+            self.whole.cached_files([self._identities[file] for file in files], stores)
+            for files, stores in groups
+            if stores
+        ]
         entries = [x.entries[x.is_new].tobytes() for x in self._novelty.values()]
         index = ledger.LedgerIndex(cached if self.replay else self._known)
         ledger.write_ledger(own, [self.base, *entries], [self.base, store.folder], index)
@@ -110,17 +122,15 @@ class GrownDataset(Dataset):
     def _known(self) -> list[ledger.CachedFiles]:
         """Those whose files are all still in the data. Text that has left it is never replayed."""
         present, reading = set(self._identities.values()), self.whole.reading_key
-        groups = ledger.read_ledger(self.base).cached
+        groups = [] if self.repeats else ledger.read_ledger(self.base).cached
         return [x for x in groups if x.reading == reading and present.issuperset(x.files)]
 
     @cached_property
     def _novelty(self) -> dict[Source, FileNovelty]:
         """Of the files that must be read to tell."""
-        return novelty(self._corpus, self._files_outside(self._known), self.base)
-
-    def _files_outside(self, groups: Iterable[ledger.CachedFiles]) -> list[Source]:
-        inside = {file for group in groups for file in group.files}
-        return [file for file, identity in self._identities.items() if identity not in inside]
+        known = {file for group in self._known for file in group.files}
+        files = [file for file, identity in self._identities.items() if identity not in known]
+        return novelty(self._corpus, files, None if self.repeats else self.base)
 
     @cached_property
     def _new(self) -> DocumentDataset | None:
@@ -128,39 +138,61 @@ class GrownDataset(Dataset):
         if not files:
             return None
         part = self._part(files, keeps_new=True)
-        is_tiny = sum(self._novelty[file].new_length for file in files) < _LEAST_SPLIT
-        return replace(part, sources=replace(part.sources, held_out=0.0)) if is_tiny else part
+        new = sum(self._novelty[file].new_length for file in files)
+        old = sum(int(block["length"].sum()) for block in ledger.entry_blocks(self.base))
+        fraction = self.whole.sources.held_out
+        if fraction is None:  # By its own size, each day's would add a tenth of itself for good.
+            enough = min(TEXT.fraction(new), _ENOUGH_HELD_OUT / new)
+            fraction = max(TEXT.fraction(old + new), enough)
+        return replace(
+            part, sources=replace(part.sources, held_out=fraction * (new >= _LEAST_SPLIT))
+        )
 
-    def _old(self, tokenizer: Tokenizer) -> tuple[list[ledger.CachedFiles], list[TokenStore]]:
-        """The groups whose stores are in the cache. Those stores, and then any of the rest."""
-        reused, stores = [], []
-        for group in self._known if self.replay else ():
+    def _old(self, tokenizer: Tokenizer) -> list[tuple[list[Source], list[TokenStore]]]:
+        """Groups of files, with the stores of their old text. Those that the cache lacks are made:
+        apart for files that have changed, which are likely to change again.
+        """
+        if not self.replay:
+            return []
+        groups, by_identity = [], {x: file for file, x in self._identities.items()}
+        for group in self._known:
             with suppress(UserError):  # It has been pruned.
                 if group.tokenizer == tokenizer.digest():
-                    stores += [_from_cache(*place, tokenizer) for place in group.stores]
-                    reused.append(group)
-        others = self._files_outside(reused) if self.replay else []
-        if files := [x for x in others if x not in self._novelty or self._novelty[x].seen.any()]:
+                    stores = [_from_cache(*place, tokenizer) for place in group.stores]
+                    groups.append(([by_identity[x] for x in group.files], stores))
+        found = {self._identities[file] for files, _ in groups for file in files}
+        left = [file for file, identity in self._identities.items() if identity not in found]
+        steady = [x for x in left if x not in self._novelty or not self._novelty[x].new_length]
+        for files in filter(None, [steady, list(self._mixed)]):
             part = self._part(files, keeps_new=False)
             part = replace(part, sources=replace(part.sources, validation=None, held_out=0.0))
-            stores += [part.store(tokenizer)] if _has_training_text(part) else []
-        return reused, stores
+            groups.append((files, [part.store(tokenizer)] if _has_training_text(part) else []))
+        return groups
+
+    @property
+    def _mixed(self) -> dict[Source, FileNovelty]:
+        """The files with both old and new text."""
+        return {file: x for file, x in self._novelty.items() if x.seen.any() and x.new_length}
 
     def _part(self, files: Sequence[Source], keeps_new: bool) -> DocumentDataset:
         """The new or the old text of those files, without what the base holds out."""
-        mixed = {
-            file: found.seen
-            for file in files
-            if (found := self._novelty.get(file)) and found.seen.any() and found.new_length
+        trims = {
+            file: functools.partial(trimmed, found.seen, keeps_new)
+            for file, found in self._mixed.items()
         }
-        trims = {file: functools.partial(trimmed, seen, keeps_new) for file, seen in mixed.items()}
         corpus = replace(self._corpus, files=tuple(files), trims=trims)
         ledger_files = [self.base / ledger.DOCUMENTS, self.base / ledger.HELD_OUT]
-        selection = fingerprint([keeps_new, *content_hashes(ledger_files)])
-        sources = replace(self.whole.sources, train=(corpus,), inputs=())
-        return replace(
-            self.whole, sources=replace(sources, excluded=self.base, selection=selection)
+        selection = fingerprint([keeps_new, self.repeats, *content_hashes(ledger_files)])
+        sources = self.whole.sources
+        sources = replace(
+            sources,
+            train=(corpus,),
+            inputs=sources.inputs if sources.validation else (),
+            excluded=self.base,
+            trained_on=self.seen,
+            selection=selection,
         )
+        return replace(self.whole, sources=sources)
 
     def _held_out(self, new: TokenStore) -> Tokens:
         """As one stream, which is then the next run's old one, token for token."""

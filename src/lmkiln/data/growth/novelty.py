@@ -31,7 +31,9 @@ class FileNovelty:
         return int(self.entries["length"].sum()) - int(self.seen.sum())
 
 
-def novelty(corpus: Corpus, files: Sequence[Source], ledger: Path) -> dict[Source, FileNovelty]:
+def novelty(
+    corpus: Corpus, files: Sequence[Source], ledger: Path | None
+) -> dict[Source, FileNovelty]:
     """Memory follows the documents of `files`, and not those of the ledger."""
     entries = {file: _entries(corpus.open(file)) for file in files}
     everything = np.concatenate([np.empty(0, ENTRY), *entries.values()])
@@ -39,7 +41,7 @@ def novelty(corpus: Corpus, files: Sequence[Source], ledger: Path) -> dict[Sourc
     heads = np.unique(everything["head"][everything["length"] > HEAD])
     is_old = np.zeros(len(hashes), dtype=bool)
     latest: dict[int, tuple[int, int]] = {}  # By its head, a document's length and hash.
-    for block in entry_blocks(ledger) if len(hashes) else ():
+    for block in entry_blocks(ledger) if ledger and len(hashes) else ():
         is_old |= np.isin(hashes, block["hash"])
         latest |= {x[0]: x[1:] for x in block[np.isin(block["head"], heads)].tolist()}
     found = {}

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -46,7 +46,10 @@ class Documents(Schema):
         return DocumentDataset(self, sources_of(data, val, recipe, "documents"))
 
 
+@dataclass(frozen=True)
 class DocumentDataset(RecordDataset):
+    inherited: Path | None = None  # The ledger of a run on other data, which its own carries on.
+
     @property
     def unit(self) -> str:
         return "id" if self.stats.counts.ids else "character"
@@ -61,8 +64,10 @@ class DocumentDataset(RecordDataset):
 
     def keep_ledger(self, store: TokenStore, own: Path, of_base: Path) -> None:
         files = [x for corpus in self.sources.train for _, x in file_identities(corpus)]
-        index = ledger.LedgerIndex([self.cached_files(files, [store])])
-        ledger.write_ledger(own, [store.folder], [store.folder], index)
+        earlier = [self.inherited] if self.inherited else []
+        cached = [x for folder in earlier for x in ledger.read_ledger(folder).cached]
+        index = ledger.LedgerIndex([*cached, self.cached_files(files, [store])])
+        ledger.write_ledger(own, [*earlier, store.folder], [*earlier, store.folder], index)
 
     def scan(self, key: str) -> CorpusStats:
         stats = self._scan_alone(key)
@@ -72,7 +77,10 @@ class DocumentDataset(RecordDataset):
         held = (passage for _, passage in ledger.held_out(earlier))
         given = text_units(held, block, exact=True, both_ways=True)
         overlap = choose_split(lambda: self._chunks(self._all(), block, True), given, TEXT, 0)
-        return replace(stats, split=stats.split.without(overlap))
+        split = stats.split.without(overlap)
+        if split.held and (seen := self.sources.trained_on):
+            split = split.holding_only_unseen(text_units(self._all(), block), seen)
+        return replace(stats, split=split)
 
     def _scan_alone(self, key: str) -> CorpusStats:
         fraction = self.sources.held_out_fraction
@@ -116,11 +124,13 @@ class DocumentDataset(RecordDataset):
             (store.folder / ledger.DOCUMENTS).open("wb") as entries,
             (store.folder / ledger.HELD_OUT).open("wb") as held_out,
         ):
-            routed = [_keeping_held_out(x, held_out) for x in self._routed(entries)]
+            routed: list[Routed] = [_keeping_held_out(x, held_out) for x in self._routed(entries)]
             if given := sources.validation:
                 files = zip(given.files, sources.input_numbers, strict=True)
                 held = ((Route("validation", source=n), x) for f, n in files for x in given.open(f))
-                routed[-1] = itertools.chain(routed[-1], held)
+                # An earlier run's ledger has the text that it was given already.
+                kept = held if sources.excluded else _keeping_held_out(held, held_out)
+                routed[-1] = itertools.chain(routed[-1], kept)
             write_documents(store, sources.splits, routed, sources.packed)
         ledger.write_index(store.folder, ledger.LedgerIndex())
         self._memo.forget()

@@ -89,6 +89,16 @@ class Split:
         start = self.size - math.ceil(fraction * self.size)
         return replace(self, spans=np.array([start, self.size, 1], dtype="<i8").tobytes())
 
+    def holding_only_unseen(self, batches: Iterable[Units], seen: Seen) -> "Split":
+        """Units of which most has been trained on before are trained on again."""
+        triples, known = self._triples, []
+        held = triples[triples[:, 2] == 1, 0]
+        for units in batches:
+            for start in units.spans[np.isin(units.spans[:, 0], held), 0]:
+                if (seen.fraction([units.take(units.spans[:, 0] == start)]) or 0) > 0.5:
+                    known.append(start)
+        return replace(self, spans=triples[~np.isin(triples[:, 0], known)].tobytes())
+
     def without(self, other: "Split") -> "Split":
         """Also drops all that `other` does, which holds nothing out. Their units may differ."""
         own, dropped = self._triples, other._triples

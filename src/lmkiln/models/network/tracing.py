@@ -114,7 +114,7 @@ def check(network: nn.Module, vocab_size: int, context: int) -> None:
         if differ(usual[1], logits(torch.stack([others[0], ids[1]]))[1]):
             raise UserError(
                 "--model: the logits of one sequence change with the others in its batch. The ids "
-                "are (batch, time), so PyTorch's recurrent and attention layers need batch_first=True."
+                "are (batch, time), so PyTorch's own layers need batch_first=True."
             )
         for cut in {1, context // 2 | 1, context - 1} - {0, context}:  # Odd ones cut any block.
             if differ(

@@ -14,7 +14,10 @@ from lmkiln.objectives.cross_entropy import TokenBatch
 from lmkiln.objectives.text.documents import DocumentWindows
 from lmkiln.ops.machine.hardware import moved
 from lmkiln.train.batches import Examples
+from lmkiln.train.progress import Criterion
 from lmkiln.train.task import Counts, Outputs, Task, Totals
+
+_OLD, _NEW, _MIXED = "old_loss", "new_loss", "mixed_loss"  # The last weighs them as training does.
 
 
 def source_metrics(store: TokenStore) -> dict[str, int]:
@@ -24,7 +27,7 @@ def source_metrics(store: TokenStore) -> dict[str, int]:
     ends = store.splits["validation"].sources
     numbers = [n for n, (start, end) in enumerate(itertools.pairwise([0, *ends])) if end > start]
     if store.is_grown and not store.given_validation:
-        return {f"{('old', 'new')[n]}_loss": n for n in numbers}
+        return {(_OLD, _NEW)[n]: n for n in numbers}
     return {f"source_{n + 1}_loss": n for n in numbers} if numbers[1:] else {}
 
 
@@ -46,9 +49,15 @@ class SourcedExamples:
 
 
 class SourceTask(Task[SourcedBatch]):
-    def __init__(self, pooled: Task[TokenBatch], sources: Mapping[str, int]) -> None:
-        self._pooled, self._sources = pooled, sources
-        self.metric_names = (*pooled.metric_names, *sources)
+    def __init__(self, pooled: Task[TokenBatch], sources: Mapping[str, int], replay: float) -> None:
+        self._pooled, self._sources, self._replay = pooled, sources, replay
+        self._is_mixed = {_OLD, _NEW} <= sources.keys()
+        self.metric_names = (*pooled.metric_names, *sources, *[_MIXED] * self._is_mixed)
+
+    @property
+    def criterion(self) -> Criterion:
+        """In a grown corpus, the old text would outweigh the new, and keep the starting weights."""
+        return Criterion(_MIXED if self._is_mixed else None if _OLD in self._sources else "loss")
 
     def counts(self, batch: SourcedBatch) -> Counts:
         found = batch.sources.numpy()
@@ -64,4 +73,8 @@ class SourceTask(Task[SourcedBatch]):
     def metrics(self, totals: Totals) -> dict[str, float]:
         """A sample of the validation text may miss a small source."""
         scored = {name: x for name, x in totals.metrics.items() if totals.counts[name]}
-        return self._pooled.metrics(totals._replace(metrics=scored))
+        metrics = self._pooled.metrics(totals._replace(metrics=scored))
+        if self._is_mixed:
+            old, new = (metrics.get(name, metrics["loss"]) for name in (_OLD, _NEW))
+            metrics[_MIXED] = self._replay * old + (1 - self._replay) * new
+        return metrics
