@@ -101,7 +101,7 @@ def upload(files: Sequence[Path], name: str, is_public: bool) -> str:
         names = {file.name for file in files}
         is_folder = "config.json" in names
         stale = [x for x in old if is_folder and _MODEL_FILES.fullmatch(x) and x not in names]
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(x.name, x) for x in files),
             *map(CommitOperationDelete, stale),
         ]

@@ -81,7 +81,9 @@ class Attention(nn.Module):
         elif self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         dropout = self.dropout if self.training else 0.0
-        return self.o_proj(causal_attention(q, k, v, dropout, window=self.window).flatten(2))
+        attended = causal_attention(q, k, v, dropout, window=self.window)
+        out: Tensor = self.o_proj(attended.flatten(2))
+        return out
 
 
 class GatedMLP(nn.Module):
@@ -100,7 +102,8 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = linear.project(x, self.gate_proj, self.up_proj)
-        return self.down_proj(activate(self.activation, gate, up))
+        out: Tensor = self.down_proj(activate(self.activation, gate, up))
+        return out
 
 
 class LMHead(OutputLayer):

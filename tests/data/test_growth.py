@@ -97,7 +97,7 @@ def test_new_documents_are_trained_on_old_ones_replayed_and_none_held_out_is(
 def test_scores_form_a_trend_and_only_new_files_are_tokenized(first, tmp_path, command):
     runs = [first.summary]
     for day, base in enumerate(["first", "day-0/model"]):
-        write(tmp_path / f"data/{day}.jsonl", range(100 + 30 * day, 130 + 30 * day))
+        write(tmp_path / f"data/{day}.jsonl", range(300 + 30 * day, 330 + 30 * day))
         done = command(
             "train", "data", "--from", base, "--out", f"day-{day}", "--epochs", 1, "--json"
         )
@@ -148,8 +148,9 @@ def test_an_edited_text_is_trained_on_but_gives_no_validation_text(first, tmp_pa
     _, _, new, validation = parts(first)
     assert validation == held_out(first)
     assert len(new) > 2000
-    run = lmkiln.pretrain("data", from_=first, out="next", lr=0.3, **FLAGS)
+    run = lmkiln.pretrain("data", from_=first, out="next", lr=0.1, **FLAGS)
     assert run.summary["best_step"] == 4
+    assert run.summary["val_loss"] > run.summary["val_loss_before"]
 
 
 def test_a_log_that_grows_daily_leaves_the_other_files_tokenized(first, tmp_path, command):

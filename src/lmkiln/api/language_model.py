@@ -249,4 +249,4 @@ def load(
         backend = Backend.choose("cpu")  # Without bf16 in hardware, it multiplies in fp32.
     if backend.device.type == "cpu" and (notice := native.notice()):
         warn(notice)
-    return LanguageModel(saved, backend, vocab, weights, code and code.factory)
+    return LanguageModel(saved, backend, vocab, weights, code.factory if code else None)

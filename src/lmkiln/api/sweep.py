@@ -104,7 +104,7 @@ def ranked_sweep(
     starting_files = _starting_files(recipes)
     if earlier:
         _check_same(folder.path, earlier, shared, starting_files)
-    setup = _prepared(recipes[usual], datasets[usual], earlier and earlier.vocab_size)
+    setup = _prepared(recipes[usual], datasets[usual], earlier.vocab_size if earlier else None)
     record = earlier or SweepRecord(shared, setup.chosen_vocab_size)
     record.starting_files |= starting_files
     shares = environments(setup, len(chosen) * options.seeds, options.jobs)
@@ -160,7 +160,7 @@ def _shared(recipe: Recipe, dataset: Dataset) -> dict[str, Any]:
 
 
 def _starting_files(recipes: Iterable[Recipe]) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for recipe in {(x.model.start, x.model.code, x.vocab.kind): x for x in recipes}.values():
         own = starting_fingerprints(recipe, None, network_code(recipe.model.code))
         found |= {f"{key} = {dotted(recipe)[key]}": digest for key, digest in own.items()}

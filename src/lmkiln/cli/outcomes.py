@@ -32,7 +32,8 @@ def report_training(train: Callable[[], "lmkiln.Run"], out: Path, json: bool, qu
         with quietly(quiet), signals.handling(signals.leave) if json else nullcontext():
             run = train()
     except (KeyboardInterrupt, SystemExit) as stop:
-        number = stop.code - 128 if isinstance(getattr(stop, "code", None), int) else signal.SIGINT
+        code = getattr(stop, "code", 128 + signal.SIGINT)
+        number = code - 128 if isinstance(code, int) else 0
         if json and number in signal.valid_signals():
             print_json({"outcome": "stopped", "signal": signal.Signals(number).name, **_facts(out)})
         elif json:  # A user's code has called sys.exit.

@@ -17,7 +17,7 @@ from lmkiln.tokenizer.tokenizer import Tokenizer
 
 Ids = tuple[int, ...]
 
-_SLOTS = 256  # Prompts times beams.
+_SLOTS = 512  # Prompts times beams.
 _PREFILL_TOKENS = 1024  # Distinct ones in a forward pass, unless one prompt is longer.
 _PADDED_TOKENS = 4096  # Those of its attention, which has every prompt whole.
 _CACHE_FRACTION = 1 / 8  # Of the device's memory, if every row ran to its limit.

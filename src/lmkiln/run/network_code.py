@@ -98,8 +98,8 @@ def _from_file(given: str) -> NetworkCode:
     with running_users_code():
         files = _source_files(path)
         digest = _digest(files, name)
-        for file in list(files)[1:]:  # Another network's, or older code, may have those names.
-            parts = file.with_suffix("").parts
+        for beside in list(files)[1:]:  # Another network's, or older code, may have those names.
+            parts = beside.with_suffix("").parts
             for length in range(1, len(parts) + 1):
                 sys.modules.pop(".".join(parts[:length]), None)
         # Dataclasses and the compiler look a module up by its name.

@@ -209,10 +209,10 @@ def set_up(
             "The step count, the learning-rate schedule and the optimizer's state start afresh."
         )
     if base:
-        check_buildable(base.config, code and code.factory)
+        check_buildable(base.config, code.factory if code else None)
         recipe = with_settings(recipe, {"model.config": base.continued_config(recipe.model.config)})
     if code:
-        recipe = with_network(recipe, code, base and base.config)
+        recipe = with_network(recipe, code, base.config if base else None)
     objective = objective_of(recipe.task)
     planner = planner_for(recipe, backend, timed=not invocation.flops)
     flops = invocation.flops or planner.hardware.measured_flops

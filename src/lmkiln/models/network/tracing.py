@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-import lmkiln
 from lmkiln.errors import UserError, is_out_of_memory
 from lmkiln.nn import Linear, LMHead
 from lmkiln.ops.loss import OutputLayer
@@ -22,7 +21,7 @@ from lmkiln.terminal import warn
 
 Factory = Callable[[int, int], nn.Module]  # Of the vocabulary size and the context length.
 
-_LIBRARIES = tuple(str(Path(package.__file__ or "").parent) for package in (torch, lmkiln))
+_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 
 
 @contextmanager
@@ -191,7 +190,7 @@ def _checked_logits(network: nn.Module, ids: Tensor, vocab_size: int) -> Tensor:
 def _last_layer(network: nn.Module, ids: Tensor, vocab_size: int) -> tuple[str | None, bool]:
     calls: list[tuple[str, Tensor, int]] = []
 
-    def record(layer: nn.Module, _: Any, output: Tensor) -> None:
+    def record(layer: nn.Linear, _: Any, output: Tensor) -> None:
         calls.append((names[layer], output, output._version))
 
     names = {x: name for name, x in network.named_modules() if isinstance(x, nn.Linear)}
