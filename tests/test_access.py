@@ -44,7 +44,7 @@ def test_all_that_comes_of_the_data_is_as_open_as_it(tmp_path, prose, mode, righ
     lmkiln.prepare([data, public], out=tmp_path / "store")
     lmkiln.pretrain(tmp_path / "store", out=tmp_path / "of-store", **TINY)
     run = lmkiln.pretrain(public, val=data, out=tmp_path / "run", **TINY)
-    lmkiln.pretrain(public, from_=run.path, out=tmp_path / "continued", steps=1)
+    lmkiln.pretrain(public, from_=run.path, out=tmp_path / "continued", steps=1, incremental=False)
     lmkiln.export(run, out=tmp_path / "exported")
     lmkiln.export(run, out=tmp_path / "model.gguf", format="gguf")
     lmkiln.report([run, tmp_path / "of-store"], out=tmp_path / "both.html")

@@ -32,7 +32,7 @@ def test_train_eval_and_generate_print_json_alone(command, corpus, prose, tmp_pa
     flags += ["--set", "model.width=32", "--set", "train.validations=2"]
     result = command("train", corpus, "--out", run, *flags)
     summary = json.loads(result.stdout)
-    assert summary == json.loads((run / "summary.json").read_text())
+    assert summary.items() > json.loads((run / "summary.json").read_text()).items()
     assert "\x1b" not in result.stderr
     assert re.search(r"step 40 +loss [\d.]+ +lr \S+ +[\d,]+ tokens/s +0:00:00 left", result.stderr)
     for expected in [f"{summary['parameters']:,}", "bits per byte", "sample", str(run / "model")]:

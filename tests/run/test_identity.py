@@ -16,7 +16,7 @@ SETTINGS = {"model.width": 16, "model.layers": 1, "train.validations": 2, "train
 
 
 def train(data, out, **flags):
-    defaults = {"steps": 8, "context": 16, "batch_size": 4, "set": SETTINGS}
+    defaults = {"steps": 8, "context": 16, "batch_size": 4, "set": SETTINGS, "incremental": False}
     return lmkiln.pretrain(data, out=out, **defaults | flags)
 
 

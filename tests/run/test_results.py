@@ -17,7 +17,8 @@ SETTINGS = {"model.width": 16, "model.layers": 1, "train.device": "cpu"}
 
 def train(data, out, overrides=None, **flags):
     settings = SETTINGS | (overrides or {})
-    return lmkiln.pretrain(data, out=out, set=settings, context=16, batch_size=4, **flags)
+    flags |= {"context": 16, "batch_size": 4, "incremental": False}
+    return lmkiln.pretrain(data, out=out, set=settings, **flags)
 
 
 def weights(folder):

@@ -154,7 +154,10 @@ def test_a_finished_run_says_so_and_is_left_alone(command, arguments, copied):
     before = contents(copied)
     result = command("train", *arguments, "--json")
     assert "already finished" in result.stderr
-    assert json.loads(result.stdout) == json.loads((copied / "summary.json").read_text())
+    assert (
+        json.loads(result.stdout).items()
+        > json.loads((copied / "summary.json").read_text()).items()
+    )
     assert contents(copied) == before
 
 
@@ -263,8 +266,9 @@ def test_minutes_resume_with_what_is_left_and_can_grow(train, clock, column, tmp
 
 def test_a_run_holds_no_pickle_and_none_is_loaded(copied):
     suffixes = {path.suffix for path in copied.rglob("[!.]*") if path.is_file()}
-    texts = {".json", ".toml", ".csv", ".html", ".md"}
-    assert suffixes == texts | {".safetensors", ".msgpack", ".lmkiln"}
+    texts = {".json", ".toml", ".csv", ".html", ".md", ".jsonl"}
+    assert suffixes == texts | {".safetensors", ".msgpack", ".lmkiln", ".bin"}
+    assert [path.name for path in copied.rglob("*.bin")] == ["documents.bin"]
     (copied / "model/model.safetensors").rename(copied / "model/pytorch_model.bin")
     with pytest.raises(lmkiln.UserError, match=r"model\.safetensors"):
         lmkiln.load(copied)

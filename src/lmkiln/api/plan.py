@@ -11,6 +11,7 @@ import torch
 
 from lmkiln.api.arguments import open_data, recipe_for, without_factory
 from lmkiln.config.gpus import Gpu, gpu_named
+from lmkiln.config.recipe import with_settings
 from lmkiln.config.training import TrainSettings
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.models.model import Model
@@ -23,6 +24,7 @@ from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run import overview
 from lmkiln.run.adapter import adapt
 from lmkiln.run.folder import RunFolder
+from lmkiln.run.growth import NothingNewError
 from lmkiln.run.job import training_memory
 from lmkiln.run.network_code import network_code
 from lmkiln.run.samples import sampled_tokens
@@ -67,7 +69,11 @@ def plan(
             "This plans a new one."
         )
     building.begin()
-    dataset = open_data(data, val, given)
+    try:
+        dataset = open_data(data, val, given)
+    except NothingNewError as error:
+        warn(f"{error} This plans that.")
+        dataset = open_data(data, val, given := with_settings(given, {"train.incremental": False}))
     program = memory.held_bytes() + _PAGED_IN_BYTES
     backend = _backend(given.train, gpu)
     with own_randomness(), within_cpu_quota():

@@ -221,8 +221,10 @@ def train(
     """
     import torch
 
-    from lmkiln.api.pretrain import run_recipe
+    from lmkiln.api.arguments import open_data
+    from lmkiln.api.pretrain import train_on
     from lmkiln.compat.gpt2_folder import ScriptFolder, choose_run
+    from lmkiln.config.recipe import with_settings
     from lmkiln.objectives.recipes import read_recipe
     from lmkiln.run.invocation import Invocation
 
@@ -249,7 +251,9 @@ def train(
     }
     folder = ScriptFolder(out, writer_dir=writer_dir)
     recipe = read_recipe("gpt2-chinese", flags, {"data.padding": pad}, folder.has_setting)
-    run_recipe(recipe, tfrecord_path, None, folder, Invocation())
+    folder.check_usable()
+    whole = with_settings(recipe, {"train.incremental": False})  # As the script trains.
+    train_on(recipe, open_data(tfrecord_path, None, whole, folder), folder, Invocation())
 
 
 @_in_own_flags(

@@ -231,7 +231,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         path = (self.path / OUTPUT_MARKER).resolve()
         refusal = LockedError(
-            f"{self.path}: another process is training there. "
+            f"{self.path}: another process is training this run. "
             "Wait for it, stop it, or choose another --out."
         )
         if path in _held_locks:

@@ -1,7 +1,7 @@
 """What training returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ class Run:
 
     path: Path
     summary: Mapping[str, Any]  # What summary.json holds.
-    outcome: Outcome = "trained"
+    outcome: Outcome = field(default="trained", compare=False)
 
     def __fspath__(self) -> str:
         return str(self.path)
