@@ -70,7 +70,10 @@ class Ranking:
 
         def badness(group: Group) -> tuple[float, float]:
             scores = group.scores(self.metric)
-            return (-round(group.done, 1), statistics.fmean(scores)) if scores else (1, 0)
+            if not scores:
+                return math.inf, 0
+            _, rung = math.frexp(group.done or 2**-99)  # Runs pause a little past a power of two.
+            return -rung, statistics.fmean(scores)
 
         self.groups = sorted(groups, key=badness)
 

@@ -19,6 +19,7 @@ from lmkiln.objectives.text.windows import training_windows
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.batches import SeekableBatches
 from lmkiln.train.distributed.ranks import Ranks
+from lmkiln.train.progress import Criterion
 
 
 class SpanCorruption(TextObjective[SpanSettings], EncoderDecoderObjective[SpanSettings]):
@@ -40,7 +41,9 @@ class SpanCorruption(TextObjective[SpanSettings], EncoderDecoderObjective[SpanSe
             scored = self.scored_windows(held, tokenizer, config.context, plan.validation_rows)
             validation = SeekableBatches(self.scoring(scored, tokenizer, config)[1], size, ranks)
         write = sample_writer(model, tokenizer, (validation or batches).examples)
-        return Training(CrossEntropy(), batches, validation, write_sample=write)
+        # A grown corpus's old text would outweigh the new, and keep the starting weights.
+        best = Criterion(None if store.is_grown and not store.given_validation else "loss")
+        return Training(CrossEntropy(), batches, validation, write_sample=write, criterion=best)
 
     def scored_windows(
         self, tokens: Tokens, tokenizer: Tokenizer, context: int, limit: int = 0
