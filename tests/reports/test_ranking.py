@@ -34,6 +34,15 @@ def test_only_a_side_that_could_be_widened_is_an_edge(best, edge):
     assert Ranking(groups).rows()[0]["at_edge"] == edge
 
 
+def test_runs_that_paused_at_one_rung_are_ranked_by_their_scores():
+    def paused(done, loss):
+        history = History(status="stopped", done=done, best={"loss": loss})
+        return Group("", {}, [Member(Path("run"), history, Basis())])
+
+    groups = [paused(0.26, 3), paused(0.25, 2), paused(0.13, 1), paused(0.5, 4)]
+    assert [row["mean"] for row in Ranking(groups).rows()] == [4, 2, 3, 1]
+
+
 def test_other_tokenizers_are_ranked_by_bits_per_byte():
     rows = Ranking([group([1], "a", vocab="char"), group([3], "b", vocab="bpe")]).rows()
     assert [(row["settings"]["vocab"], row["mean"]) for row in rows] == [("bpe", 6), ("char", 8)]

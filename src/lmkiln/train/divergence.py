@@ -31,7 +31,7 @@ class DivergenceCheck(Stateful):
         self._replica, self._chance_loss = replica, chance_loss
         self._first_losses: list[float] = []
         self._last_losses: deque[float] = deque(maxlen=_LAST_STEPS)
-        self._lr_sum = self._highest_loss = 0.0
+        self._lr_sum = 0.0
         self._first_rms: float | None = None
 
     def start(self) -> None:
@@ -46,7 +46,6 @@ class DivergenceCheck(Stateful):
             self._first_losses.append(loss)
         self._last_losses.append(loss)
         self._lr_sum += lr
-        self._highest_loss = max(self._highest_loss, loss)
 
     def verdict(self, progress: Progress, failed_steps: int) -> str:
         """How the run diverged, or nothing. Every rank calls it, and gets the same answer."""
@@ -62,9 +61,10 @@ class DivergenceCheck(Stateful):
         has_grown = rms > 2 * self._first_rms
         if self._is_far_above(last, self._first_losses, has_grown):
             return f"its loss rose from {first:.4g} to {last:.4g}"
+        # At a learning rate over 1, weight decay can wipe the weights out, and the loss with them.
         is_no_better = self._chance_loss and last > 0.99 * max(first, self._chance_loss)
-        if is_no_better and self._is_far_above(self._highest_loss, self._first_losses, has_grown):
-            return f"its loss rose to {self._highest_loss:.4g}, and ends no better than a guess"
+        if is_no_better and self._lr_sum > progress.step:
+            return f"its loss ends at {last:.4g}, no better than a uniform guess"
         # Only validation sees the last update. Where training loss fell, a rise is overfitting.
         if progress.validation and last >= first:
             val_loss = progress.validation["loss"]
@@ -97,7 +97,6 @@ class DivergenceCheck(Stateful):
             "first_losses": self._first_losses,
             "last_losses": list(self._last_losses),
             "lr_sum": self._lr_sum,
-            "highest_loss": self._highest_loss,
             "first_size": self._first_rms,
         }
 
@@ -105,4 +104,3 @@ class DivergenceCheck(Stateful):
         self._first_losses = state["first_losses"]
         self._last_losses = deque(state["last_losses"], maxlen=_LAST_STEPS)
         self._lr_sum, self._first_rms = state["lr_sum"], state["first_size"]
-        self._highest_loss = state.get("highest_loss", 0.0)
