@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 import lmkiln
+from lmkiln.errors import UserError
 from lmkiln.sweeps import halving
 from lmkiln.sweeps.grid import combinations, parse_grid
 from lmkiln.sweeps.schedule import _shares
@@ -148,3 +149,17 @@ def test_halving_keeps_two_and_a_failed_seed_counts_against_its_combination():
 def test_each_worker_has_gpus_and_cores_of_its_own():
     shares = _shares(jobs=2, devices=2, cores=16, gpus=["4", "5", "6", "7"])
     assert [list(share.values()) for share in shares] == [["4", "4,5"], ["4", "6,7"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [("teams.csv", "rank,team\n1,Leeds\n"), ("teams.md", "| rank | team |\n| --- | --- |\n")],
+)
+def test_a_table_replaces_an_earlier_one_but_not_a_users_own_ranking(swept, tmp_path, name, own):
+    target = tmp_path / name
+    first = lmkiln.report(swept[0], out=target).read_text()
+    assert lmkiln.report(swept[0], out=target).read_text() == first
+    target.write_text(own)
+    with pytest.raises(UserError, match="is not a report"):
+        lmkiln.report(swept[0], out=target)
+    assert target.read_text() == own

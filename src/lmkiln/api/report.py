@@ -18,7 +18,7 @@ from lmkiln.sweeps.folders import basis_of, run_groups, runs_in, sweep_groups
 from lmkiln.terminal import say
 
 _TABLES = ".csv", ".md"
-_OPENINGS = OPENING, SVG_OPENING, f"{tables.FIRST_COLUMN},", f"| {tables.FIRST_COLUMN} |"
+_OPENINGS = OPENING, SVG_OPENING
 
 
 def report(runs: Paths, *, out: str | os.PathLike[str] | None = None) -> Path:
@@ -99,8 +99,8 @@ def _write(texts: dict[Path, str]) -> None:
 
 def _is_report(path: Path) -> bool:
     with path.open(encoding="utf-8", errors="replace") as stream:
-        start = stream.read(1024)
-    return not start or start.startswith(_OPENINGS)
+        start = stream.read(2**16)
+    return not start or start.startswith(_OPENINGS) or tables.is_header(start.partition("\n")[0])
 
 
 def _names(folders: Sequence[RunFolder]) -> list[str]:

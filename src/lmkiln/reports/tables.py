@@ -11,7 +11,7 @@ from lmkiln.terminal import printable
 
 Rows = Sequence[Mapping[str, Any]]  # Those of `Ranking.rows`.
 
-FIRST_COLUMN = "rank"
+_FIRST_COLUMN, _LAST_COLUMNS = "rank", ["std", "seeds", "status"]
 
 
 def cells(rows: Rows, digits: int = 4) -> list[list[str]]:
@@ -19,7 +19,7 @@ def cells(rows: Rows, digits: int = 4) -> list[list[str]]:
     names = list(rows[0]["settings"])
     is_clear = len({repr(row["settings"]) for row in rows}) == len(rows)
     metric = (rows[0]["metric"] or "score").replace("_", " ")
-    table = [[FIRST_COLUMN, *names, *["run"] * (not is_clear), metric, "std", "seeds", "status"]]
+    table = [[_FIRST_COLUMN, *names, *["run"] * (not is_clear), metric, *_LAST_COLUMNS]]
     for rank, row in enumerate(rows, start=1):
         own = [value_text(row["settings"].get(name)) for name in names]
         own += row["runs"][: int(not is_clear)]
@@ -28,6 +28,12 @@ def cells(rows: Rows, digits: int = 4) -> list[list[str]]:
         status = f"{row['status']} at {row['done']:.0%}" if is_partial else row["status"]
         table.append([str(rank), *own, *numbers, str(len(row["runs"])), status])
     return table
+
+
+def is_header(line: str) -> bool:
+    """Of `as_csv` or `as_markdown`. A user's own table may begin with the same column."""
+    names = line.strip("| ").replace(" | ", ",").split(",")
+    return names[0] == _FIRST_COLUMN and names[-len(_LAST_COLUMNS) :] == _LAST_COLUMNS
 
 
 def as_text(rows: Rows) -> str:
