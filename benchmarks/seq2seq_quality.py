@@ -2,25 +2,18 @@
 
 scan      a folder with train.jsonl and test.jsonl
 multi30k  a folder with train.jsonl, val.jsonl and test2016.jsonl
-games     a folder with sequences.txt, a user's items a line, and test.jsonl
-softmax   the same folder: the sampled softmax beside the exact one, at equal steps
+softmax   a folder with sequences.txt, a user's items a line, and test.jsonl: the sampled softmax
+          beside the exact one, at equal steps
 """
 
 import argparse
 import json
-import math
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import harness
-import numpy as np
-import torch
 
 import lmkiln
-from lmkiln.config.generation import Search
-from lmkiln.evaluation.scores import RankScores
-from lmkiln.objectives.seq2seq.predictor import Predictor
 
 # As in SASRec, the model sees a user's last 50 items.
 _HISTORY = "--context", 51, "--set", "task.truncation=keep_last"
@@ -65,49 +58,6 @@ def write_games(data: Path, folder: Path) -> list[object]:
     return [*paths, *_HISTORY]
 
 
-def games(data: Path, folder: Path, budget: list[object]) -> None:
-    train(folder / "run", *write_games(data, folder), *budget)
-    model, test = lmkiln.load(folder / "run"), data / "test.jsonl"
-    rows = [json.loads(line) for line in test.read_text().splitlines()]
-    rows = [(words(row["input"]), words(row["output"])[0]) for row in rows]
-    counts = Counter(item for seen, _ in rows for item in seen[:-1])
-    ranking, popularity = [item for item, _ in counts.most_common(10)], RankScores()
-    for _, wanted in rows:
-        popularity.add(ranking, wanted)
-    show("popularity", popularity.result())
-    show("validation, all items", model.evaluate(folder / "val.jsonl"))
-    show("all items", model.evaluate(test))
-    show("all items but the user's own", model.evaluate(test, exclude_input=True))
-    show("100 negatives", among_negatives(model, rows, (folder / "items.txt").read_text().split()))
-
-
-def words(text: str) -> list[str]:
-    return text.replace("#", " ").split()
-
-
-@torch.no_grad()
-def among_negatives(
-    model: lmkiln.LanguageModel, rows: list[tuple[list[str], str]], items: list[str]
-) -> dict[str, float]:
-    """SASRec's protocol: the target among 100 random items that the user does not have.
-
-    A tie counts against us.
-    """
-    predictor, t5, find = Predictor.of(model._loaded, Search()), model._model, model._tokenizer.find
-    draw, catalogue, ranks = np.random.default_rng(0), find(items), []
-    inputs = predictor.tokens([x for x, _ in rows], "input")
-    for numbers, memory in predictor._encoded(inputs, np.arange(len(rows)), 1):
-        starts = torch.full((len(numbers), 1), t5.config.start_id)
-        for number, logits in zip(
-            numbers, t5.head(t5.backbone.decode(starts, memory))[:, 0].numpy(), strict=True
-        ):
-            own = find([*rows[number][0], rows[number][1]])
-            others = draw.choice(catalogue, 200)
-            ranks.append((logits[others[~np.isin(others, own)][:100]] >= logits[own[-1]]).sum())
-    gains = [1 / math.log2(rank + 2) for rank in ranks if rank < 10]
-    return {"hit@10": len(gains) / len(ranks), "ndcg@10": sum(gains) / len(ranks)}
-
-
 def softmax(data: Path, folder: Path, budget: list[object]) -> None:
     flags = write_games(data, folder)
     for name, more in (("exact", ["--set", "tables.samples=1000000"]), ("sampled", [])):
@@ -116,7 +66,7 @@ def softmax(data: Path, folder: Path, budget: list[object]) -> None:
 
 
 def main() -> None:
-    tasks = {work.__name__: work for work in (scan, multi30k, games, softmax)}
+    tasks = {work.__name__: work for work in (scan, multi30k, softmax)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -1,6 +1,6 @@
 """A step of T5 on Multi30k, with AdamW, clipping and dropout, beside `transformers`.
 
-Both take the same batches, which are grouped by length, and compute the exact softmax.
+Both compute the exact softmax. `transformers` pads, so its batches are grouped by length.
 """
 
 import argparse
@@ -12,12 +12,14 @@ from functools import partial
 from pathlib import Path
 
 import harness
+import numpy as np
 import torch
+from length_grouping import grouped
 
 import lmkiln
 from lmkiln.data.store.store import open_store
 from lmkiln.models.table import config_from_hf
-from lmkiln.objectives.seq2seq.batches import ShuffledRows, TokenPairs
+from lmkiln.objectives.seq2seq.batches import OrderedRows, TokenPairs
 from lmkiln.ops.machine.hardware import has_bf16
 from lmkiln.ops.machine.memory import peak_bytes
 
@@ -32,13 +34,14 @@ def peer(
     from transformers import T5Config, T5ForConditionalGeneration
 
     pairs = TokenPairs.of(open_store(Path(store)).splits["train"])
-    rows, seconds = ShuffledRows(pairs, config_from_hf(CONFIG, ""), ROWS, 0), []
+    rows, seconds = OrderedRows(pairs, config_from_hf(CONFIG, "")), []
+    order = grouped(rows.lengths(np.arange(len(pairs))), ROWS)
     model = T5ForConditionalGeneration(T5Config(**CONFIG, attn_implementation=attention)).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     for block in (*model.encoder.block, *model.decoder.block) if compile else ():
         block.compile(dynamic=True)
-    for step in range(STEPS):
-        batch = rows.batch(range(step * ROWS, (step + 1) * ROWS))
+    for group in np.random.default_rng(0).permutation(len(pairs) // ROWS)[:STEPS]:
+        batch = rows.batch(order[group * ROWS :][:ROWS])
         inputs, _ = batch.inputs.source.padded()
         real = torch.arange(inputs.size(1)) < batch.inputs.source.lengths[:, None]
         outputs = batch.targets.split(batch.inputs.lengths.tolist())

@@ -6,15 +6,20 @@ import shutil
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
 
 import lmkiln
 from lmkiln.data.store.store import open_store
+from lmkiln.objectives.seq2seq.batches import ShuffledRows
 from lmkiln.train.checkpoint.checkpoints import seal
 
 RELEASED = Path(__file__).with_name("released")
 STATE = "qwen3/checkpoints/step-4/state.json"
+# The order in which the release, which grouped pairs by length, would have gone on.
+T5_ROWS = [3, 44, 28, 27, 1, 22, 4, 30, 14, 35, 23, 13, 0, 7, 2, 41, 20, 5, 39, 42, 16, 6, 15, 37]
+T5_ROWS += [10, 9, 32, 21, 34, 33, 17, 31]
 
 
 @pytest.fixture(params=sorted(RELEASED.glob("set-*")), ids=lambda path: path.name)
@@ -24,7 +29,8 @@ def stored(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5", "bert"])
-def test_a_stored_run_loads_and_resumes(stored, column, family, capsys):
+def test_a_stored_run_loads_and_resumes(stored, column, family, capsys, monkeypatch):
+    monkeypatch.setattr(ShuffledRows, "rows_at", lambda _, x: np.take(T5_ROWS, x, mode="wrap"))
     expected, is_first = stored[family], "format = 1" in Path(family, "config.toml").read_text()
     for model in (family, f"{family}/checkpoints/step-4"):
         loss = lmkiln.load(model).evaluate(expected["scored"])["loss"]

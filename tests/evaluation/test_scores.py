@@ -1,10 +1,9 @@
-import math
 import random
 
 import pytest
 import sacrebleu
 
-from lmkiln.evaluation.scores import Answer, RankScores, bleu, bleu_tokenizer, exact_match
+from lmkiln.evaluation.scores import Answer, bleu, bleu_tokenizer, exact_match
 
 
 def test_bleu_is_that_of_the_whole_corpus_with_any_number_of_references():
@@ -38,10 +37,3 @@ def test_an_exact_match_is_a_finished_output_that_is_any_reference():
 )
 def test_references_are_split_as_their_script_needs(reference, name):
     assert bleu_tokenizer([reference]) == name
-
-
-def test_a_hit_counts_by_its_rank():
-    scores = RankScores()
-    for wanted in (0, 2, 10, 99):
-        scores.add(list(range(11)), wanted)
-    assert scores.result() == {"hit@10": 0.5, "ndcg@10": (1 + 1 / math.log2(4)) / 4}

@@ -13,6 +13,8 @@ from lmkiln.infer.beams import beam_search
 from lmkiln.models.io.folder import save_model
 from lmkiln.models.packed import Packed
 from lmkiln.models.table import build_model
+from lmkiln.objectives.seq2seq.batches import teacher_forced
+from lmkiln.ops.machine import native
 from lmkiln.tokenizer.build import build_words
 
 NOTHING = torch.tensor([], dtype=torch.long)
@@ -54,6 +56,27 @@ def test_logits_survive_the_way_to_transformers_and_back(random_model, tmp_path,
     again = lmkiln.load(tmp_path / "stock")._model
     assert again.config.tied == tied
     assert_same_logits(again, stock, *batch())
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_pairs_of_any_lengths_have_the_gradients_that_each_has_alone_in_transformers(
+    random_model, tmp_path, monkeypatch, has_kernels
+):
+    ours = random_model(family="t5").eval()
+    save_model(tmp_path / "ours", ours, build_words([list(map(str, range(47)))], None, None))
+    stock = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "ours").eval()
+    if not has_kernels:
+        monkeypatch.setattr(native, "takes", lambda *_: False)
+    lengths = (3, 70), (1, 1), (150, 2), (9, 4), (66, 30)
+    pairs = [[torch.randint(3, 50, (n,)) for n in pair] for pair in lengths]
+    inputs, outputs = (Packed.of_sequences([x[side].numpy() for x in pairs]) for side in (0, 1))
+    loss = ours(*teacher_forced(inputs, outputs, ours.config.start_id))
+    expected = sum(len(y) * stock(x[None], labels=y[None]).loss for x, y in pairs)
+    torch.testing.assert_close(loss, expected)
+    (loss + expected).backward()
+    gradients = {ours.stored_name(name): x.grad for name, x in ours.named_parameters()}
+    for name, gradient in ours.hf_views(gradients).items():
+        torch.testing.assert_close(gradient, stock.get_parameter(name).grad, atol=1e-3, rtol=1e-3)
 
 
 def test_in_fp16_a_feed_forward_output_past_its_range_stays_finite(random_model):

@@ -2,6 +2,7 @@ import json
 import math
 import random
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -314,3 +315,21 @@ def test_a_model_remembers_its_fields_and_predict_honours_the_reading_flags(tmp_
     assert predicted(path, documents="paragraphs") == expected
     assert [len(predicted(path)), len(predicted(path, documents="file"))] == [4, 1]
     assert model.evaluate(records, max_tokens=1)["rows"] == 99
+
+
+def test_only_a_new_model_of_text_that_repeats_its_data_gets_noise(few, tmp_path):
+    def chosen(name, settings=None, **flags):
+        settings = SMALL | {"train.batch_size": 200} | (settings or {})
+        run = lmkiln.pretrain(few, out=tmp_path / name, recipe="seq2seq", set=settings, **flags)
+        task = tomllib.loads((run.path / "config.toml").read_text())["task"]
+        return task["label_smoothing"], task["word_dropout"], run.summary["val_loss"]
+
+    *noise, loss = chosen("text", vocab="bpe", epochs=16)
+    assert noise == [0.1, 0.1]
+    for n, name in enumerate(["label_smoothing", "word_dropout"]):
+        *noise, other_loss = chosen(name, {f"task.{name}": 0}, vocab="bpe", epochs=16)
+        assert (noise[n], noise[1 - n]) == (0, 0.1)
+        assert other_loss != loss
+    assert chosen("brief", vocab="bpe", epochs=1)[:2] == (0, 0)
+    assert chosen("words", epochs=16)[:2] == (0, 0)
+    assert chosen("tuned", from_=tmp_path / "text", epochs=16)[:2] == (0, 0)

@@ -269,6 +269,19 @@ def test_the_chunked_loss_is_the_cross_entropy(device, precision, rows, vocab_si
     assert value == pytest.approx(plain(*inputs).item(), rel=TOLERANCE[precision])
 
 
+def test_label_smoothing_has_pytorchs_gradient_and_the_plain_loss(device):
+    layer = OutputLayer(8, 37).to(device)
+    torch.nn.init.normal_(layer.weight, std=0.5)
+    layer.softmax.label_smoothing = 0.2
+    hidden = torch.randn(9, 8, device=device, requires_grad=True)
+    targets = torch.tensor([IGNORED, 0, 36, 5, 5, 20, IGNORED, 1, 2], device=device)
+    loss, logits = layer.loss(hidden, targets), hidden @ layer.weight.T
+    smoothed = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=0.2)
+    torch.testing.assert_close(loss, F.cross_entropy(logits, targets, reduction="sum"))
+    gradients = [torch.autograd.grad(x, [hidden, layer.weight]) for x in (loss, smoothed)]
+    torch.testing.assert_close(*gradients)
+
+
 class LogProbs(OutputLayer):
     forward = OutputLayer.log_probs
 

@@ -1,12 +1,9 @@
-"""Exact match, BLEU, hit rate and NDCG, of outputs against their references."""
+"""Exact match and BLEU, of outputs against their references."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-
-RANKS = 10
 
 _BLEU_CHUNK = 1024  # sacreBLEU holds the n-grams of all the references that it is given.
 _HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002ffff]")
@@ -60,21 +57,3 @@ def bleu(answers: Sequence[Answer], tokenizer: str) -> float:
         ref_len=sum(score.ref_len for score in scores),
         smooth_method=scorer.smooth_method,
     ).score
-
-
-class RankScores:
-    """Hit rate and NDCG (Järvelin and Kekäläinen, 2002), with one relevant word a ranking."""
-
-    def __init__(self) -> None:
-        self._count = self._hits = 0
-        self._gain = 0.0
-
-    def add(self, ranking: Sequence[int], wanted: int) -> None:
-        self._count += 1
-        if wanted in ranking[:RANKS]:
-            self._hits += 1
-            self._gain += 1 / math.log2(ranking.index(wanted) + 2)
-
-    def result(self) -> dict[str, float]:
-        count = self._count
-        return {f"hit@{RANKS}": self._hits / count, f"ndcg@{RANKS}": self._gain / count}

@@ -7,19 +7,16 @@ from lmkiln.infer.search import BeamSearch
 from lmkiln.models.encoder_decoder import EncoderDecoder, Memory
 from lmkiln.models.heads import LMHead
 from lmkiln.models.model import Model
-from lmkiln.ops.softmax import likeliest
 
 Seq2SeqLM = Model[EncoderDecoder, LMHead]
 
 
-def first_words(
-    model: Seq2SeqLM, memory: Memory, count: int, barred: Tensor, barred_pairs: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """As `likeliest`, for the first token of each output."""
-    starts = barred.new_full((len(memory.states), 1), model.backbone.config.start_id)
+def first_states(model: Seq2SeqLM, memory: Memory) -> Tensor:
+    """[B, W], which predict the first token of each output."""
+    starts = memory.lengths.new_full((len(memory.states), 1), model.backbone.config.start_id)
     hidden = model.backbone.decode(starts, memory)[:, 0]
     check_finite(hidden)
-    return likeliest(hidden, model.head.output.weight, count, barred, barred_pairs)
+    return hidden
 
 
 def beam_search(

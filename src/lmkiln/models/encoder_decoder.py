@@ -1,4 +1,4 @@
-"""The config fields and the forward pass that all encoder-decoder families have in common."""
+"""The config fields and the methods that all encoder-decoder families have in common."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,6 @@ class EncoderDecoderConfig(ModelConfig):
         "truncation": "training_truncation",
         "longest_output": "training_longest_output",
     }
-    pads_batches: ClassVar[bool] = True
 
     context: Context = 512  # Of an input, and of an output.
     start_id: TokenId = 0
@@ -38,14 +37,11 @@ class Memory(NamedTuple):
 
 
 class EncoderDecoder(Backbone):
-    config: EncoderDecoderConfig
+    """In `forward`, the batch's own sequences are the decoder's inputs, which begin with the start
+    id. `encode` and `decode` are for generation, in which each sequence has a row.
+    """
 
-    def forward(self, batch: Packed) -> Tensor:
-        """The batch's own sequences are the decoder's inputs, which begin with the start id."""
-        assert batch.source is not None
-        ids, slots = batch.padded()
-        hidden = self.decode(ids, self.encode(batch.source)).flatten(0, 1)
-        return hidden.index_select(0, slots if batch.wanted is None else slots[batch.wanted])
+    config: EncoderDecoderConfig
 
     @abstractmethod
     def encode(self, inputs: Packed) -> Memory: ...

@@ -24,7 +24,9 @@ from lmkiln.ops.linear import Linear
 from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.machine.hardware import matmul_dtype, moved
 from lmkiln.ops.norm import RMSNorm
-from lmkiln.ops.relative import View
+from lmkiln.ops.relative import PackedView, View
+
+AnyView = View | PackedView
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +142,12 @@ class Attention(nn.Module):
         self.o = Linear(inner, config.width, bias=False)
 
     def forward(
-        self, x: Tensor, memory: Tensor | None, view: View, dropout_p: float, cache: KVCache | None
+        self,
+        x: Tensor,
+        memory: Tensor | None,
+        view: AnyView,
+        dropout_p: float,
+        cache: KVCache | None,
     ) -> Tensor:
         """Cross-attention over `memory`, or else self-attention."""
         if cache and cache.length and memory is not None:
@@ -188,8 +195,8 @@ class Block(Compilable):
     def forward(
         self,
         x: Tensor,
-        self_view: View,
-        memory: tuple[Tensor, View] | None,
+        self_view: AnyView,
+        memory: tuple[Tensor, AnyView] | None,
         dropout_p: float,
         cache: Sequence[KVCache | None],
     ) -> Tensor:
@@ -212,17 +219,34 @@ class Stack(nn.Module):
         self.blocks = nn.ModuleList(Block(config, is_decoder) for _ in range(layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 
-    def forward(
+    def packed(self, x: Tensor, batch: Packed, memory: Tensor | None) -> Tensor:
+        """For the [1, N, W] tokens of `batch`, and the states of its source."""
+        ends, bias = batch.host_ends, self.position_bias(int(batch.lengths.max()))
+        self_view = PackedView(x, ends, ends, bias, self.is_decoder)
+        if memory is None or batch.source is None:
+            return self(x, self_view, None, None)
+        return self(x, self_view, (memory, PackedView(x, ends, batch.source.host_ends)), None)
+
+    def padded(
         self, x: Tensor, lengths: Tensor, memory: Tensor | None, cache: Sequence[KVCache] | None
     ) -> Tensor:
-        """`lengths` are those of the inputs."""
-        dropout_p = self.dropout_p if self.training else 0.0
+        """For [B, T, W]. `lengths` are those of the inputs."""
         queries = x.size(1)
         keys = queries + (cache[0].length if cache else 0)
         stops = torch.arange(keys - queries, keys, device=x.device)[None] + 1
         stops = stops if self.is_decoder else lengths[:, None]
         self_view = View.of(x, keys, stops, self.position_bias(keys))
         cross = None if memory is None else (memory, View.of(x, memory.size(1), lengths[:, None]))
+        return self(x, self_view, cross, cache)
+
+    def forward(
+        self,
+        x: Tensor,
+        self_view: AnyView,
+        cross: tuple[Tensor, AnyView] | None,
+        cache: Sequence[KVCache] | None,
+    ) -> Tensor:
+        dropout_p = self.dropout_p if self.training else 0.0
         x = dropout(x, dropout_p)
         for n, block in enumerate(self.blocks):
             layer_cache = cache[2 * n : 2 * n + 2] if cache else (None, None)
@@ -256,14 +280,23 @@ class T5(EncoderDecoder):
             dtype = self.embedding.weight.dtype
             self.decoder_embedding = TokenEmbedding(config.vocab_size, config.width, dtype)
 
+    def forward(self, batch: Packed) -> Tensor:
+        assert batch.source is not None
+        memory = self.encoder.packed(self.embedding(batch.source.ids[None]), batch.source, None)
+        embedding = self.decoder_embedding or self.embedding
+        hidden = self._scaled(self.decoder.packed(embedding(batch.ids[None]), batch, memory))[0]
+        return hidden if batch.wanted is None else hidden.index_select(0, batch.wanted)
+
     def encode(self, inputs: Packed) -> Memory:
         ids, _ = inputs.padded()
         lengths = moved(inputs.lengths, ids.device)
-        return Memory(self.encoder(self.embedding(ids), lengths, None, None), lengths)
+        return Memory(self.encoder.padded(self.embedding(ids), lengths, None, None), lengths)
 
     def decode(self, ids: Tensor, memory: Memory, cache: Sequence[KVCache] | None = None) -> Tensor:
-        embedding = self.decoder_embedding or self.embedding
-        hidden = self.decoder(embedding(ids), memory.lengths, memory.states, cache)
+        x = (self.decoder_embedding or self.embedding)(ids)
+        return self._scaled(self.decoder.padded(x, memory.lengths, memory.states, cache))
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
         return hidden * self.config.width**-0.5 if self.config.scaled else hidden
 
     def new_cache(self, inputs: int, outputs: int) -> list[KVCache]:

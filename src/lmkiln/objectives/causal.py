@@ -75,6 +75,7 @@ class NextTokens:
 
 class Causal(DecoderUse, TextObjective[TaskSettings]):
     hastens_short_runs = True
+    embedding_decay = 1.5
 
     def lengths(self, window: int) -> Lengths:
         return Lengths(0, window)

@@ -1,6 +1,8 @@
 """The LM head and its cross-entropy, in chunks of tokens, so that the full logits never exist.
 
 The plain formula is `F.cross_entropy(hidden @ weight.T, targets, reduction="sum")`.
+Label smoothing (Szegedy et al., 2016) changes only the gradient, so that the loss of training can
+still be compared with that of validation.
 """
 
 from collections.abc import Iterator
@@ -173,22 +175,27 @@ def _log_softmax_chunks(
 
 
 class _SoftmaxLoss(Compilable):
+    label_smoothing = 0.0
+
     def forward(self, logits: Tensor, targets: Tensor, gradient: bool) -> tuple[Tensor, Tensor]:
         """The summed loss of [N, V] logits; and with `gradient`, theirs, which may replace them."""
+        smoothing = self.label_smoothing
         if native.takes(logits):
             losses = logits.new_empty(len(logits), dtype=torch.float32)
             targets = targets.contiguous()
-            native.call("softmax_loss", logits, losses, targets, *logits.shape, gradient)
+            native.call("softmax_loss", logits, losses, targets, *logits.shape, gradient, smoothing)
             return losses.sum(), logits
         wanted = targets.clamp(min=0)[:, None]
         real = (targets != IGNORED)[:, None]
+        spread = smoothing / logits.size(1)
         if torch.compiler.is_compiling():  # Fuses into one pass over each row.
             log_total = logits.float().logsumexp(-1, keepdim=True)
             losses = log_total - logits.gather(1, wanted)
             if gradient:
                 is_target = torch.arange(logits.size(1), device=logits.device) == wanted
+                labels = is_target.float() * (1 - smoothing) + spread
                 # Not in place: PyTorch 2.11 would read the targets' logits after the write.
-                logits = (((logits - log_total).exp() - is_target.float()) * real).to(logits.dtype)
+                logits = (((logits - log_total).exp() - labels) * real).to(logits.dtype)
         else:
             parts = []
             rows = max(8, _CACHED_LOGITS // logits.size(1)) if logits.is_cpu else len(logits)
@@ -198,7 +205,10 @@ class _SoftmaxLoss(Compilable):
                 log_p = block.log_softmax(-1, dtype=torch.float32)
                 parts.append(log_p.gather(1, block_targets))
                 if gradient:
-                    logits_grad = log_p.exp_().scatter_(1, block_targets, parts[-1].expm1())
+                    target_grad = parts[-1].expm1() + smoothing
+                    logits_grad = log_p.exp_().scatter_(1, block_targets, target_grad)
+                    if smoothing:
+                        logits_grad -= spread
                     block.copy_(logits_grad.mul_(is_real))
             losses = -torch.cat(parts)
         return (losses * real).sum(), logits

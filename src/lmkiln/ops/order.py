@@ -46,6 +46,12 @@ def shuffled_sources(
     return examples
 
 
+def ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The indices of each span in turn."""
+    offsets = np.repeat(starts + lengths - lengths.cumsum(), lengths)
+    return np.asarray(offsets + np.arange(len(offsets)))
+
+
 def epoch_cuts(epochs: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
     """For each epoch, a random offset below `size`."""
     return (noise(epochs, seed) % np.uint64(size)).astype(np.int64)

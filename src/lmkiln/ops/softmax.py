@@ -97,6 +97,35 @@ def exact_losses(hidden: Tensor, targets: Tensor, weight: Matrix) -> Tensor:
     return totals.logsumexp(0) - target_logits
 
 
+class TargetRanks(NamedTuple):
+    """Each is [N]."""
+
+    losses: Tensor
+    above: Tensor  # The other tokens whose logit is at least the target's.
+    own_above: Tensor  # Those of them that are the row's own.
+
+
+def target_ranks(
+    hidden: Tensor, targets: Tensor, weight: Matrix, barred: Tensor, own: Tensor | None = None
+) -> TargetRanks:
+    """`barred` ids have no rank. [2, M] `own` are distinct pairs of a row and an id."""
+    wanted = (hidden.float() * weight[targets].to(torch.float32)).sum(1, keepdim=True)
+    total = torch.full_like(wanted[:, 0], -torch.inf)
+    above, own_above = torch.zeros_like(targets), torch.zeros_like(targets)
+    for start, logits in logit_blocks(hidden, weight):
+        stop = start + logits.size(1)
+        total = total.logaddexp(logits.logsumexp(-1))
+        _bar(logits, start, barred)
+        (rows,) = ((targets >= start) & (targets < stop)).nonzero(as_tuple=True)
+        logits[rows, targets[rows] - start] = -torch.inf
+        is_above = logits >= wanted
+        above += is_above.count_nonzero(1)
+        if own is not None:
+            rows, ids = own[:, (own[1] >= start) & (own[1] < stop)]
+            own_above.index_add_(0, rows, is_above[rows, ids - start].long())
+    return TargetRanks(total - wanted[:, 0], above, own_above)
+
+
 def _bar(logits: Tensor, start: int, ids: Tensor) -> None:
     """In the block of logits that begins at the id `start`."""
     logits[:, ids[(ids >= start) & (ids < start + logits.size(1))] - start] = -torch.inf

@@ -8,8 +8,6 @@ from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.planning.layout import Layout
 from lmkiln.planning.tuning import adapter_weights
 
-PADDED_LENGTH = 2  # Where sequences are padded, a micro-batch has room for this times the mean.
-
 _PLAIN = Layout()
 _OF_BANDWIDTH = 0.75  # What a collective reaches of a link's.
 _DISK_BYTES_A_SECOND = 2e8
@@ -124,24 +122,19 @@ class SequenceCost:
         return size * self.config.hidden_weights + max(2, size) * self.config.embedding_weights
 
     @property
-    def padding_factor(self) -> int:
-        return PADDED_LENGTH if self.config.pads_batches else 1
-
-    @property
     def activation_bytes(self) -> float:
         """For a sequence."""
         hardware = self.hardware
-        lengths = Lengths(*(self.padding_factor * length for length in self.lengths))
         drops = getattr(self.config, "attention_dropout", 0)
         is_plain = hardware.is_cpu and not hardware.has_kernels
         keeps_scores = is_plain and bool(drops or hardware.precision != "fp32")
-        return self.config.activations(lengths, keeps_scores) * hardware.activation_size
+        return self.config.activations(self.lengths, keeps_scores) * hardware.activation_size
 
     def most_that_fit(self) -> int:
         """The sequences of a micro-batch that the device has room for."""
         hardware = self.hardware
         memory = hardware.memory_bytes or 0
-        sampled_logits = 12 * PADDED_LENGTH * self.lengths.outputs * (self.samples or 0)
+        sampled_logits = 24 * self.lengths.outputs * (self.samples or 0)
         if not hardware.is_cpu:
             budget: float = (
                 memory - 16 * self.dense_weights - self.sparse_bytes - self.frozen_bytes

@@ -1,8 +1,9 @@
 """The planning choices that an objective may override, with their defaults."""
 
+import math
 from typing import Any
 
-from lmkiln.config.recipe import ModelSettings
+from lmkiln.config.recipe import ModelSettings, Recipe
 from lmkiln.models.family import ModelConfig
 from lmkiln.planning import sizing
 from lmkiln.planning.dataset_size import DatasetSize, EstimatedSize
@@ -16,7 +17,12 @@ class PlanningDefaults:
     is_regularised = False  # Whether many epochs are safe without dropout.
     muon_lr = 0.02
     head_lr_ratio = 0.4  # To Muon's, at a width of 96.
+    embedding_decay = 0.0  # Of a new model under Muon: by what factor of e an epoch shrinks them.
     hastens_short_runs = False  # Whether a new model's learning rate rises as its steps get fewer.
+
+    def task_settings(self, recipe: Recipe, epochs: float, is_word_list: bool) -> dict[str, Any]:
+        """For those of the objective's own settings that the user leaves unset."""
+        return {}
 
     def shape(self, tokens: float, corpus_tokens: float) -> tuple[int, int]:
         """Layers and width, for a run over `tokens`."""
@@ -27,6 +33,14 @@ class PlanningDefaults:
 
     def dropout(self, epochs: float) -> float:
         return 0.0
+
+    def sparse_rates(self, epochs: float) -> tuple[float, float]:
+        """Of sparse embeddings: the learning rate, and the weight decay summed over the run.
+
+        Under Adagrad (Duchi et al., 2011) an embedding moves by the square root of its number of
+        updates. So these regularise alike at any number of epochs.
+        """
+        return 0.6 / math.sqrt(max(1, epochs)), 3 * min(1, epochs)
 
     def batch_size(
         self,

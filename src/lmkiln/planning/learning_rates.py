@@ -6,6 +6,7 @@ from typing import Any
 
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.config.training import DECAYED_ROWS, OptimizerSettings
+from lmkiln.models.family import ModelConfig
 from lmkiln.planning import tuning
 from lmkiln.planning.defaults import PlanningDefaults
 
@@ -41,16 +42,14 @@ def with_rates(
     return replace(recipe, optimizer=optimizer, schedule=schedule)
 
 
-def with_sparse_rates(recipe: Recipe, rows: int, width: int, steps: int, epochs: float) -> Recipe:
-    """Under Adagrad (Duchi et al., 2011) an embedding moves by the square root of its number of
-    updates. This learning rate, with a fixed total decay, regularises alike at any epoch count.
-    """
-    given = recipe.optimizer
-    scale = _scale(recipe)
-    lr = 0.6 * scale / math.sqrt(max(1, epochs))
+def with_sparse_rates(
+    recipe: Recipe, config: ModelConfig, steps: int, epochs: float, defaults: PlanningDefaults
+) -> Recipe:
+    given, rows, width = recipe.optimizer, config.vocab_size, config.width
+    lr, total_decay = (_scale(recipe) * rate for rate in defaults.sparse_rates(epochs))
     # A step decays only some rows, so each must get its turn often.
     decays_evenly = steps * DECAYED_ROWS >= 30 * max(rows, DECAYED_ROWS)
-    decay = _rounded(3 * scale * min(1, epochs) / steps) if decays_evenly else 0.0
+    decay = _rounded(min(0.1, total_decay / steps)) if decays_evenly else 0.0
     optimizer = replace(
         given,
         sparse_embedding_lr=given.sparse_embedding_lr or _rounded(lr),
@@ -71,6 +70,8 @@ def _optimizer(
         rule = _muon_for_short_runs(recipe, width, steps, epochs, defaults)
     else:
         rule = _muon(recipe, width, steps, epochs, defaults)
+    if given.name == "muon" and not (recipe.model.start or recipe.tables.sparse):
+        rule["table_decay"] = _rounded(min(0.02, defaults.embedding_decay * epochs / steps))
     return replace(given, **{k: v for k, v in rule.items() if getattr(given, k) is None})
 
 
@@ -117,8 +118,6 @@ def _muon_for_short_runs(
     boost = min(2, max(1, math.sqrt(1200 / steps)))
     rule = _muon(recipe, width, steps, epochs, defaults, boost)
     rule["weight_decay"] = _rounded(min(0.01, max(0.5, epochs) / steps) / rule["lr"])
-    if not recipe.tables.sparse:
-        rule["table_decay"] = _rounded(min(0.02, 1.5 * epochs / steps))
     return rule
 
 

@@ -98,12 +98,13 @@ class Planner:
             "train.precision": self.hardware.precision,
             "train.compile": compiles and not obstacle,
         }
+        for name, value in defaults.task_settings(self.recipe, epochs, data.is_word_list).items():
+            if getattr(self.recipe.task, name) is None:
+                chosen[f"task.{name}"] = value
         recipe = with_settings(learning_rates.for_ranks(self.recipe, ranks), chosen)
         recipe = learning_rates.with_rates(recipe, config.width, size.steps, epochs, defaults)
         if samples:
-            recipe = learning_rates.with_sparse_rates(
-                recipe, config.vocab_size, config.width, size.steps, epochs
-            )
+            recipe = learning_rates.with_sparse_rates(recipe, config, size.steps, epochs, defaults)
         plan = Plan.of(
             recipe,
             steps=size.steps,

@@ -253,7 +253,7 @@ class Resources:
         """A chunk of logits, and a second gradient of the LM head."""
         cost, config = self.cost, self.cost.config
         if cost.samples or not targets:
-            return _SLACK * 20 * cost.padding_factor * targets * (cost.samples or 0)
+            return _SLACK * 20 * targets * (cost.samples or 0)
         rows = min(targets, chunk_rows(config.vocab_size, cost.hardware.device))
         gradient = 0 if cost.lora_rank else 4 * config.width
         # Uncompiled, a GPU's softmax has two copies of the chunk in fp32.

@@ -58,6 +58,13 @@ class Tokens:
         blocks = (self.ends[start : start + 2**20 + 1] for start in range(0, len(self.ends), 2**20))
         return int(max([1, *self.ends[:1], *(np.diff(x).max(initial=0) for x in blocks)]))
 
+    def counts(self, vocab_size: int) -> NDArray[np.int64]:
+        """Of each id."""
+        counts = np.zeros(vocab_size, dtype=np.int64)
+        for start in range(0, len(self.ids), 2**22):
+            np.add.at(counts, self.ids[start : start + 2**22], 1)
+        return counts
+
     def rows_by_document(self, context: int) -> NDArray[np.int64]:
         assert self.ends is not None
         return np.asarray(-((1 - np.diff(self.ends, prepend=0)) // context))

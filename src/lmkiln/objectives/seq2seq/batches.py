@@ -1,24 +1,25 @@
-"""Batches of pairs, grouped by their lengths so that little is padding."""
+"""Batches of pairs, laid end to end.
+
+They are not grouped by length. A step of long pairs would give each of its tokens less weight than
+one of short pairs, and so teach the model to stop early.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from lmkiln.data.grouping import grouped
 from lmkiln.data.schemas.pairs import INPUTS
 from lmkiln.data.store.store import Tokens
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.packed import Packed
 from lmkiln.objectives.cross_entropy import TokenBatch
-from lmkiln.ops.order import shuffled, shuffled_sources
+from lmkiln.ops.order import noise, ranges, shuffled_sources
 from lmkiln.train.batches import MicroBatch, SeekableBatches
 
 Numbers = NDArray[np.int64]
-
-_WINDOW_STEPS, _WINDOW_PAIRS = 2048, 2**19  # The most that are bucketed by length together.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def packed_inputs(tokens: Tokens, rows: Numbers, config: EncoderDecoderConfig) -
     if config.truncation == "keep_last":
         starts = np.maximum(starts, ends - config.context)
     lengths = np.minimum(ends - starts, config.context)
-    indices = _ranges(starts, lengths)
+    indices = ranges(starts, lengths)
     indices[lengths.cumsum() - 1] = ends - 1
     return Packed.of_lengths(tokens.ids[indices], lengths)
 
@@ -61,7 +62,7 @@ def packed_outputs(tokens: Tokens, rows: Numbers, context: int) -> Packed:
     """An output that is truncated keeps its beginning and has no EOS: it does not end there."""
     starts, ends = tokens.spans(rows)
     lengths = np.minimum(ends - starts, context)
-    return Packed.of_lengths(tokens.ids[_ranges(starts, lengths)], lengths)
+    return Packed.of_lengths(tokens.ids[ranges(starts, lengths)], lengths)
 
 
 def teacher_forced(inputs: Packed, outputs: Packed, start_id: int) -> TokenBatch:
@@ -70,16 +71,10 @@ def teacher_forced(inputs: Packed, outputs: Packed, start_id: int) -> TokenBatch
     return TokenBatch(outputs._replace(ids=shifted, source=inputs), outputs.ids)
 
 
-def _ranges(starts: Numbers, lengths: Numbers) -> Numbers:
-    offsets = np.repeat(starts + lengths - lengths.cumsum(), lengths)
-    return np.asarray(offsets + np.arange(len(offsets)))
-
-
 @dataclass(frozen=True)
 class _Rows:
     pairs: TokenPairs
     config: EncoderDecoderConfig
-    batch_size: int
 
     def rows_at(self, positions: Sequence[int]) -> Numbers:
         raise NotImplementedError
@@ -97,43 +92,34 @@ class _Rows:
 
 @dataclass(frozen=True)
 class ShuffledRows(_Rows):
-    """For training. The steps that begin in an epoch are cut into windows. A window's shuffled
-    pairs are bucketed into steps, and its steps are shuffled. So a step costs one window to find.
-    """
+    """For training."""
 
     seed: int
     weights: Sequence[float] = ()
-    _last: dict[range, Numbers] = field(default_factory=dict)
+    word_dropout: float = 0.0
 
     def __len__(self) -> int:
         return len(self.pairs)
 
     def rows_at(self, positions: Sequence[int]) -> Numbers:
-        """The pairs' numbers, for `positions` that are all in one step."""
-        window = self.window(positions[0] // self.batch_size)
-        if window not in self._last:
-            self._last.clear()
-            self._last[window] = self.ordered(window)
-        offsets = np.array(positions, dtype=np.int64) - window.start * self.batch_size
-        return np.asarray(self._last[window][offsets])
-
-    def window(self, step: int) -> range:
-        epoch = step * self.batch_size // len(self)
-        first, stop = (-(-n * len(self) // self.batch_size) for n in (epoch, epoch + 1))
-        count = -(-(stop - first) // max(1, min(_WINDOW_STEPS, _WINDOW_PAIRS // self.batch_size)))
-        size = -(-(stop - first) // count)
-        start = first + (step - first) // size * size
-        return range(start, min(stop, start + size))
-
-    def ordered(self, window: range) -> Numbers:
-        rows = self._shuffled(range(window.start * self.batch_size, window.stop * self.batch_size))
-        steps = rows[grouped(self.lengths(rows), self.batch_size)].reshape(len(window), -1)
-        _, order = shuffled(range(len(window)), len(window), (self.seed + window.start) % 2**63)
-        return np.asarray(steps[order].flatten())
-
-    def _shuffled(self, positions: range) -> Numbers:
         ends = self.pairs.source_ends().tolist() if self.weights else [len(self)]
         return shuffled_sources(positions, ends, self.weights, self.seed)
+
+    def batch(self, positions: Sequence[int]) -> TokenBatch:
+        batch = super().batch(positions)
+        if not (self.word_dropout and (source := batch.inputs.source)):
+            return batch
+        keys = noise(np.array(positions, dtype=np.int64), self.seed).view(np.int64)
+        hidden = self._hidden(batch.inputs, keys)._replace(source=self._hidden(source, ~keys))
+        return batch._replace(inputs=hidden)
+
+    def _hidden(self, packed: Packed, keys: Numbers) -> Packed:
+        """Word dropout (Sennrich et al., 2016), by a hash of each pair's key and token's position.
+        The start id, which is padding, stands in for a token.
+        """
+        hashes = noise(keys.repeat(packed.lengths.numpy()) + packed.positions.numpy(), self.seed)
+        is_hidden = torch.from_numpy(hashes < self.word_dropout * 2.0**64)
+        return packed._replace(ids=packed.ids.masked_fill(is_hidden, self.config.start_id))
 
 
 @dataclass(frozen=True)
@@ -146,17 +132,14 @@ class OrderedRows(_Rows):
         return min(len(self.pairs), self.limit or len(self.pairs))
 
     def rows_at(self, positions: Sequence[int]) -> Numbers:
-        return self._order[list(positions)]
-
-    @cached_property
-    def _order(self) -> Numbers:
-        rows = np.arange(len(self)) * len(self.pairs) // len(self)
-        return rows[grouped(self.lengths(rows), self.batch_size)]
+        return np.array(positions, dtype=np.int64) * len(self.pairs) // len(self)
 
 
 @dataclass
 class PairBatches(SeekableBatches[TokenBatch]):
-    """Micro-batches are sized for pairs of `usual` length. Longer pairs take more of them."""
+    """Micro-batches are sized for pairs of up to `usual` tokens on average. A step with longer
+    pairs takes more of them, alike on every rank.
+    """
 
     examples: ShuffledRows | OrderedRows
     usual: float = field(default=np.inf, kw_only=True)
@@ -166,23 +149,9 @@ class PairBatches(SeekableBatches[TokenBatch]):
         for start in everything[:: self.batch_size]:
             yield from self._parts(everything[start : start + self.batch_size], micro_batch)
 
-    def padding_fraction(self, micro_batch: int) -> float:
-        """Of the tokens in the first steps, once each micro-batch is padded to its longest."""
-        steps = range(min(_WINDOW_STEPS, -(-len(self.examples) // self.batch_size)))
-        real = padded = 0
-        for lengths in (self._lengths(self.positions(step)) for step in steps):
-            size = self._pairs_that_fit(lengths, micro_batch)
-            for part in np.split(lengths, range(size, self.batch_size, size), axis=1):
-                real += part.sum()
-                padded += part.max(1).sum() * part.shape[1]
-        return 1 - real / padded
-
     def _parts(self, positions: range, micro_batch: int) -> Iterator[MicroBatch[TokenBatch]]:
-        size = self._pairs_that_fit(self._lengths(positions), micro_batch)
+        lengths = self.examples.lengths(self.examples.rows_at(positions)).sum(0)
+        totals, size = np.append(0, lengths.cumsum()), min(micro_batch, len(positions))
+        while size > 1 and (totals[size:] - totals[:-size]).max() > micro_batch * self.usual:
+            size = -(-size // 2)
         return super()._parts(positions, size)
-
-    def _lengths(self, positions: range) -> Numbers:
-        return self.examples.lengths(self.examples.rows_at(positions))
-
-    def _pairs_that_fit(self, lengths: Numbers, micro_batch: int) -> int:
-        return max(1, int(micro_batch * min(1, self.usual / lengths.max(1).sum())))

@@ -1,6 +1,7 @@
 """Sequence to sequence: the loss is the mean of -log p(y[t] | y[<t], x) over output tokens."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,14 @@ from lmkiln.objectives.seq2seq.encoder_decoder import (
 )
 from lmkiln.objectives.seq2seq.predictor import Predictor
 from lmkiln.objectives.seq2seq.scoring import score_rows
-from lmkiln.objectives.seq2seq.settings import Seq2SeqSettings
-from lmkiln.planning.costs import PADDED_LENGTH
+from lmkiln.objectives.seq2seq.settings import PairSettings
 from lmkiln.planning.dataset_size import DatasetSize
 from lmkiln.readers.conversations import PairRows, with_fields_first
 from lmkiln.train.distributed.ranks import Ranks
 
 _LONGEST_CONTEXT = 4096  # Up to this, the context grows to fit the inputs and the outputs.
 _SAMPLE_PAIRS = 2**16
+_LONG_MICRO_BATCH = 1.5  # Over the mean. One that is longer is split.
 
 
 class PairSize(DatasetSize):
@@ -51,7 +52,18 @@ class PairSize(DatasetSize):
         return int(self._sample[1].max())
 
 
-class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
+class Seq2Seq(EncoderDecoderObjective[PairSettings]):
+    embedding_decay = 0.5
+
+    def task_settings(self, recipe: Recipe, epochs: float, is_word_list: bool) -> dict[str, Any]:
+        """Only a new model of text needs these, and only on data that it sees many times."""
+        strength = min(1, max(0, math.log2(epochs / 2) / 3))  # From 2 epochs to 16.
+        chosen = 0.0 if recipe.model.start or is_word_list else round(0.1 * strength, 2)
+        return {"label_smoothing": chosen, "word_dropout": chosen}
+
+    def transform(self, plan: Plan, model: Seq2SeqLM, store: TokenStore) -> None:
+        model.head.output.softmax.label_smoothing = self.settings.label_smoothing or 0.0
+
     def size(self, store: TokenStore, split: str) -> PairSize:
         return PairSize(TokenPairs.of(store.splits[split]))
 
@@ -86,13 +98,14 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
         config = model.backbone.config
         size = plan.train.batch_size
         pairs = TokenPairs.of(store.splits["train"])
-        usual = PADDED_LENGTH * PairSize(pairs).sequence_tokens(config.context)
-        shuffled = ShuffledRows(pairs, config, size, plan.train.seed, store.weights)
+        usual = _LONG_MICRO_BATCH * PairSize(pairs).sequence_tokens(config.context)
+        hidden = self.settings.word_dropout or 0.0
+        shuffled = ShuffledRows(pairs, config, plan.train.seed, store.weights, hidden)
         batches = PairBatches(shuffled, size, ranks, usual=usual)
         validation = None
         if "validation" in store.splits:
             held = TokenPairs.of(store.splits["validation"])
-            ordered = OrderedRows(held, config, size, plan.validation_rows)
+            ordered = OrderedRows(held, config, plan.validation_rows)
             validation = PairBatches(ordered, size, ranks, usual=usual)
         write = sample_writer(model, store.tokenizer, (validation or batches).examples)
         is_tuned = plan.model.start is not None
@@ -107,10 +120,8 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
     def describe_data(
         self, plan: Plan, config: ModelConfig, store: TokenStore, training: Training
     ) -> dict[str, str]:
-        assert isinstance(training.batches, PairBatches)
         pairs = TokenPairs.of(store.splits["train"])
-        padding = training.batches.padding_fraction(plan.train.micro_batch)
-        lines = {"Data": f"{len(pairs):,} examples, {padding:.1%} padding"}
+        lines = {"Data": f"{len(pairs):,} examples"}
         for name, side in zip(("Inputs", "Outputs"), pairs.sides(), strict=True):
             assert side.ends is not None
             truncated = (np.diff(side.ends, prepend=0) > config.context).mean()
@@ -129,5 +140,6 @@ class Seq2Seq(EncoderDecoderObjective[Seq2SeqSettings]):
         config, seen = loaded.model.config, request.seen
         pairs = PairRows(request.corpus("records"))
         rows = with_fields_first(pairs, config.input_field, config.output_field)
-        scores = score_rows(Predictor.of(loaded, request.search, request.context), rows)
+        search = replace(request.search, exact=True)
+        scores = score_rows(Predictor.of(loaded, search, request.context), rows)
         return scores | {"trained_fraction": seen.fraction(row_units(rows, seen.shape))}

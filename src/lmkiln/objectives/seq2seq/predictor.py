@@ -17,8 +17,10 @@ from lmkiln.config.generation import Search
 from lmkiln.data.counts import nothing_read
 from lmkiln.data.store.store import Tokens
 from lmkiln.errors import UserError, explaining_memory
-from lmkiln.infer.beams import Seq2SeqLM, beam_search, first_words
+from lmkiln.infer.beams import Seq2SeqLM, beam_search, first_states
+from lmkiln.infer.top_words import calibration_words
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig, Memory
+from lmkiln.models.packed import Packed
 from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.seq2seq.batches import packed_inputs
 from lmkiln.readers.records import notices
@@ -26,7 +28,6 @@ from lmkiln.readers.rows import Field, Row, Rows
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.fields import encode_fields
 from lmkiln.tokenizer.tokenizer import Tokenizer
-from lmkiln.train.backend import Backend
 
 _CHUNK_ROWS = 2048  # Read at a time, and sorted by length.
 _CHUNK_WORDS = 2**21  # In the rankings of those rows.
@@ -49,10 +50,8 @@ def barred_ids(model: Seq2SeqLM, tokenizer: Tokenizer) -> Tensor:
 
 @dataclass
 class Predictor:
-    model: Seq2SeqLM
+    loaded: LoadedModel
     config: EncoderDecoderConfig  # The model's, with the context that is to be used.
-    tokenizer: Tokenizer
-    backend: Backend
     search: Search
     counts: Counter[str] = field(default_factory=Counter)
 
@@ -61,7 +60,15 @@ class Predictor:
         """Its positions are relative, so it takes any context."""
         config = loaded.model.backbone.config
         config = replace(config, context=context or config.context)
-        return cls(loaded.model, config, loaded.tokenizer, loaded.backend, search)
+        return cls(loaded, config, search)
+
+    @property
+    def model(self) -> Seq2SeqLM:
+        return self.loaded.model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.loaded.tokenizer
 
     @property
     def max_tokens(self) -> int:
@@ -124,13 +131,21 @@ class Predictor:
         special = [self.tokenizer.eos_id, *self.tokenizer.sentinel_ids]
         barred = torch.cat([self._barred, self._barred.new_tensor(special)])
         count = min(count, len(self.tokenizer))
+        likeliest = self.loaded.top_words(self.search.exact, self._calibration_states)
         found = {}
         for rows, memory in self._encoded(inputs, np.arange(inputs.documents), 1):
             own = _own_words(inputs, rows).to(barred.device) if self.search.exclude_input else None
-            scores, ids = (x.tolist() for x in first_words(self.model, memory, count, barred, own))
+            hidden = first_states(self.model, memory)
+            scores, ids = map(Tensor.tolist, likeliest(hidden, count, barred, own))
             for row, *top in zip(rows.tolist(), ids, scores, strict=True):
                 found[row] = [(n, math.exp(x)) for n, x in zip(*top, strict=True) if x > -math.inf]
         return [found[row] for row in range(inputs.documents)]
+
+    def _calibration_states(self) -> Tensor:
+        words = calibration_words(len(self.tokenizer))
+        ids = np.stack([words, np.full_like(words, self.tokenizer.eos_id)], axis=1).flatten()
+        packed = Packed.of_lengths(ids, np.full_like(words, 2))
+        return first_states(self.model, self.model.backbone.encode(packed))
 
     @cached_property
     def _barred(self) -> Tensor:
@@ -145,7 +160,7 @@ class Predictor:
         while len(left):
             size = max(1, min(BATCH_ROWS, BATCH_TOKENS // lengths[left[0]]) // beams)
             batch, left = left[:size], left[size:]
-            packed = packed_inputs(inputs, batch, self.config).to(self.backend.device)
+            packed = packed_inputs(inputs, batch, self.config).to(self.model.device)
             yield batch, self.model.backbone.encode(packed)
 
     def chunks(self, rows: Rows) -> Iterable[list[Row]]:

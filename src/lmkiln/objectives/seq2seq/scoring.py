@@ -6,14 +6,16 @@ from urllib.parse import quote
 import numpy as np
 import xxhash
 
+from lmkiln.data.encoding import batched
 from lmkiln.data.store.store import Tokens
 from lmkiln.errors import UserError
-from lmkiln.evaluation.scores import RANKS, Answer, RankScores, bleu, bleu_tokenizer, exact_match
+from lmkiln.evaluation.ranking import POPULAR, RANKS, Means, popularity_ranks, ranked
+from lmkiln.evaluation.scores import Answer, bleu, bleu_tokenizer, exact_match
 from lmkiln.objectives.cross_entropy import CrossEntropy
-from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, TokenPairs
+from lmkiln.objectives.seq2seq.batches import Numbers, OrderedRows, PairBatches, TokenPairs
 from lmkiln.objectives.seq2seq.predictor import BATCH_ROWS, BATCH_TOKENS, Predictor
 from lmkiln.readers.rows import Field, Row, Rows
-from lmkiln.tokenizer.fields import text_of, words_of
+from lmkiln.tokenizer.fields import encode_fields, text_of, words_of
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.tokenizer.words import WordList
 from lmkiln.train.distributed.replica import Replica
@@ -25,7 +27,9 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
     if predictor.search.exclude_input and not has_words:
         raise UserError("--exclude-input: only a model of whole words has a ranking. Leave it out.")
     by_input: dict[int, Answer] = {}
-    ranked = RankScores()
+    rankings = Means()
+    has_histories = has_words and predictor.config.truncation == "keep_last"
+    popularity = _popularity(predictor, rows) if has_histories else None
     nats = targets = 0.0
     for chunk in predictor.chunks(rows):
         inputs = predictor.tokens([row.input for row in chunk], "input")
@@ -35,9 +39,7 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
         targets += loss.counts["targets"]
         _add_answers(by_input, predictor, chunk, inputs)
         if has_words:
-            firsts = wanted.ids[wanted.spans(np.arange(len(chunk)))[0]].tolist()
-            for first, top in zip(firsts, predictor.rankings(inputs, RANKS), strict=True):
-                ranked.add([number for number, _ in top], first)
+            _add_ranks(rankings, predictor, TokenPairs(inputs, wanted), popularity)
 
     answers = list(by_input.values())
     references = (text for answer in answers for text in answer.references)
@@ -47,7 +49,7 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
         "loss": nats / targets,
         "exact_match": exact_match(answers),
         "bleu": bleu(answers, splitting),
-        **(ranked.result() if has_words else {}),
+        **rankings.result(),
         "rows": counts["rows"],
         "inputs": len(answers),
         "tokens": int(targets),
@@ -59,10 +61,39 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
     }
 
 
+def _popularity(predictor: Predictor, rows: Rows) -> Numbers:
+    """Each item's rank by how many of the inputs have it."""
+    tokenizer = predictor.tokenizer
+    counts = np.zeros(len(tokenizer), dtype=np.int64)
+    for batch in batched(rows, lambda row: len(row.input)):
+        np.add.at(counts, encode_fields(tokenizer, [row.input for row in batch])[0], 1)
+    counts[[*tokenizer.unsampled_ids, *tokenizer.special.values()]] = -1
+    return popularity_ranks(counts)
+
+
+def _add_ranks(
+    means: Means, predictor: Predictor, pairs: TokenPairs, popularity: Numbers | None
+) -> None:
+    """Of each output's first word."""
+    rows = np.arange(len(pairs))
+    firsts = pairs.outputs.ids[pairs.outputs.spans(rows)[0]].tolist()
+    tops = ([number for number, _ in top] for top in predictor.rankings(pairs.inputs, RANKS))
+    above = [top.index(x) if x in top else np.inf for x, top in zip(firsts, tops, strict=True)]
+    means.add(ranked(np.array(above)))
+    if popularity is None:
+        return
+    above = []
+    for first, own in zip(firsts, pairs.inputs.sequences(rows), strict=True):
+        left_out = np.unique(own) if predictor.search.exclude_input else own[:0]
+        rank = popularity[first] - (popularity[left_out] < popularity[first]).sum()
+        above.append(np.inf if first in left_out or first == predictor.tokenizer.unk_id else rank)
+    means.add(ranked(np.array(above)), POPULAR)
+
+
 def _loss(predictor: Predictor, pairs: TokenPairs) -> Totals:
-    ordered = OrderedRows(pairs, predictor.config, BATCH_ROWS)
+    ordered = OrderedRows(pairs, predictor.config)
     batches = PairBatches(ordered, BATCH_ROWS, usual=BATCH_TOKENS / BATCH_ROWS)
-    replica = Replica(predictor.model, predictor.backend)
+    replica = Replica(predictor.model, predictor.loaded.backend)
     return CrossEntropy().evaluate(replica, batches.whole(BATCH_ROWS))
 
 

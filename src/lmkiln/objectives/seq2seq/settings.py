@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lmkiln.config.recipe import TaskSettings
-from lmkiln.config.values import setting
+from lmkiln.config.values import BelowOne, setting
 
 
 @dataclass(frozen=True)
@@ -13,4 +13,18 @@ class Seq2SeqSettings(TaskSettings):
         None,
         "Which end of an input to keep if it is longer than the context. By default `keep_first`; "
         "for histories of items, `keep_last`.",
+    )
+
+
+@dataclass(frozen=True)
+class PairSettings(Seq2SeqSettings):
+    label_smoothing: BelowOne | None = setting(
+        None,
+        "The fraction of each target that is spread over all tokens. By default it suits the "
+        "epochs. A sampled softmax has none.",
+    )
+    word_dropout: BelowOne | None = setting(
+        None,
+        "The fraction of the tokens that the model reads which training hides. By default it "
+        "suits the epochs.",
     )

@@ -75,11 +75,12 @@ KERNEL(residual, Residual) {
 }
 
 // Each row's loss; 0 where its target is negative. With `gradient`, the logits are overwritten with
-// theirs.
+// theirs, against a target of which the fraction `smoothing` is spread over the whole row.
 struct Softmax {
     Array logits, losses;
     const Size *targets;
     Size rows, width, gradient;
+    double smoothing;
 };
 
 KERNEL(softmax_loss, Softmax) {
@@ -103,10 +104,11 @@ KERNEL(softmax_loss, Softmax) {
             }
             float sum = total(sums), share = target < 0 ? 0 : 1 / sum;
             ((float *)s.losses.start)[row] = target < 0 ? 0 : top - own + __builtin_logf(sum);
-            ((float *)weights.start)[most(0, target)] -= sum;
+            ((float *)weights.start)[most(0, target)] -= sum * (float)(1 - s.smoothing);
+            float spread = target < 0 ? 0 : s.smoothing / s.width;
             if (target < s.targets[row]) ((float *)s.losses.start)[row] = __builtin_nanf("");
             for (Size at = 0; s.gradient && at < s.width; at += LANES)
-                store(logits, at, s.width, load(weights + at) * share);
+                store(logits, at, s.width, load(weights + at) * share - spread);
         }
     });
 }
