@@ -108,6 +108,7 @@ class Checks:
             "causal": {"data": self.text, "context": 32},
             "span": {"data": self.text, "context": 32},
             "seq2seq": {"data": pairs},
+            "recommend": {"data": made_up_data.events(self.folder / "events.jsonl", 300)},
             "sft": {"data": pairs},
             "dpo": {"data": made_up_data.pairs(self.folder / "choices.jsonl", 300, prefers=True)},
             "similarity": {

@@ -36,6 +36,19 @@ def pairs(path: Path, count: int, prefers: bool = False) -> Path:
     return _written(path, records)
 
 
+def events(path: Path, users: int) -> Path:
+    """Each item is followed by the next."""
+    draw = random.Random(3)
+    starts = [draw.randrange(40) for _ in range(users)]
+    histories = [range(start, start + draw.randint(3, 20)) for start in starts]
+    records = (
+        {"user": str(user), "item": str(item % 40), "time": str(item)}
+        for user, items in enumerate(histories)
+        for item in items
+    )
+    return _written(path, records)
+
+
 def builds(folder: Path, count: int) -> list[Path]:
     """Two folders of UniASM's listings. A function's two forms differ in a few instructions."""
     draw = random.Random(2)

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stderr, redirect_stdout
+from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -97,6 +98,22 @@ def corpus(tmp_path_factory, prose):
 
 
 @pytest.fixture(scope="session")
+def events(tmp_path_factory):
+    """A shuffled table of 300 users. Of 60 items, each is mostly followed by the next."""
+    draw, rows = random.Random(0), []
+    for user in range(300):
+        item, day = draw.randrange(60), datetime(2024, 1, 1) + timedelta(hours=user)
+        for _ in range(draw.randint(3, 12)):
+            rows.append(f"{user:03},item {item},{day}\n")
+            item = (item + 1) % 60 if draw.random() < 0.9 else draw.randrange(60)
+            day += timedelta(hours=draw.randint(1, 200))
+    draw.shuffle(rows)
+    path = tmp_path_factory.mktemp("events") / "events.csv"
+    path.write_text("user,item,time\n" + "".join(rows))
+    return path
+
+
+@pytest.fixture(scope="session")
 def trained_once(tmp_path_factory, corpus):
     """pytest keeps only one value of a fixture at a time."""
 
@@ -114,7 +131,7 @@ def trained(request, trained_once):
 
 
 @pytest.fixture(scope="session")
-def objective_jobs(tmp_path_factory, corpus, builds, trained_once, prose):
+def objective_jobs(tmp_path_factory, corpus, builds, events, trained_once, prose):
     """For each objective, the keywords of a small run, without its budget or its folder."""
     records = tmp_path_factory.mktemp("records") / "preferences.jsonl"
     pairs = records.with_name("pairs.jsonl")
@@ -129,6 +146,7 @@ def objective_jobs(tmp_path_factory, corpus, builds, trained_once, prose):
         "causal": {"data": corpus, "context": 16},
         "span": {"data": corpus, "context": 16},
         "seq2seq": {"data": pairs},
+        "recommend": {"data": events},
         "similarity": {"data": builds},
         "sft": {"data": pairs, **base},
         "dpo": {"data": records, **base},

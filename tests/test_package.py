@@ -46,7 +46,7 @@ def test_all_that_the_source_imports_is_a_dependency():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if hasattr(node, "module") else [x.name for x in node.names]
                 imported |= {name.partition(".")[0] for name in names}
-    behind_a_check_for_their_extra = "elftools", "inscriptis", "lxml", "docx", "pypdfium2"
+    behind_a_check_for_their_extra = "inscriptis", "lxml", "docx", "pypdfium2", "faiss"
     since_python_3_14 = "compression"
     imported -= {"lmkiln", since_python_3_14, *behind_a_check_for_their_extra}
     imported -= sys.stdlib_module_names

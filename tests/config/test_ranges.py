@@ -12,7 +12,7 @@ from lmkiln.api.trainer.config import recipe_of
 from lmkiln.asm.extraction import Extractor
 from lmkiln.compat.gpt2_chinese import Numbers
 from lmkiln.config import ranges, values
-from lmkiln.config.generation import Sampling, Scoring, Search
+from lmkiln.config.generation import Matching, Sampling, Scoring, Search
 from lmkiln.config.recipe import SECTIONS
 from lmkiln.models.llama import Llama3Scaling
 from lmkiln.models.table import FAMILIES, config_from_hf
@@ -23,7 +23,7 @@ CLASSES = [
     *SECTIONS.values(),
     *map(settings_class, OBJECTIVES),
     *(family.config for family in FAMILIES.values()),
-    *(Llama3Scaling, Sampling, Search, Scoring, Extractor, Numbers),
+    *(Llama3Scaling, Sampling, Search, Scoring, Matching, Extractor, Numbers),
 ]
 
 

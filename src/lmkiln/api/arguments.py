@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from lmkiln.config.reading import Reading
-from lmkiln.config.recipe import FLAGS, PREPARING_KEYS, Recipe
+from lmkiln.config.recipe import FLAGS, PREPARING_KEYS, READING_FLAGS, Recipe
 from lmkiln.config.synonyms import check_keywords
 from lmkiln.config.values import Exempt, none_exempt
 from lmkiln.data.dataset import Dataset, PreparedDataset, open_dataset
 from lmkiln.data.general import WithGeneralText
 from lmkiln.errors import UserError
-from lmkiln.objectives.detection import detect_objective
-from lmkiln.objectives.recipes import TUNING, names_objective, read_recipe, setting_types
+from lmkiln.objectives.detection import detect_objective, objective_from_scratch
+from lmkiln.objectives.recipes import DEFAULT, TUNING, names_objective, read_recipe, setting_types
 from lmkiln.objectives.table import OBJECTIVES, schema_of
 from lmkiln.readers.sources.inputs import Data, Inputs
 from lmkiln.run.folder import RunFolder
@@ -54,8 +54,21 @@ def _any_paired() -> str:
     return next(name for name in OBJECTIVES if schema_of(name).has_named_fields)
 
 
+def recipe_name(
+    name: str | os.PathLike[str] | None,
+    inputs: Inputs,
+    keywords: Mapping[str, Any],
+    allowed: Collection[str],
+) -> str | os.PathLike[str]:
+    """Unless one is named, that of the objective which suits the data."""
+    if name or "task.name" in (keywords.get("set") or {}):
+        return name or DEFAULT
+    reading = {key: x for key, x in keywords.items() if key in (*READING_FLAGS, "set")}
+    return objective_from_scratch(inputs, reading_of(reading, allowed))
+
+
 def recipe_for(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | None,
     inputs: Inputs,
     keywords: Mapping[str, Any],
     folder: RunFolder | None = None,
@@ -63,6 +76,9 @@ def recipe_for(
     """For `train` and `plan`. A run that is in `folder` may have values over today's limits."""
     if name == TUNING:
         return tuning_recipe(None, inputs, keywords, folder)
+    if not name and folder and folder.is_run and folder.config.is_file():
+        name = DEFAULT if folder.read().given.task.name == DEFAULT else None  # It goes on as it is.
+    name = recipe_name(name, inputs, keywords, FLAGS)
     return recipe_of(name, keywords, FLAGS, folder.has_setting if folder else none_exempt)
 
 

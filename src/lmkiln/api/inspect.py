@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmkiln.api.arguments import reading_of, recipe_of
+from lmkiln.api.arguments import reading_of, recipe_name, recipe_of
 from lmkiln.config.merging import check_overrides
 from lmkiln.config.recipe import READING_FLAGS, with_settings
 from lmkiln.data.counts import nothing_read
@@ -20,23 +20,25 @@ from lmkiln.data.decimal_ids import with_decimal_ids
 from lmkiln.data.encoding import encoded
 from lmkiln.data.schemas.conversations import Conversations
 from lmkiln.data.schemas.documents import Documents as DocumentSchema
+from lmkiln.data.schemas.events import EventTables
 from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.schemas.pairs import Pairs, row_batches
 from lmkiln.data.truncation import LONGEST_CONTEXT, truncated
 from lmkiln.errors import UserError
 from lmkiln.objectives.detection import detect_objective
-from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.objectives.table import schema_of
 from lmkiln.planning.sizing import vocab_size_for_an_epoch
 from lmkiln.readers.conversations import ConversationRows, PairRows
 from lmkiln.readers.corpus import Corpus, Documents
 from lmkiln.readers.detection import DataFile
+from lmkiln.readers.events import Events, event_fields
 from lmkiln.readers.fields import prompt_parts
 from lmkiln.readers.passages import Passage
 from lmkiln.readers.records import Faults, notices
 from lmkiln.readers.rows import Field, Row, Rows, sample_of
-from lmkiln.readers.sources.discovery import find_sources, without_files
+from lmkiln.readers.sources.discovery import find_groups, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
+from lmkiln.readers.sources.parallel_files import paired
 from lmkiln.readers.text_field import names_in
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.build import KINDS
@@ -65,12 +67,15 @@ def inspect(
     base = _model_of(flags.get("from_"))
     if base and not recipe:
         recipe = detect_objective(inputs, reading_of(flags, _FLAGS), base.config.kind)
-    given = with_settings(recipe_of(recipe or DEFAULT, flags, _FLAGS), {"data.held_out": 0.0})
+    recipe = recipe_name(recipe, inputs, flags, _FLAGS)
+    given = with_settings(recipe_of(recipe, flags, _FLAGS), {"data.held_out": 0.0})
     schema = schema_of(given.task.name)
     if isinstance(schema, Functions):
         raise UserError("For binaries, lmkiln asm extract shows what would be read.")
-    if not isinstance(schema, DocumentSchema | Pairs):
-        raise UserError(f"inspect reads documents and pairs, not the data of {given.task.name}.")
+    if not isinstance(schema, DocumentSchema | Pairs | EventTables):
+        raise UserError(
+            f"inspect reads documents, pairs and events, not the data of {given.task.name}."
+        )
     vocab = flags.get("vocab")
     reading = given.data.reading
     tokenizer = base.tokenizer if base else None
@@ -79,9 +84,12 @@ def inspect(
         tokenizer = schema.open(inputs, None, given).tokenizer(request)
     elif vocab:
         tokenizer = load_tokenizer(given.vocab.kind, Listing(flags.get("separator")))
-    found = find_sources(inputs, reading, "records" if isinstance(schema, Pairs) else "documents")
-    (files,) = without_files([found], tokenizer_files(given.vocab))
-    if not isinstance(schema, Pairs):
+    has_text = isinstance(schema, DocumentSchema)
+    groups = find_groups(inputs, reading, "documents" if has_text else "records")
+    groups = without_files(groups, tokenizer_files(given.vocab))
+    groups = paired(groups, reading) if isinstance(schema, Pairs) else groups
+    files = [file for group in groups for file in group]
+    if has_text:
         files = with_decimal_ids(files, reading, lambda: tokenizer)
     chat = None
     if tokenizer and isinstance(schema, Conversations):
@@ -95,8 +103,10 @@ def inspect(
         try:
             if isinstance(schema, Pairs):
                 reports.append(whole.add_rows(schema.rows(corpus)))
-            else:
+            elif has_text:
                 reports.append(whole.add(corpus.open(source)))
+            else:
+                reports.append(whole.add_events(Events(corpus)))
         except UserError as error:  # All are told at once, to be mended at once.
             errors.append(str(error))
             if len(errors) == _MOST_ERRORS:
@@ -199,7 +209,7 @@ class _CorpusCounts:
             "text_field": documents.text_field and documents.text_field.name,
             "preview": "".join(previews),
         }
-        return self._end_file(documents.file, documents.faults, counts, lengths) | shown
+        return self._end_file(documents.file, [documents.faults], counts, lengths) | shown
 
     def add_rows(self, rows: Rows) -> dict[str, Any]:
         """Of one file. A record counts as a document: its input, a tab and its output."""
@@ -218,15 +228,28 @@ class _CorpusCounts:
         file = rows.corpus.examine(rows.corpus.files[0])
         input_field, output_field = _field_names(rows, file)
         shown = {"input_field": input_field, "output_field": output_field, "preview": preview}
-        return self._end_file(file, rows.faults[0], counts, lengths) | shown
+        return self._end_file(file, rows.faults, counts, lengths) | shown
+
+    def add_events(self, events: Events) -> dict[str, Any]:
+        """Of one file. An event counts as a document."""
+        counts, preview = Counter[str](), ""
+        for user, item, time in events:
+            counts["documents"] += 1
+            self.digest.update(f"{user}\t{item}\t{time}\n".encode())
+            preview = preview or f"{user} → {item}"[:_PREVIEW]
+        file = events.corpus.examine(events.corpus.files[0])
+        user, item, times = event_fields(file, events.corpus.reading)
+        shown = {"user_field": user, "item_field": item, "time_field": " + ".join(times) or None}
+        report = self._end_file(file, events.faults, counts, Counter())
+        return report | shown | {"preview": preview}
 
     def _end_file(
-        self, file: DataFile, faults: Faults, counts: Counter[str], lengths: Counter[int]
+        self, file: DataFile, faults: list[Faults], counts: Counter[str], lengths: Counter[int]
     ) -> dict[str, Any]:
-        counts.update(skipped=faults.skipped, empty=faults.empty)
+        counts.update(skipped=sum(x.skipped for x in faults), empty=sum(x.empty for x in faults))
         self.counts += counts
         self.lengths += lengths
-        self.faults.append(faults)
+        self.faults += faults
         facts = {name: getattr(file, name) for name in ("format", "compression", "encoding")}
         return {"path": file.source.name, **facts, **self.report(counts, lengths)}
 
@@ -259,6 +282,8 @@ class _CorpusCounts:
 
 def _field_names(rows: Rows, file: DataFile) -> tuple[str | None, str | None]:
     """Of the input and the output."""
+    if file.source.outputs:
+        return file.source.base_name, file.source.outputs.base_name
     is_plain = isinstance(rows, PairRows) and not rows.has_messages(file)
     if is_plain or not isinstance(rows, ConversationRows):
         input_field, output_field, *_ = rows.names(file).values()

@@ -15,7 +15,6 @@ from lmkiln.config.recipe import with_settings
 from lmkiln.config.training import TrainSettings
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.models.model import Model
-from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, memory
 from lmkiln.ops.machine.hardware import within_cpu_quota
 from lmkiln.planning.layout import check_shard_size
@@ -46,7 +45,7 @@ def plan(
     data: Data,
     *,
     out: str | os.PathLike[str] | None = None,
-    recipe: str | os.PathLike[str] = DEFAULT,
+    recipe: str | os.PathLike[str] | None = None,
     val: Data | None = None,
     hardware: str | None = None,
     **flags: Any,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.access import as_private_as
-from lmkiln.api.arguments import recipe_of
+from lmkiln.api.arguments import recipe_name, recipe_of
 from lmkiln.config.recipe import PREPARING_FLAGS, TokenizerSettings
 from lmkiln.config.values import check
 from lmkiln.data.dataset import RawDataset, TokenizerRequest, tokenizer_files
@@ -14,10 +14,9 @@ from lmkiln.data.store.index import FORMAT, read_index
 from lmkiln.data.store.store import open_store
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant, explaining_writes, filling
-from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.objectives.table import OBJECTIVES, schema_of
 from lmkiln.planning import sizing
-from lmkiln.readers.sources.inputs import Data
+from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.readers.sources.paths import is_store
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.load import load_tokenizer
@@ -29,7 +28,7 @@ def prepare(
     data: Data,
     *,
     out: str | os.PathLike[str],
-    recipe: str | os.PathLike[str] = DEFAULT,
+    recipe: str | os.PathLike[str] | None = None,
     val: Data | None = None,
     **flags: Any,
 ) -> dict[str, Any]:
@@ -37,7 +36,8 @@ def prepare(
 
     The keywords are the flags of `lmkiln prepare`. The same call again changes nothing.
     """
-    given = recipe_of(recipe, flags, [*PREPARING_FLAGS, "from_"])
+    data, allowed = inputs_of(data), [*PREPARING_FLAGS, "from_"]
+    given = recipe_of(recipe_name(recipe, data, flags, allowed), flags, allowed)
     model_size = {"size": (given.model.config or {}).get("vocab_size")}
     model_size = check(TokenizerSettings, model_size, lambda _: "model.config, vocab_size")
     folder = Path(out).expanduser()

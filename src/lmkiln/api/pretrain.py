@@ -11,7 +11,6 @@ from lmkiln.config.plan import PROGRAM_BYTES
 from lmkiln.config.recipe import Recipe, with_settings
 from lmkiln.data.dataset import Dataset, tokenizer_files
 from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
-from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, host
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.folder import RunFolder
@@ -26,7 +25,7 @@ def pretrain(
     data: Data,
     *,
     out: str | os.PathLike[str],
-    recipe: str | os.PathLike[str] = DEFAULT,
+    recipe: str | os.PathLike[str] | None = None,
     val: Data | None = None,
     **flags: Any,
 ) -> Run:

@@ -21,7 +21,6 @@ from lmkiln.config.recipe import Recipe, dotted, with_settings
 from lmkiln.data.dataset import Dataset
 from lmkiln.errors import UserError, explaining_memory
 from lmkiln.files import check_vacant, explaining_writes
-from lmkiln.objectives.recipes import DEFAULT
 from lmkiln.ops.machine import building, host
 from lmkiln.readers.sources.inputs import Data, Inputs, inputs_of, name_of
 from lmkiln.reports.ranking import Ranking
@@ -60,7 +59,7 @@ def sweep(
     seeds: int = 1,
     halving: bool = False,
     jobs: int | None = None,
-    recipe: str | os.PathLike[str] = DEFAULT,
+    recipe: str | os.PathLike[str] | None = None,
     val: Data | None = None,
     **flags: Any,
 ) -> list[dict[str, Any]]:
@@ -79,7 +78,7 @@ def ranked_sweep(
     out: Path,
     grid: Mapping[str, Iterable[Any]],
     given_options: Mapping[str, Any],
-    recipe: str | os.PathLike[str],
+    recipe: str | os.PathLike[str] | None,
     val: Data | None,
     flags: Mapping[str, Any],
 ) -> Ranking:
@@ -213,7 +212,6 @@ def _command(
     keywords = combination.applied_to(flags)
     keywords["set"] = {k: x for k, x in keywords["set"].items() if not k.startswith("budget.")}
     keywords |= {name: x and _LARGER_BUDGET * x for name, x in vars(recipe.budget).items()}
-    keywords["recipe"] = None if keywords["recipe"] == DEFAULT else keywords["recipe"]
     keywords |= {"val": val and list(map(name_of, val)), "out": f"{out}-best"}
     return command_line(list(map(name_of, inputs)), keywords)
 

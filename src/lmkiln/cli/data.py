@@ -15,7 +15,7 @@ def prepare(
     /,
     *,
     out: Path,
-    recipe: flags.Recipe = "causal",
+    recipe: flags.Recipe = None,
     from_: str | None = None,
     val: flags.Val = None,
     preparing: flags.Preparing = flags.PREPARING,
@@ -59,8 +59,8 @@ def inspect(
     Parameters
     ----------
     recipe
-        A built-in recipe, or a TOML file, for how it reads. By default causal; with --from, the one
-        that suits the data. A pair or a conversation counts as a document.
+        A built-in recipe, or a TOML file, for how it reads. By default as train would; with
+        --from, as finetune would. A pair, a conversation or an event counts as a document.
     from_
         A model. Its tokens are counted, and a conversation is shown as it would see it. By default
         none.
@@ -88,7 +88,8 @@ def inspect(
         flags.print_json(found)
         return
     for file in found["files"]:
-        names = (file.get(f"{side}_field") for side in ("text", "input", "output"))
+        roles = "text", "input", "output", "user", "item", "time"
+        names = (file.get(f"{role}_field") for role in roles)
         fields = [f'field "{name}"' for name in names if name]
         facts = file["format"] or "not data", file["compression"], file["encoding"], *fields
         show([file["path"], "\n  ", ", ".join(filter(None, facts)), ": ", _counts(file)])

@@ -58,9 +58,9 @@ Val = Annotated[
     ),
 ]
 Recipe = Annotated[
-    str,
+    str | None,
     Parameter(
-        help="A TOML file, or one of these:\n\n"
+        help="By default causal, or recommend for an event table. A TOML file, or one of these:\n\n"
         + "\n".join(f"- {name}: {summary}" for name, summary in recipe_summaries().items())
     ),
 ]

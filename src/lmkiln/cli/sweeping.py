@@ -17,7 +17,7 @@ def sweep(
     seeds: int = 1,
     halving: bool = False,
     jobs: int | None = None,
-    recipe: flags.Recipe = "causal",
+    recipe: flags.Recipe = None,
     val: flags.Val = None,
     training: flags.Training = flags.TRAINING,
     preparing: flags.Preparing = flags.PREPARING,

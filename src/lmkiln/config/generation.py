@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from lmkiln.config.ranges import (
     Beams,
     Context,
+    Cosine,
     NewTokens,
     OutputTokens,
     PoolSize,
@@ -95,8 +96,11 @@ class Search(Decoding):
     top_k: VocabSize | None = setting(
         None,
         "Give this many words that are likeliest to come first, with their probabilities. By "
-        "default the whole output.",
+        "default the whole output, or 10 items for each user of an event table.",
         "top_k",
+    )
+    exact: bool = setting(
+        False, "Rank all of a million words or more, and do not use an index.", "exact"
     )
 
 
@@ -107,4 +111,13 @@ class Scoring:
     )
     pool_size: PoolSize | None = setting(
         None, "Search in random pools of this many functions. By default in all.", "pool_size"
+    )
+
+
+@dataclass(frozen=True)
+class Matching:
+    threshold: Cosine | None = setting(
+        None,
+        "The cosine from which two functions match. By default the calibrated one for the pool.",
+        "threshold",
     )

@@ -25,6 +25,18 @@ class Reading:
         "For pairs: the output's field. By default `output` or a similar name.",
         "output_field",
     )
+    user_field: str | None = setting(
+        None, "For events: the user's field. By default `user` or a similar name.", "user_field"
+    )
+    item_field: str | None = setting(
+        None, "For events: the item's field. By default `item` or a similar name.", "item_field"
+    )
+    time_field: str | None = setting(
+        None, "For events: the time's field. By default `time` or a similar name.", "time_field"
+    )
+    date_order: Literal["dmy", "mdy", "ymd"] | None = setting(
+        None, "For events: how to read 01/02/03. By default the dates show it.", "date_order"
+    )
     records_key: str | None = setting(
         None,
         "The key of a JSON object that its records are under. By default it is detected.",

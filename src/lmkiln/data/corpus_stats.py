@@ -19,7 +19,7 @@ from lmkiln.files import atomic
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.decoding import named_encoding
 from lmkiln.readers.formats.table import named_format
-from lmkiln.readers.sources.source import Source, fingerprints
+from lmkiln.readers.sources.source import Source, fingerprints, origins
 
 T = TypeVar("T")
 
@@ -48,6 +48,11 @@ class Sources:
             }
         held = file_identities(self.validation) if self.validation else ()
         return files | {f"--val {path}": f"{name} held out" for path, name in held}
+
+    @property
+    def paths(self) -> list[Path]:
+        corpora = filter(None, [*self.train, self.validation])
+        return origins(source for corpus in corpora for source in corpus.files)
 
     @cached_property
     def input_numbers(self) -> list[int]:
@@ -88,8 +93,9 @@ class Sources:
 
 def file_identities(corpus: Corpus) -> Iterator[tuple[Source, str]]:
     for source, digest in zip(corpus.files, fingerprints(corpus.files), strict=True):
-        encoding = named_encoding(source.name, corpus.reading.encoding)
-        yield source, f"{digest} {source.format or named_format(source.name)} {encoding[0]}"
+        files = filter(None, [source, source.outputs])
+        encodings = " ".join(str(named_encoding(x.name, corpus.reading.encoding)[0]) for x in files)
+        yield source, f"{digest} {source.format or named_format(source.name)} {encodings}"
 
 
 @dataclass(frozen=True)

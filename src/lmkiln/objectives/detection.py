@@ -3,6 +3,7 @@
 import itertools
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from lmkiln.objectives.table import OBJECTIVES, objectives_for, schema_of
 from lmkiln.readers import fields
 from lmkiln.readers.conversations import is_one_conversation
 from lmkiln.readers.detection import DataFile, examine
+from lmkiln.readers.event_fields import item_in, times_in, user_in
+from lmkiln.readers.formats.parallel import count_lines
 from lmkiln.readers.layout import (
     PROMPT_NAMES,
     SYSTEM_NAMES,
@@ -21,17 +24,21 @@ from lmkiln.readers.layout import (
     first_spelt,
     preference_in,
 )
-from lmkiln.readers.sources.discovery import find_sources
+from lmkiln.readers.rows import sample_of
+from lmkiln.readers.sources.discovery import find_groups, find_sources
 from lmkiln.readers.sources.inputs import Inputs
+from lmkiln.readers.sources.parallel_files import candidates, namesakes
+from lmkiln.readers.sources.source import PARALLEL, Source
 from lmkiln.readers.text_field import Sample, guess_text_field, listed, names_in, text_fields
 from lmkiln.terminal import say
 
-_DOCUMENTS, _REPLIES, _PREFERENCES = "documents", "replies", "preferences"
+_DOCUMENTS, _REPLIES, _PREFERENCES, _EVENTS = "documents", "replies", "preferences", "events"
 _OBJECTIVES = {  # By the kind of backbone, then by what the data holds.
-    "decoder": {_DOCUMENTS: "causal", _REPLIES: "sft", _PREFERENCES: "dpo"},
+    "decoder": {_DOCUMENTS: "causal", _REPLIES: "sft", _PREFERENCES: "dpo", _EVENTS: "recommend"},
     "encoder-decoder": {_DOCUMENTS: "span", _REPLIES: "seq2seq"},
 }
 _FILES, _LINES = 8, 50  # That are looked at.
+_PROSE_WORDS = 8  # In the mean record. A product's name or category has fewer.
 
 
 class _Reading(NamedTuple):
@@ -48,17 +55,58 @@ def detect_objective(inputs: Inputs, reading: Reading, backbone_kind: str) -> st
     for folder in stores_in(inputs)[:1]:
         return _of_store(folder, backbone_kind)
     objectives = _OBJECTIVES[backbone_kind]
-    readings = _readings(inputs, reading)
+    readings = _readings(inputs, reading, translates=backbone_kind == "encoder-decoder")
     usable = [found for found in readings if found.holds in objectives]
     if readings and not usable:
+        advice = " To learn the chosen replies, pass --recipe seq2seq --output-field chosen."
         raise UserError(
-            f"The data can be read as {readings[0].where}, which only a decoder learns from. "
-            "To learn the chosen replies, pass --recipe seq2seq --output-field chosen."
+            f"The data can be read as {readings[0].where}, which only a decoder learns from."
+            + advice * (readings[0].holds == _PREFERENCES)
         )
     if usable[1:]:
-        options = (f"as {x.where} (--recipe {objectives[x.holds]})" for x in usable)
-        raise UserError(f"The data can be read {', or '.join(options)}. Choose with --recipe.")
+        raise _ambiguous(usable, objectives)
     return objectives[usable[0].holds if usable else _DOCUMENTS]
+
+
+def objective_from_scratch(inputs: Inputs, reading: Reading) -> str:
+    """For `train` without a recipe. All but an event table is taken as text."""
+    text, events = (_OBJECTIVES["decoder"][holds] for holds in (_DOCUMENTS, _EVENTS))
+    for folder in stores_in(inputs)[:1]:
+        return events if read_index(folder).schema == schema_of(events).name else text
+    try:
+        source = find_sources(inputs, reading, "documents", quiet=True)[0]
+        file = examine(source, reading)
+    except UserError:  # Its own reader says what is wrong.
+        return text
+    readings = _as_events(file, reading)
+    if readings[1:]:
+        raise _ambiguous(readings, _OBJECTIVES["decoder"], f" of {source}")
+    return events if readings else text
+
+
+def _ambiguous(readings: Sequence[_Reading], objectives: dict[str, str], of: str = "") -> UserError:
+    options = (f"as {x.where}{of} (--recipe {objectives[x.holds]})" for x in readings)
+    return UserError(f"The data can be read {', or '.join(options)}. Choose with --recipe.")
+
+
+def _as_events(file: DataFile, reading: Reading) -> list[_Reading]:
+    """If it is an event table: that reading, and any other. Reviews have a user and an item too."""
+    events = _Reading(_EVENTS, "the events")
+    if reading.user_field or reading.item_field or reading.time_field:
+        return [events]
+    if reading.text_field or reading.input_field or reading.output_field:
+        return []
+    sample = sample_of(file)
+    names = names_in(sample)
+    if not (user_in(names) and (item := item_in(names))):
+        return []
+    text = guess_text_field(sample)
+    words = [len(str(record.get(text or "") or "").split()) for record in sample]
+    if not text or (sum(words) < _PROSE_WORDS * len(words) and not fields.is_usual_name(text)):
+        return [events]
+    if text == item or fields.is_usual_name(text) or not times_in(names):
+        return []
+    return [events, _Reading(_DOCUMENTS, f'the text in "{text}"')]
 
 
 def scoring_objective(
@@ -68,11 +116,14 @@ def scoring_objective(
     `named` are the fields that it remembers. Only a decoder is scored by the data's schema.
     """
     objectives = _OBJECTIVES["decoder"]
+    if own[0] == objectives[_EVENTS]:
+        return own[0]
     if own[0] not in objectives.values():
         is_named = reading.input_field or reading.output_field
         return next((x for x in own if is_named and schema_of(x).has_named_fields), own[0])
     try:
-        readings = _readings(inputs, reading, named)
+        readings = _readings(inputs, reading, named, translates=own[0] == objectives[_REPLIES])
+        readings = [found for found in readings if found.holds != _EVENTS]
     except UserError:  # Its own reader says what is wrong.
         return own[0]
     if not readings:
@@ -98,16 +149,34 @@ def _of_store(folder: Path, backbone_kind: str) -> str:
 
 
 def _readings(
-    inputs: Inputs, reading: Reading, named: Sequence[str | None] = (None, None)
+    inputs: Inputs,
+    reading: Reading,
+    named: Sequence[str | None] = (None, None),
+    translates: bool = False,
 ) -> list[_Reading]:
-    """One for each thing that the first files could hold."""
+    """One for each thing that the first files could hold.
+
+    For a model that `translates`, files that are named as parallel text are nothing else.
+    """
     found: dict[str, _Reading] = {}
-    sources = find_sources(inputs, reading, "documents", quiet=True)
+    groups = find_groups(inputs, reading, "documents", quiet=True)
+    sources = [source for group in groups for source in group]
+    by_name = namesakes(groups, reading)
+    for first, second, *_ in (by_name or (candidates(groups, reading) if translates else []))[:1]:
+        parallel = _Reading(_REPLIES, f"the parallel text of {first} and {second}")
+        if by_name and translates:
+            return [parallel]
+        if _lines_in(first, reading) == _lines_in(second, reading) > 1:
+            found[_REPLIES] = parallel
     files = [examine(source, reading) for source in sources[:: 1 + len(sources) // _FILES]]
     for file in files:
         for holds, where in _of_file(file, reading, named):
             found.setdefault(holds, _Reading(holds, f"{where} of {file.source}"))
     return list(found.values())
+
+
+def _lines_in(source: Source, reading: Reading) -> int:
+    return count_lines(examine(replace(source, format=PARALLEL), reading))
 
 
 def _of_file(file: DataFile, reading: Reading, named: Sequence[str | None]) -> list[_Reading]:
@@ -116,7 +185,9 @@ def _of_file(file: DataFile, reading: Reading, named: Sequence[str | None]) -> l
         return []
     if reading.text_field and not is_paired:
         return [_Reading(_DOCUMENTS, f'the text in "{reading.text_field}"')]
-    sample = [] if file.is_text else list(file.sample().values())
+    if events := _as_events(file, reading):
+        return events
+    sample = sample_of(file)
     names = names_in(sample)
     if preference_in(names) and not reading.output_field:
         return [_Reading(_PREFERENCES, "the preferences")]

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
+from torch import Tensor
+
 from lmkiln.config.generation import Sampling, Search
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import ModelSettings, Recipe, TaskSettings
@@ -16,6 +18,7 @@ from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.infer.chat import Chat
 from lmkiln.infer.generation import Generation
+from lmkiln.infer.top_words import TopWords, WordIndex, can_index, exact_top_words
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.heads import Head
 from lmkiln.models.model import Model
@@ -27,6 +30,7 @@ from lmkiln.readers.sources.discovery import find_groups, without_files
 from lmkiln.readers.sources.folders import Wanted
 from lmkiln.readers.sources.inputs import Inputs, name_of
 from lmkiln.readers.sources.named_splits import files_to_score
+from lmkiln.readers.sources.parallel_files import Fields, paired
 from lmkiln.readers.sources.source import Source
 from lmkiln.tokenizer.chat import ChatTemplate
 from lmkiln.tokenizer.tokenizer import Tokenizer
@@ -45,6 +49,14 @@ Settings = TypeVar("Settings", bound=TaskSettings)
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """What is measured on the finished model, and saved in its config."""
+
+    fields: Callable[["LoadedModel"], dict[str, Any]]
+    steps: float  # What it costs, in training steps.
+
+
+@dataclass(frozen=True)
 class Training:
     """What an objective gives the training loop."""
 
@@ -56,6 +68,7 @@ class Training:
     samples_before_and_after: bool = False  # Otherwise after each quarter of the run.
     reference: "Reference | None" = None  # What must be computed from the initial weights.
     criterion: Criterion = field(default_factory=Criterion)
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,7 @@ class LoadedModel:
     model: Model[Any, Any]
     tokenizer: Tokenizer
     backend: Backend
+    _indexes: list[WordIndex] = field(default_factory=list, init=False)
 
     @cached_property
     def end_ids(self) -> list[int]:
@@ -70,6 +84,13 @@ class LoadedModel:
         with suppress(UserError):
             return ChatTemplate(self.tokenizer).end_ids
         return self.tokenizer.stop_ids
+
+    def top_words(self, is_exact: bool, queries: Callable[[], Tensor]) -> TopWords:
+        """Through an index where that pays, which is opened once. `queries` are as it takes."""
+        weight = self.model.head.output.weight
+        if not (is_exact or self._indexes) and can_index(weight):
+            self._indexes.append(WordIndex(weight, queries))
+        return self._indexes[0] if self._indexes and not is_exact else exact_top_words(weight)
 
 
 @dataclass(frozen=True)
@@ -83,9 +104,12 @@ class EvalRequest:
     pool_size: int | None
     seen: Seen  # What the model was trained on, as far as is known.
     vocab_files: Collection[Path] = ()  # They may lie in the data's folder.
+    trained_fields: Fields = None, None  # They tell the direction of parallel files in a folder.
 
     def corpus(self, wanted: Wanted) -> Corpus:
-        files = (file for own in self.sources(wanted).values() for file in own)
+        files = [file for own in self.sources(wanted).values() for file in own]
+        for _ in Rows(Corpus(tuple(x for x in files if x.outputs), self.recipe.data.reading)):
+            pass  # Parallel files of unequal lengths are refused before any scoring.
         return Corpus(tuple(files), self.recipe.data.reading)
 
     def sources(self, wanted: Wanted) -> dict[str, list[Source]]:
@@ -93,6 +117,8 @@ class EvalRequest:
         groups = without_files(
             find_groups(self.data, self.recipe.data.reading, wanted), self.vocab_files
         )
+        if wanted == "records":
+            groups = paired(groups, self.recipe.data.reading, self.trained_fields)
         files = [file for group in groups for file in group]
         scored = set(files_to_score(files) if self.recipe.data.named_splits else files)
         found: dict[str, list[Source]] = {}
@@ -113,7 +139,7 @@ class EvalRequest:
 
     def refuse_pool_size(self) -> None:
         if self.pool_size is not None:
-            raise UserError("--pool-size is for a model of functions. Leave it out.")
+            raise UserError("--pool-size is for a model of functions or of events. Leave it out.")
 
 
 class Objective(PlanningDefaults, ABC, Generic[Settings]):
@@ -121,6 +147,7 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
 
     head: ClassVar[type[Head] | None] = None  # By default the family's usual one.
     use: ClassVar[str] = "This model cannot do that."  # The error for a command that it lacks.
+    usual_top_k: int | None = None  # If `predict` always gives a ranking.
     trains_spare_ids = False  # Whether it uses a vocabulary that is larger than the tokenizer's.
 
     def __init__(self, settings: Settings) -> None:
@@ -177,6 +204,11 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
 
     def predict(self, loaded: LoadedModel, rows: Rows, search: Search) -> Iterator[dict[str, Any]]:
         self._refuse()
+
+    def recommend(
+        self, loaded: LoadedModel, items: list[Any], search: Search
+    ) -> list[dict[str, Any]]:
+        raise UserError("Only a model that was trained on an event table recommends. Use predict.")
 
     def chat(
         self, loaded: LoadedModel, system: str | None, sampling: Sampling, context: int | None

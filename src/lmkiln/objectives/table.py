@@ -58,13 +58,21 @@ OBJECTIVES = {
         settings="lmkiln.objectives.tuning.settings:DpoSettings",
         example="chat {run}",
     ),
+    "recommend": Entry(
+        summary="A decoder that predicts each user's next item, from an event table.",
+        objective="lmkiln.objectives.recommend.objective:Recommend",
+        schema="lmkiln.data.schemas.events:EventTables",
+        backbones=["decoder"],
+        family="qwen3",
+        example="predict {run} EVENTS --exclude-input",
+    ),
     "seq2seq": Entry(
         summary="A T5 that writes each pair's output from its input.",
         objective="lmkiln.objectives.seq2seq.objective:Seq2Seq",
         schema="lmkiln.data.schemas.pairs:Pairs",
         backbones=["encoder-decoder"],
         family="t5",
-        settings="lmkiln.objectives.seq2seq.settings:Seq2SeqSettings",
+        settings="lmkiln.objectives.seq2seq.settings:PairSettings",
         example="predict {run} ROWS",
     ),
     "span": Entry(

@@ -110,9 +110,10 @@ def named_encoding(name: str, choices: Sequence[str]) -> tuple[str | None, bool]
     return found
 
 
-def as_text(stream: BinaryIO, encoding: str) -> TextIO:
-    """Every kind of line end reads as "\\n"."""
-    return io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, _MARKING)
+def as_text(stream: BinaryIO, encoding: str, newline: str | None = None) -> TextIO:
+    """By default, every kind of line end reads as "\\n"."""
+    codec = "utf-8-sig" if encoding == "utf-8" else encoding
+    return io.TextIOWrapper(stream, codec, _MARKING, newline)
 
 
 def decode(data: bytes, encoding: str) -> str:

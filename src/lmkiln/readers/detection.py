@@ -17,7 +17,7 @@ from lmkiln.readers.formats.headers import Header
 from lmkiln.readers.formats.json_shapes import Shape, find_shape
 from lmkiln.readers.formats.table import FORMATS, named_format, suffix_of
 from lmkiln.readers.records import Faults, Records
-from lmkiln.readers.sources.source import Source
+from lmkiln.readers.sources.source import PARALLEL, Source
 
 LFS_POINTER = re.compile(rb"\W*version https://git-lfs\.github\.com/spec/v\d+\s")
 
@@ -56,7 +56,7 @@ class DataFile:
     @property
     def is_text(self) -> bool:
         """Otherwise it has records, or a fault."""
-        return self.format in ("text", "ids") or self.extracted is not None
+        return self.format in ("text", "ids", PARALLEL) or self.extracted is not None
 
     def faults(self, skip_bad: bool) -> Faults:
         by_line = self.is_text or self.format in ("jsonl", "csv", "tsv")
@@ -133,6 +133,8 @@ def examine(source: Source, reading: Reading) -> DataFile:
     file = DataFile(source, given or marked or named, packing)
     if LFS_POINTER.match(head):
         return replace(file, fault="a Git LFS pointer, not the data. Fetch that with git lfs pull.")
+    if source.format == PARALLEL:
+        return _with_encoding(replace(file, format=PARALLEL), head, reading)
     if not given and marked == "html" and named not in (None, "html"):
         return replace(file, fault=f"a web page, not {named.upper()}. Download the raw file.")
     kind = FORMATS[file.format or "text"]

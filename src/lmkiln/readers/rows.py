@@ -1,8 +1,9 @@
 """Records as rows with an input and an output, each a text or a list of words or numbers."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,10 @@ from lmkiln.readers import fields
 from lmkiln.readers.compression import READ_ERRORS, unreadable
 from lmkiln.readers.corpus import Corpus, report_no_document
 from lmkiln.readers.detection import DataFile
+from lmkiln.readers.formats.parallel import read_parallel, read_sentences
 from lmkiln.readers.messages import text_in
 from lmkiln.readers.records import TOO_LARGE, Faults, Records, bounded_lines
-from lmkiln.readers.sources.source import Source
+from lmkiln.readers.sources.source import PARALLEL, Source
 from lmkiln.readers.text_field import guess_text_field, listed, names_in
 
 Field = str | Sequence[str | int]
@@ -72,6 +74,9 @@ class Rows:
                 parts.clear()
 
     def _read(self, file: DataFile, faults: Faults) -> Iterator[Row]:
+        if file.source.format == PARALLEL:
+            yield from self._parallel(file, faults)
+            return
         names, encoding = self.names(file), file.encoding or "utf-8"
         columns = {part for name in names.values() for part in (name, name.partition(".")[0])}
         reading = self.corpus.reading
@@ -108,6 +113,13 @@ class Rows:
                 yield row
             else:
                 faults.empty_record(number)
+
+    def _parallel(self, file: DataFile, faults: Faults) -> Iterator[Row]:
+        if file.source.outputs is None:
+            return map(Row, read_sentences(file, faults))
+        outputs = self.corpus.examine(replace(file.source.outputs, format=PARALLEL))
+        self.faults.append(output_faults := outputs.faults(faults.skip_bad))
+        return itertools.starmap(Row, read_parallel(file, outputs, faults, output_faults))
 
     def _row(
         self, record: Any, names: Mapping[str, str], file: DataFile, encoding: str
@@ -198,7 +210,8 @@ def _with_whole_prompt(
 
 
 _NO_TAB = (
-    "a row of a text file is an input, a tab and an output. For a table, pass --format csv; "
+    "a row of a text file is an input, a tab and an output. For parallel text, name the "
+    "source's file and then the target's; for a table, pass --format csv; "
     "for several files of words, put the glob after --vocab in quotes."
 )
 _MANY_TABS = "it has more than two columns. Name two, as in --input-field 1 --output-field 2."

@@ -75,6 +75,8 @@ class Job(Generic[Batch]):
     validates_start: bool = False  # Whether the starting weights may be the best.
     chance_loss: float | None = None  # That of a uniform guess, if the loss is a cross-entropy.
     closing_seconds: Callable[[], float] = float  # What its callbacks will take at the end.
+    calibrate: Callable[[], None] = lambda: None  # On the first rank, once the model is final.
+    calibration_steps: float = 0.0  # What that costs, in training steps.
     criterion: Criterion = field(default_factory=Criterion)
     optimizers: Sequence[torch.optim.Optimizer] = ()  # The user's, in place of the plan's.
     pause_at: float = 1.0  # As in `Loop`. A paused run gives a summary, and writes none.
@@ -126,6 +128,7 @@ def _fit(job: Job[Batch]) -> dict[str, Any]:
     if folder and loop.saver:
         resumed_from = Restorer(folder, loop, loop.saver, job.history).restore()
     if folder and ranks.first(folder.summary.exists):
+        ranks.first(job.calibrate)  # Its model has been written again.
         return ranks.first(lambda: finished_summary(folder))
     if resumed_from is None:
         loop.timing.startup = time.monotonic() - job.started
@@ -138,6 +141,7 @@ def _fit(job: Job[Batch]) -> dict[str, Any]:
             signals.leave(stopped_by)
         summary = ranks.first(lambda: _summary(job, state, earlier_best, resumed_from))
         if folder and not loop.is_paused:
+            ranks.first(job.calibrate)
             ranks.first(lambda: _finish(folder, summary, earlier_best))
     except DivergedError as error:
         scores, step = earlier_best.or_better(loop.progress)
@@ -225,7 +229,7 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
         updater=updater,
         lr=plan.optimizer.lr,
         schedule=plan.schedule,
-        clock=_clock(job),
+        clock=_clock(job, timing),
         seed=train.seed,
         divergence=divergence,
         validates_start=job.validates_start,
@@ -239,7 +243,7 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
     return loop, state
 
 
-def _clock(job: Job[Batch]) -> Clock:
+def _clock(job: Job[Batch], timing: Timing) -> Clock:
     plan = job.plan
     if not plan.seconds:
         return StepClock(plan.steps)
@@ -251,7 +255,7 @@ def _clock(job: Job[Batch]) -> Clock:
         plan.validation_steps,
         plan.most_steps,
         least,
-        job.closing_seconds,
+        lambda: job.closing_seconds() + job.calibration_steps * (timing.pace or 0.0),
     )
 
 

@@ -19,7 +19,12 @@ from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints
 
 _KEPT_UNLESS_GIVEN = "train.micro_batch", "train.compile"
 # Format 1 does not record which settings were given. These had other defaults then.
-_DEFAULTS_THEN_AND_NOW = {"vocab.kind": ("words", "auto"), "data.padding": ("auto", 0)}
+_DEFAULTS_THEN_AND_NOW = {
+    "task.scale": (30, 15),
+    "task.link_dropout": (0, 0.2),
+    "vocab.kind": ("words", "auto"),
+    "data.padding": ("auto", 0),
+}
 _STARTING_FILES = {
     "model.start": ("--from", "weights"),
     "vocab.kind": ("--vocab", "tokens"),
@@ -126,7 +131,7 @@ class RunLock:
             record,
             revision=cache.REVISION if self.reread else 0,
             run_id=record.run_id or run_id,
-            given_keys=given_keys(record.given),
+            given_keys=record.given_keys or given_keys(record.given),  # By its own defaults.
             tokenizer=tokenizer,
         )
 
@@ -156,7 +161,7 @@ class RunLock:
         changed = {
             key: now[key]
             for key, defaults in _DEFAULTS_THEN_AND_NOW.items()
-            if record.format == 1 and (then[key], now[key]) == defaults
+            if record.format == 1 and (then.get(key), now.get(key)) == defaults
         }
         # A recipe may now give for each device the batch size that it gave for all.
         whole, per_device = "train.batch_size", "train.device_batch"

@@ -16,11 +16,11 @@ from lmkiln.data.dataset import Dataset
 from lmkiln.data.split.seen import read_seen
 from lmkiln.data.store.parts import seen_by
 from lmkiln.files import remove
-from lmkiln.models.io.folder import save_model
+from lmkiln.models.io.folder import save_model, update_config
 from lmkiln.models.io.licence import Licence
 from lmkiln.models.io.lineage import Lineage, read_lineage
 from lmkiln.models.model import Model
-from lmkiln.objectives.objective import Training
+from lmkiln.objectives.objective import LoadedModel, Training
 from lmkiln.ops.machine import memory
 from lmkiln.ops.machine.hardware import within_cpu_quota
 from lmkiln.ops.tensor_files import in_memory
@@ -279,6 +279,14 @@ def _job(
             save_model(folder.model, model, setup.store.tokenizer, weights)
         write_run_card(folder, folder.model, history)
 
+    def calibrate() -> None:
+        """The module has the last weights, and the folder the best."""
+        if training.calibration:
+            saved, backend = find_model(folder.model), setup.backend
+            best = LoadedModel(saved.build().to(backend.device), saved.tokenizer, backend)
+            with backend.autocast():
+                update_config(folder.model, saved.config, training.calibration.fields(best))
+
     return Job(
         plan=plan,
         folder=folder,
@@ -298,4 +306,6 @@ def _job(
         validates_start=plan.model.start is not None,
         chance_loss=math.log(max(model.config.vocab_size, plan.train.batch_size)),
         closing_seconds=lambda: samples.closing_seconds if samples else 0.0,
+        calibrate=calibrate,
+        calibration_steps=training.calibration.steps if training.calibration else 0.0,
     )

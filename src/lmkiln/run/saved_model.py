@@ -65,7 +65,7 @@ _NOT_STRUCTURE = (
         "embedding_type",
     ),
     *("objective", "truncation", "longest_output", "input_field", "output_field", "init_std"),
-    *("code_name", "code_hash"),
+    *("code_name", "code_hash", "match_thresholds"),
     *_TYPE_KEYS,
 )
 

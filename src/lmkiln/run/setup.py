@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from lmkiln.config.plan import Plan
@@ -283,9 +282,6 @@ def _tokenized_size(objective: Objective[Any], store: TokenStore) -> TokenizedSi
 
 def _sampler(store: TokenStore, vocab_size: int, samples: int) -> Sampler:
     """For the sampled softmax: it draws ids by how often each is a target."""
-    ids = store.splits["train"].ids
-    counts = np.zeros(vocab_size, dtype=np.int64)
-    for start in range(0, len(ids), 2**22):
-        np.add.at(counts, ids[start : start + 2**22], 1)
+    counts = store.splits["train"].counts(vocab_size)
     counts[store.tokenizer.sentinel_ids] = counts.max()  # The store has none of them.
     return Sampler(counts, samples)

@@ -28,8 +28,8 @@ from lmkiln.readers.sources.discovery import find_groups, without, without_files
 from lmkiln.readers.sources.folders import Wanted
 from lmkiln.readers.sources.inputs import Data, inputs_of, name_of
 from lmkiln.readers.sources.named_splits import named_splits, tell_splits
+from lmkiln.readers.sources.parallel_files import direction_of, paired
 from lmkiln.readers.sources.paths import names_of
-from lmkiln.readers.sources.source import origins
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.load import check_exists, load_tokenizer
@@ -55,8 +55,7 @@ class RecordDataset(RawDataset):
 
     @property
     def paths(self) -> list[Path]:
-        corpora = filter(None, [*self.sources.train, self.sources.validation])
-        return origins(source for corpus in corpora for source in corpus.files)
+        return self.sources.paths
 
     @cached_property
     def stats(self) -> CorpusStats:
@@ -82,7 +81,8 @@ class RecordDataset(RawDataset):
 
     def store_key(self, tokenizer: Tokenizer) -> str:
         layout = self.sources.packed, self.sources.weights, self.sources.input_numbers
-        return fingerprint([FORMAT, self.stats.key, tokenizer.digest(), *layout])
+        labels = filter(None, direction_of(self.sources.train[0].files[0]))
+        return fingerprint([FORMAT, self.stats.key, tokenizer.digest(), *layout, *labels])
 
     def store(self, tokenizer: Tokenizer) -> TokenStore:
         folder = cache_folder(self.stats.key) / f"tokens-{self.store_key(tokenizer)[:16]}"
@@ -101,14 +101,16 @@ class RecordDataset(RawDataset):
                     raise UserError(
                         f"{corpus}: all of it is a duplicate or in --val. Leave it out."
                     )
+            reading = sources.train[0].reading
+            input_label, output_label = direction_of(sources.train[0].files[0])
             index = StoreIndex(
                 key=self.store_key(tokenizer),
                 schema=self.schema.name,
                 splits=writer.splits,
                 weights=sources.weights,
                 given_validation=sources.validation is not None,
-                input_field=sources.train[0].reading.input_field,
-                output_field=sources.train[0].reading.output_field,
+                input_field=reading.input_field or input_label,
+                output_field=reading.output_field or output_label,
             )
             finish_store(draft, tokenizer, index, self.stats.split.seen)
 
@@ -174,10 +176,17 @@ def sources_of(data: Data, val: Data | None, recipe: Recipe, wanted: Wanted) -> 
     validation = None
     sources = without_files(find_groups(inputs, reading, wanted), tokenizer_files(recipe.vocab))
     sources = [with_decimal_ids(files, reading, load) for files in sources]
+    names = list(map(name_of, inputs))
+    if wanted == "records":  # Two parallel files are one source, with one weight.
+        joined = paired(sources, reading)
+        kept = [n for n, files in enumerate(joined) if files or not sources[n]]
+        names, sources = [names[n] for n in kept], [joined[n] for n in kept]
     splits = named_splits([x for files in sources for x in files]) if settings.named_splits else {}
     scored = sources
     if val is not None:
         scored = [with_decimal_ids(x, reading, load) for x in find_groups(val, reading, wanted)]
+        if wanted == "records":
+            scored = paired(scored, reading, direction_of(next(itertools.chain(*sources))))
         given = [path for files in scored for path in files]
         validation = Corpus(tuple(given), reading)
         sources = without(sources, given, "--val")
@@ -197,7 +206,7 @@ def sources_of(data: Data, val: Data | None, recipe: Recipe, wanted: Wanted) -> 
             f"--weights: {len(settings.weights)} weight(s) for {len(sources)} source(s). "
             "Give one for each, and put a glob in quotes so that it counts as one."
         )
-    elif empty := [name_of(x) for x, files in zip(inputs, sources, strict=True) if not files]:
+    elif empty := [name for name, files in zip(names, sources, strict=True) if not files]:
         raise UserError(f"{empty[0]}: has a weight, but no training file of its own.")
     train = tuple(Corpus(tuple(files), reading) for files in sources)
     return Sources(

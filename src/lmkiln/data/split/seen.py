@@ -52,13 +52,19 @@ class Seen:
             tested += float(weights.sum())
         return seen / tested if tested else None
 
+    def lookup(self, hashes: Hashes) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Whether each lies in the range that is sampled, and whether it has been seen."""
+        if not len(known := self.array):
+            return np.zeros(len(hashes), dtype=bool), np.zeros(len(hashes), dtype=bool)
+        is_seen = known.take(known.searchsorted(hashes), mode="clip") == hashes
+        return fraction_of(hashes) < self.density, is_seen
+
     def _fractions(self, marks: Marks, count: int) -> tuple[Fractions, Fractions]:
         """For each unit: of its sampled marks, those seen; and of all its marks, those sampled.
 
         The marks' offsets are their weights.
         """
-        known, is_sampled = self.array, fraction_of(marks.hashes) < self.density
-        is_seen = known.take(known.searchsorted(marks.hashes), mode="clip") == marks.hashes
+        is_sampled, is_seen = self.lookup(marks.hashes)
         seen, sampled, whole = (
             np.bincount(marks.owners, marks.offsets * counted, count)
             for counted in (is_seen, is_sampled, 1)

@@ -72,8 +72,8 @@ _OVERSIZED = object()
 
 
 def _values(column: Any) -> list[Any]:
-    if types.is_temporal(column.type):  # Not text, and nanoseconds have no Python type.
-        return [None] * len(column)
+    if types.is_timestamp(column.type):  # As UTC. Nanoseconds have no Python type.
+        column = column.cast(pa.timestamp("us"), safe=False)
     if column.nbytes <= LARGEST_RECORD:
         try:
             return list(column.to_pylist())

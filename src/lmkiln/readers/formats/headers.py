@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from lmkiln.config.reading import Reading
 from lmkiln.readers import fields
+from lmkiln.readers.event_fields import item_in, user_in
 from lmkiln.readers.records import Faults, Records
 
 Row = tuple[int, list[str]]  # The line that it begins on, and its cells.
@@ -47,10 +48,12 @@ def is_number_or_date(text: str) -> bool:
 def rank_as_header(cells: Sequence[str], reading: Reading) -> int:
     """How well known its names are: 0 not at all, 1 usual, 2 the user's own."""
     names = {fields.plain(cell.lstrip("#")) for cell in cells if len(cell) < 256}
-    given = filter(None, [reading.text_field, reading.input_field, reading.output_field])
+    named = reading.text_field, reading.input_field, reading.output_field
+    given = filter(None, [*named, reading.user_field, reading.item_field, reading.time_field])
     if any(fields.plain(name) in names and not name.isdigit() for name in given):
         return 2
-    return int(bool(fields.pair_in(names)) or any(map(fields.is_usual_name, names)))
+    is_known = fields.pair_in(names) or (user_in(names) and item_in(names))
+    return int(bool(is_known) or any(map(fields.is_usual_name, names)))
 
 
 def usual_width(rows: Sequence[Row]) -> int:

@@ -32,7 +32,10 @@ def named_splits(files: Sequence[Source]) -> dict[Source, Name]:
     if len(places) < 2:
         return {}
     top = Path(os.path.commonpath([place.parent for place in places.values()]))
-    named = {path: _named(place.relative_to(top)) for path, place in places.items()}
+    named = {
+        path: _named(place.relative_to(top)) if path.outputs or _is_data(place) else None
+        for path, place in places.items()
+    }
     trained = {pattern for name, pattern in filter(None, named.values()) if name == "train"}
     folders = {place.relative_to(top).parts[0].lower() for place in places.values()}
     has_folder = bool(folders & {"val", "valid", "validation"})
@@ -74,7 +77,7 @@ def _listed(files: Sequence[Source]) -> str:
 def _named(path: Path) -> tuple[Name, tuple[str, ...]] | None:
     """Its split, and what it shares with the files of the other splits."""
     parts = [*(f"{folder.lower()}/" for folder in path.parts[:-1]), _stem(path)]
-    for depth, part in enumerate(parts if _is_data(path) else ()):
+    for depth, part in enumerate(parts):
         if word := _WORD.search(part):
             before, after = (_NUMBERING.sub("", x) for x in _WORD.split(part, maxsplit=1)[::2])
             return _NAMES[word[1]], (*parts[:depth], f"{before}*{after}{'/' * part.endswith('/')}")

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lmkiln.cache import content_hashes
+from lmkiln.cache import content_hashes, fingerprint
+
+PARALLEL = "parallel"  # The format of a file that has one side of a pair on each line.
 
 _BUFFER = 2**16
 
@@ -23,6 +25,7 @@ class Source:
     digest: str | None = None  # By default a hash of `path`.
     format: str | None = None  # By default it is detected.
     is_named: bool = True  # Otherwise it was found in a folder, a glob or an archive.
+    outputs: "Source | None" = None  # The file that is parallel to this one.
 
     @classmethod
     def of(cls, path: Path, is_named: bool = True) -> "Source":
@@ -48,11 +51,16 @@ class Source:
 def fingerprints(sources: Sequence[Source]) -> list[str]:
     """Of their contents. That of a member is its archive's, a space and a hash of its name."""
     hashes = iter(content_hashes([source.path for source in sources if not source.digest]))
-    return [source.digest or next(hashes) for source in sources]
+    own = [source.digest or next(hashes) for source in sources]
+    return [
+        fingerprint([digest, *fingerprints([source.outputs])]) if source.outputs else digest
+        for source, digest in zip(sources, own, strict=True)
+    ]
 
 
 def origins(sources: Iterable[Source]) -> list[Path]:
-    return list(dict.fromkeys(source.origin for source in sources if source.origin))
+    files = (file for source in sources for file in (source, source.outputs) if file)
+    return list(dict.fromkeys(file.origin for file in files if file.origin))
 
 
 class _Span(io.RawIOBase):

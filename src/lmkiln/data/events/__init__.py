@@ -1,0 +1,1 @@
+"""Event tables, sorted into each user's history."""

@@ -1,0 +1,1 @@
+"""Recommending the next item of a user's history."""
