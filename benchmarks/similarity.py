@@ -9,6 +9,7 @@ search    a query among 1M functions
 import argparse
 import csv
 import json
+import math
 import sys
 import tempfile
 import time
@@ -25,26 +26,41 @@ from lmkiln.ops.machine.hardware import has_bf16
 
 AUTHORS = {1: (9.564, 1.932, 9.282, 1.868), 10: (5.987, 0.35, 6.805, 0.622)}
 AUTHORS |= {20: (4.337, 0.095, 5.954, 0.207)}
-SEARCHES = [("gcc-O0", "gcc-O2"), ("clang-O0", "clang-O2"), ("gcc-O0", "clang-O3")]
+SEARCHES = [  # The queries' build, the pool's, and its size.
+    ("gcc-O0", "gcc-O2", 1000),
+    ("clang-O0", "clang-O2", 1000),
+    ("gcc-O0", "clang-O2", 1000),
+    ("gcc-O2", "aarch64-gcc-O2", 100),
+    ("gcc-O2", "aarch64-gcc-O2", 1000),
+    ("clang-O0", "aarch64-gcc-O2", 100),
+]
 
 
 def quality(arguments: argparse.Namespace, folder: Path) -> None:
     corpus, run = arguments.corpus, arguments.out or folder / "run"
-    flags = corpus / "train", "--recipe", "similarity", "--minutes", arguments.minutes
+    budget = ("--steps", arguments.steps) if arguments.steps else ("--minutes", arguments.minutes)
+    flags = corpus / "train", "--val", corpus / "validation", "--recipe", "similarity", *budget
     summary, model = harness.run_lmkiln(*flags, out=run, cached_tokens=False), lmkiln.load(run)
     print(f"{summary['epochs']:.0f} epochs in {summary['process_seconds']:.0f} s.\n")
     for build in sorted(corpus.glob("test/*/*")):  # Each build of all the projects, in one folder.
         (folder / build.name).mkdir(exist_ok=True)
         (folder / build.name / build.parent.name).symlink_to(build.resolve())
     results = {
-        " against ".join(builds): model.evaluate([folder / x for x in builds], pool_size=1000)
-        for builds in SEARCHES
+        f"{queries} against {pool}, {size}": model.evaluate(
+            [folder / queries, folder / pool], pool_size=size
+        )
+        for queries, pool, size in SEARCHES
     }
     listings = [arguments.samples / f"out-elfedit-gcc-o{level}" for level in (0, 1)]
     results["elfedit, O0 against O1"] = model.evaluate(listings)
-    names = ["recall@1", "recall@10", "mrr", "tfidf_recall@1", "tfidf_recall@10", "tfidf_mrr"]
-    rows = [[k, f"{x['pool']:,}", *(f"{x[n]:.3f}" for n in names)] for k, x in results.items()]
-    harness.print_table(["", "Pool", *names], rows)
+    rows = []
+    for search, scores in results.items():
+        recall, queries = scores["recall@1"], scores["queries"]
+        error = math.sqrt(recall * (1 - recall) / queries)
+        others = (f"{scores[name]:.3f}" for name in ("recall@10", "mrr", "tfidf_recall@1"))
+        rows.append([search, f"{queries:,}", f"{recall:.3f} ± {error:.3f}", *others])
+    columns = ["Queries", "Recall@1", "Recall@10", "MRR", "TF-IDF's Recall@1"]
+    harness.print_table(["Builds, pool size", *columns], rows)
 
 
 def records(samples: Path) -> list[object]:
@@ -114,6 +130,7 @@ def main() -> None:
     parser.add_argument("samples", type=Path, nargs="?")
     parser.add_argument("corpus", type=Path, nargs="?", help="what binary_corpus.py built")
     parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--steps", type=int, help="in place of --minutes")
     parser.add_argument("--out", help="where to keep the model")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

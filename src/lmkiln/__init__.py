@@ -19,6 +19,7 @@ __all__ = [
     "UserError",
     "cache_list",
     "cache_prune",
+    "diff",
     "export",
     "extract",
     "finetune",
@@ -34,6 +35,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from lmkiln.api.cache import cache_list, cache_prune
+    from lmkiln.api.diff import diff
     from lmkiln.api.export import export
     from lmkiln.api.extract import extract
     from lmkiln.api.finetune import finetune
@@ -62,6 +64,7 @@ else:
         "Trainer": "api.trainer.trainer",
         "cache_list": "api.cache",
         "cache_prune": "api.cache",
+        "diff": "api.diff",
         "export": "api.export",
         "extract": "api.extract",
         "finetune": "api.finetune",

@@ -145,13 +145,14 @@ def test_padding_that_is_never_reached_is_left_out(gcc, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda x: x[:18] + b"\xb7\0" + x[20:], "architecture is 64-bit AArch64"),
+        (lambda x: x[:18] + b"\xf3\0" + x[20:], "architecture is 64-bit RISCV"),
         (lambda x: x[: len(x) // 2], "damaged or cut-off ELF"),
         (lambda x: x[:30], "damaged or cut-off ELF"),
-        (lambda x: b"MZ" + x[2:], "Windows"),
+        (lambda x: b"MZ" + b"dos" * 99, "a DOS program"),
+        (lambda x: b"\xca\xfe\xba\xbe\0\0\0\x3d", "a Java class"),
         (lambda x: b"!<arch>\n" + x, "damaged or cut-off archive"),
         (lambda x: b"!<thin>\n", "thin archive"),
-        (lambda x: b"some notes", "not an x86-64 ELF file"),
+        (lambda x: b"some notes", "not an ELF, PE or Mach-O file"),
         (lambda x: b" .name f\n ret\n", "no .offset"),
         (lambda x: b" .name f\n .offset 10\n", "no instructions"),
         (lambda x: b" .name f\n .offset 10\n ret\n {}\n", "line 4: not an instruction"),
@@ -192,8 +193,8 @@ def test_a_file_without_functions_says_why(gcc, tmp_path):
 
 
 def test_a_missing_extra_gives_its_install_command(gcc, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "elftools.elf.elffile", None)
-    with pytest.raises(lmkiln.UserError, match='pip install "capstone<6" pyelftools'):
+    monkeypatch.setitem(sys.modules, "lief", None)
+    with pytest.raises(lmkiln.UserError, match='pip install "capstone<6" lief'):
         texts(gcc(tmp_path / "a.o", {"a.c": PROGRAM}, "-c"), skip_bad=True)
 
 
@@ -203,10 +204,8 @@ def test_code_that_cannot_be_read_is_told_of(gcc, c_source, tmp_path, capsys):
     (tmp_path / "bitcode.o").write_bytes(b"BC\xc0\xde")
     subprocess.run(["ar", "rcS", tmp_path / "mixed.a", good, tmp_path / "bitcode.o"], check=True)
     subprocess.run(["objcopy", "--only-keep-debug", good, tmp_path / "good.debug"], check=True)
-    bare = "-s", "-shared", "-fvisibility=hidden", "-fno-asynchronous-unwind-tables"
     remarks = {
         "compiled with -flto": gcc(tmp_path / "lto.o", sources, "-c", "-flto"),
-        "of its code has neither a symbol nor": gcc(tmp_path / "bare.so", sources, *bare),
         "(bitcode.o): is LLVM bitcode": tmp_path / "mixed.a",
         "holds debugging information": tmp_path / "good.debug",
     }

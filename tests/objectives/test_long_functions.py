@@ -108,11 +108,11 @@ def test_an_old_index_gives_the_scores_of_a_new_one_and_keeps_them_as_it_grows(
     torch.testing.assert_close(scores(model, listing, old_index), cosines(stock[0]))
     assert sorted(old_index.rglob("*")) == files
     counts = model.index(listing, old_index)
-    assert counts == {"functions": 4, "added": 0, "replaced": 0, "unchanged": 4}
+    assert counts == {"functions": 4, "added": 0, "replaced": 0, "unchanged": 4, "forgotten": 0}
     assert json.loads((old_index / "index.json").read_text())["lmkiln_index"] == 2
     moved = listing.rename(tmp_path / "moved.txt")
     torch.testing.assert_close(scores(model, moved, old_index), cosines(stock[0]))
-    assert model.index(moved, old_index)["functions"] == 8
+    assert model.index(moved, old_index)["functions"] == 4
 
 
 def test_old_vectors_whose_file_has_changed_are_compared_with_their_like(

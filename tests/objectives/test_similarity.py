@@ -1,8 +1,11 @@
+import dataclasses
 import itertools
 import json
 import re
 import shutil
+import subprocess
 import tomllib
+import zipfile
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from lmkiln.config.reading import Reading
 from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.store.store import open_store
 from lmkiln.objectives.recipes import read_recipe
+from lmkiln.objectives.similarity.batches import FunctionRows
 from lmkiln.readers.detection import examine
 from lmkiln.readers.formats.tfrecord import write_tfrecord
 from lmkiln.readers.sources.source import Source
@@ -61,10 +65,50 @@ def test_a_trained_model_finds_functions_of_a_project_that_it_never_saw(run, bui
     assert (pools["pool"], pools["queries"], pools["recall@10"]) == (10, 20, 1)
 
 
-def test_the_baseline_on_the_originals_listings(run, shared_data):
-    scores = lmkiln.load(run).evaluate(sorted(shared_data.glob("uniasm/out-*")))
+def test_the_baseline_on_the_originals_listings(uniasm, shared_data):
+    scores = lmkiln.load(uniasm[0]).evaluate(sorted(shared_data.glob("uniasm/out-*")))
     assert scores["pool"] == 48
     assert scores["tfidf_recall@1"] == 0.5
+
+
+def test_a_model_of_x86_finds_functions_in_aarch64(run, builds, c_source, program, tmp_path):
+    compiler = [program("aarch64-linux-gnu-gcc"), "-O2", "-c", "-xc", "-", "-o", tmp_path / "all.o"]
+    subprocess.run(compiler, input=c_source("clay_", 24, 2), text=True, check=True)
+    assert lmkiln.load(run).evaluate([builds / "clay/O0", tmp_path])["recall@1"] > 0.8
+
+
+def test_the_vocabulary_says_whether_a_model_reads_features(run, builds, shared_data, tmp_path):
+    options = {"vocab": "words", "steps": 1, "batch_size": 8, "set": SMALL}
+    words = lmkiln.pretrain(builds / "clay", recipe="similarity", out=tmp_path / "run", **options)
+    for data in (builds / "clay/O1", shared_data / "uniasm/out-elfedit-gcc-o1"):
+        for model, key in ((run, "features"), (words, "tokens")):
+            read = [x["tokens"] for x in lmkiln.load(model).embed(data)]
+            assert read == [x[key] for x in lmkiln.extract(data)]
+    with pytest.raises(lmkiln.UserError, match="features, which UniASM's records do not have"):
+        lmkiln.load(run).evaluate(shared_data / "uniasm/validate-10.tfrec")
+
+
+def test_the_order_of_features_does_not_matter(run):
+    stock = transformers.AutoModel.from_pretrained(run.path / "model")
+    vectors = stock(torch.tensor([[1, 20, 30, 40, 2], [1, 40, 20, 30, 2], [1, 20, 30, 50, 2]]))[1]
+    torch.testing.assert_close(vectors[0], vectors[1])
+    assert not torch.allclose(vectors[0], vectors[2], atol=1e-3)
+
+
+def test_link_dropout_takes_strings_and_imports_from_both_of_a_pair(builds, tmp_path):
+    lmkiln.prepare(builds, recipe="similarity", out=tmp_path / "store")
+    store = open_store(tmp_path / "store")
+
+    def texts(fraction):
+        rows = FunctionRows(store.splits["train"], store.tokenizer, 512, False, 256, 0)
+        inputs = dataclasses.replace(rows, link_dropout=fraction).batch(range(256)).inputs
+        return [store.tokenizer.decode(x.tolist()) for x in inputs.ids.split(list(inputs.lengths))]
+
+    linked = [(a, b) for a, b in zip(texts(0), texts(0.5), strict=True) if "import:" in a]
+    assert all(b in (a, re.sub(r" (string|import):\d+", "", a)) for a, b in linked)
+    are_dropped = [a != b for a, b in linked]
+    assert are_dropped[::2] == are_dropped[1::2]
+    assert 0.3 < np.mean(are_dropped) < 0.7
 
 
 def test_a_vector_is_that_of_transformers_whatever_its_batch(run, builds):
@@ -275,7 +319,13 @@ def test_an_index_grows_and_finds_and_refuses_another_model(run, builds, uniasm,
     files = {path: path.stat().st_mtime_ns for path in index.glob("part-*/*")}
     shutil.copy(builds / "clay/O2/all.o", own)
     counts = model.index([own, builds / "kiln/O2"], index)
-    assert counts == {"functions": 144, "added": 24, "replaced": 60, "unchanged": 120}
+    assert counts == {
+        "functions": 144,
+        "added": 24,
+        "replaced": 60,
+        "unchanged": 120,
+        "forgotten": 0,
+    }
     assert {path: path.stat().st_mtime_ns for path in files} == files
 
     query = "asm", "search", run.path, builds / "clay/O2", "--index", index, "--name", "clay_3"
@@ -296,6 +346,108 @@ def test_an_index_grows_and_finds_and_refuses_another_model(run, builds, uniasm,
     for use in (lmkiln.load(uniasm[0]).index, lmkiln.load(uniasm[0]).search):
         with pytest.raises(lmkiln.UserError, match="another model"):
             list(use(own, index))
+
+
+def test_search_and_compare_tell_when_nothing_matches(run, builds, tmp_path, command):
+    model, index = lmkiln.load(run), tmp_path / "index"
+    model.index(builds / "glaze/O2", index)
+    assert all(x["matched"] for x in model.search(builds / "glaze/O2", index))
+    unrelated = list(model.search(builds / "clay/O2", index))
+    assert sum(x["matched"] for x in unrelated) <= 4
+    assert {len(x["top"]) for x in unrelated} == {5}
+    shown = command("asm", "search", run.path, builds / "clay/O2", "--index", index).stdout
+    assert shown.count("\tno match\n") == sum(not x["matched"] for x in unrelated)
+    compared = list(model.compare(builds / "clay/O2", builds / "glaze/O2"))
+    assert [x["matched"] for x in compared] == [x["matched"] for x in unrelated]
+
+    model.index(builds / "kiln", index)
+    assert next(model.search(builds / "clay/O2", index))["threshold"] > unrelated[0]["threshold"]
+    assert all(x["matched"] for x in model.search(builds / "clay/O2", index, threshold=0))
+    with pytest.raises(lmkiln.UserError, match="--threshold"):
+        model.search(builds / "clay/O2", index, threshold=80)
+
+
+def test_thresholds_go_with_the_weights_that_they_are_of(run, builds, tmp_path, capsys):
+    def verdict(model, **options):
+        found = next(lmkiln.load(model).compare(builds / "clay/O0", builds / "clay/O2", **options))
+        return found["matched"], found["threshold"]
+
+    assert verdict(lmkiln.export(run, out=tmp_path / "model")) == verdict(run) != (None, None)
+    options = {"recipe": "similarity", "from_": run, "steps": 2, "set": {"data.held_out": 0}}
+    continued = lmkiln.pretrain(builds / "clay", out=tmp_path / "run", **options)
+    assert verdict(continued) == (None, None)
+    assert "no calibrated threshold" in capsys.readouterr().err
+    assert verdict(continued, threshold=0.125) == (True, 0.125)
+
+
+def test_a_model_recovers_the_names_of_a_differently_compiled_binary(
+    run, gcc, c_source, tmp_path, command
+):
+    sources, flags = {"a.c": c_source("f", 24, seed=9)}, ("-shared", "-fvisibility=hidden")
+    old, new = (gcc(tmp_path / x, sources, f"-{x}", *flags) for x in ("O1", "O2"))
+    truth = {x["address"]: x["name"] for x in lmkiln.extract(new) if x["name"][1:].isdigit()}
+    stripped = gcc(tmp_path / "stripped", sources, "-O2", "-s", *flags)
+    found = lines(command("asm", "diff", run.path, old, stripped, "--json"))
+    names = {x["new"]["address"]: x["old"]["name"] for x in found if x["old"] and x["new"]}
+    recovered = {address: names[address] for address in truth if address in names}
+    assert recovered.items() <= truth.items()
+    assert len(recovered) > len(truth) * 3 / 4
+
+
+@pytest.fixture
+def indexed(run, builds, tmp_path):
+    """An index of three files, and a function that tells which of them a search finds."""
+    for name, project in {"a.o": "clay/O0", "b.o": "clay/O1", "sub/c.o": "clay/O2"}.items():
+        (tmp_path / "known" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(builds / project / "all.o", tmp_path / "known" / name)
+    model, index = lmkiln.load(run), tmp_path / "index"
+    model.index(tmp_path / "known", index)
+
+    def searched(**options):
+        top = next(model.search(builds / "clay/O0", index, top_k=999, **options))["top"]
+        return {x["file"].rpartition("/")[2] for x in top}
+
+    return model, index, searched
+
+
+def test_an_index_forgets_files_that_are_gone_and_loses_nothing(indexed, tmp_path):
+    model, index, searched = indexed
+    away = (tmp_path / "known/a.o").rename(tmp_path / "a.o")
+    assert searched() == {"b.o", "c.o"}
+    shutil.rmtree(tmp_path / "known/sub")
+    counts = model.index(tmp_path / "known", index)
+    assert (counts["functions"], counts["forgotten"]) == (24, 48)
+    assert searched() == {"b.o"}
+    assert searched(keep_missing=True) == {"a.o", "b.o", "c.o"}
+    away.rename(tmp_path / "known/a.o")
+    assert model.index(tmp_path / "known", index)["functions"] == 48
+    assert searched() == {"a.o", "b.o"}
+
+
+@pytest.mark.parametrize("leaves_mount_point", [False, True])
+def test_an_index_keeps_the_files_of_an_unmounted_drive(
+    indexed, builds, tmp_path, capsys, leaves_mount_point
+):
+    model, index, searched = indexed
+    shutil.rmtree(tmp_path / "known")
+    if leaves_mount_point:
+        (tmp_path / "known").mkdir()
+    assert model.index(builds / "clay/O0", index)["forgotten"] == 0
+    assert "--prune" in capsys.readouterr().err
+    assert searched() == {"a.o", "b.o", "c.o", "all.o"}
+    assert model.index(builds / "clay/O0", index, prune=True)["forgotten"] == 72
+    assert searched() == {"all.o"}
+
+
+def test_an_index_forgets_what_has_left_an_archive(indexed, builds, tmp_path):
+    model, index, searched = indexed
+    for names in (["x.o", "y.o"], ["x.o"]):
+        with zipfile.ZipFile(tmp_path / "more.zip", "w") as archive:
+            for name in names:
+                archive.write(builds / "clay/O0/all.o", name)
+        model.index(tmp_path / "more.zip", index)
+        model.index(tmp_path / "known", index)
+        assert searched() == {"a.o", "b.o", "c.o", *names}
 
 
 def test_records_are_translated_into_the_vocabulary_of_the_model(records, shared_data):

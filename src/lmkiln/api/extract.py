@@ -13,4 +13,4 @@ def extract(
 ) -> Iterator[dict[str, Any]]:
     """For each function in turn, what `lmkiln asm extract --json` prints."""
     for function in Extractor(min_instructions, skip_bad).functions(data):
-        yield function.place() | {"tokens": function.tokens}
+        yield function.place() | {"tokens": function.tokens, "features": function.features.split()}

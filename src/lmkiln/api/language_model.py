@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
 from lmkiln.api.arguments import reading_of, recipe_of
+from lmkiln.api.diff import SymbolFile, given_thresholds, symbol_files
 from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
 from lmkiln.config.generation import ChatSampling, Loading, Sampling, Scoring, Search
@@ -31,6 +33,7 @@ from lmkiln.readers.conversations import with_fields_first
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
+from lmkiln.readers.sources.parallel_files import as_sentences
 from lmkiln.readers.sources.paths import Paths, names_of
 from lmkiln.run.network_code import network_code
 from lmkiln.run.saved_model import Location, SavedModel, find_model
@@ -108,11 +111,13 @@ class LanguageModel:
         max_tokens: int | None = None,
         top_k: int | None = None,
         exclude_input: bool = False,
+        exact: bool = False,
         key_field: str | None = None,
         **reading: Any,
     ) -> Iterator[dict[str, Any]]:
-        """For each record of `data` in turn, what `lmkiln predict --json` prints."""
-        search = values.decode(Search, vars(Search(beams, max_tokens, exclude_input, top_k)))
+        """For each record or user of `data` in turn, what `lmkiln predict --json` prints."""
+        top_k = self._objective.usual_top_k if top_k is None else top_k
+        search = values.decode(Search, vars(Search(beams, max_tokens, exclude_input, top_k, exact)))
         if exclude_input and not top_k:
             raise UserError("--exclude-input leaves words out of a ranking. Pass --top-k too.")
         if top_k and (beams != 1 or max_tokens):
@@ -121,16 +126,34 @@ class LanguageModel:
         given = {name: value for name, value in reading.items() if value is not None}
         settings = values.decode(DataSettings, given).reading
         found = find_sources(inputs_of(data, are_prompts=True), settings, "records")
-        (files,) = without_files([found], self._vocab_files())
+        (files,) = without_files([found], self._vocab_files)
+        by_line = given.get("documents", "lines") == "lines"
+        files = as_sentences(files, settings) if by_line and not key_field else files
         corpus = Corpus(tuple(files), settings)
         schema = schema_of(self._objectives[0])
         if not isinstance(schema, Pairs):
             schema = Conversations() if self._tokenizer.chat_template else Pairs()
         config = self._model.config
         rows = with_fields_first(schema.rows(corpus), config.input_field, config.output_field)
-        by_line = given.get("documents", "lines") == "lines"
         rows = replace(rows, with_output=False, key_field=key_field, by_line=by_line)
         return self._backend.computed(self._objective.predict(self._loaded, rows, search))
+
+    @explaining_memory()
+    def recommend(
+        self,
+        items: Iterable[str | int],
+        *,
+        top_k: int = 10,
+        exclude_input: bool = False,
+        exact: bool = False,
+    ) -> list[dict[str, Any]]:
+        """The "top" that `predict` gives a user who has these items, the oldest first."""
+        if isinstance(items, str):
+            raise UserError("recommend takes a list of one user's items. For a file, use predict.")
+        given = Search(exclude_input=exclude_input, top_k=top_k, exact=exact)
+        search = values.decode(Search, vars(given))
+        with self._backend.autocast():
+            return self._objective.recommend(self._loaded, list(items), search)
 
     @explaining_memory()
     def evaluate(
@@ -164,7 +187,8 @@ class LanguageModel:
             search=values.decode(Search, vars(Search(beams, max_tokens, exclude_input))),
             pool_size=scoring.pool_size,
             seen=(read_seen(self._run.path) if self._run else None) or Seen(),
-            vocab_files=self._vocab_files(),
+            vocab_files=self._vocab_files,
+            trained_fields=remembered,
         )
         with self._backend.autocast():
             return objective_of(recipe.task).evaluate(self._loaded, request)
@@ -180,18 +204,36 @@ class LanguageModel:
         *,
         name: str | None = None,
         other_name: str | None = None,
+        threshold: float | None = None,
         **reading: Unpack[CodeFlags],
     ) -> Iterator[dict[str, Any]]:
-        """For each function of `first` in turn, its nearest in `second` as "match", and "score"."""
-        return self._backend.computed(
-            self._embedder(**reading).compare(first, second, name, other_name)
-        )
+        """For each function of `first` in turn, what `lmkiln asm compare --json` prints."""
+        embedder = self._embedder(threshold, **reading)
+        return self._backend.computed(embedder.compare(first, second, name, other_name))
 
     @explaining_memory()
-    def index(self, data: Data, index: Location, **reading: Unpack[CodeFlags]) -> dict[str, int]:
+    def diff(
+        self,
+        old: Data,
+        new: Data,
+        *,
+        threshold: float | None = None,
+        ghidra: SymbolFile = None,
+        radare2: SymbolFile = None,
+        **reading: Unpack[CodeFlags],
+    ) -> list[dict[str, Any]]:
+        """What `lmkiln asm diff MODEL OLD NEW --json` prints."""
+        embedder = self._embedder(threshold, **reading)
+        with self._backend.autocast():
+            return embedder.diff(old, new, symbol_files(ghidra, radare2))
+
+    @explaining_memory()
+    def index(
+        self, data: Data, index: Location, *, prune: bool = False, **reading: Unpack[CodeFlags]
+    ) -> dict[str, int]:
         """Adds the functions of `data` to the folder `index`, and returns how many there are."""
         with self._backend.autocast():
-            return self._embedder(**reading).index(data, Path(index).expanduser())
+            return self._embedder(**reading).index(data, Path(index).expanduser(), prune)
 
     def search(
         self,
@@ -200,13 +242,17 @@ class LanguageModel:
         *,
         name: str | None = None,
         top_k: int = 5,
+        threshold: float | None = None,
+        keep_missing: bool = False,
         **reading: Unpack[CodeFlags],
     ) -> Iterator[dict[str, Any]]:
-        """For each function of `data` in turn, its nearest in `index` as "top"."""
+        """For each function of `data` in turn, what `lmkiln asm search --json` prints."""
         values.decode(Search, {"top_k": top_k})
         folder = Path(index).expanduser()
-        return self._backend.computed(self._embedder(**reading).search(data, folder, name, top_k))
+        embedder = self._embedder(threshold, **reading)
+        return self._backend.computed(embedder.search(data, folder, name, top_k, keep_missing))
 
+    @cached_property
     def _vocab_files(self) -> set[Path]:
         """Those that it was loaded or trained with, which may lie in the data's folder."""
         if self._vocab:
@@ -215,8 +261,9 @@ class LanguageModel:
             return tokenizer_files(self._run.read().given.vocab) if self._run else set()
         return set()
 
-    def _embedder(self, **reading: Unpack[CodeFlags]) -> Embedder:
-        return self._objective.embedder(self._loaded, Extractor(**reading))
+    def _embedder(self, threshold: float | None = None, **reading: Unpack[CodeFlags]) -> Embedder:
+        embedder = self._objective.embedder(self._loaded, Extractor(**reading))
+        return replace(embedder, given_thresholds=given_thresholds(threshold))
 
 
 @explaining_memory()

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from lmkiln.asm import archive, elf
-from lmkiln.asm.disassembly import instructions
+from lmkiln.asm.formats import archive, macho
+from lmkiln.asm.formats.parser import is_binary, parse
 from lmkiln.asm.function import FEWEST_INSTRUCTIONS, Function
 from lmkiln.asm.listing import is_listing, read_listing
-from lmkiln.asm.tokens import normalise
+from lmkiln.asm.program import functions_of
 from lmkiln.cache import cache_folder, fingerprint, keep
 from lmkiln.config.reading import Reading
 from lmkiln.config.values import Count, check, setting
@@ -23,10 +23,13 @@ from lmkiln.readers.sources.source import Source, fingerprints
 from lmkiln.terminal import say, warn
 
 _FOREIGN = {
-    rb"MZ": "a Windows (PE) binary",
-    rb"[\xce\xcf]\xfa\xed\xfe|\xca\xfe\xba\xbe": "a macOS (Mach-O) binary or a Java class",
-    rb"BC\xc0\xde": "LLVM bitcode",
+    rb"MZ": "a DOS program",
+    rb"\xca\xfe\xba\xbe": "a Java class",
+    rb"BC\xc0\xde|\xde\xc0\x17\x0b": "LLVM bitcode",
+    rb"\0asm": "WebAssembly",
+    rb"\xfe\xed\xfa[\xce\xcf]": "Mach-O for PowerPC",
 }
+_READABLE = "ELF, PE or Mach-O file, static archive or UniASM listing"
 _CACHED_BYTES = 2**16  # A smaller binary is read again more quickly than it is kept.
 
 # A file's functions, how many were left out for each reason, and remarks on unreadable code.
@@ -35,7 +38,9 @@ _Found = tuple[list[Function], dict[str, int], list[tuple[str, str]]]
 
 def holds_code(file: Source) -> bool:
     head = _head(file)
-    return head.startswith((elf.MAGIC, archive.MAGIC, archive.THIN_MAGIC)) or is_listing(head)
+    return (
+        is_binary(head) or archive.is_archive(head) or macho.is_universal(head) or is_listing(head)
+    )
 
 
 def code_files(data: Data, reading: Reading) -> list[Source]:
@@ -43,7 +48,7 @@ def code_files(data: Data, reading: Reading) -> list[Source]:
     inputs = inputs_of(data)
     found = [x for x in find_sources(inputs, reading, "code") if x.is_named or holds_code(x)]
     if not found:
-        raise UserError(f"{describe(inputs)}: holds no x86-64 ELF file, archive or UniASM listing.")
+        raise UserError(f"{describe(inputs)}: holds no {_READABLE}.")
     return found
 
 
@@ -86,7 +91,7 @@ class Extractor:
             return None
         self._counts.update(counts)
         if not (functions or counts or remarks):
-            remarks = [("", "has no code with a symbol or an unwind entry")]
+            remarks = [("", "has no code")]
         self._remarks += [f"{file}{member}: {remark}." for member, remark in remarks]
         return [function._replace(file=f"{file}{function.file}") for function in functions]
 
@@ -119,7 +124,7 @@ class Extractor:
     def _cached(self, file: Source) -> _Found:
         if file.size < _CACHED_BYTES:
             return self._disassemble(file)
-        key = fingerprint(["functions", *fingerprints([file]), self.min_instructions])
+        key = fingerprint(["features", *fingerprints([file]), self.min_instructions])
         kept = cache_folder(key) / "functions.msgpack"
         with suppress(OSError, msgspec.DecodeError):
             return msgspec.msgpack.decode(kept.read_bytes(), type=_Found)
@@ -131,36 +136,48 @@ class Extractor:
         """A function's `file` is only what follows the path."""
         functions = []
         counts = Counter[str]()
-        remarks = []
-        for member, content in _objects(file):
-            if not content.startswith(elf.MAGIC):
-                remarks += [(member, f"is {kind}") for kind in _kinds(content)]
-                continue
-            found, remark = elf.function_code(content, f"{file}{member}")
-            remarks += [(member, remark)] if remark else []
-            for code in found:
-                lines = instructions(code.content, code.loaded_at)
-                if lines is None or len(lines) < self.min_instructions:
-                    counts["invalid" if lines is None else "short"] += 1
-                    continue
-                text = " ".join(map(normalise, lines))
-                functions.append(Function(member, code.name, code.address, text, code.unit))
+        binaries = list(binaries_in("", content_of(file), file.name))
+        remarks = [(x, f"is {kind}") for x, content in binaries for kind in _kinds(content)]
+        images = [
+            (x, parse(content, f"{file}{x}")) for x, content in binaries if is_binary(content)
+        ]
+        defined = {symbol.name for _, image in images for symbol in image.symbols}
+        for member, image in images:
+            # What another member defines is the library's own, and its name must not be evidence.
+            image.imports = {at: "" if x in defined else x for at, x in image.imports.items()}
+            remarks += [(member, image.remark)] if image.remark else []
+            for function, instructions in functions_of(image, member):
+                if function is None or instructions < self.min_instructions:
+                    counts["invalid" if function is None else "short"] += 1
+                else:
+                    functions.append(function)
         return functions, counts, remarks
 
 
-def _objects(file: Source) -> list[tuple[str, bytes]]:
+def content_of(file: Source) -> bytes:
     if not holds_code(file):
         what = "".join(f"{kind}, " for kind in _kinds(_head(file)))
-        raise UserError(f"{file}: {what}not an x86-64 ELF file, an archive or a UniASM listing.")
+        raise UserError(f"{file}: {what}not an {_READABLE}.")
     with file.open() as stream:
-        content = stream.read()
-    if content.startswith(elf.MAGIC):
-        return [("", content)]
-    return [(f"({name})", body) for name, body in archive.members(content, file.name)]
+        return stream.read()
+
+
+def binaries_in(member: str, content: bytes, path: str) -> Iterator[tuple[str, bytes]]:
+    """A universal file holds one for each architecture, and each of those may be an archive."""
+    if macho.is_universal(content) and not member:
+        for name, body in macho.slices(content, path):
+            yield from binaries_in(f"({name})", body, path)
+    elif archive.is_archive(content):
+        for name, body in archive.members(content, f"{path}{member}"):
+            yield f"{member}({name})", body
+    else:
+        yield member, content
 
 
 def _kinds(head: bytes) -> list[str]:
     """What other kind of code it is, if any."""
+    if is_binary(head):
+        return []
     return [name for magic, name in _FOREIGN.items() if re.match(magic, head)]
 
 

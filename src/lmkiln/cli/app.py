@@ -46,6 +46,7 @@ binaries.command(asm.embed, sort_key=1)
 binaries.command(asm.compare, sort_key=2)
 binaries.command(asm.index, sort_key=3)
 binaries.command(asm.search, sort_key=4)
+binaries.command(asm.diff, sort_key=5, usage="lmkiln asm diff [OPTIONS] [MODEL] OLD NEW")
 app.command(binaries)
 
 cached = App(name="cache", help="Show and free the cache of prepared data.", sort_key=9)

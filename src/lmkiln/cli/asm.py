@@ -10,9 +10,12 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.asm.function import FEWEST_INSTRUCTIONS
 from lmkiln.cli import flags
+from lmkiln.cli.options import option_group
+from lmkiln.config.generation import Matching
+from lmkiln.errors import UserError
 
 _Files = Annotated[
-    list[flags.Name], Parameter(help="x86-64 ELF files, archives and listings, or folders of them.")
+    list[flags.Name], Parameter(help="Binaries, archives and listings, or folders of them.")
 ]
 _Name = Annotated[
     str | None, Parameter(help="One function, by its name or as 0xADDRESS. By default all.")
@@ -36,7 +39,8 @@ class _Reading:
     skip_bad: bool = False
 
 
-_READING = _Reading()
+_Matching = option_group("Matching", Matching)
+_READING, _MATCHING = _Reading(), _Matching()
 
 
 def extract(files: _Files, /, *, reading: _Reading = _READING, json: flags.Json = False) -> None:
@@ -67,6 +71,7 @@ def compare(
     *,
     name: _Name = None,
     other_name: str | None = None,
+    matching: _Matching = _MATCHING,
     loading: flags.Loading = flags.LOADING,
     reading: _Reading = _READING,
     json: flags.Json = False,
@@ -83,8 +88,13 @@ def compare(
         The function of SECOND. By default that of --name.
     """
     loaded = loading.load(model)
-    found = loaded.compare(first, second, name=name, other_name=other_name, **vars(reading))
-    _print(found, json, lambda x: [[f"{x['score']:.6f}", *_location(x), *_location(x["match"])]])
+    options = vars(matching) | vars(reading)
+    found = loaded.compare(first, second, name=name, other_name=other_name, **options)
+    _print(
+        found,
+        json,
+        lambda x: [[f"{x['score']:.6f}", *_location(x), *_location(x["match"]), *_verdict(x)]],
+    )
 
 
 def index(
@@ -93,18 +103,23 @@ def index(
     /,
     *,
     index: Path,
+    prune: bool = False,
     loading: flags.Loading = flags.LOADING,
     reading: _Reading = _READING,
     json: flags.Json = False,
 ) -> None:
     """Add functions to an index. A file that is there already is read again only if it changed.
 
+    Files that are gone are forgotten.
+
     Parameters
     ----------
     index
         The index's folder. It is made if need be.
+    prune
+        Also forget files whose whole folder is missing, as it is on an unmounted drive.
     """
-    result = loading.load(model).index(files, index, **vars(reading))
+    result = loading.load(model).index(files, index, prune=prune, **vars(reading))
     if json:
         flags.print_json(result)
 
@@ -117,11 +132,13 @@ def search(
     index: Path,
     name: _Name = None,
     top_k: int = 5,
+    keep_missing: bool = False,
+    matching: _Matching = _MATCHING,
     loading: flags.Loading = flags.LOADING,
     reading: _Reading = _READING,
     json: flags.Json = False,
 ) -> None:
-    """Print the nearest functions of an index for each function of FILES.
+    """Print the nearest functions of an index for each function of FILES, and whether any matches.
 
     Parameters
     ----------
@@ -129,14 +146,68 @@ def search(
         A folder that asm index made with this model.
     top_k
         How many to give for each.
+    keep_missing
+        Also search the functions of files that are gone.
     """
     loaded = loading.load(model)
-    found = loaded.search(files, index, name=name, top_k=top_k, **vars(reading))
-    _print(
-        found,
-        json,
-        lambda x: [_location(x), *(["", f"{y['score']:.6f}", *_location(y)] for y in x["top"])],
+    options = vars(matching) | vars(reading)
+    found = loaded.search(
+        files, index, name=name, top_k=top_k, keep_missing=keep_missing, **options
     )
+    _print(found, json, _search_lines)
+
+
+def diff(
+    paths: list[flags.Name],
+    /,
+    *,
+    unchanged: bool = False,
+    ghidra: Path | None = None,
+    radare2: Path | None = None,
+    matching: _Matching = _MATCHING,
+    loading: flags.Loading = flags.LOADING,
+    reading: _Reading = _READING,
+    json: flags.Json = False,
+) -> None:
+    """Pair the functions of two binaries, and print the changed, added and removed ones.
+
+    Functions under --min-instructions are paired too, but never by similarity alone.
+
+    Parameters
+    ----------
+    paths
+        OLD and NEW, two binaries. With a MODEL before them, its vectors take the place of TF-IDF.
+    unchanged
+        Print the unchanged functions too, as --json does.
+    ghidra
+        A new file for a stripped binary's names, for Ghidra's ImportSymbolsScript. By default none.
+    radare2
+        A new file for those names, as a radare2 script. By default none.
+    """
+    if len(paths) not in (2, 3):
+        raise UserError("Name two binaries: lmkiln asm diff [MODEL] OLD NEW.")
+    *model, old, new = paths
+    if not model and loading != flags.LOADING:
+        raise UserError("Those flags need a model, which comes first: asm diff MODEL OLD NEW.")
+    compute = loading.load(str(model[0])).diff if model else lmkiln.diff
+    found = compute(old, new, ghidra=ghidra, radare2=radare2, **vars(matching), **vars(reading))
+    shown = (x for x in found if json or unchanged or x["status"] != "unchanged")
+    _print(shown, json, _diff_lines)
+
+
+def _search_lines(found: Mapping[str, Any]) -> list[list[str]]:
+    nearest = (["", f"{x['score']:.6f}", *_location(x)] for x in found["top"])
+    return [[*_location(found), *_verdict(found)], *nearest]
+
+
+def _diff_lines(change: Mapping[str, Any]) -> list[list[str]]:
+    old, new = (_location(x) if x else [""] * 3 for x in (change["old"], change["new"]))
+    score = [] if change["score"] is None else [f"{change['score']:.6f}"]
+    return [[change["status"], *old, *new, *score]]
+
+
+def _verdict(found: Mapping[str, Any]) -> list[str]:
+    return ["no match"] if found["matched"] is False else []
 
 
 def _location(function: Mapping[str, Any]) -> list[str]:

@@ -6,7 +6,8 @@ part-N-ID/places.arrow   The file, name and address of each.
 part-N-ID/sources.json   For each file read: its path, a hash, and how many rows it gave, and
                          whether its long functions were truncated. In format 1 they all were.
 
-A file's rows in a later part replace those in earlier ones.
+A file's rows in a later part replace those in earlier ones. A file that is listed with no hash is
+forgotten: its rows stay on disk, and only a search that asks for them has them.
 """
 
 import uuid
@@ -39,6 +40,10 @@ class IndexedFile(NamedTuple):
     rows: int
     truncated: bool = False  # Whether a vector is only of what fits the model's context.
 
+    @property
+    def is_forgotten(self) -> bool:
+        return not self.digest
+
 
 @dataclass
 class _Part:
@@ -52,6 +57,7 @@ class _Part:
 class Index:
     folder: Path
     model: str  # Its hash.
+    recalls_forgotten: bool = False
 
     def __post_init__(self) -> None:
         if not self.exists:
@@ -76,7 +82,8 @@ class Index:
             check_vacant(self.folder, "an index")
 
     def sources(self) -> dict[str, IndexedFile]:
-        return {source.path: source for part in self._parts for source in part.sources}
+        latest = {source.path: source for part in self._parts for source in part.sources}
+        return {path: source for path, source in latest.items() if not source.is_forgotten}
 
     def __len__(self) -> int:
         return sum(source.rows for source in self.sources().values())
@@ -107,6 +114,14 @@ class Index:
         """As `add`, for this object's searches alone."""
         self._parts.append(_Part(list(sources), vectors, _table_of(places)))
         _mark_replaced(self._parts)
+
+    def forget(self, paths: Sequence[str], in_memory: bool = False) -> int:
+        """Returns how many functions those files had."""
+        known = self.sources()
+        if paths:
+            add = self.add_in_memory if in_memory else self.add
+            add([IndexedFile(path, "", 0) for path in paths], [], torch.empty(0, 0))
+        return sum(known[path].rows for path in paths)
 
     @torch.no_grad()
     def nearest(
@@ -148,6 +163,8 @@ class Index:
     @cached_property
     def _parts(self) -> list[_Part]:
         parts = [_read_part(folder) for folder in self._folders()]
+        if self.recalls_forgotten:
+            parts = [part for part in parts if not any(x.is_forgotten for x in part.sources)]
         _mark_replaced(parts)
         return parts
 

@@ -20,6 +20,7 @@ from lmkiln.ops.machine.compilation import Compilable
 from lmkiln.ops.machine.hardware import matmul_dtype
 from lmkiln.ops.norm import LayerNorm
 from lmkiln.ops.ragged import Ragged
+from lmkiln.ops.shards import edited_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,8 @@ class BertConfig(ModelConfig):
     norm_eps: Epsilon = 1e-12
     attention_dropout: BelowOne = 0.0
     hidden_dropout: BelowOne = 0.0
-    init: Literal["scaled", "truncated"] | None = None
+    # "mean" is for sets of tokens. Its position embeddings are zero, and are never trained.
+    init: Literal["scaled", "truncated", "mean"] | None = None
     # Two models that differ only in this compute alike.
     init_std: Deviation | None = field(default=None, compare=False)
 
@@ -147,6 +149,11 @@ _HF_LAYERS = {
 }
 
 
+def _fill_identity(weight: Tensor, scale: float) -> None:
+    with edited_whole([weight]) as (matrix,):
+        nn.init.eye_(matrix).mul_(scale)
+
+
 class Bert(Backbone):
     config: BertConfig
 
@@ -154,6 +161,7 @@ class Bert(Backbone):
         super().__init__(config)
         self.segments = nn.Embedding(2, config.width)
         self.positions = nn.Embedding(config.positions, config.width)
+        self.positions.requires_grad_(config.init != "mean")
         self.norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.dropouts = config.attention_dropout, config.hidden_dropout
@@ -175,13 +183,24 @@ class Bert(Backbone):
         """With `init_std`, every matrix is drawn with that std, as in `transformers`.
 
         "truncated" is Keras's way: the same, by default with 0.02, and cut off at twice that.
+        With "mean", attention starts nearly uniform and passes its values on unchanged, so the
+        pooled vector starts as the mean of the tokens' embeddings.
         """
         for name, weight in self.named_parameters():
             starts_at_zero = name.endswith(("down.weight", "segments.weight"))
             self._draw(weight, name.endswith("bias"), starts_at_zero)
+        if self.config.init == "mean":
+            nn.init.zeros_(self.positions.weight)
+            for block in self.blocks:
+                assert isinstance(block, Block)
+                fill_normal(block.query.weight, 0.1 * self.config.width**-0.5)
+                _fill_identity(block.value.weight, 1.0)
+                _fill_identity(block.output.attention_out.weight, 1.0)
 
     def initialise_in_head(self, weight: Tensor, is_bias: bool, is_lm_head: bool) -> None:
         self._draw(weight, is_bias, starts_at_zero=False)
+        if self.config.init == "mean" and weight.ndim == 2:
+            _fill_identity(weight, 0.5)  # Where the pooler's tanh is nearly linear.
 
     def _draw(self, weight: Tensor, is_bias: bool, starts_at_zero: bool) -> None:
         std = self.config.init_std or 0.02

@@ -8,7 +8,16 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from lmkiln.config.ranges import Context, Epsilon, FeedForward, Heads, Layers, VocabSize, Width
+from lmkiln.config.ranges import (
+    Context,
+    Cosine,
+    Epsilon,
+    FeedForward,
+    Heads,
+    Layers,
+    VocabSize,
+    Width,
+)
 from lmkiln.models.packed import Packed
 from lmkiln.ops.embeddings import TokenEmbedding, fill_normal
 
@@ -40,6 +49,7 @@ class ModelConfig(ABC):
         "fp32_weights": "fp32_weights",
         "input_field": "training_input_field",
         "output_field": "training_output_field",
+        "match_thresholds": "match_thresholds",
     }
     hf_constants: ClassVar[Mapping[str, Any]]  # Keys for which only this value is implemented.
     hf_aliases: ClassVar[Mapping[str, str]] = {}  # Other names that `transformers` takes for keys.
@@ -51,7 +61,6 @@ class ModelConfig(ABC):
     is_stock: ClassVar[bool] = True  # Otherwise it is a user's network, which only its code opens.
     new_model_fields: ClassVar[Mapping[str, Any]] = {}  # lmkiln's choices, where it has no config.
     # For estimates of memory:
-    pads_batches: ClassVar[bool] = False  # Whether it computes on padding, up to the longest.
     saves_transposed: ClassVar[bool] = False  # Whether its files have the matrices transposed.
 
     vocab_size: VocabSize
@@ -68,6 +77,7 @@ class ModelConfig(ABC):
     fp32_weights: tuple[str, ...] = ()  # The names of those that are saved in fp32 all the same.
     input_field: str | None = None  # These two, if they were named for training.
     output_field: str | None = None
+    match_thresholds: tuple[Cosine, ...] = ()  # Of its vectors, for pools of 1, 2, 4, … items.
 
     @classmethod
     def sized(cls, fields: dict[str, Any]) -> Self:

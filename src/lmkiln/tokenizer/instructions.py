@@ -32,6 +32,10 @@ def checked(tokenizer: Tokenizer) -> WordList:
     return tokenizer
 
 
+def has_token(tokenizer: Tokenizer, token: str) -> bool:
+    return isinstance(tokenizer, WordList) and not tokenizer.unknown_parts(token)
+
+
 def marks_of(tokenizer: Tokenizer) -> tuple[int, int]:
     """The ids of [CLS] and [SEP]. Ids that came without a tokenizer have UniASM's."""
     if tokenizer.kind == "numbers":

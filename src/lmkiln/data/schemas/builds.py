@@ -47,13 +47,15 @@ def find_projects(data: Data, reading: Reading) -> dict[str, Project]:
     return dict(projects)
 
 
-def paired_functions(projects: Mapping[str, Project], skip_bad: bool) -> Iterator[Named]:
+def paired_functions(
+    projects: Mapping[str, Project], skip_bad: bool, as_features: bool
+) -> Iterator[Named]:
     """Those with two different forms or more. Memory grows with the largest project."""
     extractor, total = Extractor(skip_bad=skip_bad), 0
     for name, project in projects.items():
         say(f"Reading {name}: {len(project)} build(s).")
         builds = _read(project, extractor)
-        groups = list(_groups(matched := list(match(builds))))
+        groups = list(_groups(matched := list(match(builds)), as_features))
         for number, (build, functions) in enumerate(zip(project, builds, strict=True)):
             paired = {x.name for function in matched for x in function[number]}
             if len(paired) < _FEW_PAIRED * len({x.name for x in functions}) and groups:
@@ -77,9 +79,9 @@ def _read(project: Project, extractor: Extractor) -> list[list[Function]]:
     return [[x for path in files for x in extractor.read(path) or ()] for files in project.values()]
 
 
-def _groups(matched: Iterable[Versions]) -> Iterator[Named]:
+def _groups(matched: Iterable[Versions], as_features: bool) -> Iterator[Named]:
     for function in matched:
         # Copies in several binaries differ only in where things lie, so one of each name serves.
-        named = [{x.name: x.text for x in reversed(build)} for build in function]
+        named = [{x.name: x.form(as_features) for x in reversed(build)} for build in function]
         if len(forms := list(dict.fromkeys(x for build in named for x in build.values()))) > 1:
             yield str(source_name(min(name for build in named for name in build))), forms

@@ -31,9 +31,7 @@ class PairRecords:
     def _pairs(self, source: Source, tokenizer: Tokenizer) -> Iterator[Group]:
         file = examine(source, self.reading)
         if file.is_text or file.format is None:
-            raise UserError(
-                f"{source}: not an x86-64 ELF file, a UniASM listing or UniASM's records."
-            )
+            raise UserError(f"{source}: not a binary, a UniASM listing or UniASM's records.")
         faults = file.faults(self.reading.skip_bad)
         waiting: tuple[int, tuple[Ids, Ids]] | None = None
         lone = "the next record is not the same two functions in the other order."

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from lmkiln.asm.extraction import holds_code
+from lmkiln.asm.features import MARK, numbered_features
 from lmkiln.asm.tokens import CONSTANTS
 from lmkiln.cache import cache_folder, fingerprint
 from lmkiln.config.recipe import DataSettings, Recipe
@@ -36,7 +37,7 @@ from lmkiln.readers.sources.source import Source, fingerprints, origins
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.extend import with_tokens
-from lmkiln.tokenizer.instructions import RESERVED, checked, instruction_list
+from lmkiln.tokenizer.instructions import RESERVED, checked, has_token, instruction_list
 from lmkiln.tokenizer.lists import number_list
 from lmkiln.tokenizer.load import Listing, load_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
@@ -44,6 +45,11 @@ from lmkiln.tokenizer.tokenizer import Tokenizer
 _LISTING = Listing(words_only=True)
 _FEWEST_FUNCTIONS = 2  # A token of fewer is unknown, so that the unknown token is trained too.
 _UNIASM_VOCAB_SIZE = 21_000
+
+
+def reads_features(tokenizer: Tokenizer) -> bool:
+    """Whether a model with it reads a function's features, and not its instructions."""
+    return has_token(tokenizer, MARK)
 
 
 @dataclass(frozen=True)
@@ -125,24 +131,24 @@ class FunctionDataset(RawDataset):
         elif settings.kind not in ("words", "auto"):
             raise UserError(f"--vocab {settings.kind}: a token is an instruction. Leave it out.")
         else:
-            chosen = self._built(settings.size or request.model_size)
+            chosen = self._built(settings.size or request.model_size, settings.kind == "auto")
         return with_tokens(chosen, settings.add) if settings.add else chosen
 
-    def _findings(self, tokenizer: Tokenizer | None) -> Findings:
+    def _findings(self, tokenizer: Tokenizer) -> Findings:
         spool = self._spool(tokenizer)
         path = spool.folder / "findings.msgpack"
         if not spool.exist():
             path.unlink(missing_ok=True)
         return cached_record(path, Findings, lambda: self._scan(spool, tokenizer))
 
-    def _spool(self, tokenizer: Tokenizer | None) -> FunctionFiles:
-        return FunctionFiles(cache_folder(self._key) / "functions")
+    @abstractmethod
+    def _spool(self, tokenizer: Tokenizer) -> FunctionFiles: ...
 
     @abstractmethod
-    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer | None) -> Findings: ...
+    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer) -> Findings: ...
 
     @abstractmethod
-    def _built(self, size: int | None) -> Tokenizer: ...
+    def _built(self, size: int | None, of_features: bool) -> Tokenizer: ...
 
 
 @dataclass(frozen=True)
@@ -151,12 +157,15 @@ class _Records(FunctionDataset):
     validation: PairRecords | None
     listed: str | tuple[str, ...] | None  # The token list that the ids are of, if it was named.
 
-    def _spool(self, tokenizer: Tokenizer | None) -> FunctionFiles:
-        assert tokenizer
+    def _spool(self, tokenizer: Tokenizer) -> FunctionFiles:
         return FunctionFiles(cache_folder(self._key) / f"functions-{tokenizer.digest()[:16]}")
 
-    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer | None) -> Findings:
-        assert tokenizer
+    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer) -> Findings:
+        if reads_features(tokenizer):
+            raise UserError(
+                "The model reads a function's features, which UniASM's records do not have. "
+                "Give it binaries or listings."
+            )
         if tokenizer.kind == "numbers":
             own = tokenizer
         elif self.listed:
@@ -174,7 +183,7 @@ class _Records(FunctionDataset):
         given = functions(self.validation) if self.validation else None
         return spool.scan(functions(self.train), given, self.settings.held_out, False)
 
-    def _built(self, size: int | None) -> Tokenizer:
+    def _built(self, size: int | None, of_features: bool) -> Tokenizer:
         say(
             "These are ids without a tokenizer. Before the model can embed binaries, "
             "give it one with lmkiln export --vocab."
@@ -187,19 +196,25 @@ class _Builds(FunctionDataset):
     train: Mapping[str, Project]
     validation: Mapping[str, Project]
 
-    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer | None) -> Findings:
-        skip_bad = self.settings.skip_bad
-        given = paired_functions(self.validation, skip_bad) if self.validation else None
-        train = paired_functions(self.train, skip_bad)
+    def _spool(self, tokenizer: Tokenizer) -> FunctionFiles:
+        name = "functions-features" if reads_features(tokenizer) else "functions"
+        return FunctionFiles(cache_folder(self._key) / name)
+
+    def _scan(self, spool: FunctionFiles, tokenizer: Tokenizer) -> Findings:
+        options = self.settings.skip_bad, reads_features(tokenizer)
+        given = paired_functions(self.validation, *options) if self.validation else None
+        train = paired_functions(self.train, *options)
         return spool.scan(train, given, self.settings.held_out, deduplicates=True)
 
-    def _built(self, size: int | None) -> Tokenizer:
+    def _built(self, size: int | None, of_features: bool) -> Tokenizer:
         """It has every constant: one that training never saw still tells functions apart."""
         if size is not None and size <= len(RESERVED):
             raise UserError(f"--vocab-size {size}: the first {len(RESERVED)} tokens are reserved.")
-        counts = self._findings(None).tokens
+        marks = [MARK] if of_features else []
+        counts = self._findings(instruction_list(marks)).tokens
         seen = (token for token, n in counts.items() if n >= _FEWEST_FUNCTIONS)
-        tokens = dict.fromkeys([*seen, *map(str, range(CONSTANTS))])
+        numbered = numbered_features() if of_features else map(str, range(CONSTANTS))
+        tokens = dict.fromkeys([*marks, *seen, *numbered])
         return instruction_list(itertools.islice(tokens, size and size - len(RESERVED)))
 
 

@@ -101,6 +101,12 @@ def save_model(
         write(draft)
 
 
+def update_config(folder: Path, config: ModelConfig, fields: Mapping[str, Any]) -> None:
+    """Sets fields of the `config` that a folder has."""
+    changes = {config.hf_names[name]: value for name, value in fields.items()}
+    write_json(folder / CONFIG, read_json(folder / CONFIG) | changes)
+
+
 def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
     """That of the checkpoint which the tokenizer came with, or else one that bans padding."""
     config: dict[str, Any] = {"bos_token_id": tokenizer.first_id, "pad_token_id": tokenizer.pad_id}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lmkiln.asm.features import is_linked
 from lmkiln.data.store.store import Tokens
 from lmkiln.models.packed import Packed
 from lmkiln.ops.order import epoch_cuts, noise, shuffled
@@ -76,6 +78,7 @@ class FunctionRows:
     limit: int = 0  # The most sequences to score, in evenly spaced steps.
     neighbours: int = 1  # Groups that follow each other are shuffled in runs of so many.
     token_dropout: float = 0.0  # The fraction of the first function's tokens that is left out.
+    link_dropout: float = 0.0  # The fraction of pairs that have no strings and imports.
 
     @property
     def _ends(self) -> Numbers:
@@ -93,10 +96,19 @@ class FunctionRows:
         numbers = np.array(positions, dtype=np.int64)
         firsts, seconds = self._forms(numbers)
         whole = self._ids(firsts)
+        if self.link_dropout:
+            draws = noise(numbers // 2, (self.seed or 0) + 2) / 2**64
+            for row in np.flatnonzero(draws < self.link_dropout):
+                whole[row] = whole[row][~self._is_linked[whole[row]]]
         partners = self._ids(seconds) if self.generates else None
         seeds = noise(numbers, (self.seed or 0) + 1).tolist()
         kept = list(map(self._after_dropout, whole, seeds))
         return function_batch(self.tokenizer, kept, partners)._replace(contents=_contents(whole))
+
+    @cached_property
+    def _is_linked(self) -> NDArray[np.bool_]:
+        """By id."""
+        return np.array([is_linked(self.tokenizer.decode([n])) for n in range(len(self.tokenizer))])
 
     def _after_dropout(self, ids: Ids, seed: int) -> Ids:
         if not self.token_dropout:

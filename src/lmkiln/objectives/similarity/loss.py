@@ -16,8 +16,6 @@ from lmkiln.train.distributed.replica import Replica, Sums
 from lmkiln.train.seeding import reseed
 from lmkiln.train.task import Counts, Outputs, Tally, Task, Totals
 
-SCALE = 30  # From cosines to logits.
-
 _RECALLS = {"recall@1": 1, "recall@5": 5}  # Among the functions of a step.
 _Parts = Sequence[MicroBatch[FunctionBatch]]
 
@@ -27,6 +25,7 @@ class SimilarityTask(Task[FunctionBatch]):
     metric_names = ("loss", "seq2seq_loss", "similarity_loss", *_RECALLS)
 
     masks_duplicates: bool  # Whether identical functions are left out of each other's negatives.
+    cosine_scale: float = 30.0  # From cosines to logits.
 
     def counts(self, batch: FunctionBatch) -> Counts:
         targets = 0 if batch.targets is None else len(batch.targets)
@@ -132,7 +131,7 @@ class SimilarityTask(Task[FunctionBatch]):
             barred &= rows != partners[:, None]
         with torch.autocast(vectors.device.type, enabled=False):  # bf16 is too coarse for cosines.
             unit = F.normalize(vectors)
-            logits = (SCALE * unit @ unit.T).masked_fill(barred, -torch.inf)
+            logits = (self.cosine_scale * unit @ unit.T).masked_fill(barred, -torch.inf)
         ranks = (logits >= logits[rows, partners, None]).sum(1)
         loss = F.cross_entropy(logits, partners, reduction="sum")
         recalls = {name: (ranks <= k).sum().float() for name, k in _RECALLS.items()}

@@ -1,6 +1,6 @@
 """UniASM (Gu et al., 2022): a contrastive loss over in-batch negatives, and optionally generation.
 
-loss = -log softmax(30 cos(v[i], v[j]))[partner of i] - log p(partner's tokens | function)
+loss = -log softmax(scale · cos(v[i], v[j]))[partner of i] - log p(partner's tokens | function)
 """
 
 import math
@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from lmkiln.asm.extraction import Extractor
 from lmkiln.asm.traits import traits
 from lmkiln.config.plan import Plan
-from lmkiln.config.recipe import Recipe
+from lmkiln.config.recipe import ModelSettings, Recipe
+from lmkiln.data.schemas.functions import reads_features
 from lmkiln.data.store.store import Tokens, TokenStore
 from lmkiln.errors import UserError
 from lmkiln.models.family import Lengths, ModelConfig
@@ -23,6 +24,7 @@ from lmkiln.models.model import Model
 from lmkiln.objectives.cross_entropy import check_targets_known
 from lmkiln.objectives.objective import EvalRequest, LoadedModel, Objective, Training
 from lmkiln.objectives.similarity.batches import FunctionBatches, FunctionRows, longest_function
+from lmkiln.objectives.similarity.calibration import calibration_on
 from lmkiln.objectives.similarity.embedder import Embedder
 from lmkiln.objectives.similarity.loss import SimilarityTask
 from lmkiln.objectives.similarity.scoring import score_functions
@@ -75,12 +77,24 @@ class Similarity(Objective[SimilaritySettings]):
     use = "This model gives vectors of functions. Use lmkiln asm embed."
     is_regularised = True
     repeats_micro_batches = True
-    muon_lr = 0.004
+    muon_lr = 0.001
     head_lr_ratio = 2.0
 
     def __init__(self, settings: SimilaritySettings) -> None:
         super().__init__(settings)
         self.trains_spare_ids = settings.generation
+
+    def model_fields(self, settings: ModelSettings, found: dict[str, Any]) -> dict[str, Any]:
+        """The thresholds of a base model do not hold for other weights."""
+        return super().model_fields(settings, found) | {"match_thresholds": ()}
+
+    def fields_from_data(
+        self, recipe: Recipe, fixed: dict[str, Any], store: TokenStore
+    ) -> dict[str, Any]:
+        """Features are a set, and one layer of attention that weighs them does as well as more."""
+        if recipe.model.start or not reads_features(store.tokenizer):
+            return {}
+        return {name: x for name, x in {"layers": 1, "init": "mean"}.items() if name not in fixed}
 
     def shape(self, tokens: float, corpus_tokens: float) -> tuple[int, int]:
         useful = min(tokens, _USEFUL_EPOCHS * corpus_tokens)
@@ -124,7 +138,8 @@ class Similarity(Objective[SimilaritySettings]):
         if not self.settings.generation:
             used = {*model.backbone.parameters(), *model.head.pooler.parameters()}
             model.idle_parameters = [x for x in model.parameters() if x not in used]
-        if plan.tables.traits and store.tokenizer.kind != "numbers":  # A bare id has no parts.
+        has_parts = store.tokenizer.kind != "numbers" and not reads_features(store.tokenizer)
+        if plan.tables.traits and has_parts:
             tokens = [store.tokenizer.decode([n]) for n in range(len(store.tokenizer))]
             spare = (f"<row {n}>" for n in range(len(tokens), model.config.vocab_size))
             model.backbone.embedding.mixing = Mixing(map(traits, [*tokens, *spare]))
@@ -147,15 +162,20 @@ class Similarity(Objective[SimilaritySettings]):
             )
             if seed is not None:
                 rows = replace(
-                    rows, neighbours=settings.neighbours, token_dropout=settings.thinning
+                    rows,
+                    neighbours=settings.neighbours,
+                    token_dropout=settings.thinning,
+                    link_dropout=settings.link_dropout,
                 )
             return FunctionBatches(rows, size, ranks)
 
-        validation = None
+        validation = calibration = None
         if "validation" in store.splits:
             validation = batches("validation", None, plan.validation_rows)
-        task = SimilarityTask(settings.spare_twins)
-        return Training(task, batches("train", plan.train.seed), validation)
+            calibration = calibration_on(store.splits["validation"], plan)
+        task = SimilarityTask(settings.spare_twins, settings.scale)
+        trained = batches("train", plan.train.seed)
+        return Training(task, trained, validation, calibration=calibration)
 
     def describe_data(
         self, plan: Plan, config: ModelConfig, store: TokenStore, training: Training

@@ -15,7 +15,7 @@ from lmkiln.evaluation.retrieval import scores_of, tf_idf
 from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.batches import FunctionBatches, FunctionRows
 from lmkiln.objectives.similarity.embedder import Embedder
-from lmkiln.objectives.similarity.loss import SCALE, SimilarityTask
+from lmkiln.objectives.similarity.loss import SimilarityTask
 from lmkiln.objectives.similarity.settings import SimilaritySettings
 from lmkiln.ops.order import shuffled
 from lmkiln.readers.sources.discovery import find_sources
@@ -52,18 +52,20 @@ def score_functions(
     order = shuffled(range(len(pairs)), len(pairs), 0)[1].tolist()
     for start in range(0, len(pairs) - size + 1, size):
         queries, pool = zip(*(pairs[n] for n in order[start : start + size]), strict=True)
-        pools.append(_score_pool(embedder, queries, pool))
+        pools.append(_score_pool(embedder, queries, pool, settings.scale))
     embedder.tell_losses()
     means = {name: statistics.fmean(pool[name] for pool in pools) for name in pools[0]}
-    trained = seen.fraction(function_units((x.name, [x.text, y.text]) for x, y in pairs))
+    forms = ((pair[0].name, list(map(embedder.form, pair))) for pair in pairs)
+    trained = seen.fraction(function_units(forms))
     return means | {"pool": size, "queries": size * len(pools), "trained_fraction": trained}
 
 
 def _score_pool(
-    embedder: Embedder, queries: Sequence[Function], pool: Sequence[Function]
+    embedder: Embedder, queries: Sequence[Function], pool: Sequence[Function], scale: float
 ) -> dict[str, float]:
-    ours = scores_of(embedder.directions(queries), embedder.directions(pool), SCALE)
-    baseline = scores_of(*tf_idf([x.tokens for x in queries], [x.tokens for x in pool]))
+    ours = scores_of(embedder.directions(queries), embedder.directions(pool), scale)
+    tokens = ([embedder.form(x).split() for x in side] for side in (queries, pool))
+    baseline = scores_of(*tf_idf(*tokens))
     return ours | {f"tfidf_{name}": value for name, value in baseline.items()}
 
 
@@ -78,7 +80,7 @@ def _score_records(
     size = min(max(4, (train.batch_size or train.device_batch or 0) // 2 * 2), tokens.documents)
     context = loaded.model.config.context
     rows = FunctionRows(tokens, loaded.tokenizer, context, settings.generation, size, seed=None)
-    task = SimilarityTask(settings.spare_twins)
+    task = SimilarityTask(settings.spare_twins, settings.scale)
     replica = Replica(loaded.model, loaded.backend)
     loss = task.evaluate(replica, FunctionBatches(rows, size).whole(size))
     if left := tokens.documents - len(rows):

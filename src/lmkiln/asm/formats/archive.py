@@ -1,20 +1,24 @@
-"""Static libraries, in the ar format of GNU and of BSD."""
+"""Static libraries, in the ar format of GNU, of BSD and of Windows."""
 
 import re
 from collections.abc import Iterator
 
 from lmkiln.errors import UserError
 
-MAGIC, THIN_MAGIC = b"!<arch>\n", b"!<thin>\n"
+_MAGIC, _THIN_MAGIC = b"!<arch>\n", b"!<thin>\n"
 
 _HEADER = re.compile(rb"(?s)(.{16}).{32}(?=.{10}`\n)(\d+) *`\n")
 
 
+def is_archive(head: bytes) -> bool:
+    return head.startswith((_MAGIC, _THIN_MAGIC))
+
+
 def members(content: bytes, where: str) -> Iterator[tuple[str, bytes]]:
     """The name and content of each member."""
-    if content.startswith(THIN_MAGIC):
+    if content.startswith(_THIN_MAGIC):
         raise UserError(f"{where}: a thin archive, which holds no code. Name its object files.")
-    start = len(MAGIC)
+    start = len(_MAGIC)
     long_names = b""
     while start < len(content):
         header = _HEADER.match(content, start)
@@ -26,7 +30,7 @@ def members(content: bytes, where: str) -> Iterator[tuple[str, bytes]]:
         if name == b"//":
             long_names = body
         elif offset := re.fullmatch(rb"/(\d+)", name):
-            name = long_names[int(offset[1]) :].partition(b"\n")[0]
+            name = re.split(rb"[\n\0]", long_names[int(offset[1]) :], maxsplit=1)[0]
         elif length := re.fullmatch(rb"#1/(\d+)", name):
             name, body = body[: int(length[1])], body[int(length[1]) :]
         yield name.rstrip(b"/\0").decode(errors="backslashreplace"), body
