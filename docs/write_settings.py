@@ -8,7 +8,7 @@ from lmkiln.api.trainer.config import TrainConfig
 from lmkiln.asm.extraction import Extractor
 from lmkiln.compat.gpt2_chinese import Numbers
 from lmkiln.config import values
-from lmkiln.config.generation import ChatSampling, Decoding, Sampling, Scoring, Search
+from lmkiln.config.generation import ChatSampling, Decoding, Matching, Sampling, Scoring, Search
 from lmkiln.config.recipe import SECTIONS
 from lmkiln.models.llama import Llama3Scaling
 from lmkiln.models.table import FAMILIES
@@ -40,6 +40,7 @@ USING = {
     "`predict`, `eval`": values.flagged(Decoding).values(),
     "`predict`": [values.flagged(Search)["top_k"]],
     "`eval`": values.flagged(Scoring).values(),
+    "`asm compare`, `asm search` and `asm diff`": values.flagged(Matching).values(),
     "`asm`": values.flagged(Extractor).values(),
 }
 

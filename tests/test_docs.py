@@ -35,16 +35,12 @@ def commands(block):
 
 
 @pytest.fixture
-def users_files(tmp_path, monkeypatch, prose, builds):
+def users_files(tmp_path, monkeypatch, prose, builds, events):
     monkeypatch.chdir(tmp_path)
+    shutil.copy(events, "events.csv")
     Path("novels").mkdir()
     for seed, name in enumerate(["novels/one.txt", "novels/two.txt", "another_book.txt"]):
         Path(name).write_text(prose(200, seed), encoding="utf-8")
-    for name, users in {"rows.jsonl": 100, "test.jsonl": 9, "new.jsonl": 3}.items():
-        rows = (
-            {"user": n, "input": f"{n % 9}#{n % 7}", "output": f"{n % 20}"} for n in range(users)
-        )
-        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     pairs = [(f"Who has pot {n}?", prose(1, n).strip()) for n in range(100)]
     tickets = ({"question": question, "answer": answer} for question, answer in pairs)
     Path("tickets.jsonl").write_text("".join(json.dumps(ticket) + "\n" for ticket in tickets))
@@ -54,10 +50,9 @@ def users_files(tmp_path, monkeypatch, prose, builds):
             book.active.append(row)
         book.save(name)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Who has pot 3?\n")))
-    Path("items.txt").write_text("".join(f"{n}\n" for n in range(30)))
     shutil.copy(ROOT / "examples/decoder.py", ".")
     shutil.copytree(builds, "builds")
-    for name in ("other/gcc-O0", "other/clang-O2", "known"):
+    for name in ("other/gcc-O0", "other/aarch64-gcc-O2", "known"):
         shutil.copytree(builds / "clay" / ("O0" if name.endswith("O0") else "O2"), name)
     shutil.copy(builds / "clay/O1/all.o", "firmware.so")
 
