@@ -14,6 +14,7 @@ from lmkiln.config.recipe import dotted
 from lmkiln.data.store.store import Tokens, TokenStore
 from lmkiln.models.table import config_from_hf
 from lmkiln.objectives.recipes import read_recipe
+from lmkiln.objectives.recommend.batches import HistorySize, LastItemSize
 from lmkiln.objectives.table import OBJECTIVES, objective_of
 from lmkiln.planning.architecture import Architecture
 from lmkiln.planning.dataset_size import EstimatedSize, TokenizedSize
@@ -208,6 +209,17 @@ def test_validation_is_whole_unless_it_would_dwarf_the_run():
     assert plan(text(held=64_000), tokens=300_000, context=64).validation_rows == 1000
     assert plan(text(held=64 * 10**7), tokens=300_000, context=64).validation_rows < 10**5
     assert plan(text(held=0), tokens=300_000).train.validations == 0
+
+
+def test_validating_among_millions_of_items_costs_one_softmax_a_user_however_long_the_history():
+    def users(history):
+        train = HistorySize(ragged(10**5, history))
+        data = TokenizedSize(train, LastItemSize(10**4), 30 * 10**6, is_word_list=True)
+        sized = {"model.width": 96, "model.layers": 2}
+        return plan(data, recipe="recommend", overrides=sized, minutes=10).validation_rows
+
+    assert users(40) == pytest.approx(users(4), rel=0.02)
+    assert users(40) > 100
 
 
 def test_an_epoch_decays_the_weights_as_much_whatever_the_number_of_epochs():

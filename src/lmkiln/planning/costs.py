@@ -36,9 +36,8 @@ class SequenceCost:
         return whole * (0.72 if self.lora_rank else 1)
 
     def step_seconds(self, sequences: int, matmul_flops: float) -> float:
-        dispatch = 0.001 * (self.config.depth + 1)
         flops = sequences * self.flops * (1 + self.layout.recomputed / 3)
-        return dispatch + flops / self._achieved_flops(matmul_flops)
+        return self._seconds(flops, matmul_flops)
 
     def exchange_seconds(self, micro_batches: int) -> float:
         """For which the GPUs of a step pass weights and gradients round their rings."""
@@ -90,10 +89,11 @@ class SequenceCost:
         hardware = self.hardware
         return self.step_seconds(sequences, hardware.nominal_flops) / hardware.nominal_devices
 
-    def scoring_seconds(self, sequences: int, matmul_flops: float) -> float:
-        """Without a backward pass, and with the exact softmax."""
-        exact = SequenceCost(self.config, self.lengths, self.hardware)
-        return exact.step_seconds(sequences, matmul_flops) / 3
+    def scoring_seconds(self, sequences: int, targets: float, matmul_flops: float) -> float:
+        """Without a backward pass, and with the exact softmax for `targets` tokens of each."""
+        config = self.config
+        flops = config.block_flops(self.lengths) + 6 * targets * config.vocab_size * config.width
+        return self._seconds(sequences * flops, matmul_flops) / 3
 
     @property
     def saving_seconds(self) -> float:
@@ -155,6 +155,10 @@ class SequenceCost:
         fewest = math.ceil(sequences / (most or self.most_that_fit()))
         even = (n for n in range(fewest, 2 * fewest + 1) if sequences % n == 0)
         return math.ceil(sequences / next(even, fewest))
+
+    def _seconds(self, flops: float, matmul_flops: float) -> float:
+        dispatch = 0.001 * (self.config.depth + 1)
+        return dispatch + flops / self._achieved_flops(matmul_flops)
 
     def _achieved_flops(self, matmul_flops: float) -> float:
         """Narrow models fall further short of the matmul FLOP/s, and so do faster matmuls, because

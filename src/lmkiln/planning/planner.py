@@ -324,7 +324,9 @@ class Planner:
         run_seconds = size.steps * step_seconds
         if size.steps == size.most_steps:  # It has time to spare.
             run_seconds = max(run_seconds, self._seconds / 2)
-        sequence_seconds = cost.scoring_seconds(batch_size, self._matmul_flops) / batch_size
+        targets = held.lengths(size.config.context).outputs
+        batch_seconds = cost.scoring_seconds(batch_size, targets, self._matmul_flops)
+        sequence_seconds = batch_seconds / batch_size
         longest = max(run_seconds / (20 if cost.samples else 6), 0 if self._seconds else 10)
         if self._seconds and self.recipe.model.start:
             # Its starting weights are scored too. Within one epoch, scores only show progress.
