@@ -47,8 +47,8 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
     counts = predictor.counts
     return {
         "loss": nats / targets,
-        "exact_match": exact_match(answers),
-        "bleu": bleu(answers, splitting),
+        **exact_match(answers),
+        **bleu(answers, splitting),
         **rankings.result(),
         "rows": counts["rows"],
         "inputs": len(answers),
