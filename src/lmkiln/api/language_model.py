@@ -27,6 +27,7 @@ from lmkiln.models.network.tracing import Factory
 from lmkiln.objectives.detection import scoring_objective
 from lmkiln.objectives.objective import EvalRequest, LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
+from lmkiln.objectives.similarity.function_index import FunctionIndex
 from lmkiln.objectives.table import OBJECTIVES, objective_of, schema_of
 from lmkiln.ops.machine import native
 from lmkiln.readers.conversations import with_fields_first
@@ -233,7 +234,8 @@ class LanguageModel:
     ) -> dict[str, int]:
         """Adds the functions of `data` to the folder `index`, and returns how many there are."""
         with self._backend.autocast():
-            return self._embedder(**reading).index(data, Path(index).expanduser(), prune)
+            folder = Path(index).expanduser()
+            return FunctionIndex(self._embedder(**reading), folder).add(data, prune)
 
     def search(
         self,
@@ -249,8 +251,8 @@ class LanguageModel:
         """For each function of `data` in turn, what `lmkiln asm search --json` prints."""
         values.decode(Search, {"top_k": top_k})
         folder = Path(index).expanduser()
-        embedder = self._embedder(threshold, **reading)
-        return self._backend.computed(embedder.search(data, folder, name, top_k, keep_missing))
+        functions = FunctionIndex(self._embedder(threshold, **reading), folder)
+        return self._backend.computed(functions.search(data, name, top_k, keep_missing))
 
     @cached_property
     def _vocab_files(self) -> set[Path]:
