@@ -133,6 +133,13 @@ def test_several_corpora_pair_by_name_and_each_has_one_weight(capsys):
         read([*write("x.txt", "y.txt"), "a.en"])
 
 
+@pytest.mark.parametrize(
+    "names", [("my_english.txt", "my_german.txt"), ("wiki.en.complex", "wiki.en.simple")]
+)
+def test_a_shared_word_that_could_be_a_language_does_not_keep_two_files_apart(names):
+    assert read(write(*names)) == PAIRS
+
+
 @pytest.mark.parametrize(("first", "second"), [("en", "cs"), ("source", "target")])
 def test_a_folder_has_its_splits_and_needs_a_direction(first, second):
     for split, pair in zip(("train", "val", "test"), PAIRS, strict=True):

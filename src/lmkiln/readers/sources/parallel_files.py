@@ -40,6 +40,12 @@ class _File:
     def label(self) -> str | None:
         return label_of(self.source)
 
+    @property
+    def is_one_side(self) -> bool:
+        """By its name. Only at the end is a language sure, unlike in my_notes or wiki.en.simple."""
+        stem, label = _split_name(self.source.name)
+        return label in (*_INPUT_WORDS, *_OUTPUT_WORDS) or stem.lower().endswith(("*", "*.txt"))
+
     @cached_property
     def has_pairs(self) -> bool:
         """Whether it is a table of pairs, or most of its lines have a tab or are JSON records."""
@@ -83,6 +89,7 @@ def direction_of(source: Source) -> Fields:
     """Of two parallel files, if their names tell them apart."""
     labels = label_of(source), label_of(source.outputs) if source.outputs else None
     is_told = all(labels) and "id" not in labels  # As a field, that is no Indonesian.
+    is_told = is_told and labels[0] != labels[1]
     return labels if is_told else (None, None)
 
 
@@ -152,10 +159,10 @@ def _families(groups: Sequence[Sequence[Source]], reading: Reading) -> list[list
             "parallel files two by two, each source before its target."
         )
     for first, second in zip(rest[::2], rest[1::2], strict=False):
-        if first.label and first.label == second.label:
+        if first.label == second.label and first.is_one_side and second.is_one_side:
             raise UserError(
                 f"{first.source} and {second.source} are both named {first.label}, so they are not "
-                "parallel. After each source, name its target."
+                "parallel. After each source, name its target; or if these are the two, rename one."
             )
         families.append([first, second])
     return families
