@@ -50,6 +50,11 @@ def table(tmp_path):
         ("session_id,user_id,sku,watch_time,bought", "1,{u},{i},{d},{d}/{m}/2024"),
         ("用户ID,商品ID,下单时间", "{u},{i},2024年{m}月{d}日"),
         ("user, item, created_at", " {u} , {i} , 2024/{m}/{d}"),
+        ("user,item,time", "{u},{i},{m:02}.{d:02}.2024"),
+        ("user,item,time", "{u},{i},{d:02}{m:02}2024"),
+        ("user,item,time", "{u},{i},{m:02}{d:02}2024"),
+        ("user,item,time", "{u},{i},{d:02}/{m:02}/24"),
+        ("user,item,date,watch_time", "{u},{i},2024-{m:02}-{d:02},{d}:00"),
     ],
 )
 def test_usual_tables_give_the_same_histories(table, header, row):
@@ -61,11 +66,30 @@ def test_fields_can_be_named_or_numbered(table):
     named = {"user_field": "who", "item_field": "What", "time_field": "z"}
     assert histories(table("who,what,z"), **named) == HISTORIES
     assert histories(table(""), header=False) == HISTORIES
+    assert histories(table("", "{u},{i}"), header=False) == {"007": ["b", "a"], "7": ["c", "a"]}
 
 
-def test_a_time_of_day_in_its_own_column_orders_a_days_events(table):
-    path = table("user,item,date,time", "{u},{i},2024-01-01,{m}:{d:02}")
-    assert histories(path) == HISTORIES
+@pytest.mark.parametrize("day", ["2024-01-01", "2024-01-01 00:00:00", "1/1/2024 12:00 AM", "45292"])
+@pytest.mark.parametrize("clock", ["{m}:{d:02}", "0{m}:{d:02}:00Z", "{m}:{d:02} PM"])
+def test_a_time_of_day_in_its_own_column_orders_a_days_events(table, day, clock):
+    path = table("user,item,date,time", f"{{u}},{{i}},{day},{clock}")
+    assert histories(path) == histories(path, time_field="date") == HISTORIES
+
+
+def test_a_date_that_has_its_time_of_day_gets_no_other(table):
+    row = "{u},{i},2024-01-01 00:0{m}:{d:02},"
+    path = table("user,item,date,time", row + "23:00", ROWS[2:])
+    path.write_text(path.read_text() + "007,b,2024-01-01 00:02:01,01:00\n")
+    assert histories(path) == {"007": ["a", "b"], "7": ["a"]}
+
+
+def test_a_short_year_that_may_come_first_is_asked_about(table):
+    path = table(
+        "user,item,time", "{u},{i},24-{m:02}-{d:02}", [("1", "b", 2, 1), ("1", "a", 1, 31)]
+    )
+    with pytest.raises(UserError, match="--date-order ymd"):
+        histories(path)
+    assert histories(path, date_order="ymd") == {"1": ["a", "b"]}
 
 
 @pytest.mark.parametrize("kind", ["datetime64[ns]", "datetime64[ms, Asia/Tokyo]", "date", "int64"])
@@ -97,6 +121,8 @@ def test_dates_that_read_both_ways_are_refused_only_if_the_order_of_events_depen
         ("user,item,time\n1,a,2024-01-01\n1,b,soon", "line 3: 'soon' is not a date"),
         ("user,item,price\n1,a,3\n1,b,4", "no field for the time.*--time-field"),
         ("user,item,made_at,paid_at\n1,a,2024-01-01,2024-01-02", '"made_at" and "paid_at" could'),
+        ("user,item,date,time\n1,b,2024-01-02,900\n1,a,2024-01-01,1345", '"time" and "date" could'),
+        ("user::item::time\n1::a::1\n1::b::2", "only one column.*commas"),
         ("person,item,time\n1,a,1\n1,b,2", "no field for the user.*--user-field"),
         ("user,item,time\n", "a header, and no rows"),
     ],
@@ -113,6 +139,10 @@ def test_a_repeated_row_counts_once_and_ties_keep_the_order_of_rows(tmp_path):
     assert histories(path) == {"1": ["z", "a", "z"]}
     path.write_text("user,item\n1,z\n1,a\n1,z\n")
     assert histories(path) == {"1": ["z", "a", "z"]}
+    path.write_text(",user,item\n0,1,z\n1,1,a\n")
+    assert histories(path) == {"1": ["z", "a"]}
+    path.write_text("user,item,time\n1,z,2024-01-01\n1,a,0000-00-00 00:00:00\n1,b,-\n")
+    assert histories(path) == {"1": ["z"]}
 
 
 def test_histories_are_whole_across_batches_and_files(tmp_path, monkeypatch):
@@ -154,6 +184,14 @@ def test_given_validation_events_follow_the_training_history_and_are_never_train
     lmkiln.prepare(tmp_path / "old.csv", val=tmp_path / "new.csv", out=tmp_path / "store")
     assert stored(tmp_path / "store", "train") == [["1", "2"], ["1"]]
     assert stored(tmp_path / "store", "validation") == [["1", "2", "3", "4"]]
+
+
+def test_the_order_of_items_owes_nothing_to_held_out_events_or_repeated_rows(tmp_path):
+    rows = "a,x,1\na,z,2\nb,x,1\nb,z,2\nc,x,1\nc,z,2\nd,y,1\ne,y,1\n" + "f,w,1\n" * 9
+    (tmp_path / "old.csv").write_text("user,item,time\n" + rows)
+    (tmp_path / "new.csv").write_text("user,item,time\n" + "".join(f"d,v,{n}\n" for n in "2345"))
+    lmkiln.prepare(tmp_path / "old.csv", val=tmp_path / "new.csv", out=tmp_path / "store")
+    assert open_store(tmp_path / "store").tokenizer.decode([3, 4, 5, 6, 7]).split() == [*"xywvz"]
 
 
 def test_reviews_are_text_or_else_both_readings_are_named(table, prose):

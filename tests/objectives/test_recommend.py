@@ -69,6 +69,20 @@ def test_eval_on_the_training_table_scores_only_what_was_held_out(run, events, c
     assert "most popular" in command("eval", run.path, events).stdout
 
 
+def test_trained_events_are_recognised_in_an_export_that_has_dropped_old_ones(run, table):
+    scores = lmkiln.load(run.path).evaluate(table.groupby("user").tail(2))
+    assert scores["users"] == 30
+
+
+def test_fields_that_were_named_for_training_are_read_again(table, tmp_path):
+    visits = table.rename(columns={"user": "visit", "item": "kind"}).assign(user="x", item="y")
+    trained = lmkiln.pretrain(visits, out=tmp_path, steps=1, user_field="visit", item_field="kind")
+    model = lmkiln.load(trained.path)
+    assert list(model.predict(visits)) == list(model.predict(table))
+    assert model.evaluate(visits) == model.evaluate(table)
+    assert [x["user"] for x in model.predict(visits, user_field="user")] == ["x"]
+
+
 @pytest.mark.parametrize("exclude_input", [False, True])
 def test_the_scores_are_those_of_ranking_by_hand(run, table, stock, exclude_input):
     new = table[table["user"] < "040"].assign(user=lambda x: "new " + x["user"])

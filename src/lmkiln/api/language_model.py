@@ -13,6 +13,7 @@ from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
 from lmkiln.config.generation import ChatSampling, Loading, Sampling, Scoring, Search
 from lmkiln.config.merging import check_overrides
+from lmkiln.config.reading import Reading
 from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings, TokenizerSettings
 from lmkiln.config.synonyms import check_keywords
 from lmkiln.data.dataset import tokenizer_files
@@ -32,6 +33,7 @@ from lmkiln.objectives.table import OBJECTIVES, objective_of, schema_of
 from lmkiln.ops.machine import native
 from lmkiln.readers.conversations import with_fields_first
 from lmkiln.readers.corpus import Corpus
+from lmkiln.readers.events import with_trained_fields
 from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.readers.sources.parallel_files import as_sentences
@@ -130,7 +132,7 @@ class LanguageModel:
         (files,) = without_files([found], self._vocab_files)
         by_line = given.get("documents", "lines") == "lines"
         files = as_sentences(files, settings) if by_line and not key_field else files
-        corpus = Corpus(tuple(files), settings)
+        corpus = with_trained_fields(Corpus(tuple(files), settings), self._trained_reading)
         schema = schema_of(self._objectives[0])
         if not isinstance(schema, Pairs):
             schema = Conversations() if self._tokenizer.chat_template else Pairs()
@@ -190,6 +192,7 @@ class LanguageModel:
             seen=(read_seen(self._run.path) if self._run else None) or Seen(),
             vocab_files=self._vocab_files,
             trained_fields=remembered,
+            trained_reading=self._trained_reading,
         )
         with self._backend.autocast():
             return objective_of(recipe.task).evaluate(self._loaded, request)
@@ -262,6 +265,12 @@ class LanguageModel:
         with suppress(UserError):
             return tokenizer_files(self._run.read().given.vocab) if self._run else set()
         return set()
+
+    @cached_property
+    def _trained_reading(self) -> Reading:
+        with suppress(UserError):
+            return self._run.read().given.data.reading if self._run else Reading()
+        return Reading()
 
     def _embedder(self, threshold: float | None = None, **reading: Unpack[CodeFlags]) -> Embedder:
         embedder = self._objective.embedder(self._loaded, Extractor(**reading))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lmkiln.config.generation import Sampling, Search
 from lmkiln.config.plan import Plan
+from lmkiln.config.reading import Reading
 from lmkiln.config.recipe import ModelSettings, Recipe, TaskSettings
 from lmkiln.data.split.seen import Seen
 from lmkiln.data.store.store import TokenStore
@@ -105,6 +106,7 @@ class EvalRequest:
     seen: Seen  # What the model was trained on, as far as is known.
     vocab_files: Collection[Path] = ()  # They may lie in the data's folder.
     trained_fields: Fields = None, None  # They tell the direction of parallel files in a folder.
+    trained_reading: Reading = field(default_factory=Reading)
 
     def corpus(self, wanted: Wanted) -> Corpus:
         files = [file for own in self.sources(wanted).values() for file in own]

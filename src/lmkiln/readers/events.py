@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lmkiln.config.reading import Reading
@@ -14,10 +14,16 @@ from lmkiln.readers.event_fields import is_usual_time, item_in, times_in, user_i
 from lmkiln.readers.records import Faults
 from lmkiln.readers.rows import json_key, sample_of
 from lmkiln.readers.text_field import Sample, listed, names_in
-from lmkiln.readers.times import Readings, read_time
+from lmkiln.readers.times import Readings, at_time_of_day, read_time
 
-_CLOCK_ALONE = re.compile(r"(?i)\d\d?:\d\d(:[\d.,]+)?\s*([ap]\.?m\.?)?")
+_CLOCK_ALONE = re.compile(
+    r"(?i)([01]?\d|2[0-4])(:\d\d(:[\d.,]+)?|(?=\s*[ap]))\s*([ap]\.? ?m\.?)?\s*(z|utc|[+-][\d:]+)?"
+)
+_AFTER_MIDNIGHT = re.compile(r"(?i)(?<![\d:+-])(?!(0?0:00(:00)?|12:00(:00)?\s*am)(?![:\d]))\d+:\d")
+_DURATION = re.compile(r"(?i)watch|play|dwell|listen|spent|elapsed|duration")
+_PANDAS_INDEX = "", "Unnamed: 0", "__index_level_0__"
 _NULLS = {"", "null", "NULL", "NaN", "nan", "NaT", "NA", "N/A", "#N/A", "None", r"\N"}
+_NULL_TIMES = None, "-", "n/a", "0000-00-00", "0000-00-00 00:00:00"  # The last two are MySQL's.
 
 
 class Event(NamedTuple):
@@ -64,13 +70,34 @@ class Events:
         for number, record in file.records(faults, columns):
             try:
                 user, item, *times = _values(record, wanted, encoding)
-                if user is None or item is None or times[:1] == [None]:
+                if user is None or item is None or (times and times[0] in _NULL_TIMES):
                     faults.empty_record(number)
                     continue
-                time = " ".join(str(x) for x in times if x) if times[1:] else (*times, 0)[0]
-                yield Event(_id(user), str(_id(item)), read_time(time, reading.date_order))
+                time = read_time(times[0] if times else 0, reading.date_order)
+                if times[1:] and times[1] not in _NULL_TIMES:
+                    time = at_time_of_day(time, times[1])
+                yield Event(_id(user), str(_id(item)), time)
             except fields.FieldError as error:
                 faults.bad_record(number, str(error))
+
+
+def with_trained_fields(corpus: Corpus, trained: Reading) -> Corpus:
+    """A field that was named for training is named again, if the first table has it."""
+    remembered = {
+        flag: name
+        for flag in ("user_field", "item_field", "time_field")
+        if (name := getattr(trained, flag)) and not getattr(corpus.reading, flag)
+    }
+    if not (remembered and corpus.files):
+        return corpus
+    named = replace(corpus, reading=replace(corpus.reading, **remembered))
+    sample = sample_of(named.examine(corpus.files[0]))
+    present = {
+        flag: name
+        for flag, name in remembered.items()
+        if any(fields.has_field(record, name) for record in sample)
+    }
+    return replace(corpus, reading=replace(corpus.reading, **present))
 
 
 def event_fields(file: DataFile, reading: Reading) -> EventFields:
@@ -83,8 +110,15 @@ def event_fields(file: DataFile, reading: Reading) -> EventFields:
     names = names_in(sample)
     if not names:  # Reading it says what is wrong.
         return EventFields("user", "item", ("time",))
-    if names == ["0", "1", "2"] and not (reading.user_field or reading.item_field):
-        return EventFields("0", "1", (reading.time_field or "2",))
+    if file.header and not names[1:]:
+        raise UserError(
+            f"{file.source}: it has only one column. Separate the user, the item and the time "
+            "by commas, semicolons, tabs or |."
+        )
+    if names in (["0", "1"], ["0", "1", "2"]) and not (reading.user_field or reading.item_field):
+        return EventFields(
+            "0", "1", tuple([reading.time_field] if reading.time_field else names[2:])
+        )
 
     def named(given: str | None, usual: str | None, role: str) -> str:
         name = given or usual
@@ -98,32 +132,39 @@ def event_fields(file: DataFile, reading: Reading) -> EventFields:
 
     user = named(reading.user_field, user_in(names), "user")
     item = named(reading.item_field, item_in(names), "item")
-    others = [name for name in names if name not in (user, item)]
+    others = [name for name in names if name not in (user, item, *_PANDAS_INDEX)]
     if not (reading.time_field or others):
         return EventFields(user, item, ())
-    if not reading.time_field and (time := _time_fields(file, sample, others)):
-        return EventFields(user, item, time)
-    return EventFields(user, item, (named(reading.time_field, None, "time"),))
+    clocks = [name for name in times_in(others) if _all(sample, name, _CLOCK_ALONE.fullmatch)]
+    others = [name for name in others if name not in clocks]
+    time = named(reading.time_field or _time_in(file, sample, others), None, "time")
+    clocks = [name for name in clocks if name != time and not _DURATION.search(name)]
+    if clocks and _all(sample, time, lambda text: not _AFTER_MIDNIGHT.search(text)):
+        return EventFields(user, item, (time, clocks[0]))
+    return EventFields(user, item, (time,))
 
 
-def _time_fields(file: DataFile, sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
-    candidates = times_in(names)
-    clocks = [name for name in candidates if _all(sample, name, _CLOCK_ALONE.fullmatch)]
-    found = [name for name in candidates if name not in clocks]
-    if not (found and is_usual_time(found[0])):  # Such as watch_time, which is no date.
-        dates = [name for name in names if _all(sample, name, _is_date)]
+def _time_in(file: DataFile, sample: Sample, names: Sequence[str]) -> str | None:
+    found = times_in(names)
+    usual = list(filter(is_usual_time, found))
+    if usual and _all(sample, usual[0], _is_date):
+        return usual[0]
+    dates = [name for name in names if _all(sample, name, _is_date)]
+    if usual:  # Beside a date, a "time" of 1345 may be a time of day, a duration or a counter.
+        found = [usual[0], *(name for name in usual if name in dates)]
+    else:  # Such as watch_time, which is no date.
         found = [name for name in found if name in dates] or dates or found
-        if found[1:]:
-            options = " and ".join(f'"{name}"' for name in found)
-            raise UserError(
-                f"{file.source}: {options} could each be the time. Choose with --time-field."
-            )
-    has_clock = bool(found) and _all(sample, found[0], lambda text: ":" in text)
-    return (*found[:1], *clocks[: bool(found) and not has_clock])
+    if found[1:]:
+        options = " and ".join(f'"{name}"' for name in found)
+        raise UserError(
+            f"{file.source}: {options} could each be the time. Choose with --time-field."
+        )
+    return next(iter(found), None)
 
 
 def _all(sample: Sample, name: str, test: Any) -> bool:
     texts = [str(x[name]).strip() for x in sample if not fields.is_blank(x.get(name))]
+    texts = [text for text in texts if text not in _NULLS and text not in _NULL_TIMES]
     return bool(texts) and all(map(test, texts))
 
 
@@ -133,7 +174,7 @@ def _is_date(text: str) -> bool:
         time = read_time(text)
     except fields.FieldError:
         return False
-    return time.number is None or (time.day_first is not None and time.number > 1e6)
+    return time.number is None or (time.number > 1e6 and bool(time.day_first or time.month_first))
 
 
 def _values(record: Any, names: Sequence[str], encoding: str) -> list[Any]:

@@ -18,7 +18,7 @@ from lmkiln.cache import cache_folder, fingerprint, writing
 from lmkiln.config.values import encode
 from lmkiln.data.corpus_stats import file_identities
 from lmkiln.data.counts import nothing_read
-from lmkiln.data.events.sorting import BATCH_ROWS, EVENTS, ITEMS, sort_events
+from lmkiln.data.events.sorting import BATCH_ROWS, EVENTS, FORMAT, ITEMS, sort_events
 from lmkiln.data.split.fingerprints import Hashes, mixed
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, read_json, write_json
@@ -58,11 +58,14 @@ class Histories:
         return items.find(self.events["item"].to_pylist()).astype(np.int64)
 
     def fingerprints(self, ids: Numbers) -> Hashes:
-        """Of each event: a hash of its user, its item, and how many came before it."""
+        """Of each event: a hash of its user, its item and its time, which a later export keeps even
+        if it drops old events. Without times, how many came before it stands in.
+        """
         hashes = [xxhash.xxh3_64_intdigest(str(user).encode()) for user in self.users]
         users = np.repeat(np.array(hashes, dtype=np.uint64), self.lengths)
         positions = np.arange(len(ids)) - np.repeat(self.ends - self.lengths, self.lengths)
-        return mixed(users ^ mixed((ids << 32 | positions).astype(np.uint64)))
+        times = np.where(self.column("is_timed"), self.column("time").round(3), positions)
+        return mixed(mixed(users ^ mixed(ids.astype(np.uint64))) ^ times.view(np.uint64))
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class EventLog:
     def key(self) -> str:
         corpora = filter(None, [self.corpus, self.given])
         files = [[identity for _, identity in file_identities(x)] for x in corpora]
-        return fingerprint(["events", files, encode(self.corpus.reading)])
+        return fingerprint(["events", FORMAT, files, encode(self.corpus.reading)])
 
     @property
     def skipped(self) -> int:

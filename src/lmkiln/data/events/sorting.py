@@ -1,10 +1,11 @@
 """Sorts events by user and time, and counts their items. DuckDB spills what does not fit in memory.
 
 It writes two Parquet files. `EVENTS` has `user`, `is_number` (whether the user's id was one),
-`item`, `time` and `is_given` (whether it came from --val). `ITEMS` has `item`, the most popular
-first.
+`item`, `time`, `is_timed` (or else `time` is the row's number) and `is_given` (whether it came from
+--val). `ITEMS` has `item`, the most popular first.
 """
 
+import glob
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from lmkiln.readers.events import Event
 from lmkiln.readers.times import Readings
 
 EVENTS, ITEMS = "events.parquet", "items.parquet"
+FORMAT = 1  # Of those files, and of how events are read into them.
 BATCH_ROWS = 2**16
 
 _CONVERTED_ROWS = 512  # More tuples at a time would keep Python's garbage collector busy.
@@ -50,15 +52,15 @@ def sort_events(events: Iterable[Event], given: Iterable[Event], folder: Path, n
                 database.from_arrow(pa.concat_tables(some).combine_chunks()).insert_into("events")
             time = _time_column(database, name)
             # Rows without a time all have 0, and then only their number tells them apart.
-            is_timed = database.sql(f"SELECT max({time}) > min({time}) FROM events").fetchall()
-            order = time if is_timed[0][0] else "row::DOUBLE"
+            is_timed = bool(_span(database, time))
+            order = time if is_timed else "row::DOUBLE"
             ordered = f"""
                 SELECT "user", bool_and(is_number) AS is_number, item, {order} AS time,
-                    bool_and(is_given) AS is_given
+                    {is_timed} AS is_timed, bool_and(is_given) AS is_given
                 FROM events GROUP BY "user", item, {order} ORDER BY "user", time, min(row)"""
             _write(database, ordered, folder / EVENTS)
-            counted = "SELECT item FROM events GROUP BY item ORDER BY count(*) DESC, item"
-            _write(database, counted, folder / ITEMS)
+            database.execute("DROP TABLE events")
+            _write_items(database, folder)
     except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
         raise OSError(0, str(error).partition("\n")[0]) from error
 
@@ -77,27 +79,58 @@ def _batches(events: Iterable[Event], given: Iterable[Event]) -> Iterator[Any]:
 def _time_column(database: duckdb.DuckDBPyConnection, name: str) -> str:
     """The reading of the times that suits every row."""
     counts = ", ".join(f"count({reading}) = count(*)" for reading in Readings._fields)
-    ((day_first, month_first, number),) = database.sql(f"SELECT {counts} FROM events").fetchall()
-    if day_first and month_first and _orders_differ(database):
+    (are_whole,) = database.sql(f"SELECT {counts} FROM events").fetchall()
+    suited = list(itertools.compress(Readings._fields, are_whole))
+    if not suited:
+        raise UserError(
+            f"{name}: the times cannot be put in one order: some dates have the day first and some "
+            "the month, or dates are mixed with numbers that are none. Write all like "
+            "2024-01-31 13:45."
+        )
+    time = suited[0]
+    # Most dates such as 24/01/31 read both ways, but days that are taken for years span decades.
+    is_shorter = "year_first" in suited and _span(database, "year_first") < _span(database, time)
+    if is_shorter and _orders_differ(database, time, "year_first"):
+        raise UserError(
+            f"{name}: no date shows whether the year comes first or last, as in 24/01/25. "
+            "Pass --date-order ymd, dmy or mdy."
+        )
+    if "month_first" in suited[1:] and _orders_differ(database, time, "month_first"):
         raise UserError(
             f"{name}: no date shows whether the day or the month comes first, as in 01/02/2024. "
             "Pass --date-order dmy or --date-order mdy."
         )
-    if day_first or month_first or number:
-        return "day_first" if day_first else "month_first" if month_first else "number"
-    raise UserError(
-        f"{name}: the times cannot be put in one order: some dates have the day first and some the "
-        "month, or dates are mixed with numbers that are none. Write all like 2024-01-31 13:45."
-    )
+    return time
 
 
-def _orders_differ(database: duckdb.DuckDBPyConnection) -> bool:
-    if not database.sql("SELECT 1 FROM events WHERE day_first != month_first LIMIT 1").fetchall():
+def _span(database: duckdb.DuckDBPyConnection, time: str) -> float:
+    ((span,),) = database.sql(f"SELECT max({time}) - min({time}) FROM events").fetchall()
+    return float(span or 0)
+
+
+def _orders_differ(database: duckdb.DuckDBPyConnection, time: str, other: str) -> bool:
+    if not database.sql(f"SELECT 1 FROM events WHERE {time} != {other} LIMIT 1").fetchall():
         return False
-    earlier = """
-        SELECT month_first < lag(month_first) OVER (ORDER BY day_first, month_first) AS is_earlier
-        FROM (SELECT DISTINCT day_first, month_first FROM events)"""
+    earlier = f"""
+        SELECT {other} < lag({other}) OVER (ORDER BY {time}, {other}) AS is_earlier
+        FROM (SELECT DISTINCT {time}, {other} FROM events)"""
     return bool(database.sql(f"SELECT bool_or(is_earlier) FROM ({earlier})").fetchall()[0][0])
+
+
+def _write_items(database: duckdb.DuckDBPyConnection, folder: Path) -> None:
+    """No event that may be held out is counted. An item's place in the list decides whether
+    --vocab-size keeps it, and breaks the baseline's ties.
+    """
+    counted = """
+        SELECT item FROM (
+            SELECT item, is_given, "user" = lag("user") OVER () AS has_earlier,
+                "user" = lead("user") OVER () AS has_later
+            FROM sorted)
+        GROUP BY item
+        ORDER BY count(*) FILTER (NOT is_given AND (has_later OR has_earlier IS NOT TRUE)) DESC,
+            item"""
+    database.read_parquet(glob.escape(str(folder / EVENTS))).create_view("sorted")
+    _write(database, counted, folder / ITEMS)
 
 
 def _write(database: duckdb.DuckDBPyConnection, query: str, path: Path) -> None:

@@ -32,7 +32,7 @@ from lmkiln.objectives.recommend.recommender import Recommender, barred_ids
 from lmkiln.objectives.recommend.scoring import EventScorer
 from lmkiln.objectives.recommend.validation import RankingHead, RankingTask
 from lmkiln.planning.dataset_size import DatasetSize
-from lmkiln.readers.events import item_id
+from lmkiln.readers.events import item_id, with_trained_fields
 from lmkiln.readers.fields import plain
 from lmkiln.readers.rows import Rows
 from lmkiln.train.batches import SeekableBatches
@@ -122,7 +122,7 @@ class Recommend(Objective[TaskSettings]):
         )
         scorer = EventScorer(
             Recommender(loaded, request.context or loaded.model.config.context),
-            EventLog(request.corpus("records")),
+            EventLog(with_trained_fields(request.corpus("records"), request.trained_reading)),
             request.seen,
             excludes_own=request.search.exclude_input,
             negatives=request.pool_size - 1 if request.pool_size else NEGATIVES,
