@@ -2,17 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
 
+from lmkiln.asm.dataflow import Tracer
 from lmkiln.asm.formats import archive, macho
 from lmkiln.asm.formats.parser import is_binary, parse
 from lmkiln.asm.function import FEWEST_INSTRUCTIONS, Function
 from lmkiln.asm.listing import is_listing, read_listing
-from lmkiln.asm.program import functions_of
+from lmkiln.asm.machines.table import MACHINES
+from lmkiln.asm.program import Disassembled, functions_of
 from lmkiln.cache import cache_folder, fingerprint, keep
 from lmkiln.config.reading import Reading
 from lmkiln.config.values import Count, check, setting
@@ -34,6 +36,7 @@ _CACHED_BYTES = 2**16  # A smaller binary is read again more quickly than it is 
 
 # A file's functions, how many were left out for each reason, and remarks on unreadable code.
 _Found = tuple[list[Function], dict[str, int], list[tuple[str, str]]]
+Visit = Callable[[Tracer, Sequence[Disassembled]], None]
 
 
 def holds_code(file: Source) -> bool:
@@ -78,17 +81,21 @@ class Extractor:
             raise self.nothing_in(inputs)
         self.tell_losses()
 
-    def read(self, file: Source) -> list[Function] | None:
-        """None if the file is bad, and is skipped."""
+    def read(self, file: Source, visit: Visit | None = None) -> list[Function] | None:
+        """None if the file is bad, and is skipped.
+
+        `visit` is given the functions of each binary in it with their code, which is never cached.
+        """
         try:
             if is_listing(_head(file)):
                 return list(read_listing(file))
-            functions, counts, remarks = self._cached(file)
+            found = self._disassemble(file, visit) if visit else self._cached(file)
         except UserError as error:
             if not self.skip_bad or isinstance(error, MissingExtraError):
                 raise
             warn(f"{error} All of {file.base_name} is skipped.")
             return None
+        functions, counts, remarks = found
         self._counts.update(counts)
         if not (functions or counts or remarks):
             remarks = [("", "has no code")]
@@ -132,11 +139,11 @@ class Extractor:
         keep(kept, msgspec.msgpack.encode(found))
         return found
 
-    def _disassemble(self, file: Source) -> _Found:
+    def _disassemble(self, file: Source, visit: Visit | None = None) -> _Found:
         """A function's `file` is only what follows the path."""
         functions = []
         counts = Counter[str]()
-        binaries = list(binaries_in("", content_of(file), file.name))
+        binaries = list(_binaries_in("", _content_of(file), file.name))
         remarks = [(x, f"is {kind}") for x, content in binaries for kind in _kinds(content)]
         images = [
             (x, parse(content, f"{file}{x}")) for x, content in binaries if is_binary(content)
@@ -144,17 +151,24 @@ class Extractor:
         defined = {symbol.name for _, image in images for symbol in image.symbols}
         for member, image in images:
             # What another member defines is the library's own, and its name must not be evidence.
-            image.imports = {at: "" if x in defined else x for at, x in image.imports.items()}
+            imports = image.imports
+            image.imports = {at: "" if x in defined else x for at, x in imports.items()}
             remarks += [(member, image.remark)] if image.remark else []
-            for function, instructions in functions_of(image, member):
-                if function is None or instructions < self.min_instructions:
-                    counts["invalid" if function is None else "short"] += 1
+            tracer = Tracer(MACHINES[image.architecture](image))
+            kept = []
+            for found in functions_of(tracer, member, keeps_code=visit is not None):
+                if found.function is None or found.instructions < self.min_instructions:
+                    counts["invalid" if found.function is None else "short"] += 1
                 else:
-                    functions.append(function)
+                    functions.append(found.function)
+                    kept.append(found)
+            if visit:
+                image.imports = imports
+                visit(tracer, kept)
         return functions, counts, remarks
 
 
-def content_of(file: Source) -> bytes:
+def _content_of(file: Source) -> bytes:
     if not holds_code(file):
         what = "".join(f"{kind}, " for kind in _kinds(_head(file)))
         raise UserError(f"{file}: {what}not an {_READABLE}.")
@@ -162,11 +176,11 @@ def content_of(file: Source) -> bytes:
         return stream.read()
 
 
-def binaries_in(member: str, content: bytes, path: str) -> Iterator[tuple[str, bytes]]:
+def _binaries_in(member: str, content: bytes, path: str) -> Iterator[tuple[str, bytes]]:
     """A universal file holds one for each architecture, and each of those may be an archive."""
     if macho.is_universal(content) and not member:
         for name, body in macho.slices(content, path):
-            yield from binaries_in(f"({name})", body, path)
+            yield from _binaries_in(f"({name})", body, path)
     elif archive.is_archive(content):
         for name, body in archive.members(content, f"{path}{member}"):
             yield f"{member}({name})", body

@@ -6,25 +6,23 @@ from typing import NamedTuple
 from lmkiln.asm.boundaries import Extent, extents
 from lmkiln.asm.dataflow import Trace, Tracer
 from lmkiln.asm.features import Summary, features, summarise
-from lmkiln.asm.formats.image import Image
 from lmkiln.asm.function import ANONYMOUS, Function
 from lmkiln.asm.machines.machine import Flow, Instruction
-from lmkiln.asm.machines.table import MACHINES
 
 
 class Disassembled(NamedTuple):
     function: Function | None  # None if it holds bytes that are no instruction.
     instructions: int = 0
+    code: tuple[Sequence[Instruction], Trace] | None = None  # Only on request, since it is large.
 
 
-def functions_of(image: Image, file: str) -> Iterator[Disassembled]:
+def functions_of(tracer: Tracer, file: str, keeps_code: bool) -> Iterator[Disassembled]:
     """In the order of their addresses."""
-    machine = MACHINES[image.architecture](image)
-    tracer = Tracer(machine)
+    machine, image = tracer.machine, tracer.machine.image
     found: dict[int, Disassembled] = {}
     summaries: dict[int, Summary] = {}
     for extent in extents(tracer):
-        body, trace = instructions_of(extent, tracer)
+        body, trace = _instructions_of(extent, tracer)
         if trace is None:
             yield Disassembled(None)
             continue
@@ -35,15 +33,16 @@ def functions_of(image: Image, file: str) -> Iterator[Disassembled]:
         tokens = machine.tokens(body) if body else []
         name = symbol.name or f"{ANONYMOUS}{address:08x}"
         function = Function(file, name, address, " ".join(tokens), symbol.unit)
-        found[symbol.address] = Disassembled(function, len(tokens))
+        code = (body, trace) if keeps_code else None
+        found[symbol.address] = Disassembled(function, len(tokens), code)
         summaries[symbol.address] = summarise(trace.steps)
-    for address, (unfinished, instructions) in found.items():
+    for address, (unfinished, instructions, code) in found.items():
         assert unfinished
         text = features(summaries[address], summaries)
-        yield Disassembled(unfinished._replace(features=text), instructions)
+        yield Disassembled(unfinished._replace(features=text), instructions, code)
 
 
-def instructions_of(extent: Extent, tracer: Tracer) -> tuple[Sequence[Instruction], Trace | None]:
+def _instructions_of(extent: Extent, tracer: Tracer) -> tuple[Sequence[Instruction], Trace | None]:
     """There is no trace if some of its bytes are no instruction."""
     image = tracer.machine.image
     section = image.section_at(extent.symbol.address)

@@ -2,23 +2,19 @@
 
 import bisect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import xxhash
 
-from lmkiln.asm.boundaries import extents
 from lmkiln.asm.dataflow import CONSTANT, Trace, Tracer
 from lmkiln.asm.diff.references import references
-from lmkiln.asm.extraction import Extractor, binaries_in, content_of
-from lmkiln.asm.formats.image import Image
-from lmkiln.asm.formats.parser import is_binary, parse
+from lmkiln.asm.extraction import Extractor
 from lmkiln.asm.function import ANONYMOUS, Function
-from lmkiln.asm.listing import is_listing
 from lmkiln.asm.machines.machine import Flow, Instruction
-from lmkiln.asm.machines.table import MACHINES
-from lmkiln.asm.program import instructions_of
+from lmkiln.asm.program import Disassembled
 from lmkiln.readers.sources.inputs import Inputs
+from lmkiln.readers.sources.source import Source
 
 _DISTANCE = re.compile(r"(PTR\S*)( \d+)+")
 _STRING = re.compile(rb"(?:[\t\n\r -~]\0){2,}\0\0|[\a-\r\x1b -~\x80-\xf4]*\0")  # UTF-16 or 8.
@@ -41,7 +37,7 @@ class Body(NamedTuple):
 
     @property
     def is_named(self) -> bool:
-        return _is_named(self.function)
+        return not self.function.name.startswith(ANONYMOUS)
 
 
 class _Disassembly(NamedTuple):
@@ -55,46 +51,32 @@ def read_bodies(data: Inputs, skip_bad: bool) -> list[Body]:
     extractor = Extractor(min_instructions=1, skip_bad=skip_bad)
     bodies: list[Body] = []
     for file in extractor.files(data):
-        functions = extractor.read(file) or []
-        content = content_of(file) if functions else b""
-        if is_listing(content[:256]):
-            bodies += map(_of_listing, functions)
-            continue
-        places = {(x.file, x.address, x.name if _is_named(x) else ""): x for x in functions}
-        for member, part in binaries_in("", content, file.name):
-            if is_binary(part):
-                name = f"{file}{member}"
-                bodies += _of_binary(parse(part, name), name, places, first=len(bodies))
+        bodies += _of_file(file, extractor, first=len(bodies))
     if not bodies:
         raise extractor.nothing_in(data)
     extractor.tell_losses()
     return bodies
 
 
-def _is_named(function: Function) -> bool:
-    return not function.name.startswith(ANONYMOUS)
+def _of_file(file: Source, extractor: Extractor, first: int) -> list[Body]:
+    bodies: list[Body] = []
+
+    def visit(tracer: Tracer, functions: Sequence[Disassembled]) -> None:
+        found = [
+            _Disassembly(function._replace(file=f"{file}{function.file}"), *code)
+            for function, _, code in functions
+            if function and code
+        ]
+        bodies.extend(map(_Binary(tracer, found, first + len(bodies)).body, found))
+
+    functions = extractor.read(file, visit) or []
+    return bodies or list(map(_of_listing, functions))
 
 
 def _of_listing(function: Function) -> Body:
     """It has only its tokens."""
     instructions = sum(not token.isdigit() for token in function.tokens)
     return Body(function, _DISTANCE.sub(r"\1", function.text), (), instructions)
-
-
-def _of_binary(
-    image: Image, file: str, places: Mapping[tuple[str, int, str], Function], first: int
-) -> list[Body]:
-    """`places` has the extracted functions by their files, addresses and symbols."""
-    tracer = Tracer(MACHINES[image.architecture](image))
-    found = []
-    for extent in extents(tracer):
-        instructions, trace = instructions_of(extent, tracer)
-        section = image.section_at(extent.symbol.address)
-        assert section
-        address = extent.symbol.address - section.origin & ~(image.architecture == "arm")
-        if (function := places.get((file, address, extent.symbol.name))) and trace and instructions:
-            found.append(_Disassembly(function, instructions, trace))
-    return list(map(_Binary(tracer, found, first).body, found))
 
 
 class _Binary:
