@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -10,6 +11,7 @@ import lmkiln
 from lmkiln.asm.diff.bodies import Body
 from lmkiln.asm.diff.pairing import Pairing
 from lmkiln.asm.diff.similarity import Similarity
+from lmkiln.asm.formats import parser
 from lmkiln.asm.function import Function
 
 SHARED = "-O1", "-shared", "-fPIC", "-fvisibility=hidden"
@@ -141,6 +143,23 @@ def test_the_command_prints_the_changes_and_needs_no_torch(patch, command):
     subprocess.run([sys.executable, "-c", code], cwd=patch, check=True, capture_output=True)
 
 
+def test_each_binary_is_parsed_once(patch, monkeypatch):
+    asked, ask = [], parser._PARSER.ask
+    monkeypatch.setattr(parser._PARSER, "ask", lambda content: asked.append(1) or ask(content))
+    lmkiln.diff(patch / "old", patch / "new")
+    assert len(asked) == 2
+
+
+def test_a_call_of_another_member_of_an_archive_is_compared_by_name(gcc, tmp_path):
+    gcc(tmp_path / "b.o", {"b.c": "int one() { return 1; } int two() { return 2; }"}, "-c")
+    for callee in ("one", "two"):
+        gcc(tmp_path / "a.o", {"a.c": f"int calls() {{ return {callee}(); }}"}, "-c")
+        subprocess.run(["ar", "rc", f"{callee}.a", "a.o", "b.o"], cwd=tmp_path, check=True)
+    changes = lmkiln.diff(tmp_path / "one.a", tmp_path / "two.a")
+    changed = [x["new"] for x in changes if x["status"] != "unchanged"]
+    assert changed == [{"file": f"{tmp_path}/two.a(a.o)", "name": "calls", "address": 0}]
+
+
 def test_a_renamed_function_is_paired_and_a_replaced_one_is_not(gcc, functions, tmp_path):
     text = "".join(functions[:4]) + TINY
     edited = text.replace("f1(", "renamed(").replace("tiny", "other")
@@ -181,9 +200,8 @@ def test_names_are_written_at_each_programs_own_addresses(gcc, functions, tmp_pa
     for old, new in [(named, stripped), (stripped, named)]:
         lmkiln.diff(old, new, ghidra=tmp_path / "names.txt", radare2=tmp_path / "names.r2")
         assert f"f2 {hex(base + address)} f" in (tmp_path / "names.txt").read_text().splitlines()
-        assert (
-            f"af @ {hex(address)}\nafn f2 {hex(address)}\n" in (tmp_path / "names.r2").read_text()
-        )
+        script = (tmp_path / "names.r2").read_text()
+        assert f"af @ {hex(address)}\nafn sym.f2 {hex(address)}\n" in script
 
 
 def test_a_name_stays_one_word_and_never_becomes_a_command(patch, tmp_path):
@@ -195,10 +213,30 @@ def test_a_name_stays_one_word_and_never_becomes_a_command(patch, tmp_path):
     rows = [line.split() for line in ghidra.read_text("ascii").splitlines()]
     assert [len(row) for row in rows] == [3] * 31
     commands = [line.split(" ") for line in radare2.read_text("ascii").splitlines()]
-    assert [(words[0], len(words)) for words in commands] == [("af", 3), ("afn", 3)] * 31
-    names = {words[1] for words in commands[1::2]}
+    shapes = [(words[0], len(words)) for words in commands]
+    assert shapes == [("f", 4)] * 31 + [("af", 3), ("afn", 3)] * 31
+    names = {words[1] for words in commands if words[0] != "af"}
     assert len(names) == 31
-    assert all(name.isidentifier() for name in names)
+    assert all(re.fullmatch(r"sym\.\w+", name) for name in names)
+
+
+def test_a_name_is_no_longer_than_ghidra_takes_and_takes_no_exports_place(gcc, tmp_path):
+    long = "x" * 2000
+    names = f"{long}a", f"{long}b", "both"
+    sources = {
+        "a.c": "".join(
+            f"__attribute__((used)) static int {name}(int a) {{ return a + {n}; }}"
+            for n, name in enumerate(names, start=1)
+        ),
+        "b.c": "int both(int a) { return a * a; }",
+    }
+    named = gcc(tmp_path / "named", sources, "-shared", "-nostartfiles")
+    stripped = gcc(tmp_path / "stripped", sources, "-shared", "-nostartfiles", "-s")
+    lmkiln.diff(named, stripped, ghidra=tmp_path / "names.txt")
+    written = (tmp_path / "names.txt").read_text().split()[::3]
+    assert len(set(written)) == 3
+    assert max(map(len, written)) <= 2000
+    assert "both" not in written
 
 
 def test_names_overwrite_nothing(patch, tmp_path):

@@ -1,6 +1,7 @@
 """One freestanding program, which clang and lld build for every format and architecture."""
 
 import functools
+import json
 import os
 import random
 import shutil
@@ -195,6 +196,46 @@ def test_what_another_member_of_an_archive_defines_is_not_an_import(build, targe
     assert imports == {bucket("import", "abort", 1024)}
 
 
+SHORT = (
+    PROGRAM.partition("struct record")[0]
+    + """
+static APART int masks(int n) { return n ^ 0x1234; }
+static APART int says(int n) { return puts("a kiln") + n; }
+static APART int pc(volatile int *p, int n) { MIX(11); return p[n]; }
+static APART int falls(volatile int *p, int n) { return pc(p + 1, n * 3); }
+EXPORTED int start(volatile int *p, int n) { return puts("glaze") + masks(n) * says(n) + p[0]; }
+EXPORTED int other(volatile int *p, int n) { return falls(p, n) + 1; }
+"""
+)
+
+
+@pytest.mark.parametrize("kind", ["object", "stripped"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_edit_of_a_short_function_changes_it_and_not_its_caller(build, target, kind):
+    edited = SHORT.replace("0x1234", "0x1236").replace("a kiln", "a fire")
+    changes = lmkiln.diff(build(target, kind, SHORT), build(target, kind, edited))
+    found = [(x["status"], x["new"]) for x in changes if x["status"] != "unchanged"]
+    named = by_name(build(target, kind.replace("stripped", "library"), edited), min_instructions=1)
+    assert {(status, new and new["address"]) for status, new in found} == {
+        ("changed", named[name]["address"]) for name in ("masks", "says")
+    }
+
+
+def test_a_call_into_data_is_compared(build):
+    source = ".type f, %function; f: bl 1f; ret; .size f, 8; 1: .inst 0xffffffff"
+    path = build("aarch64-linux-gnu", "object", source, language="assembler")
+    assert [x["status"] for x in lmkiln.diff(path, path)] == ["unchanged"]
+
+
+def test_arm_compares_an_import_that_is_called_through_a_register(build):
+    source = "__declspec(dllimport) int puts(char *); int f(char *s) { return puts(s) + 1; }"
+    old, new = (
+        build("thumbv7-w64-mingw32", "object", text)
+        for text in (source, source.replace("puts", "atoi"))
+    )
+    assert [x["status"] for x in lmkiln.diff(old, new)] == ["changed"]
+
+
 def test_a_universal_file_gives_each_architecture(build, tmp_path):
     slices = {"x86_64": 0x1000007, "arm64": 0x100000C}
     header, body, expected = struct.pack(">II", 0xCAFEBABE, 2), b"", []
@@ -238,6 +279,31 @@ def test_arm_and_thumb_are_mixed_and_their_literals_are_not_instructions(build, 
         "cmp_r0_NUM 1 tbb_PTR it_eq moveq_r0_NUM 200 bx_lr ldr_r0_PTR bx_lr"
     )
     assert second["address"] == first["address"] + 28
+
+
+def test_a_radare2_script_tells_arm_from_thumb(build, tmp_path):
+    named, stripped = (
+        build("armv7-linux-gnueabihf", kind, MIXED, language="assembler")
+        for kind in ("library", "stripped")
+    )
+    lmkiln.diff(named, stripped, radare2=tmp_path / "names.r2")
+    start = by_name(named, min_instructions=1)["in_arm"]["address"]
+    first_lines = (tmp_path / "names.r2").read_text().splitlines()[:2]
+    assert first_lines == [f"ahb 32 @ {start:#x}", f"ahb 16 @ {start + 28:#x}"]
+
+
+@pytest.mark.skipif(not shutil.which("r2"), reason="There is no radare2.")
+@pytest.mark.parametrize("target", TARGETS)
+def test_radare2_takes_every_name(build, target, tmp_path):
+    """`pc` is a register too, and only a tail call leads to it."""
+    named, stripped = (build(target, kind, SHORT) for kind in ("library", "stripped"))
+    lmkiln.diff(named, stripped, radare2=tmp_path / "names.r2")
+    command = ["r2", "-q", "-N", "-i", tmp_path / "names.r2", "-c", "aflj", stripped]
+    listed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    truth = by_name(named, min_instructions=1)
+    assert {x["name"]: x["addr"] for x in listed}.items() >= {
+        f"sym.{name}": truth[name]["address"] for name in ("masks", "says", "pc", "falls")
+    }.items()
 
 
 @pytest.mark.parametrize("target", ["aarch64-linux-gnu", "armv7-linux-gnueabihf"])

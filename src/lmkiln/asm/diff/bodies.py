@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -34,6 +34,8 @@ class Body(NamedTuple):
     callees: tuple[int, ...]  # The functions that it refers to, as positions in the same list.
     instructions: int
     variables: tuple[Variable, ...] = ()  # Those that it refers to, and tables of constants.
+    mnemonics: str = ""  # Equal if only operands differ. A listing has none.
+    is_thumb: bool | None = None  # None unless it is for 32-bit ARM.
 
     @property
     def is_named(self) -> bool:
@@ -79,6 +81,10 @@ def _of_listing(function: Function) -> Body:
     return Body(function, _DISTANCE.sub(r"\1", function.text), (), instructions)
 
 
+def _digest(lines: Iterable[str]) -> str:
+    return xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
+
+
 class _Binary:
     """`functions` are in the order of their addresses, and the first has the position `first`."""
 
@@ -113,10 +119,21 @@ class _Binary:
                 variables.append(Variable(function.file, address, size > 0))
             mnemonic = instruction.mnemonic.replace("adrp", "adr")  # A linker may swap the two.
             lines.append(f"{mnemonic} {operands} {what}")
-        if self._image.architecture == "arm":  # What its literal pools hold.
-            lines += [repr(step) for step in trace.steps if step.kind in (CONSTANT, "string")]
-        code = xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
-        return Body(function, code, tuple(callees), len(kept), tuple(variables))
+        mnemonics = _digest(line.partition(" ")[0] for line in lines)
+        is_thumb = None
+        if self._image.architecture == "arm":
+            is_thumb = bool(instructions[0].address & 1)
+            # What its literal pools hold, and the imports that it reaches through them.
+            lines += [repr(x.text or x) for x in trace.steps if x.text or x.kind == CONSTANT]
+        return Body(
+            function,
+            _digest(lines),
+            tuple(callees),
+            len(kept),
+            tuple(variables),
+            mnemonics,
+            is_thumb,
+        )
 
     def _resolved(self, address: int | None, is_target: bool) -> int | None:
         """Through the linker's stubs and its global offset table."""

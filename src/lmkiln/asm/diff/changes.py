@@ -40,18 +40,25 @@ class Differ:
         counts = Counter(record["status"] for record in records)
         say(f"Functions: {', '.join(f'{counts[status]:,} {status}' for status in STATUSES)}.")
         if symbol_files:
-            self._write_names(inputs, [(olds[x.old], news[x.new]) for x in pairs], symbol_files)
+            self._write_names(inputs, olds, news, pairs, symbol_files)
         return records
 
     def _write_names(
-        self, inputs: Sequence[Inputs], pairs: Sequence[tuple[Body, Body]], paths: dict[str, Path]
+        self,
+        inputs: Sequence[Inputs],
+        olds: Sequence[Body],
+        news: Sequence[Body],
+        pairs: Sequence[Pair],
+        paths: dict[str, Path],
     ) -> None:
         """For the binary that gains more of them."""
-        for_old = {x.function: y.function.name for x, y in pairs if y.is_named > x.is_named}
-        for_new = {y.function: x.function.name for x, y in pairs if x.is_named > y.is_named}
-        data, names = (inputs[0], for_old) if len(for_old) > len(for_new) else (inputs[1], for_new)
-        if names:
-            write_symbol_files(self.extractor.files(data), names, paths)
+        partners = [(olds[x.old], news[x.new]) for x in pairs]
+        for_old = {x.function: y.function.name for x, y in partners if y.is_named > x.is_named}
+        for_new = {y.function: x.function.name for x, y in partners if x.is_named > y.is_named}
+        if len(for_old) > len(for_new):
+            write_symbol_files(self.extractor.files(inputs[0]), olds, for_old, paths)
+        elif for_new:
+            write_symbol_files(self.extractor.files(inputs[1]), news, for_new, paths)
         else:
             warn("No function without a name was paired with one that has one, so none is written.")
 

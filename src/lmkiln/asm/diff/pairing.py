@@ -6,7 +6,7 @@ callees and the functions beside it.
 
 import heapq
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Literal, NamedTuple
@@ -24,7 +24,7 @@ _MOST_PROPOSALS = 64  # A pair with more combinations of callers, or of callees,
 _NEIGHBOURHOOD = 2  # A pair that another proposes is held to the threshold of a pool of this size.
 _BONUS, _MOST_BONUSES = 0.1, 3  # Each proposal moves a pair up the queue by so much of a cosine.
 
-Evidence = Literal["name", "code", "cosine"]
+Evidence = Literal["name", "code", "cosine", "mnemonics"]
 
 _NAME_KEYS: list[Callable[[Body], Hashable]] = [
     lambda x: (PurePath(x.function.file).name, x.function.unit, x.function.name),
@@ -81,6 +81,7 @@ class Pairing:
         self._pair_unique_code()
         self._pair_best_first(similarity)
         self._pair_remaining_copies()
+        self._pair_edited_operands()
         return list(self._new.pairs.values())
 
     def _add(self, pair: Pair) -> None:
@@ -106,6 +107,17 @@ class Pairing:
             for old, new in zip(olds, news, strict=False):
                 if self._may_pair(old, new):
                     self._add(Pair(old, new, "code"))
+
+    def _pair_edited_operands(self) -> None:
+        """In a short function, one constant or string may be most of what similarity sees."""
+        waiting = deque(self._new.pairs.values())
+        while waiting:
+            for old, new in self._proposals(waiting.popleft()):
+                first, second = self._old.bodies[old].mnemonics, self._new.bodies[new].mnemonics
+                is_free = old not in self._old.pairs and new not in self._new.pairs
+                if is_free and first and first == second and self._may_pair(old, new):
+                    waiting.append(Pair(old, new, "mnemonics"))
+                    self._add(waiting[-1])
 
     def _may_pair(self, old: int, new: int) -> bool:
         """Two names are of two functions, unless the same code, and enough of it, has both."""

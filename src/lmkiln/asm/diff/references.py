@@ -106,13 +106,12 @@ def _read_aarch64(instruction: Instruction, bases: _Bases, machine: Machine) -> 
         bases[first] = int(rest.removeprefix("#"), 0)
         return Reference(first)
     is_transfer = mnemonic.startswith(("ld", "st"))
-    size = _AARCH64_SIZES.get(mnemonic[-1], _AARCH64_SIZES.get(first[:1], 8)) * is_transfer
+    size = _AARCH64_SIZES.get(mnemonic[-1:], _AARCH64_SIZES.get(first[:1], 8)) * is_transfer
     use = _PAGE_USE.fullmatch(text) if is_transfer or mnemonic == "add" else None
     found = Reference(text)
     if use and use[2] in bases:
-        found = Reference(
-            use[1] + use[2], relocation or bases[use[2]] + int(use[3] or "0", 0), size
-        )
+        offset = int(use[3] or "0", 0)  # In a COFF object, the relocation's addend.
+        found = Reference(use[1] + use[2], (relocation or bases[use[2]]) + offset, size)
     elif (is_transfer or mnemonic == "adr") and re.fullmatch(f"#{_NUMBER}", rest):
         found = Reference(first, relocation or int(rest[1:], 0), size)
     register = re.sub("^w", "x", first)

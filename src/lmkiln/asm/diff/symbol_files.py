@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from lmkiln.access import as_private_as
+from lmkiln.asm.diff.bodies import Body
 from lmkiln.asm.formats.parser import is_binary, parse
 from lmkiln.asm.function import Function
 from lmkiln.errors import UserError
@@ -16,12 +17,19 @@ from lmkiln.terminal import say
 
 _ELF_OBJECT, _ELF_LOAD = 1, 1
 _ELF_POSITION_INDEPENDENT = 3
+_LONGEST_NAME = 1900  # With an address added, within the 2,000 characters that Ghidra takes.
 
 
 def write_symbol_files(
-    files: Sequence[Source], names: Mapping[Function, str], paths: Mapping[str, Path]
+    files: Sequence[Source],
+    bodies: Sequence[Body],
+    names: Mapping[Function, str],
+    paths: Mapping[str, Path],
 ) -> None:
-    """`names` are for functions of one of the `files`. Nothing that exists is changed."""
+    """`bodies` are those of the `files`, and `names` are for functions of one of them.
+
+    Nothing that exists is changed.
+    """
     owners = {function.file for function in names}
     binary = next((file for file in files if {file.name} == owners), None)
     if binary is None or (base := _ghidra_base(binary)) is None:
@@ -30,9 +38,10 @@ def write_symbol_files(
             "written only for one executable or shared library, so name that alone."
         )
     by_address = dict(sorted((function.address, name) for function, name in names.items()))
+    own = [body for body in bodies if body.function.file == binary.name]
     texts = {
-        "ghidra": "".join(_ghidra_lines(by_address, base)),
-        "radare2": "".join(_radare2_lines(by_address)),
+        "ghidra": "".join(_ghidra_lines(by_address, own, base)),
+        "radare2": "".join(_radare2_lines(by_address, own)),
     }
     if len({os.path.realpath(path) for path in paths.values()}) < len(paths):
         raise UserError("--ghidra and --radare2 name one file. Give each its own.")
@@ -55,23 +64,35 @@ def _holds(path: Path, text: str) -> bool:
     return path.read_text("utf-8", "replace") in ("", text)
 
 
-def _ghidra_lines(names: Mapping[int, str], base: int) -> Iterator[str]:
+def _ghidra_lines(names: Mapping[int, str], bodies: Sequence[Body], base: int) -> Iterator[str]:
     """The script splits each line at white space, and knows no comments."""
-    for address, name in _spelt(names, r"[^!-~]"):
+    for address, name in _spelt(names, bodies, r"[^!-~]"):
         yield f"{name} {base + address:#x} f\n"
 
 
-def _radare2_lines(names: Mapping[int, str]) -> Iterator[str]:
-    """Most punctuation means something to radare2's shell, so a name keeps only `_` and `.`."""
-    for address, name in _spelt(names, r"[^A-Za-z0-9_.]|^[0-9.]"):
-        yield f"af @ {address:#x}\nafn {name} {address:#x}\n"
+def _radare2_lines(names: Mapping[int, str], bodies: Sequence[Body]) -> Iterator[str]:
+    """Most punctuation means something to radare2's shell, so a name keeps only `_` and `.`.
+
+    It refuses a register's name, such as `pc`, unless that has a prefix. All flags come first,
+    since `af` follows a tail call into any function that has none.
+    """
+    for body in bodies:
+        if body.is_thumb is not None:  # A mode holds until the next, so each function needs one.
+            yield f"ahb {16 if body.is_thumb else 32} @ {body.function.address:#x}\n"
+    spelt = list(_spelt(names, bodies, r"[^A-Za-z0-9_.]"))
+    for address, name in spelt:
+        yield f"f sym.{name} @ {address:#x}\n"
+    for address, name in spelt:
+        yield f"af @ {address:#x}\nafn sym.{name} {address:#x}\n"
 
 
-def _spelt(names: Mapping[int, str], forbidden: str) -> Iterator[tuple[int, str]]:
-    """With `_` for what is forbidden. A name that was used before gains its address."""
-    used = set()
+def _spelt(
+    names: Mapping[int, str], bodies: Sequence[Body], forbidden: str
+) -> Iterator[tuple[int, str]]:
+    """With `_` for what is forbidden. A name that the binary has already gains its address."""
+    used = {re.sub(forbidden, "_", body.function.name) for body in bodies if body.is_named}
     for address, name in names.items():
-        name = re.sub(forbidden, "_", name) or "_"
+        name = re.sub(forbidden, "_", name[:_LONGEST_NAME]) or "_"
         while name in used:
             name += f"_{address:x}"
         used.add(name)
