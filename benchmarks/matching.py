@@ -72,7 +72,7 @@ def diff(model: lmkiln.LanguageModel, projects: list[Path], old: str, new: str, 
             }
             for tally, differ in zip(tallies.values(), [lmkiln, model], strict=True):
                 for x in differ.diff(named, folder / "stripped"):
-                    if x["paired_by"] in ("code", "cosine"):
+                    if x["paired_by"] not in (None, "name"):
                         is_right = truth.get(x["new"]["address"], "") == source_name(
                             x["old"]["name"]
                         )
