@@ -79,6 +79,26 @@ def test_pairs_of_any_lengths_have_the_gradients_that_each_has_alone_in_transfor
         torch.testing.assert_close(gradient, stock.get_parameter(name).grad, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("made_by", "places"), [("lmkiln", 12), ("transformers", 24)])
+def test_only_a_t5_from_transformers_has_dropout_inside_its_layers(
+    random_model, tmp_path, monkeypatch, made_by, places
+):
+    """Two embeddings and ten layers add to the residual stream. T5 also drops inside each layer,
+    and from the last states of both stacks.
+    """
+    ours = random_model(family="t5", dropout=0.5)
+    save_model(tmp_path / "t5", ours, build_words([list(map(str, range(47)))], None, None))
+    if made_by == "transformers":
+        config = json.loads((tmp_path / "t5/config.json").read_text())
+        del config["residual_dropout_only"]
+        (tmp_path / "t5/config.json").write_text(json.dumps(config))
+    model = lmkiln.load(tmp_path / "t5", device="cpu")._model.train()
+    drawn, draw = [], native.dropout_draw
+    monkeypatch.setattr(native, "dropout_draw", lambda p: drawn.append(p) or draw(p))
+    logits_of(model, *batch(length=9))
+    assert drawn.count(0.5) == places
+
+
 def test_in_fp16_a_feed_forward_output_past_its_range_stays_finite(random_model):
     model, parts = random_model(family="t5").eval(), batch(length=9)
     with torch.no_grad():

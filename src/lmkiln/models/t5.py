@@ -48,6 +48,7 @@ class T5Config(EncoderDecoderConfig):
         "scaled": "scale_decoder_outputs",
         "norm_eps": "layer_norm_epsilon",
         "dropout": "dropout_rate",
+        "residual_dropout_only": "residual_dropout_only",
         "own_decoder_embedding": "own_decoder_embedding",
     }
     hf_constants: ClassVar[Mapping[str, Any]] = {"is_encoder_decoder": True}
@@ -58,6 +59,7 @@ class T5Config(EncoderDecoderConfig):
         "head_dim": "d_kv",
     }
     dropouts: ClassVar[tuple[str, ...]] = ("dropout",)
+    new_model_fields: ClassVar[Mapping[str, Any]] = {"residual_dropout_only": True}
 
     decoder_layers: Layers
     head_size: Width
@@ -68,6 +70,9 @@ class T5Config(EncoderDecoderConfig):
     scaled: bool  # Whether the last states are divided by √width, as they are in a tied T5.
     norm_eps: Epsilon = 1e-6
     dropout: BelowOne = 0.1
+    # As in Vaswani et al. (2017): on the embeddings and on what a layer adds to them. Otherwise it
+    # is also on attention's weights, inside the feed-forward layer and on the last states.
+    residual_dropout_only: bool | None = None
     own_decoder_embedding: bool | None = None  # Otherwise the decoder uses the encoder's.
 
     @classmethod
@@ -191,6 +196,7 @@ class Block(Compilable):
         self.attention = Attention(config)
         self.cross_attention = Attention(config) if is_decoder else None
         self.feed_forward = FeedForward(config)
+        self.residual_dropout_only = config.residual_dropout_only
 
     def forward(
         self,
@@ -200,12 +206,13 @@ class Block(Compilable):
         dropout_p: float,
         cache: Sequence[KVCache | None],
     ) -> Tensor:
-        attended = self.attention(self.norms[0](x), None, self_view, dropout_p, cache[0])
+        inner_p = 0.0 if self.residual_dropout_only else dropout_p
+        attended = self.attention(self.norms[0](x), None, self_view, inner_p, cache[0])
         x = residual(x, attended, dropout_p)
         if self.cross_attention and memory:
-            attended = self.cross_attention(self.norms[1](x), *memory, dropout_p, cache[1])
+            attended = self.cross_attention(self.norms[1](x), *memory, inner_p, cache[1])
             x = residual(x, attended, dropout_p)
-        return residual(x, self.feed_forward(self.norms[-1](x), dropout_p), dropout_p)
+        return residual(x, self.feed_forward(self.norms[-1](x), inner_p), dropout_p)
 
 
 class Stack(nn.Module):
@@ -251,7 +258,7 @@ class Stack(nn.Module):
         for n, block in enumerate(self.blocks):
             layer_cache = cache[2 * n : 2 * n + 2] if cache else (None, None)
             x = block(x, self_view, cross, dropout_p, layer_cache)
-        return dropout(self.norm(x), dropout_p)
+        return dropout(self.norm(x), 0.0 if self.config.residual_dropout_only else dropout_p)
 
     def position_bias(self, length: int) -> Tensor:
         """[H, 2·length − 1], by how far a key lies behind its query. Short distances have a bucket
