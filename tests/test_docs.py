@@ -1,6 +1,7 @@
 """Runs what the README and the guides show, on small data and for a few steps."""
 
 import io
+import itertools
 import json
 import math
 import os
@@ -41,6 +42,14 @@ def users_files(tmp_path, monkeypatch, prose, builds, events):
     Path("novels").mkdir()
     for seed, name in enumerate(["novels/one.txt", "novels/two.txt", "another_book.txt"]):
         Path(name).write_text(prose(200, seed), encoding="utf-8")
+    Path("小说").mkdir()
+    scenes = itertools.product(
+        ["宝玉", "黛玉", "孔明", "曹操"], ["笑道", "叹道", "問曰"], range(30)
+    )
+    story = "".join(
+        f"却说{who}{did}：“这是第{n}回的事，且听下回分解。”\r\n" for who, did, n in scenes
+    )
+    Path("小说/故事.txt").write_bytes(story.encode("gbk"))
     pairs = [(f"Who has pot {n}?", prose(1, n).strip()) for n in range(100)]
     tickets = ({"question": question, "answer": answer} for question, answer in pairs)
     Path("tickets.jsonl").write_text("".join(json.dumps(ticket) + "\n" for ticket in tickets))
