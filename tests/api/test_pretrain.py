@@ -240,7 +240,8 @@ def test_another_tokenizer_than_the_models_own_is_warned_of(trained_once, capsys
 def test_minutes_end_at_the_limit_of_epochs_with_the_schedule_complete(
     corpus, tmp_path, column, capsys
 ):
-    train = partial(lmkiln.pretrain, corpus, out=tmp_path / "run", context=64, batch_size=128)
+    flags = {"context": 64, "batch_size": 128, "set": {"model.layers": 1, "model.width": 16}}
+    train = partial(lmkiln.pretrain, corpus, out=tmp_path / "run", **flags)
     summary = train(minutes=30).summary
     assert summary["reached_epoch_limit"]
     assert 59 < summary["epochs"] <= 60
