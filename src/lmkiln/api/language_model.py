@@ -14,7 +14,13 @@ from lmkiln.config import values
 from lmkiln.config.generation import ChatSampling, Loading, Sampling, Scoring, Search
 from lmkiln.config.merging import check_overrides
 from lmkiln.config.reading import Reading
-from lmkiln.config.recipe import READING_FLAGS, SCORING_KEYS, DataSettings, TokenizerSettings
+from lmkiln.config.recipe import (
+    READING_FLAGS,
+    SCORING_KEYS,
+    DataSettings,
+    Recipe,
+    TokenizerSettings,
+)
 from lmkiln.config.synonyms import check_keywords
 from lmkiln.data.dataset import tokenizer_files
 from lmkiln.data.schemas.conversations import Conversations
@@ -258,19 +264,22 @@ class LanguageModel:
         return self._backend.computed(functions.search(data, name, top_k, keep_missing))
 
     @cached_property
+    def _trained_recipe(self) -> Recipe | None:
+        """As the user gave it, if the model is in a run's folder that can be read."""
+        with suppress(UserError):
+            return self._run.read().given if self._run else None
+        return None
+
+    @cached_property
     def _vocab_files(self) -> set[Path]:
         """Those that it was loaded or trained with, which may lie in the data's folder."""
         if self._vocab:
             return tokenizer_files(TokenizerSettings(kind=tuple(names_of(self._vocab))))
-        with suppress(UserError):
-            return tokenizer_files(self._run.read().given.vocab) if self._run else set()
-        return set()
+        return tokenizer_files(self._trained_recipe.vocab) if self._trained_recipe else set()
 
-    @cached_property
+    @property
     def _trained_reading(self) -> Reading:
-        with suppress(UserError):
-            return self._run.read().given.data.reading if self._run else Reading()
-        return Reading()
+        return self._trained_recipe.data.reading if self._trained_recipe else Reading()
 
     def _embedder(self, threshold: float | None = None, **reading: Unpack[CodeFlags]) -> Embedder:
         embedder = self._objective.embedder(self._loaded, Extractor(**reading))
