@@ -7,16 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
-from lmkiln.api.arguments import reading_of, recipe_of
 from lmkiln.api.diff import SymbolFile, given_thresholds, symbol_files
+from lmkiln.api.evaluate import evaluate
 from lmkiln.asm.extraction import Extractor
 from lmkiln.config import values
 from lmkiln.config.generation import ChatSampling, Loading, Sampling, Scoring, Search
-from lmkiln.config.merging import check_overrides
 from lmkiln.config.reading import Reading
 from lmkiln.config.recipe import (
     READING_FLAGS,
-    SCORING_KEYS,
     DataSettings,
     Recipe,
     TokenizerSettings,
@@ -31,11 +29,11 @@ from lmkiln.infer.chat import Chat
 from lmkiln.infer.generation import Generation
 from lmkiln.models.narrow import quantise
 from lmkiln.models.network.tracing import Factory
-from lmkiln.objectives.detection import scoring_objective
-from lmkiln.objectives.objective import EvalRequest, LoadedModel
+from lmkiln.objectives.eval_request import Trained
+from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
 from lmkiln.objectives.similarity.function_index import FunctionIndex
-from lmkiln.objectives.table import OBJECTIVES, objective_of, schema_of
+from lmkiln.objectives.table import schema_of
 from lmkiln.ops.machine import native
 from lmkiln.readers.conversations import with_fields_first
 from lmkiln.readers.corpus import Corpus
@@ -165,43 +163,15 @@ class LanguageModel:
             return self._objective.recommend(self._loaded, list(items), search)
 
     @explaining_memory()
-    def evaluate(
-        self,
-        data: Data,
-        *,
-        context: int | None = None,
-        beams: int = 1,
-        max_tokens: int | None = None,
-        exclude_input: bool = False,
-        pool_size: int | None = None,
-        **flags: Any,
-    ) -> dict[str, Any]:
+    def evaluate(self, data: Data, **flags: Any) -> dict[str, Any]:
         """Scores all of `data`, and returns what `lmkiln eval --json` prints.
 
-        For a model of functions, `data` is two builds: the queries, then the pool.
+        The keywords are that command's flags. For a model of functions, `data` is two builds: the
+        queries, then the pool.
         """
-        check_overrides(flags.get("set") or {}, SCORING_KEYS, "eval")
-        inputs, config = inputs_of(data), self._model.config
-        reading = reading_of(flags, READING_FLAGS)
-        remembered = config.input_field, config.output_field
-        name = scoring_objective(inputs, reading, self._objectives, remembered)
-        recipe = recipe_of(OBJECTIVES[name].eval_recipe or name, flags, READING_FLAGS)
-        if recipe.task.name not in self._objectives:
-            raise UserError(f"--set task.name: this model cannot be scored by {recipe.task.name}.")
-        scoring = values.decode(Scoring, {"context": context, "pool_size": pool_size})
-        request = EvalRequest(
-            data=inputs,
-            recipe=recipe,
-            context=scoring.context,
-            search=values.decode(Search, vars(Search(beams, max_tokens, exclude_input))),
-            pool_size=scoring.pool_size,
-            seen=(read_seen(self._run.path) if self._run else None) or Seen(),
-            vocab_files=self._vocab_files,
-            trained_fields=remembered,
-            trained_reading=self._trained_reading,
-        )
-        with self._backend.autocast():
-            return objective_of(recipe.task).evaluate(self._loaded, request)
+        seen = (read_seen(self._run.path) if self._run else None) or Seen()
+        trained = Trained(self._objectives, seen, self._vocab_files, self._trained_reading)
+        return evaluate(self._loaded, trained, data, flags)
 
     def embed(self, data: Data, **reading: Unpack[CodeFlags]) -> Iterator[dict[str, Any]]:
         """For each function of `data` in turn, what `lmkiln asm embed --json` prints."""

@@ -9,7 +9,18 @@ from typing import Any, Literal, NoReturn
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
 import lmkiln
-from lmkiln.cli import advice, asm, cache, chat, data, outcomes, sweeping, training, using
+from lmkiln.cli import (
+    advice,
+    asm,
+    cache,
+    chat,
+    data,
+    evaluation,
+    outcomes,
+    sweeping,
+    training,
+    using,
+)
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import LockedError, UserError, explaining_memory
 from lmkiln.terminal import logger, printable
@@ -33,7 +44,7 @@ app.command(sweeping.sweep, sort_key=1.75)
 app.command(using.generate, sort_key=2)
 app.command(chat.chat, sort_key=2.5)
 app.command(using.predict, sort_key=3)
-app.command(using.evaluate, name="eval", sort_key=4)
+app.command(evaluation.evaluate, name="eval", sort_key=4)
 app.command(data.inspect, sort_key=5)
 app.command(data.prepare, sort_key=6)
 app.command(using.export, sort_key=7)

@@ -18,7 +18,8 @@ from lmkiln.models.family import Lengths
 from lmkiln.models.packed import Packed
 from lmkiln.objectives.cross_entropy import CrossEntropy, TokenBatch
 from lmkiln.objectives.decoder_use import DecoderUse
-from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel, Training
 from lmkiln.objectives.text.documents import DocumentWindows
 from lmkiln.objectives.text.objective import TextObjective
 from lmkiln.objectives.text.sources import SourcedExamples, SourceTask, source_metrics

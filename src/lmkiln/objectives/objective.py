@@ -1,20 +1,17 @@
 """What an objective is: its data's size, its loss, and what can be done with its models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
 from torch import Tensor
 
 from lmkiln.config.generation import Sampling, Search
 from lmkiln.config.plan import Plan
-from lmkiln.config.reading import Reading
 from lmkiln.config.recipe import ModelSettings, Recipe, TaskSettings
-from lmkiln.data.split.seen import Seen
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.infer.chat import Chat
@@ -23,16 +20,10 @@ from lmkiln.infer.top_words import TopWords, WordIndex, can_index, exact_top_wor
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.heads import Head
 from lmkiln.models.model import Model
+from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.planning.dataset_size import DatasetSize
 from lmkiln.planning.defaults import PlanningDefaults
-from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.rows import Rows
-from lmkiln.readers.sources.discovery import find_groups, without_files
-from lmkiln.readers.sources.folders import Wanted
-from lmkiln.readers.sources.inputs import Inputs, name_of
-from lmkiln.readers.sources.named_splits import files_to_score
-from lmkiln.readers.sources.parallel_files import Fields, paired
-from lmkiln.readers.sources.source import Source
 from lmkiln.tokenizer.chat import ChatTemplate
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.backend import Backend
@@ -92,56 +83,6 @@ class LoadedModel:
         if not (is_exact or self._indexes) and can_index(weight):
             self._indexes.append(WordIndex(weight, queries))
         return self._indexes[0] if self._indexes and not is_exact else exact_top_words(weight)
-
-
-@dataclass(frozen=True)
-class EvalRequest:
-    """The arguments of `lmkiln eval`."""
-
-    data: Inputs
-    recipe: Recipe
-    context: int | None
-    search: Search
-    pool_size: int | None
-    seen: Seen  # What the model was trained on, as far as is known.
-    vocab_files: Collection[Path] = ()  # They may lie in the data's folder.
-    trained_fields: Fields = None, None  # They tell the direction of parallel files in a folder.
-    trained_reading: Reading = field(default_factory=Reading)
-
-    def corpus(self, wanted: Wanted) -> Corpus:
-        files = [file for own in self.sources(wanted).values() for file in own]
-        for _ in Rows(Corpus(tuple(x for x in files if x.outputs), self.recipe.data.reading)):
-            pass  # Parallel files of unequal lengths are refused before any scoring.
-        return Corpus(tuple(files), self.recipe.data.reading)
-
-    def sources(self, wanted: Wanted) -> dict[str, list[Source]]:
-        """The files to score, by the name of the input that they are of."""
-        groups = without_files(
-            find_groups(self.data, self.recipe.data.reading, wanted), self.vocab_files
-        )
-        if wanted == "records":
-            groups = paired(groups, self.recipe.data.reading, self.trained_fields)
-        files = [file for group in groups for file in group]
-        scored = set(files_to_score(files) if self.recipe.data.named_splits else files)
-        found: dict[str, list[Source]] = {}
-        for given, group in zip(self.data, groups, strict=True):
-            found.setdefault(name_of(given), []).extend(file for file in group if file in scored)
-        return {name: own for name, own in found.items() if own}
-
-    def check_context(self, positions: int) -> None:
-        if self.context and self.context > positions:
-            raise UserError(
-                f"--context {self.context}: the model has {positions:,} positions. "
-                "Give that many or fewer."
-            )
-
-    def refuse_search(self) -> None:
-        if self.search != Search():
-            raise UserError("--beams, --max-tokens and --exclude-input are for seq2seq models.")
-
-    def refuse_pool_size(self) -> None:
-        if self.pool_size is not None:
-            raise UserError("--pool-size is for a model of functions or of events. Leave it out.")
 
 
 class Objective(PlanningDefaults, ABC, Generic[Settings]):

@@ -21,7 +21,8 @@ from lmkiln.evaluation.ranking import NEGATIVES, RANKS
 from lmkiln.infer.reading import DecoderLM
 from lmkiln.models.family import ModelConfig
 from lmkiln.objectives.cross_entropy import CrossEntropy
-from lmkiln.objectives.objective import EvalRequest, LoadedModel, Objective, Training
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel, Objective, Training
 from lmkiln.objectives.recommend.batches import (
     HistorySize,
     LastItems,

@@ -16,7 +16,8 @@ from lmkiln.infer.beams import Seq2SeqLM
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
 from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.objectives.cross_entropy import CrossEntropy, check_targets_known
-from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel, Training
 from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, ShuffledRows, TokenPairs
 from lmkiln.objectives.seq2seq.encoder_decoder import (
     EncoderDecoderObjective,

@@ -22,7 +22,8 @@ from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.models.heads import PreTrainingHead
 from lmkiln.models.model import Model
 from lmkiln.objectives.cross_entropy import check_targets_known
-from lmkiln.objectives.objective import EvalRequest, LoadedModel, Objective, Training
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel, Objective, Training
 from lmkiln.objectives.similarity.batches import FunctionBatches, FunctionRows, longest_function
 from lmkiln.objectives.similarity.calibration import calibration_on
 from lmkiln.objectives.similarity.embedder import Embedder

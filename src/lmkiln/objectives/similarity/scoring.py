@@ -12,7 +12,8 @@ from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.split.units import function_units
 from lmkiln.errors import UserError
 from lmkiln.evaluation.retrieval import scores_of, tf_idf
-from lmkiln.objectives.objective import EvalRequest, LoadedModel
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.similarity.batches import FunctionBatches, FunctionRows
 from lmkiln.objectives.similarity.embedder import Embedder
 from lmkiln.objectives.similarity.loss import SimilarityTask

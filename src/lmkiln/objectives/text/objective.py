@@ -22,7 +22,8 @@ from lmkiln.data.store.writer import store_writer
 from lmkiln.errors import UserError
 from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.objectives.cross_entropy import TokenBatch, check_targets_known
-from lmkiln.objectives.objective import EvalRequest, LoadedModel, Objective, Settings
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel, Objective, Settings
 from lmkiln.objectives.text.documents import DocumentWindows
 from lmkiln.planning.costs import SequenceCost
 from lmkiln.planning.dataset_size import DatasetSize, EstimatedSize

@@ -17,7 +17,8 @@ from lmkiln.data.schemas.conversations import Preferences
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.infer.reading import DecoderLM
-from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel, Training
 from lmkiln.objectives.tuning.batches import ReplyBatch
 from lmkiln.objectives.tuning.objective import TuningObjective
 from lmkiln.objectives.tuning.reference import Reference, reply_log_probs

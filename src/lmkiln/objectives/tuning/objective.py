@@ -25,7 +25,8 @@ from lmkiln.infer.reading import DecoderLM
 from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.models.table import fields_from_hf
 from lmkiln.objectives.decoder_use import DecoderUse
-from lmkiln.objectives.objective import EvalRequest, LoadedModel, Objective, Settings, Training
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel, Objective, Settings, Training
 from lmkiln.objectives.tuning.batches import (
     ConversationSize,
     Numbers,

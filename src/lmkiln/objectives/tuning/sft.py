@@ -12,7 +12,8 @@ from lmkiln.config.recipe import TaskSettings
 from lmkiln.data.schemas.conversations import Conversations
 from lmkiln.data.store.store import TokenStore
 from lmkiln.infer.reading import DecoderLM
-from lmkiln.objectives.objective import EvalRequest, LoadedModel, Training
+from lmkiln.objectives.eval_request import EvalRequest
+from lmkiln.objectives.objective import LoadedModel, Training
 from lmkiln.objectives.tuning.batches import ReplyBatch
 from lmkiln.objectives.tuning.objective import TuningObjective
 from lmkiln.ops.machine.hardware import moved
