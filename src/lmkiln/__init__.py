@@ -20,6 +20,7 @@ __all__ = [
     "cache_list",
     "cache_prune",
     "diff",
+    "evaluate",
     "export",
     "extract",
     "finetune",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from lmkiln.api.prepare import prepare
     from lmkiln.api.pretrain import pretrain
     from lmkiln.api.report import report
+    from lmkiln.api.side_by_side import evaluate
     from lmkiln.api.status import status
     from lmkiln.api.sweep import sweep
     from lmkiln.api.trainer.config import TrainConfig
@@ -65,6 +67,7 @@ else:
         "cache_list": "api.cache",
         "cache_prune": "api.cache",
         "diff": "api.diff",
+        "evaluate": "api.side_by_side",
         "export": "api.export",
         "extract": "api.extract",
         "finetune": "api.finetune",

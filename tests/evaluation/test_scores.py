@@ -4,7 +4,7 @@ import statistics
 import pytest
 import sacrebleu
 
-from lmkiln.evaluation.scores import Answer, bleu, bleu_tokenizer, exact_match
+from lmkiln.evaluation.scores import Answer, bleu, bleu_tokenizer, match_scores, means_of
 
 
 def test_bleu_is_that_of_the_whole_corpus_with_any_number_of_references():
@@ -38,7 +38,7 @@ def test_the_standard_error_of_bleu_is_its_spread_over_test_sets():
 def test_an_exact_match_is_a_finished_output_that_is_any_reference():
     references = {"a b", "b  a"}
     written = [("a b", True), (" b a", True), ("a", True), ("a b", False)]
-    scores = exact_match([Answer(*output, references) for output in written])
+    scores = means_of([match_scores(Answer(*x, references), is_prose=False) for x in written])
     assert scores == pytest.approx({"exact_match": 0.5, "exact_match_stderr": (0.25 / 3) ** 0.5})
 
 

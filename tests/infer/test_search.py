@@ -12,7 +12,7 @@ from lmkiln.infer import index as indexes
 def test_ties_count_against_the_search():
     pool = torch.eye(4)[[0, 1, 1, 2]]
     queries = F.normalize(torch.tensor([[1.0, 0, 0, 0], [0, 1, 0, 0], [0, 1, 0, 0], [3, 2, 1, 0]]))
-    scores = scores_of(queries, pool)
+    scores = {name: values.mean() for name, values in scores_of(queries, pool).items()}
     assert [scores[f"recall@{k}"] for k in (1, 2, 3, 4)] == [0.25, 0.75, 0.75, 1]
     assert scores["mrr"] == pytest.approx((1 + 1 / 2 + 1 / 2 + 1 / 4) / 4)
 

@@ -1,11 +1,19 @@
 """`lmkiln eval`. Its signature is its flags, and its docstring is its help."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
+from cyclopts import Parameter
+
+import lmkiln
 from lmkiln.cli import flags
-from lmkiln.cli.options import keywords
+from lmkiln.cli.options import keywords, option_group
+from lmkiln.config import generation
 from lmkiln.terminal import show
 
+Scoring = option_group("Scoring", generation.Scoring)
+_SCORING = Scoring()
 _BASELINES = {"tfidf_": "TF-IDF", "popular_": "most popular"}
 
 
@@ -14,53 +22,88 @@ def evaluate(
     data: flags.Data,
     /,
     *,
-    context: int | None = None,
-    pool_size: int | None = None,
+    against: Annotated[list[str] | None, Parameter(consume_multiple=1)] = None,
+    log_samples: Path | None = None,
+    scoring: Scoring = _SCORING,
     decoding: flags.Decoding = flags.DECODING,
     loading: flags.Loading = flags.LOADING,
     reading: flags.Reading = flags.READING,
     set: flags.Set = None,
     json: flags.Json = False,
 ) -> None:
-    """Score text by loss and bits per byte; or pairs by exact match, BLEU, hit@10 and NDCG@10.
+    """Score a model on text, questions or pairs. Each score has its standard error.
 
+    Text gives perplexity and bits per byte. Multiple choice and continuations give accuracy. Pairs
+    give the loss of their outputs, and exact match, F1 or BLEU.
     An event table is scored on each user's last item, beside the most popular items.
     For a model of functions, DATA is two builds: the queries, then the pool. It gives Recall@k and
     MRR, beside those of TF-IDF.
 
     Parameters
     ----------
-    context
-        The tokens in a window of text, or in an input or an output. Give two models the same to
-        compare them. By default the model's training context.
-    pool_size
-        For builds: search in random pools of this many functions, and not in all. For events: the
-        items that the sampled scores rank, with the true one. By default 101.
+    against
+        More models, to score on the same data and show side by side. By default none.
+    log_samples
+        A JSONL file to write, with each question's own result. By default none.
     """
-    given = keywords(decoding, reading)
-    given.update(context=context, pool_size=pool_size)
-    scores = loading.load(model).evaluate(data, set=flags.overrides(set), **given)
+    given = keywords(scoring, decoding, reading)
+    given.update(set=flags.overrides(set), log_samples=log_samples)
+    if against:
+        results = lmkiln.evaluate([model, *against], data, **vars(loading), **given)
+    else:
+        results = [loading.load(model).evaluate(data, **given)]
     if json:
-        flags.print_json(scores)
-        return
-    sources = scores.pop("sources", {})
-    _print_scores(scores)
-    for name, own in sources.items():
-        bits = f", {own['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in own else ""
-        show([f"{name}: loss {own['loss']:.4f}{bits}, over {own['tokens']:,} tokens"])
+        for scores in results:
+            flags.print_json(scores)
+    elif against:
+        _print_side_by_side(results)
+    else:
+        _print_scores(results[0])
 
 
-def _print_scores(scores: Mapping[str, float | None]) -> None:
+def _print_scores(scores: Mapping[str, Any]) -> None:
     """A score has its standard error and its baseline beside it."""
+    rows = []
+    for name in _names(scores):
+        beside = (
+            f"{y} {_shown(scores, x + name)}" for x, y in _BASELINES.items() if x + name in scores
+        )
+        rows.append([name.replace("_", " "), _shown(scores, name), "  ".join(beside)])
+    _print_table(rows)
+    for name, own in scores.get("sources", {}).items():
+        bits = f", {_shown(own, 'bits_per_byte')} bits per byte" if "bits_per_byte" in own else ""
+        show([f"{name}: loss {_shown(own, 'loss')}{bits}, over {own['tokens']:,} tokens"])
 
-    def shown(name: str) -> str:
-        error = scores.get(f"{name}_stderr")
-        return f"{round(scores[name] or 0, 4):,}" + ("" if error is None else f" ± {error:.4f}")
 
-    own = [x for x in scores if not (x.startswith(tuple(_BASELINES)) or x.endswith("_stderr"))]
-    width = max(15, *map(len, own))
-    value_width = max(8, *(len(shown(name)) for name in own if f"{name}_stderr" in scores), 0)
-    for name in (name for name in own if scores[name] is not None):
-        baselines = [f"{y} {shown(x + name)}" for x, y in _BASELINES.items() if x + name in scores]
-        cells = f"{name.replace('_', ' '):<{width}}", f"{shown(name):<{value_width}}", *baselines
-        print(" ".join(cells).rstrip())
+def _print_side_by_side(results: Sequence[Mapping[str, Any]]) -> None:
+    """A column a model. A paired difference from the first is under its score."""
+    every = dict.fromkeys(name for scores in results for name in _names(scores))
+    rows = [["", *(scores["model"] for scores in results)]]
+    for name in (name for name in every if not name.endswith("_difference")):
+        rows.append([name.replace("_", " "), *(_shown(scores, name) for scores in results)])
+        if (difference := f"{name}_difference") in every:
+            rows.append(["  difference", *(_shown(x, difference, "+") for x in results)])
+    _print_table(rows)
+
+
+def _names(scores: Mapping[str, Any]) -> list[str]:
+    """Of the figures that have a row."""
+    return [
+        name
+        for name, value in scores.items()
+        if isinstance(value, int | float)
+        and not (name.startswith(tuple(_BASELINES)) or name.endswith("_stderr"))
+    ]
+
+
+def _shown(scores: Mapping[str, Any], name: str, sign: str = "") -> str:
+    value, error = scores.get(name), scores.get(f"{name}_stderr")
+    if value is None:
+        return ""
+    return f"{round(value, 4):,}" if error is None else f"{value:{sign},.4f} ± {error:,.4f}"
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        show(["  ".join(map(str.ljust, row, widths)).rstrip()])

@@ -12,6 +12,7 @@ from lmkiln.config.ranges import (
     OutputTokens,
     PoolSize,
     Seed,
+    Shots,
     TopK,
     VocabSize,
 )
@@ -107,10 +108,40 @@ class Search(Decoding):
 @dataclass(frozen=True)
 class Scoring:
     context: Context | None = setting(
-        None, "The tokens in a window. By default the model's training context.", "context"
+        None,
+        "The tokens in a window of text, or in an input or an output. Give two models the same to "
+        "compare them. By default the model's training context; for questions, all its positions.",
+        "context",
+    )
+    stride: Context | None = setting(
+        None,
+        "For text: the tokens by which the window slides. By default windows do not overlap.",
+        "stride",
+    )
+    shots: Shots = setting(0, "The solved questions that come before each question.", "shots")
+    shots_from: Word | None = setting(
+        None, "A file to draw the shots from. By default they are other questions.", "shots_from"
+    )
+    seed: Seed = setting(0, "Decides which shots each question gets.", "seed")
+    choices_field: tuple[Word, ...] = setting(
+        (),
+        "The field that lists a question's choices; or repeated, the field of each. By default "
+        "`choices` or a similar name.",
+        "choices_field",
+    )
+    gold: Literal["auto", "from-0", "from-1", "letter", "text"] = setting(
+        "auto", "How a record names its right choice.", "gold"
+    )
+    exact_match: Literal["auto", "on", "off"] = setting(
+        "auto",
+        "Whether a decoder also generates the replies of pairs; `auto` does if they are short.",
+        "exact_match",
     )
     pool_size: PoolSize | None = setting(
-        None, "Search in random pools of this many functions. By default in all.", "pool_size"
+        None,
+        "For builds: search in random pools of this many functions, and not in all. For events: "
+        "the items that the sampled scores rank, with the true one. By default 101.",
+        "pool_size",
     )
 
 

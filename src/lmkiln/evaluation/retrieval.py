@@ -7,23 +7,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lmkiln.evaluation.ranking import Values
+
 RECALLS = 1, 2, 3, 4, 5, 10
 
 _TIE = 1e-6  # Equal functions in different rows of a matmul can differ in the last bits.
 _BLOCK = 512  # Queries.
 
 
-def scores_of(queries: Tensor, pool: Tensor, scale: float | None = None) -> dict[str, float]:
-    """For unit vectors, [N, W], which may be sparse. With a `scale`, also the cross-entropy."""
+def scores_of(queries: Tensor, pool: Tensor, scale: float | None = None) -> dict[str, Values]:
+    """Each query's, for unit vectors, [N, W], which may be sparse. With a `scale`, also the
+    cross-entropy.
+    """
     ranks, losses = [], []
     for own in torch.arange(len(pool)).split(_BLOCK):
         cosines = (pool @ queries.index_select(0, own).to_dense().T).T  # [block, N]
         ranks.append((cosines >= cosines.gather(1, own[:, None]) - _TIE).sum(1))
         losses.append(F.cross_entropy(cosines * (scale or 1), own, reduction="none"))
     rank = torch.cat(ranks).double()
-    scores = {f"recall@{k}": (rank <= k).double().mean().item() for k in RECALLS}
-    scores["mrr"] = (1 / rank).mean().item()
-    return scores | ({"loss": torch.cat(losses).mean().item()} if scale else {})
+    scores = {f"recall@{k}": rank <= k for k in RECALLS} | {"mrr": 1 / rank}
+    scores |= {"loss": torch.cat(losses)} if scale else {}
+    return {name: values.double().numpy() for name, values in scores.items()}
 
 
 def tf_idf(queries: Sequence[list[str]], pool: Sequence[list[str]]) -> tuple[Tensor, Tensor]:

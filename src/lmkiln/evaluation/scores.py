@@ -1,10 +1,13 @@
-"""Exact match and BLEU, of outputs against their references."""
+"""Exact match, F1 and BLEU, of outputs against their references."""
 
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import string
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+from unicodedata import category
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +16,7 @@ from lmkiln.evaluation.ranking import STANDARD_ERROR, Means
 
 _BLEU_CHUNK = 1024  # sacreBLEU holds the n-grams of all the references that it is given.
 _JACKKNIFE_CHUNKS = 200
+_ARTICLES = {"a", "an", "the"}
 _HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002ffff]")
 # Thai, Lao, Tibetan, Burmese, Khmer and kana, which also have no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
@@ -25,16 +29,42 @@ class Answer(NamedTuple):
     is_finished: bool  # Otherwise it was cut at its limit.
     references: set[str]
 
+    def record(self) -> dict[str, Any]:
+        return {"output": self.output, "answers": sorted(self.references)}
 
-def exact_match(answers: Sequence[Answer]) -> dict[str, float]:
-    """The fraction that are one of their references, apart from white space."""
-    matches = [
-        answer.is_finished and answer.output.split() in map(str.split, answer.references)
-        for answer in answers
-    ]
+
+def match_scores(answer: Answer, is_prose: bool = True) -> dict[str, float]:
+    """`exact_match` ignores only white space. The others are SQuAD's (Rajpurkar et al., 2016),
+    for which case, punctuation and articles do not count. Each is against the best reference.
+    """
+    output, is_finished, references = answer
+    scores = {"exact_match": float(is_finished and output.split() in map(str.split, references))}
+    if is_prose:
+        words, wanted = _normalised(output), list(map(_normalised, references))
+        scores["exact_match_norm"] = float(is_finished and words in wanted)
+        scores["f1"] = max(_f1(words, reference) for reference in wanted)
+    return scores
+
+
+def means_of(examples: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Of each of their scores, with its standard error."""
     means = Means()
-    means.add({"exact_match": np.array(matches, dtype=np.float64)})
+    means.add({name: np.array([x[name] for x in examples], np.float64) for name in examples[0]})
     return means.result()
+
+
+def _normalised(text: str) -> list[str]:
+    """In a script without spaces, each character is a word. A text that is nothing but articles
+    and punctuation, as the answer "A" is, keeps them: it would equal any other such text.
+    """
+    kept = (x for x in text.lower() if not (x in string.punctuation or category(x)[0] == "P"))
+    words = _HAN.sub(r" \g<0> ", _UNSPACED.sub(r" \g<0> ", "".join(kept))).split()
+    return [word for word in words if word not in _ARTICLES] or words or text.split()
+
+
+def _f1(words: list[str], reference: list[str]) -> float:
+    shared = (Counter(words) & Counter(reference)).total()
+    return 2 * shared / (len(words) + len(reference)) if shared else float(words == reference)
 
 
 def bleu_tokenizer(references: Iterable[str]) -> str:

@@ -12,6 +12,8 @@ from lmkiln.config.generation import Sampling
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import TaskSettings
 from lmkiln.data.store.store import Tokens, TokenStore
+from lmkiln.errors import UserError
+from lmkiln.evaluation.token_loss import perplexity
 from lmkiln.infer.decoding import continuation
 from lmkiln.infer.reading import DecoderLM
 from lmkiln.models.family import Lengths
@@ -77,6 +79,7 @@ class NextTokens:
 class Causal(DecoderUse, TextObjective[TaskSettings]):
     hastens_short_runs = True
     embedding_decay = 1.5
+    eval_flags = ("stride",)
 
     def lengths(self, window: int) -> Lengths:
         return Lengths(0, window)
@@ -120,4 +123,23 @@ class Causal(DecoderUse, TextObjective[TaskSettings]):
 
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
         request.check_context(loaded.model.backbone.config.positions)
-        return super().evaluate(loaded, request)
+        stride, context = request.scoring.stride, request.context or loaded.model.config.context
+        if stride and stride > context:
+            raise UserError(
+                f"--stride {stride}: windows of {context:,} tokens would then leave some out. "
+                "Give that many or fewer."
+            )
+        return super().evaluate(loaded, request) | ({"stride": stride} if stride else {})
+
+    def windows_for_eval(
+        self, tokens: Tokens, tokenizer: Tokenizer, context: int, request: EvalRequest
+    ) -> DocumentWindows:
+        return DocumentWindows(tokens, tokenizer, context, stride=request.scoring.stride)
+
+    def with_derived(self, scores: dict[str, Any]) -> dict[str, Any]:
+        """The standard error of bits per byte takes the bytes of a token as given."""
+        first = {"loss": scores["loss"]} | perplexity(scores)
+        if "bits_per_byte" in scores:
+            error, scale = scores["loss_stderr"], scores["tokens"] / scores["bytes"] / math.log(2)
+            first["bits_per_byte_stderr"] = error and error * scale
+        return first | scores

@@ -1,10 +1,11 @@
 """What `eval` asks of an objective."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from lmkiln.config.generation import Search
+from lmkiln.config.generation import Scoring, Search
 from lmkiln.config.reading import Reading
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.split.seen import Seen
@@ -13,7 +14,7 @@ from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.rows import Rows
 from lmkiln.readers.sources.discovery import find_groups, without_files
 from lmkiln.readers.sources.folders import Wanted
-from lmkiln.readers.sources.inputs import Inputs, name_of
+from lmkiln.readers.sources.inputs import Inputs, inputs_of, name_of
 from lmkiln.readers.sources.named_splits import files_to_score
 from lmkiln.readers.sources.parallel_files import Fields, paired
 from lmkiln.readers.sources.source import Source
@@ -35,13 +36,27 @@ class EvalRequest:
 
     data: Inputs
     recipe: Recipe
-    context: int | None
+    scoring: Scoring
     search: Search
-    pool_size: int | None
     seen: Seen  # What the model was trained on, as far as is known.
     vocab_files: Collection[Path] = ()  # They may lie in the data's folder.
     trained_fields: Fields = None, None  # They tell the direction of parallel files in a folder.
     trained_reading: Reading = field(default_factory=Reading)
+    # An objective may add a record for each example, with its own value of any of the scores.
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def context(self) -> int | None:
+        return self.scoring.context
+
+    @property
+    def pool_size(self) -> int | None:
+        return self.scoring.pool_size
+
+    def of_shots(self) -> "EvalRequest | None":
+        """For the data of --shots-from."""
+        name = self.scoring.shots_from
+        return replace(self, data=inputs_of(name)) if name else None
 
     def corpus(self, wanted: Wanted) -> Corpus:
         files = [file for own in self.sources(wanted).values() for file in own]
@@ -72,7 +87,10 @@ class EvalRequest:
 
     def refuse_search(self) -> None:
         if self.search != Search():
-            raise UserError("--beams, --max-tokens and --exclude-input are for seq2seq models.")
+            raise UserError(
+                "--beams, --max-tokens and --exclude-input are for seq2seq models, and for answers "
+                "that are generated."
+            )
 
     def refuse_pool_size(self) -> None:
         if self.pool_size is not None:

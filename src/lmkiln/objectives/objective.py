@@ -1,7 +1,7 @@
 """What an objective is: its data's size, its loss, and what can be done with its models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -91,6 +91,7 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
     head: ClassVar[type[Head] | None] = None  # By default the family's usual one.
     use: ClassVar[str] = "This model cannot do that."  # The error for a command that it lacks.
     usual_top_k: int | None = None  # If `predict` always gives a ranking.
+    eval_flags: ClassVar[Collection[str]] = ()  # Those of `Scoring` that only some objectives take.
     trains_spare_ids = False  # Whether it uses a vocabulary that is larger than the tokenizer's.
 
     def __init__(self, settings: Settings) -> None:

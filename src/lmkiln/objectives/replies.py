@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from lmkiln.config.generation import Search
@@ -13,6 +13,7 @@ from lmkiln.infer.chat import prompt_room, truncated_prompt, without_oldest_turn
 from lmkiln.infer.decoding import opening
 from lmkiln.objectives.objective import LoadedModel
 from lmkiln.readers.conversations import ConversationRow
+from lmkiln.readers.messages import Messages
 from lmkiln.readers.records import notices
 from lmkiln.readers.rows import Row, Rows
 from lmkiln.terminal import warn
@@ -29,8 +30,12 @@ class _Prompt(NamedTuple):
     whole_length: int  # Before truncation.
 
 
+def turns_of(row: Row) -> Messages:
+    return row.conversation.messages if isinstance(row, ConversationRow) else []
+
+
 class Replies:
-    def __init__(self, loaded: LoadedModel, search: Search) -> None:
+    def __init__(self, loaded: LoadedModel, search: Search, context: int | None = None) -> None:
         self._model = loaded.model
         self._tokenizer = tokenizer = loaded.tokenizer
         self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
@@ -39,7 +44,7 @@ class Replies:
         self._max_tokens = search.max_tokens or _MAX_TOKENS
         config = loaded.model.backbone.config
         # A chat model was pre-trained on longer texts than the conversations that tuned it.
-        self._context = config.positions if self._template else config.context
+        self._context = context or (config.positions if self._template else config.context)
         self._room = prompt_room(self._context, self._max_tokens)
 
     def results(self, rows: Rows) -> Iterator[dict[str, Any]]:
@@ -54,8 +59,8 @@ class Replies:
         counts: Counter[str] = Counter()  # Of the results that have each key.
         reading = iter(rows)
         while chunk := list(itertools.islice(reading, _CHUNK_ROWS)):
-            prompts = [self._prompt(row) for row in chunk]
-            for row, result in zip(chunk, self._replies(prompts), strict=True):
+            prompts = ((text_of(row.input, self._tokenizer), turns_of(row)) for row in chunk)
+            for row, result in zip(chunk, self.to(prompts), strict=True):
                 counts.update(result.keys())
                 yield {rows.key_field: row.key, **result} if rows.key_field else result
         if not counts:
@@ -70,15 +75,17 @@ class Replies:
                 "the end of the context, and were cut there. --max-tokens sets that limit."
             )
 
-    def _prompt(self, row: Row) -> _Prompt:
-        text = text_of(row.input, self._tokenizer)
+    def to(self, prompts: Iterable[tuple[str, Messages]]) -> Iterator[dict[str, Any]]:
+        """Each prompt is a text, and its turns if it is a conversation."""
+        return self._replies([self._prompt(*prompt) for prompt in prompts])
+
+    def _prompt(self, text: str, turns: Messages) -> _Prompt:
         if not self._template:
             ids = opening(self._tokenizer.encode(text), self._tokenizer)
             kept = ids[-self._room :]
             if self._tokenizer.bos_id is not None:
                 kept[0] = ids[0]
             return _Prompt(tuple(kept), len(ids))
-        turns = row.conversation.messages if isinstance(row, ConversationRow) else []
         messages = turns or [{"role": "user", "content": text}]
         kept = ids = self._template.prompt_ids(messages)
         if len(ids) > self._room:

@@ -137,14 +137,38 @@ def likeliest_ids(hidden: Tensor, weight: Projection, barred: Tensor) -> Tensor:
     best_ids = torch.zeros_like(best, dtype=torch.long)
     for start, logits in logit_blocks(hidden, weight):
         _bar(logits, start, barred)
-        if logits.is_cpu:  # NumPy's is vectorised.
-            columns = torch.from_numpy(logits.numpy().argmax(1))[:, None]
-        else:
-            columns = logits.argmax(1, keepdim=True)
-        values = logits.gather(1, columns)
+        values, columns = _maxima(logits)
         best_ids = torch.where(values > best, columns + start, best_ids)
         best = best.maximum(values)
     return best_ids[:, 0]
+
+
+def _maxima(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, 1] each: a row's largest logit, and the first column that has it."""
+    if logits.is_cpu:  # NumPy's is vectorised.
+        columns = torch.from_numpy(logits.numpy().argmax(1))[:, None]
+    else:
+        columns = logits.argmax(1, keepdim=True)
+    return logits.gather(1, columns), columns
+
+
+def target_log_probs(
+    hidden: Tensor, rows: Tensor, targets: Tensor, weight: Projection
+) -> tuple[Tensor, Tensor]:
+    """[M] each: the log-probability of each of the `targets` in its one of the `rows` of `hidden`,
+    and whether it is the likeliest there. A row's logits are computed once for all its targets.
+    """
+    total = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+    best, best_ids = total.clone(), torch.zeros_like(total, dtype=torch.long)
+    target_logits = total.new_zeros(len(targets))
+    for start, logits in logit_blocks(hidden, weight):
+        own = (targets - start).clamp(0, logits.size(1) - 1)
+        target_logits = torch.where(own == targets - start, logits[rows, own], target_logits)
+        values, columns = _maxima(logits)
+        best_ids = torch.where(values > best, columns + start, best_ids)
+        best = best.maximum(values)
+        total = total.logaddexp(logits.sub_(values).exp_().sum(1, keepdim=True).log_() + values)
+    return target_logits - total[rows, 0], best_ids[rows, 0] == targets
 
 
 def likeliest(

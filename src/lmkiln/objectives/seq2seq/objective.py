@@ -18,6 +18,8 @@ from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.objectives.cross_entropy import CrossEntropy, check_targets_known
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel, Training
+from lmkiln.objectives.questions.answers import pair_answer_scores
+from lmkiln.objectives.questions.shots import SHOT_FLAGS
 from lmkiln.objectives.seq2seq.batches import OrderedRows, PairBatches, ShuffledRows, TokenPairs
 from lmkiln.objectives.seq2seq.encoder_decoder import (
     EncoderDecoderObjective,
@@ -55,6 +57,7 @@ class PairSize(DatasetSize):
 
 class Seq2Seq(EncoderDecoderObjective[PairSettings]):
     embedding_decay = 0.5
+    eval_flags = SHOT_FLAGS
 
     def task_settings(self, recipe: Recipe, epochs: float, is_word_list: bool) -> dict[str, Any]:
         """Only a new model of text needs these, and only on data that it sees many times."""
@@ -141,6 +144,8 @@ class Seq2Seq(EncoderDecoderObjective[PairSettings]):
         config, seen = loaded.model.config, request.seen
         pairs = PairRows(request.corpus("records"))
         rows = with_fields_first(pairs, config.input_field, config.output_field)
+        if request.scoring.shots:
+            return pair_answer_scores(loaded, request, rows)
         search = replace(request.search, exact=True)
-        scores = score_rows(Predictor.of(loaded, search, request.context), rows)
+        scores = score_rows(Predictor.of(loaded, search, request.context), rows, request.samples)
         return scores | {"trained_fraction": seen.fraction(row_units(rows, seen.shape))}

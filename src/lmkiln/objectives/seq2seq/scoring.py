@@ -10,19 +10,19 @@ from lmkiln.data.encoding import batched
 from lmkiln.data.store.store import Tokens
 from lmkiln.errors import UserError
 from lmkiln.evaluation.ranking import POPULAR, RANKS, Means, popularity_ranks, ranked
-from lmkiln.evaluation.scores import Answer, bleu, bleu_tokenizer, exact_match
-from lmkiln.objectives.cross_entropy import CrossEntropy
+from lmkiln.evaluation.scores import Answer, bleu, bleu_tokenizer, match_scores, means_of
+from lmkiln.evaluation.token_loss import TokenLoss, perplexity
+from lmkiln.objectives.cross_entropy import sequence_losses
 from lmkiln.objectives.seq2seq.batches import Numbers, OrderedRows, PairBatches, TokenPairs
 from lmkiln.objectives.seq2seq.predictor import BATCH_ROWS, BATCH_TOKENS, Predictor
 from lmkiln.readers.rows import Field, Row, Rows
 from lmkiln.tokenizer.fields import encode_fields, text_of, words_of
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.tokenizer.words import WordList
-from lmkiln.train.distributed.replica import Replica
-from lmkiln.train.task import Totals
 
 
-def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
+def score_rows(predictor: Predictor, rows: Rows, samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """It adds a record for each distinct input to `samples`."""
     has_words = isinstance(predictor.tokenizer, WordList)
     if predictor.search.exclude_input and not has_words:
         raise UserError("--exclude-input: only a model of whole words has a ranking. Leave it out.")
@@ -30,13 +30,11 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
     rankings = Means()
     has_histories = has_words and predictor.config.truncation == "keep_last"
     popularity = _popularity(predictor, rows) if has_histories else None
-    nats = targets = 0.0
+    loss = TokenLoss()
     for chunk in predictor.chunks(rows):
         inputs = predictor.tokens([row.input for row in chunk], "input")
         wanted = predictor.tokens([row.output for row in chunk], "output")
-        loss = _loss(predictor, TokenPairs(inputs, wanted))
-        nats += loss.losses["targets"]
-        targets += loss.counts["targets"]
+        _add_losses(loss, predictor, TokenPairs(inputs, wanted))
         _add_answers(by_input, predictor, chunk, inputs)
         if has_words:
             _add_ranks(rankings, predictor, TokenPairs(inputs, wanted), popularity)
@@ -44,15 +42,18 @@ def score_rows(predictor: Predictor, rows: Rows) -> dict[str, Any]:
     answers = list(by_input.values())
     references = (text for answer in answers for text in answer.references)
     splitting = "none" if _has_items(predictor.tokenizer) else bleu_tokenizer(references)
+    matches = [match_scores(x, is_prose=not _has_items(predictor.tokenizer)) for x in answers]
+    samples += (answer.record() | own for answer, own in zip(answers, matches, strict=True))
     counts = predictor.counts
     return {
-        "loss": nats / targets,
-        **exact_match(answers),
+        **loss.result(),
+        **perplexity(loss.result()),
+        **means_of(matches),
         **bleu(answers, splitting),
         **rankings.result(),
         "rows": counts["rows"],
         "inputs": len(answers),
-        "tokens": int(targets),
+        "tokens": loss.tokens,
         "context": predictor.config.context,
         "unknown_tokens": counts["output unknown"],
         "truncated_inputs": counts["input cut"],
@@ -90,11 +91,11 @@ def _add_ranks(
     means.add(ranked(np.array(above)), POPULAR)
 
 
-def _loss(predictor: Predictor, pairs: TokenPairs) -> Totals:
+def _add_losses(loss: TokenLoss, predictor: Predictor, pairs: TokenPairs) -> None:
     ordered = OrderedRows(pairs, predictor.config)
     batches = PairBatches(ordered, BATCH_ROWS, usual=BATCH_TOKENS / BATCH_ROWS)
-    replica = Replica(predictor.model, predictor.loaded.backend)
-    return CrossEntropy().evaluate(replica, batches.whole(BATCH_ROWS))
+    for batch, _ in batches.whole(BATCH_ROWS):
+        loss.add(*sequence_losses(predictor.model, *batch))
 
 
 def _add_answers(

@@ -1,6 +1,5 @@
 """Scores a BERT: by finding one build's functions in another, or by its losses on records."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from lmkiln.config.recipe import with_settings
 from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.split.units import function_units
 from lmkiln.errors import UserError
+from lmkiln.evaluation.ranking import Means, Values
 from lmkiln.evaluation.retrieval import scores_of, tf_idf
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel
@@ -49,21 +49,21 @@ def score_functions(
             f"{' and '.join(names)} have {len(pairs):,} function(s) of the same name. {advice}"
         )
     size = pool_size or len(pairs)
-    pools = []
+    means = Means()
     order = shuffled(range(len(pairs)), len(pairs), 0)[1].tolist()
     for start in range(0, len(pairs) - size + 1, size):
         queries, pool = zip(*(pairs[n] for n in order[start : start + size]), strict=True)
-        pools.append(_score_pool(embedder, queries, pool, settings.scale))
+        means.add(_score_pool(embedder, queries, pool, settings.scale))
     embedder.tell_losses()
-    means = {name: statistics.fmean(pool[name] for pool in pools) for name in pools[0]}
     forms = ((pair[0].name, list(map(embedder.form, pair))) for pair in pairs)
     trained = seen.fraction(function_units(forms))
-    return means | {"pool": size, "queries": size * len(pools), "trained_fraction": trained}
+    counts = {"pool": size, "queries": len(pairs) // size * size, "trained_fraction": trained}
+    return means.result() | counts
 
 
 def _score_pool(
     embedder: Embedder, queries: Sequence[Function], pool: Sequence[Function], scale: float
-) -> dict[str, float]:
+) -> dict[str, Values]:
     ours = scores_of(embedder.directions(queries), embedder.directions(pool), scale)
     tokens = ([embedder.form(x).split() for x in side] for side in (queries, pool))
     baseline = scores_of(*tf_idf(*tokens))

@@ -15,6 +15,7 @@ from lmkiln.ops.loss import IGNORED
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
 Numbers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 _BLOCK_IDS = 2**20  # Windows are found and packed among this many ids at a time.
 _WIDEST_PACKED_ROW = 2048  # The mask between windows can take memory by the square of it.
@@ -23,7 +24,9 @@ _LEAD_TOKENS = 4  # Enough to hold the beginning of a character that a window's 
 
 
 class _Block(NamedTuple):
-    windows: Numbers  # [N, 2]: where each one's first input is, and its number of targets.
+    # [N, 3]: where each one's first input is, its length, and how many of its first targets an
+    # earlier window has scored.
+    windows: Numbers
     row_starts: Numbers  # [rows + 1], in windows.
     stop: int  # Where the next block begins, in ids.
 
@@ -31,6 +34,7 @@ class _Block(NamedTuple):
 class DocumentWindows:
     """Each document is cut into windows of `context` targets, from its own first token on.
 
+    With a `stride`, they begin that far apart, and each scores only the targets that are new.
     Windows of like length share a row. A `limit` keeps evenly spaced rows.
 
     Windows `for_spans` have a row each, and leave out the EOS. A window's last token is always in
@@ -44,10 +48,13 @@ class DocumentWindows:
         context: int,
         limit: int = 0,
         for_spans: bool = False,
+        stride: int | None = None,
     ) -> None:
         self.tokens = tokens
         self._tokenizer = tokenizer
         self._context = context
+        self._stride = stride or context
+        self._overlaps: dict[int, int] = {}  # Of each block's first window, by where it begins.
         self._for_spans = for_spans
         self._row_width = 1 if for_spans else min(context, _WIDEST_PACKED_ROW)
         self._last: dict[int, _Block] = {}
@@ -58,7 +65,7 @@ class DocumentWindows:
             block = self._block(self._block_starts[-1])
             self._block_starts.append(block.stop)
             self._first_rows.append(self._first_rows[-1] + len(block.row_starts) - 1)
-            self.targets += int(block.windows[:, 1].sum())
+            self.targets += int(block.windows[:, 1].sum() - block.windows[:, 2].sum())
             self.widest = int(block.windows[:, 1].max(initial=self.widest))
         self.whole = self._first_rows[-1]  # The number of all rows.
         self._limit = min(self.whole, limit or self.whole)
@@ -73,10 +80,10 @@ class DocumentWindows:
         return [self._row(position) for position in positions]
 
     def batch(self, positions: Sequence[int]) -> Windows:
-        inputs, offsets, real = self._laid_out(positions)
+        inputs, offsets, real, is_new = self._laid_out(positions)
         ids, targets = np.zeros(real.shape, np.int64), np.full(real.shape, IGNORED, np.int64)
         ids[real] = self.tokens.ids[inputs]
-        targets[real] = self.tokens.ids[inputs + 1]
+        targets[real] = np.where(is_new, self.tokens.ids[inputs + 1].astype(np.int64), IGNORED)
         begins = np.zeros_like(real)
         begins[real] = offsets == 0
         mask = torch.from_numpy(begins) if begins.sum() > len(begins) else None
@@ -84,19 +91,22 @@ class DocumentWindows:
 
     def sources(self, positions: Sequence[int]) -> torch.Tensor:
         """[B·T]: the source of each of that batch's targets, or -1 for padding."""
-        inputs, _, real = self._laid_out(positions)
+        inputs, _, real, _ = self._laid_out(positions)
         sources = np.full(real.shape, -1)
         sources[real] = np.searchsorted(self.tokens.sources, inputs + 1, side="right")
         return torch.from_numpy(sources).flatten()
 
-    def _laid_out(self, positions: Sequence[int]) -> tuple[Numbers, Numbers, NDArray[np.bool_]]:
-        """Where each input is in the tokens and in its window; and [B, T], what is no padding."""
+    def _laid_out(self, positions: Sequence[int]) -> tuple[Numbers, Numbers, Mask, Mask]:
+        """Where each input is in the tokens and in its window; [B, T], what is no padding; and
+        whether each input's target is scored there.
+        """
         rows = self.rows(positions)
-        starts, lengths = np.concatenate(rows).T
+        starts, lengths, overlaps = np.concatenate(rows).T
         offsets = _counted_within(lengths)
         row_lengths = np.array([row[:, 1].sum() for row in rows])
         real = np.arange(row_lengths.max()) < row_lengths[:, None]
-        return np.repeat(starts, lengths) + offsets, offsets, real
+        is_new = offsets >= np.repeat(overlaps, lengths)
+        return np.repeat(starts, lengths) + offsets, offsets, real, is_new
 
     def bytes_a_target(self) -> float:
         """In the rows that are scored; 0 for data that came as token ids.
@@ -116,7 +126,7 @@ class DocumentWindows:
         ids = self.tokens.ids
         size = targets = 0
         for row in self._evenly_spaced(count):
-            for start, length in row.tolist():
+            for start, length, _ in row.tolist():
                 lead = max(0, start + 1 - _LEAD_TOKENS)
                 if ids[start] in self._eos_and_bos:
                     lead = start + 1
@@ -159,18 +169,23 @@ class DocumentWindows:
         firsts, lasts = self._documents(start, stop)
         if self._for_spans:
             lasts -= (lasts > firsts) & (self.tokens.ids[lasts] == self._tokenizer.eos_id)
-        counts = -((firsts - lasts) // self._context)
-        starts = np.repeat(firsts, counts) + self._context * _counted_within(counts)
+        overlap = self._context - self._stride
+        counts = np.maximum(lasts > firsts, -((firsts + overlap - lasts) // self._stride))
+        numbers = _counted_within(counts)  # Of each window, in its document.
+        starts = np.repeat(firsts, counts) + self._stride * numbers
         lengths = np.minimum(np.repeat(lasts, counts) - starts, self._context)
-        if stop < last and len(starts) and starts[-1] + self._context > stop:
-            stop, starts, lengths = int(starts[-1]), starts[:-1], lengths[:-1]  # It may go on.
+        overlaps = np.where(starts == start, self._overlaps.get(start, 0), overlap * (numbers > 0))
+        windows = np.stack([starts, lengths, overlaps], 1)
+        if stop < last and len(starts) and starts[-1] + self._context + overlap > stop:
+            stop, windows = int(starts[-1]), windows[:-1]  # Its document may go on.
+            self._overlaps[stop] = int(overlaps[-1])
 
-        order = (-lengths).argsort(kind="stable")
-        starts, lengths = starts[order], lengths[order]
+        windows = windows[(-windows[:, 1]).argsort(kind="stable")]
+        lengths = windows[:, 1]
         capacities = np.maximum(1, self._row_width // lengths)  # The windows that share a row.
         _, alike = np.unique(capacities, return_counts=True)
         row_starts = np.flatnonzero(_counted_within(alike) % capacities == 0)
-        return _Block(np.stack([starts, lengths], 1), np.append(row_starts, len(starts)), stop)
+        return _Block(windows, np.append(row_starts, len(windows)), stop)
 
     def _documents(self, start: int, stop: int) -> tuple[Numbers, Numbers]:
         """Where each one's first input and last target are, among the ids `start` to `stop`."""

@@ -20,8 +20,9 @@ from lmkiln.data.store.documents import write_documents
 from lmkiln.data.store.store import Tokens, TokenStore, open_split
 from lmkiln.data.store.writer import store_writer
 from lmkiln.errors import UserError
+from lmkiln.evaluation.token_loss import TokenLoss
 from lmkiln.models.family import Lengths, ModelConfig
-from lmkiln.objectives.cross_entropy import TokenBatch, check_targets_known
+from lmkiln.objectives.cross_entropy import TokenBatch, check_targets_known, sequence_losses
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel, Objective, Settings
 from lmkiln.objectives.text.documents import DocumentWindows
@@ -31,8 +32,7 @@ from lmkiln.readers.corpus import Corpus
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.batches import Examples, SeekableBatches
-from lmkiln.train.distributed.replica import Replica
-from lmkiln.train.task import Task
+from lmkiln.train.task import Task, Totals
 
 _FEWEST_HELD_OUT = 16  # Tokens.
 _MOST_SCORED_APART = 64  # Inputs of `eval`.
@@ -101,48 +101,64 @@ class TextObjective(Objective[Settings]):
             for name, files in request.sources("documents").items()
         }
         whole = Corpus(tuple(itertools.chain(*sources.values())), reading)
-        scores = {}
+        scores, loss = {}, TokenLoss()
         for name, files in sources.items() if 1 < len(sources) <= _MOST_SCORED_APART else ():
             try:
-                scores[name] = self._scores(loaded, request, Corpus(files, reading))
+                scores[name] = self._scores(loaded, request, Corpus(files, reading), loss)
             except NothingReadError as error:
                 warn(str(error))
-        found = _pooled(list(scores.values())) if scores else self._scores(loaded, request, whole)
+        if scores:
+            found = _pooled(list(scores.values()), loss)
+        else:
+            found = self._scores(loaded, request, whole, loss)
         found["trained_fraction"] = request.seen.fraction(text_units(whole, request.seen.block))
-        return found | ({"sources": scores} if scores else {})
+        by_source = {name: self.with_derived(own) for name, own in scores.items()}
+        return self.with_derived(found) | ({"sources": by_source} if scores else {})
 
-    def _scores(self, loaded: LoadedModel, request: EvalRequest, corpus: Corpus) -> dict[str, Any]:
+    def windows_for_eval(
+        self, tokens: Tokens, tokenizer: Tokenizer, context: int, request: EvalRequest
+    ) -> DocumentWindows:
+        return self.scored_windows(tokens, tokenizer, context)
+
+    def with_derived(self, scores: dict[str, Any]) -> dict[str, Any]:
+        """With the scores that follow from these."""
+        return scores
+
+    def _scores(
+        self, loaded: LoadedModel, request: EvalRequest, corpus: Corpus, total: TokenLoss
+    ) -> dict[str, Any]:
+        """It adds their loss to the `total`."""
         model, tokenizer = loaded.model, loaded.tokenizer
         context = request.context or model.config.context
+        loss = TokenLoss()
         with _tokenized(corpus, tokenizer, request.recipe.data.pack) as tokens:
-            windows = self.scored_windows(tokens, tokenizer, context)
+            windows = self.windows_for_eval(tokens, tokenizer, context, request)
             task, examples = self.scoring(windows, tokenizer, model.config)
             lengths = self.lengths(windows.widest)
             size = SequenceCost(model.config, lengths, loaded.backend.hardware()).most_that_fit()
-            batches = SeekableBatches(examples, size).whole(size)
-            totals = task.evaluate(Replica(model, loaded.backend), batches)
-        return task.metrics(totals) | {
-            "tokens": totals.counts["targets"],
+            for batch, _ in SeekableBatches(examples, size).whole(size):
+                loss.add(*sequence_losses(model, *batch))
+        total.merge(loss)
+        metrics = task.metrics(Totals({"targets": loss.nats}, {}, {"targets": loss.tokens}))
+        counts = {
+            "tokens": loss.tokens,
             "bytes": tokens.bytes,
             "documents": tokens.documents,
             "unknown_tokens": tokens.unknown,
             "context": context,
         }
+        return metrics | loss.result() | counts
 
 
-def _pooled(parts: list[dict[str, Any]]) -> dict[str, Any]:
+def _pooled(parts: list[dict[str, Any]], loss: TokenLoss) -> dict[str, Any]:
     """Data that came as ids has no bytes, and then nor has the whole."""
-    has_bytes = all(part["bytes"] for part in parts)
-
-    def mean(name: str, weight: str) -> float:
-        return statistics.fmean([x[name] for x in parts], [x[weight] for x in parts])
-
-    means = {"loss": mean("loss", "tokens")}
+    sizes = [part["bytes"] for part in parts]
+    means = loss.result()
     if all("bits_per_byte" in part for part in parts):
-        means["bits_per_byte"] = mean("bits_per_byte", "bytes")
+        means["bits_per_byte"] = statistics.fmean([x["bits_per_byte"] for x in parts], sizes)
     counted = "tokens", "bytes", "documents", "unknown_tokens"
     sums = {name: sum(part[name] for part in parts) for name in counted}
-    return means | sums | {"bytes": sums["bytes"] * has_bytes, "context": parts[0]["context"]}
+    return means | sums | {"bytes": sums["bytes"] * all(sizes), "context": parts[0]["context"]}
 
 
 @dataclass(frozen=True)

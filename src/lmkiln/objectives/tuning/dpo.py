@@ -47,19 +47,6 @@ class DpoTask(Task[ReplyBatch]):
         return Outputs({"pairs": -logsigmoid(margins).sum()}, metrics)
 
 
-class PreferenceScore(Task[ReplyBatch]):
-    """For `eval`, which has no reference: the chosen replies' loss, and how often one is likelier
-    than its rejected reply.
-    """
-
-    def counts(self, batch: ReplyBatch) -> Counts:
-        return {"targets": int((batch.owners % 2 == 0).sum()), "accuracy": len(batch.numbers)}
-
-    def forward(self, model: nn.Module, batch: ReplyBatch, device: torch.device) -> Outputs:
-        chosen, rejected = reply_log_probs(model, batch, device).unbind(1)
-        return Outputs({"targets": -chosen.sum()}, {"accuracy": (chosen > rejected).sum()})
-
-
 class Dpo(TuningObjective[DpoSettings]):
     schema = Preferences()
 
@@ -90,4 +77,5 @@ class Dpo(TuningObjective[DpoSettings]):
         )
 
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
-        return self.score(PreferenceScore(), loaded, request)
+        request.refuse_search()
+        return self.score(loaded, request, self.rows(loaded, request))

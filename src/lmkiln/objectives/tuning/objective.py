@@ -20,10 +20,13 @@ from lmkiln.data.store.store import TokenStore, open_split
 from lmkiln.data.store.writer import store_writer
 from lmkiln.data.truncation import LONGEST_CONTEXT, loses_reply_end, reply_start, truncated
 from lmkiln.errors import UserError
+from lmkiln.evaluation.ranking import Means
+from lmkiln.evaluation.token_loss import TokenLoss, perplexity
 from lmkiln.infer.batches import completions
 from lmkiln.infer.reading import DecoderLM
 from lmkiln.models.family import Lengths, ModelConfig
 from lmkiln.models.table import fields_from_hf
+from lmkiln.objectives.cross_entropy import sequence_losses
 from lmkiln.objectives.decoder_use import DecoderUse
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel, Objective, Settings, Training
@@ -31,7 +34,6 @@ from lmkiln.objectives.tuning.batches import (
     ConversationSize,
     Numbers,
     Ordered,
-    ReplyBatch,
     ReplyBatches,
     StoredConversations,
 )
@@ -42,8 +44,6 @@ from lmkiln.terminal import warn
 from lmkiln.tokenizer.chat import ChatTemplate, with_chat_template_or_plain
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.distributed.ranks import Ranks
-from lmkiln.train.distributed.replica import Replica
-from lmkiln.train.task import Task, Totals
 
 _SAMPLE_PROMPTS = 3
 _SHOWN_CHARACTERS = 240  # Of the end of a sample's prompt.
@@ -132,27 +132,23 @@ class TuningObjective(DecoderUse, Objective[Settings]):
         sizes = np.diff(self.stored(store, "train").source_ends(), prepend=0).tolist()
         return [(f"{size:,} examples", plan.steps * plan.train.batch_size / size) for size in sizes]
 
-    def score(
-        self, task: Task[ReplyBatch], loaded: LoadedModel, request: EvalRequest
-    ) -> dict[str, Any]:
-        """What `eval` gives, for a task whose "loss" is the mean over its "targets"."""
-        request.refuse_search()
+    def rows(self, loaded: LoadedModel, request: EvalRequest) -> Rows:
+        config, rows = loaded.model.config, self.schema.rows(request.corpus("records"))
+        return with_fields_first(rows, config.input_field, config.output_field)
+
+    def score(self, loaded: LoadedModel, request: EvalRequest, rows: Rows) -> dict[str, Any]:
+        """What `eval` gives of the replies' likelihood."""
         request.refuse_pool_size()
         config = loaded.model.backbone.config
         request.check_context(config.positions)
-        corpus = request.corpus("records")
-        rows = with_fields_first(self.schema.rows(corpus), config.input_field, config.output_field)
         with self._tokenized(rows, with_chat_template_or_plain(loaded.tokenizer)) as stored:
             fitting = min(stored.longest(), LONGEST_CONTEXT, config.positions)
             context = request.context or max(config.context, fitting)
-            totals = _totals(task, loaded, Ordered.for_scoring(stored, context))
+            scores = _likelihood_scores(loaded, Ordered.for_scoring(stored, context))
             cut = len(_too_long(stored, context))
             if cut:
                 warn(f"Truncated: {_truncation(stored, context)}.")
-        metrics = task.metrics(totals)
-        return metrics | {
-            "perplexity": math.exp(min(metrics["loss"], 700)),
-            "tokens": int(totals.counts["targets"]),
+        return scores | {
             "rows": len(stored),
             "truncated_rows": cut,
             "unknown_tokens": stored.split.unknown,
@@ -189,12 +185,19 @@ def allowed_context(wanted: int, base: dict[str, Any] | None) -> int:
     return wanted if can_grow else int(min(wanted, found.get("positions", wanted)))
 
 
-def _totals(task: Task[ReplyBatch], loaded: LoadedModel, examples: Ordered) -> Totals:
+def _likelihood_scores(loaded: LoadedModel, examples: Ordered) -> dict[str, Any]:
+    """Of preferences, it is the chosen replies' loss, and how often the chosen is the likelier."""
     usual = ConversationSize(examples.stored).sequence_tokens(examples.context)
     cost = SequenceCost(loaded.model.config, Lengths(0, usual), loaded.backend.hardware())
     size = cost.micro_batch(len(examples))
-    batches = ReplyBatches(examples, size, usual=usual)
-    return task.evaluate(Replica(loaded.model, loaded.backend), batches.whole(size))
+    sides = len(examples.stored.sides)
+    loss, means = TokenLoss(), Means()
+    for batch, _ in ReplyBatches(examples, size, usual=usual).whole(size):
+        nats, tokens = sequence_losses(loaded.model, batch.inputs, batch.targets)
+        loss.add(nats[::sides], tokens[::sides])
+        if sides > 1:
+            means.add({"accuracy": (nats[::sides] < nats[1::sides]).astype(np.float64)})
+    return loss.result() | perplexity(loss.result()) | means.result() | {"tokens": loss.tokens}
 
 
 def _too_long(stored: StoredConversations, context: int) -> Numbers:

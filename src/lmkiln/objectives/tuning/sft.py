@@ -14,6 +14,8 @@ from lmkiln.data.store.store import TokenStore
 from lmkiln.infer.reading import DecoderLM
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel, Training
+from lmkiln.objectives.questions.answers import pair_answer_scores, wants_answers
+from lmkiln.objectives.questions.shots import SHOT_FLAGS
 from lmkiln.objectives.tuning.batches import ReplyBatch
 from lmkiln.objectives.tuning.objective import TuningObjective
 from lmkiln.ops.machine.hardware import moved
@@ -32,6 +34,7 @@ class SftTask(Task[ReplyBatch]):
 
 class Sft(TuningObjective[TaskSettings]):
     schema = Conversations()
+    eval_flags = (*SHOT_FLAGS, "exact_match")
 
     def training(self, plan: Plan, model: DecoderLM, store: TokenStore, ranks: Ranks) -> Training:
         batches, validation = self.batches(plan, store, model.config.context, ranks)
@@ -44,4 +47,9 @@ class Sft(TuningObjective[TaskSettings]):
         )
 
     def evaluate(self, loaded: LoadedModel, request: EvalRequest) -> dict[str, Any]:
-        return self.score(SftTask(), loaded, request)
+        rows = self.rows(loaded, request)
+        is_generated = wants_answers(rows, request)
+        scores = self.score(loaded, request, rows)
+        if not is_generated:
+            return scores
+        return pair_answer_scores(loaded, request, rows) | scores

@@ -1,0 +1,1 @@
+"""Scores any model that predicts text on questions: choices, continuations and answers."""
