@@ -8,7 +8,8 @@ import math
 import os
 import select
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any, cast
 
 from rich.console import Console
@@ -118,6 +119,17 @@ def say(message: str, style: str | None = None) -> None:
 
 def warn(message: str) -> None:
     logger.warning("%s", printable(message))
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For work whose messages have been given before, or will be."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def shows_progress_bar() -> bool:

@@ -13,6 +13,7 @@ from lmkiln.data.dataset import Dataset, tokenizer_files
 from lmkiln.errors import SmallerMicroBatchError, UserError, explaining_memory
 from lmkiln.ops.machine import building, host
 from lmkiln.readers.sources.inputs import Data, inputs_of
+from lmkiln.run.eval.data import check_eval_data
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.growth import NothingNewError
 from lmkiln.run.invocation import Invocation
@@ -66,6 +67,7 @@ def private_sources(recipe: Recipe, dataset: Dataset) -> list[Path]:
 
 @explaining_memory()
 def train_on(recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invocation) -> Run:
+    check_eval_data(recipe)
     with folder.writing(), as_private_as(private_sources(recipe, dataset), folder.path):
         return _start_ranks(recipe, dataset, folder, invocation)
 

@@ -20,7 +20,13 @@ from lmkiln.config.recipe import (
     ModelSettings,
     TokenizerSettings,
 )
-from lmkiln.config.training import Budget, CheckpointSettings, OptimizerSettings, TrainSettings
+from lmkiln.config.training import (
+    Budget,
+    CheckpointSettings,
+    EvalSettings,
+    OptimizerSettings,
+    TrainSettings,
+)
 from lmkiln.objectives.recipes import recipe_summaries
 from lmkiln.readers.formats.table import FORMATS
 from lmkiln.reports.escaping import for_spreadsheet
@@ -76,6 +82,7 @@ Training = option_group(
     TrainSettings,
     OptimizerSettings,
     CheckpointSettings,
+    EvalSettings,
 )
 Sampling = option_group("Sampling", generation.Sampling)
 Decoding = option_group("Decoding", generation.Decoding)

@@ -18,6 +18,7 @@ from lmkiln.config.recipe import (
 from lmkiln.config.training import (
     Budget,
     CheckpointSettings,
+    EvalSettings,
     OptimizerSettings,
     ScheduleSettings,
     TrainSettings,
@@ -150,6 +151,7 @@ class Plan:
     optimizer: OptimizerPlan
     schedule: ScheduleSettings
     checkpoint: CheckpointSettings
+    eval: EvalSettings
     steps: int  # An estimate, where the budget is in minutes.
     seconds: float = 0.0  # The whole time, where the budget is in minutes.
     most_steps: int = 0  # Where the budget is in minutes: the run ends after so many. 0 is never.

@@ -18,6 +18,7 @@ from lmkiln.config.reading import Reading
 from lmkiln.config.training import (
     Budget,
     CheckpointSettings,
+    EvalSettings,
     OptimizerSettings,
     ScheduleSettings,
     TrainSettings,
@@ -208,6 +209,7 @@ class Recipe:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
 
 
 SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Recipe)}

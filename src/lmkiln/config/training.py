@@ -10,6 +10,7 @@ from lmkiln.config.ranges import (
     Epsilon,
     Minutes,
     Seed,
+    Shots,
     Timeout,
     TokenCount,
     WeightDecay,
@@ -22,6 +23,7 @@ from lmkiln.config.values import (
     Natural,
     NonNegative,
     Positive,
+    Word,
     setting,
 )
 
@@ -115,6 +117,21 @@ class TrainSettings:
     wandb: str | None = setting(
         None, "A Weights & Biases project to log to, given `pip install wandb`. By default none."
     )
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    data: tuple[Word, ...] = setting(
+        (),
+        "Files to score during the run, as `eval` would. The report draws their scores. By default "
+        "none.",
+        "eval",
+        consume_multiple=1,
+    )
+    times: Count = setting(
+        5, "How often they are scored after the start: evenly spaced, with the last at the end."
+    )
+    shots: Shots = setting(0, "The solved questions that come before each of their questions.")
 
 
 @dataclass(frozen=True)

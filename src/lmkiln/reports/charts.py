@@ -40,6 +40,7 @@ def chart(
     settled = [
         y for line in lines for x, y in line.points if x >= settled_from * line.points[-1][0]
     ]
+    settled += [high for line in lines for _, high in line.band if not settled_from]
     xs = _ticks(0, longest)
     # A run that has diverged must not flatten the others.
     sane = 10 * max(1, min(line.points[0][1] for line in lines))

@@ -30,6 +30,8 @@ class History:
     samples: list[tuple[int, str]] = field(default_factory=list)
     skipped_steps: int = 0
     flops_a_token: float = 0.0  # Where they are known.
+    # By the name of each file of --eval. A point also has the `duration` of its scoring.
+    evaluations: dict[str, list[Point]] = field(default_factory=dict)
     format: int = FORMAT
 
     @property

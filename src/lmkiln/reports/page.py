@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lmkiln.reports.charts import COLOURS, Line, chart, sheet, short
 from lmkiln.reports.comparison import Basis, shares_unit
 from lmkiln.reports.escaping import for_html
+from lmkiln.reports.evaluations import evaluation_charts
 from lmkiln.reports.history import X_AXES, History, Point
 from lmkiln.terminal import printable
 
@@ -156,6 +157,7 @@ def _charts(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[tuple[str,
             title = _TRAINING_CHARTS.get(name) or _label(name).capitalize()
             drawing = chart(title, axis, lines, from_zero=name in _TRAINING_CHARTS)
             yield printable(title), drawing
+    yield from evaluation_charts([(run.history, run.colour) for run in runs], x_axis)
 
 
 def figure(title: str, drawing: str) -> str:

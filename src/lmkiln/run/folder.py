@@ -40,7 +40,7 @@ SWEEP = "sweep.json"
 MAY_CHANGE = (
     *("train.micro_batch", "train.compile", "train.device", "train.devices", "train.shard"),
     *("train.activation_checkpointing", "train.wandb", "train.patience", "checkpoint."),
-    "train.timeout",
+    *("train.timeout", "eval."),
 )
 
 _held_locks: set[Path] = set()  # A process that opens and closes such a file again loses its lock.

@@ -21,6 +21,7 @@ from lmkiln.ops.machine import hardware, memory
 from lmkiln.ops.machine.compilation import TrainingCompiler
 from lmkiln.planning.layout import check_shard_size
 from lmkiln.reports.history import History, finite
+from lmkiln.run.eval.callback import Evaluations, Evaluator
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.reporter import Reporter
 from lmkiln.run.restorer import Restorer
@@ -77,6 +78,7 @@ class Job(Generic[Batch]):
     closing_seconds: Callable[[], float] = float  # What its callbacks will take at the end.
     calibrate: Callable[[], None] = lambda: None  # On the first rank, once the model is final.
     calibration_steps: float = 0.0  # What that costs, in training steps.
+    evaluators: Mapping[str, Evaluator] = field(default_factory=dict)  # Those of --eval.
     criterion: Criterion = field(default_factory=Criterion)
     optimizers: Sequence[torch.optim.Optimizer] = ()  # The user's, in place of the plan's.
     pause_at: float = 1.0  # As in `Loop`. A paused run gives a summary, and writes none.
@@ -202,6 +204,9 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
     updater = updater_for(job.model, plan, backend, job.shapes_vary, job.optimizers)
     replica = updater.replica
     callbacks = _callbacks(job, timing, earlier_best)
+    evaluations = Evaluations(job.evaluators, job.model, plan, backend.ranks, job.history, timing)
+    if job.evaluators:
+        callbacks["evaluations"] = evaluations
     divergence = DivergenceCheck(replica, job.chance_loss)
     parts: dict[str, Stateful] = {"batches": job.batches, "updater": updater, **callbacks}
     parts["divergence"] = divergence
@@ -229,7 +234,7 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
         updater=updater,
         lr=plan.optimizer.lr,
         schedule=plan.schedule,
-        clock=_clock(job, timing),
+        clock=_clock(job, timing, evaluations),
         seed=train.seed,
         divergence=divergence,
         validates_start=job.validates_start,
@@ -243,19 +248,25 @@ def _build(job: Job[Batch], earlier_best: EarlierBest) -> tuple[Loop[Batch], Tra
     return loop, state
 
 
-def _clock(job: Job[Batch], timing: Timing) -> Clock:
+def _clock(job: Job[Batch], timing: Timing, evaluations: Evaluations) -> Clock:
     plan = job.plan
     if not plan.seconds:
         return StepClock(plan.steps)
     # Scoring and saving the starting weights come after the plan, and may take longer than it says.
-    least = LEAST_TRAINING * 60 * (plan.budget.minutes or 0) if job.validates_start else 0
+    scores_start = job.validates_start or job.evaluators
+    least = LEAST_TRAINING * 60 * (plan.budget.minutes or 0) if scores_start else 0
+
+    def closing_seconds() -> float:
+        calibration = job.calibration_steps * (timing.pace or 0.0)
+        return job.closing_seconds() + evaluations.closing_seconds + calibration
+
     return DeadlineClock(
         plan.seconds,
         plan.steps,
         plan.validation_steps,
         plan.most_steps,
         least,
-        lambda: job.closing_seconds() + job.calibration_steps * (timing.pace or 0.0),
+        closing_seconds,
     )
 
 
@@ -303,7 +314,9 @@ def _shareable_settings(recipe: Recipe) -> dict[str, Any]:
 
     tables = encode(recipe)
     config = recipe.model.config or {}
-    tables |= {name: numbers(tables[name]) for name in ("data", "general", "vocab", "model")}
+    tables |= {
+        name: numbers(tables[name]) for name in ("data", "general", "vocab", "model", "eval")
+    }
     if config:
         tables["model"]["config"] = numbers(config) | {"model_type": config["model_type"]}
     return tables
@@ -322,6 +335,7 @@ def _summary(
     best, best_step = earlier_best.or_better(progress)
     scores = finite(best)
     before = job.history.before
+    evaluated = {name: points[-1] for name, points in job.history.evaluations.items()}
     return {
         "steps": progress.step,
         "skipped_steps": progress.skipped_steps,
@@ -344,4 +358,5 @@ def _summary(
         "flops_per_second": job.flops_a_token * progress.tokens / timing.steps or None,
         "peak_memory_bytes": memory.peak_bytes(job.backend.device),
         "resumed_from": resumed_from,
+        **({"eval": evaluated} if evaluated else {}),
     }

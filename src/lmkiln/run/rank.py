@@ -29,6 +29,7 @@ from lmkiln.run import overview
 from lmkiln.run.adapter import adapt, save_adapted
 from lmkiln.run.base_model import BaseModel
 from lmkiln.run.card import finish_card, keep_licence, write_run_card
+from lmkiln.run.eval.evaluators import evaluators
 from lmkiln.run.folder import RunFolder
 from lmkiln.run.invocation import Invocation
 from lmkiln.run.job import (
@@ -306,6 +307,7 @@ def _job(
         validates_start=plan.model.start is not None,
         chance_loss=math.log(max(model.config.vocab_size, plan.train.batch_size)),
         closing_seconds=lambda: samples.closing_seconds if samples else 0.0,
+        evaluators=evaluators(plan, LoadedModel(model, setup.store.tokenizer, setup.backend)),
         calibrate=calibrate,
         calibration_steps=training.calibration.steps if training.calibration else 0.0,
     )

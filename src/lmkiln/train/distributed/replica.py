@@ -54,7 +54,8 @@ class Replica:
                 self.ranks.broadcast(tensor)
             if shards > 1:
                 shard(model, backend, shards)
-        shards = max(map(shard_count, model.parameters()), default=1)
+        # A rank that scores a sharded model by itself leaves the sharding to the run's replica.
+        shards = min(self.ranks.size, max(map(shard_count, model.parameters()), default=1))
         self.sharded = shards > 1
         self.shards = self.ranks.shard_group(backend.device, shards)
         self.sparse = SparseEmbeddings(model, self.ranks)

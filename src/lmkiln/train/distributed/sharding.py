@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +36,22 @@ def shard(model: nn.Module, backend: Backend, shards: int) -> None:
         fully_shard(part, mesh=mesh, mp_policy=policy, ignored_params=whole)
     if is_empty:
         model.to_empty(device=backend.device)
+
+
+@contextmanager
+def root_unsharded(model: Any) -> Iterator[None]:
+    """Within it, the parts of a sharded model can be called without its own `forward`, as decoding
+    does. Blocks still gather their weights one at a time. It is for work without gradients.
+    """
+    model.forward = lambda: None  # FSDP2 takes the first module that is called for the root.
+    try:
+        with torch.no_grad():
+            model()
+    finally:
+        del model.forward
+    model.unshard()
+    yield
+    model.reshard()
 
 
 def recompute_activations(model: nn.Module, fraction: float) -> None:

@@ -1,0 +1,1 @@
+"""`train --eval`: scores that are followed during a run."""
