@@ -2,18 +2,22 @@ import csv
 import gc
 import io
 import json
+import multiprocessing
 import os
 import platform
 import random
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime, timedelta
 from functools import cache
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,6 +46,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in slowest)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The modules' objects live to the end, and each search of them takes a second.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -50,6 +58,100 @@ def private_cache(tmp_path_factory):
         # Or each of the many processes that the tests start would compile lmkiln again.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
+
+
+class ForkedPython:
+    """A `Popen` of `python -m MODULE`, forked from a server that has spent the seconds that
+    PyTorch takes to import.
+
+    It is a real process, but the server's child, with the server's hash seed, and it skips Python's
+    shutdown. A test of any of those, or of imports, needs a fresh one: see `process` and `start`.
+    """
+
+    PRELOADED = "lmkiln.cli.app", "lmkiln.run.rank", "torch._dynamo", "torch.distributed.fsdp"
+    _lock = threading.RLock()  # multiprocessing loses a status that two threads read at once.
+
+    def __init__(self, words, stdin=None, stdout=None, stderr=None, env=None, **options):
+        assert options.keys() <= {"encoding", "process_group"}
+        mode = "t" if "encoding" in options else "b"
+        own_ends, streams = [None] * 3, []
+        for number, wanted in enumerate([stdin, stdout, stderr]):
+            if wanted == subprocess.PIPE:
+                reading, writing = os.pipe()
+                own, other = (reading, writing) if number else (writing, reading)
+                access = "r" if number else "w"
+                own_ends[number] = os.fdopen(own, access + mode, encoding=options.get("encoding"))
+            else:
+                other = os.dup(number)
+            streams.append(Connection(other))
+        self.stdin, self.stdout, self.stderr = own_ends
+
+        given = {
+            "words": list(map(str, words[words.index("-m") + 1 :])),
+            "env": dict(env or os.environ),
+            "streams": streams,
+        }
+        script = str(Path(__file__).with_name("forked_python.py"))
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(list(self.PRELOADED))
+        self._process = context.Process(target=runpy.run_path, args=(script, given))
+        with self._lock:
+            self._process.start()
+        self.pid = self._process.pid
+        for stream in streams:
+            stream.close()
+
+    def poll(self):
+        with self._lock:
+            return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self):
+        while self.poll() is None:
+            time.sleep(0.002)
+        return self.returncode
+
+    def communicate(self):
+        """Only for one whose standard error is its only pipe."""
+        errors = self.stderr.read()
+        self.wait()
+        return None, errors
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for stream in filter(None, [self.stdout, self.stderr, self.stdin]):
+            with suppress(BrokenPipeError):
+                stream.close()
+        self.wait()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_python():
+    """`ForkedPython`, where forking is safe. It also starts the ranks and the sweeps' workers of
+    whatever a test calls in its own process.
+    """
+    can_fork = sys.platform == "linux" and not torch.cuda.is_available()
+    popen = ForkedPython if can_fork else subprocess.Popen
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("lmkiln.run.launcher", "lmkiln.sweeps.workers"):
+            patch.setattr(
+                f"{module}.subprocess", SimpleNamespace(Popen=popen, PIPE=subprocess.PIPE)
+            )
+        yield popen
 
 
 @pytest.fixture(autouse=True)
@@ -214,22 +316,30 @@ def column():
     return read
 
 
+def starter(popen):
+    with ExitStack() as stack:
+
+        def run(*arguments, ready):
+            words = [sys.executable, "-m", "lmkiln", "train", *map(str, arguments)]
+            process = stack.enter_context(popen(words, stderr=subprocess.PIPE, encoding="utf-8"))
+            stack.callback(process.kill)
+            while process.poll() is None and not ready():
+                time.sleep(0.001)
+            return process
+
+        yield run
+
+
 @pytest.fixture
 def start():
     """Starts `lmkiln train`, and returns its process once `ready()` is true or it has ended."""
-    processes = []
+    yield from starter(subprocess.Popen)
 
-    def run(*arguments, ready):
-        words = [sys.executable, "-m", "lmkiln", "train", *map(str, arguments)]
-        processes.append(subprocess.Popen(words, stderr=subprocess.PIPE, encoding="utf-8"))
-        while processes[-1].poll() is None and not ready():
-            time.sleep(0.001)
-        return processes[-1]
 
-    yield run
-    for process in processes:
-        with process:
-            process.kill()
+@pytest.fixture
+def fork(forked_python):
+    """Like `start`, but seconds sooner, as a `ForkedPython`."""
+    yield from starter(forked_python)
 
 
 @pytest.fixture(scope="session")

@@ -258,7 +258,7 @@ def test_a_limit_out_of_range_is_refused_before_any_work(monkeypatch, command, c
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGSTOP.")
 def test_a_run_survives_pruning_and_resumes_without_its_store(
-    own, tmp_path, prose, start, past, command, outcome, monkeypatch
+    own, tmp_path, prose, fork, past, command, outcome, monkeypatch
 ):
     monkeypatch.setenv("LMKILN_CACHE_SIZE", "1MiB")  # Less than its tokens.
     monkeypatch.setenv("LMKILN_KERNELS", "0")
@@ -267,7 +267,7 @@ def test_a_run_survives_pruning_and_resumes_without_its_store(
     flags += ["--set", "model.layers=1", "--set", "model.width=32", "--set", "data.held_out=0.002"]
     run, whole = tmp_path / "run", tmp_path / "whole"
 
-    stopped = start(*flags, "--out", run, ready=past(run, 3))
+    stopped = fork(*flags, "--out", run, ready=past(run, 3))
     stopped.send_signal(signal.SIGSTOP)
     command("cache", "prune")
     (store,) = (x for x in lmkiln.cache_list()["entries"] if "token store" in x["kinds"])
@@ -283,7 +283,7 @@ def test_a_run_survives_pruning_and_resumes_without_its_store(
         lmkiln.cache_prune()
         time.sleep(0.05)
 
-    assert start(*flags, "--out", run, ready=prune_meanwhile).returncode == 0
-    assert start(*flags, "--out", whole, ready=lambda: False).returncode == 0
+    assert fork(*flags, "--out", run, ready=prune_meanwhile).returncode == 0
+    assert fork(*flags, "--out", whole, ready=lambda: False).returncode == 0
     assert json.loads((run / "summary.json").read_text())["resumed_from"] >= 3
     assert outcome(run) == outcome(whole)

@@ -219,12 +219,12 @@ def test_two_ranks_learn_what_one_does(base, data, tmp_path, column, recipe, ran
         assert_adapter_equals_merged(tmp_path / "two")
 
 
-def test_a_killed_lora_run_resumes_exactly(base, data, tmp_path, command, start, past, outcome):
+def test_a_killed_lora_run_resumes_exactly(base, data, tmp_path, command, fork, past, outcome):
     flags = data, "--recipe", "finetune", "--from", base, "--lora", 4, "--steps", 40
     flags = *flags, "--save-every", 5, "--out", tmp_path / "run"
     command("train", *flags)
     expected = outcome((tmp_path / "run").rename(tmp_path / "whole"))
-    process = start(*flags, ready=past(tmp_path / "run", 12))
+    process = fork(*flags, ready=past(tmp_path / "run", 12))
     process.kill()
     process.communicate()
     assert 0 < json.loads(command("train", *flags, "--json").stdout)["resumed_from"] < 40

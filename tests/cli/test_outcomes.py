@@ -50,11 +50,11 @@ def test_quiet_prints_only_problems(words, command):
 
 
 def test_status_follows_a_run_and_a_locked_one_has_its_own_exit_status(
-    words, command, start, past, tmp_path
+    words, command, fork, past, tmp_path
 ):
     run, words = tmp_path / "run", [*words, "--steps", 10**6, "--save-every", 5]
     command("status", run, status=2)
-    process = start(*words, ready=past(run, 12))
+    process = fork(*words, ready=past(run, 12))
     assert json.loads(command("status", run, "--json").stdout)["status"] == "running"
     locked = json.loads(command("train", *words, "--json", status=75).stdout)
     assert locked["outcome"] == "failed"

@@ -174,11 +174,11 @@ def flags(settings):
     return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
 
 
-def test_a_killed_sparse_run_resumes_to_the_bit(few, tmp_path, command, start, past, outcome):
+def test_a_killed_sparse_run_resumes_to_the_bit(few, tmp_path, command, fork, past, outcome):
     options = ["--recipe", "seq2seq", "--steps", 60, "--save-every", 7, "--dropout", 0.1]
     options += ["--batch-size", 16, *flags(SPARSE)]
     command("train", few, "--out", tmp_path / "whole", *options)
-    process = start(few, "--out", tmp_path / "cut", *options, ready=past(tmp_path / "cut", 20))
+    process = fork(few, "--out", tmp_path / "cut", *options, ready=past(tmp_path / "cut", 20))
     process.kill()
     process.wait()
     summary = json.loads(

@@ -1,17 +1,14 @@
 """Real processes, killed and stopped, against a run that was left alone."""
 
 import json
-import multiprocessing
 import os
 import random
 import resource
-import runpy
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -47,37 +44,11 @@ def copied(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "run")
 
 
-@pytest.fixture
-def fork(arguments, tmp_path):
-    """Like `start`, but forked from a process that has imported PyTorch, which takes seconds.
-
-    Its standard error goes to errors.txt.
-    """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lmkiln.cli.app", "lmkiln.api.pretrain", "lmkiln.run.rank"])
-    script = str(Path(__file__).with_name("forked_train.py"))
-    given = {"arguments": list(map(str, arguments)), "errors": tmp_path / "errors.txt"}
-    processes = []
-
-    def run(ready):
-        process = context.Process(target=runpy.run_path, args=(script, given))
-        process.start()
-        processes.append(process)
-        while process.is_alive() and not ready():
-            time.sleep(0.001)
-        return process
-
-    yield run
-    for process in processes:
-        process.kill()
-        process.join()
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_kills_at_any_moment_change_nothing(fork, past, train, whole, outcome, tmp_path):
+def test_kills_at_any_moment_change_nothing(fork, past, arguments, train, whole, outcome, tmp_path):
     run, moments = tmp_path / "run", random.Random(0)
 
     def saving_after(step):
@@ -92,12 +63,12 @@ def test_kills_at_any_moment_change_nothing(fork, past, train, whole, outcome, t
         past(run, 90),
     ]
     for number, ready in enumerate([*points, past(run, 120)]):
-        process = fork(ready)
+        process = fork(*arguments, ready=ready)
         time.sleep(0 if number in (0, 1, 3, 6) else moments.uniform(0, 0.02))
         process.kill()
-        process.join()
+        shown = process.communicate()[1]
         statuses = (-signal.SIGKILL, 0) if number == 6 else (-signal.SIGKILL,)
-        assert process.exitcode in statuses, (tmp_path / "errors.txt").read_text(encoding="utf-8")
+        assert process.returncode in statuses, shown
     assert train(run).summary["resumed_from"] >= 84
     assert outcome(run) == outcome(whole)
     assert not list(run.rglob(".*tmp*"))
@@ -109,20 +80,19 @@ def test_kills_at_any_moment_change_nothing(fork, past, train, whole, outcome, t
 
 
 def test_each_signal_saves_and_stops_and_a_second_writer_is_refused(
-    fork, past, train, whole, outcome, column, tmp_path, monkeypatch
+    fork, past, arguments, train, whole, outcome, column, tmp_path, monkeypatch
 ):
     run = tmp_path / "run"
     stops = {signal.SIGINT: 5, signal.SIGTERM: 30, signal.SIGUSR1: 55, signal.SIGHUP: 80}
     for number, step in stops.items():
-        process = fork(past(run, step))
+        process = fork(*arguments, ready=past(run, step))
         os.kill(process.pid, signal.SIGSTOP)
         with pytest.raises(lmkiln.UserError, match="another process is training this run"):
             train(run)
         os.kill(process.pid, number)
         os.kill(process.pid, signal.SIGCONT)
-        process.join()
-        shown = (tmp_path / "errors.txt").read_text(encoding="utf-8")
-        assert process.exitcode == 128 + number, shown
+        shown = process.communicate()[1]
+        assert process.returncode == 128 + number, shown
         assert f"Stopped and saved at step {len(column(run))}." in shown
         assert not (run / "summary.json").exists()
     monkeypatch.setenv("LMKILN_CACHE", str(tmp_path / "another machine's cache"))

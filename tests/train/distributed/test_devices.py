@@ -174,12 +174,13 @@ if os.environ.get("RANK") == "1":
 
 
 def test_sharded_ranks_start_again_with_smaller_micro_batches(
-    process, arguments, one, agree, tmp_path
+    command, arguments, one, agree, tmp_path, monkeypatch, capfd
 ):
     (tmp_path / "sitecustomize.py").write_text(SHORT_OF_MEMORY)
     flags = ["--devices=2", "--set=train.shard=true"]
-    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    result = process("train", *arguments, *flags, env={"PYTHONPATH": path})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    result = command("train", *arguments, *flags)
+    assert "Traceback" not in capfd.readouterr().err
     assert "Starting again with micro-batches of 2" in result.stderr
     agree(tmp_path / "run", one)
 

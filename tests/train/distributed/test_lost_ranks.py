@@ -69,18 +69,27 @@ def faulty(tmp_path):
     ids=["stopped in a save", "hung in a step", "hung in a save", "failed write"],
 )
 def test_the_job_ends_with_the_ranks_name_and_resumes(
-    process, command, arguments, faulty, fault, place, cause
+    process, command, arguments, faulty, fault, place, cause, monkeypatch, capfd
 ):
     layout = "--devices=2", f"--set=train.shard={json.dumps(place == 'save')}"  # So that it writes.
-    ended = process("train", *arguments, *layout, status=2, env=faulty(fault, place))
-    (error,) = (line for line in ended.stderr.splitlines() if line.startswith("Error"))
+    env = faulty(fault, place)
+    if fault == STOP:  # The launcher itself sees that a rank has stopped, if it is its child.
+        shown = process("train", *arguments, *layout, status=2, env=env).stderr
+    else:
+        with monkeypatch.context() as patch:
+            patch.setenv("PYTHONPATH", env["PYTHONPATH"])
+            shown = command("train", *arguments, *layout, status=2).stderr + capfd.readouterr().err
+    assert "Traceback" not in shown
+    (error,) = (line for line in shown.splitlines() if line.startswith("Error"))
     assert error.startswith("Error: Rank 1")
     assert cause in error
     assert json.loads(command("train", *arguments, "--json").stdout)["resumed_from"] == 10
 
 
 @pytest.mark.parametrize("fault", [STOP, "os._exit(1)"], ids=["stopped", "dead"])
-def test_ranks_that_another_launcher_started_name_the_lost_one(arguments, faulty, fault):
+def test_ranks_that_another_launcher_started_name_the_lost_one(
+    forked_python, arguments, faulty, fault
+):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     env = (
@@ -88,8 +97,8 @@ def test_ranks_that_another_launcher_started_name_the_lost_one(arguments, faulty
     )
     words = [sys.executable, "-m", "lmkiln", "train", *map(str, arguments)]
     ranks = [
-        subprocess.Popen(words, env=env | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
-        for rank in "01"
+        popen(words, env=env | {"RANK": rank}, stderr=subprocess.PIPE, encoding="utf-8")
+        for rank, popen in {"0": subprocess.Popen, "1": forked_python}.items()
     ]
     try:
         shown = ranks[0].communicate(timeout=120)[1]
