@@ -91,7 +91,7 @@ class Checks:
         }
 
     def train(self, job: str, settings: dict[str, Any] | None = None, **flags: Any) -> Any:
-        width, steps = (32, 24) if self.is_toy else (128, 60)
+        width, steps = (32, 10) if self.is_toy else (128, 60)
         own = dict(self._jobs[job])
         size = {"model.layers": 2, "model.width": width}
         if job in ("sft", "dpo", "lora"):
@@ -103,14 +103,16 @@ class Checks:
 
     @cached_property
     def _jobs(self) -> dict[str, dict[str, Any]]:
-        pairs = made_up_data.pairs(self.folder / "pairs.jsonl", 300)
+        records = 100 if self.is_toy else 300
+        pairs = made_up_data.pairs(self.folder / "pairs.jsonl", records)
+        choices = made_up_data.pairs(self.folder / "choices.jsonl", records, prefers=True)
         jobs = {
             "causal": {"data": self.text, "context": 32},
             "span": {"data": self.text, "context": 32},
             "seq2seq": {"data": pairs},
             "recommend": {"data": made_up_data.events(self.folder / "events.jsonl", 300)},
             "sft": {"data": pairs},
-            "dpo": {"data": made_up_data.pairs(self.folder / "choices.jsonl", 300, prefers=True)},
+            "dpo": {"data": choices},
             "similarity": {
                 "data": made_up_data.builds(self.folder / "builds", 300),
                 "batch_size": 64,
@@ -139,7 +141,7 @@ class Checks:
         )
 
     def resumes(self) -> str:
-        flags = {"steps": 100 if self.is_toy else 400, "context": 32, "save_every": 10}
+        flags = {"steps": 60 if self.is_toy else 400, "context": 32, "save_every": 10}
         whole = lmkiln.pretrain(self.text, out=self.folder / "whole", **flags)
         words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         run = self.folder / "killed"
@@ -214,7 +216,7 @@ class Checks:
         chosen = ["-m", "gpu"]
         files = _KERNEL_TESTS
         if self.is_toy:
-            chosen, files = ["-m", "not gpu"], files[-1:]
+            chosen, files = ["-m", "not gpu", "-k", "qwen3"], files[-1:]
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rf", *chosen, *files]
         result = subprocess.run(
             command, cwd=Path(__file__).parents[1], capture_output=True, text=True

@@ -42,7 +42,10 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that two workers end together."""
-    slowest = "test_devices.py", "test_compilation.py", "test_trainer_ranks.py", "test_seq2seq.py"
+    slowest = {
+        *("test_devices.py", "test_lost_ranks.py", "test_sharded_models.py"),
+        *("test_trainer_ranks.py", "test_check_gpu.py", "test_steady_steps.py", "test_docs.py"),
+    }
     items.sort(key=lambda item: item.path.name not in slowest)
 
 
@@ -60,9 +63,20 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting():
+    """In this process, nothing waits for the disk, where a flush may queue behind the other
+    worker's gigabytes, and `plan` spends no seconds on a steadier estimate.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        patch.setattr("lmkiln.run.trial_steps._SECONDS", 0.05)
+        yield
+
+
 class ForkedPython:
-    """A `Popen` of `python -m MODULE`, forked from a server that has spent the seconds that
-    PyTorch takes to import.
+    """A `Popen` of `python SCRIPT` or `python -m MODULE`, forked from a server that has spent the
+    seconds that PyTorch takes to import.
 
     It is a real process, but the server's child, with the server's hash seed, and it skips Python's
     shutdown. A test of any of those, or of imports, needs a fresh one: see `process` and `start`.
@@ -87,7 +101,7 @@ class ForkedPython:
         self.stdin, self.stdout, self.stderr = own_ends
 
         given = {
-            "words": list(map(str, words[words.index("-m") + 1 :])),
+            "words": [str(word) for word in words[1:] if word != "-P"],
             "env": dict(env or os.environ),
             "streams": streams,
         }

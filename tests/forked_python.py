@@ -1,4 +1,4 @@
-"""Turns a forked process into `python -m MODULE ARGUMENTS`. `ForkedPython` gives its globals."""
+"""Turns a forked process into `python WORDS`. `ForkedPython` gives its globals."""
 
 import gc
 import os
@@ -24,6 +24,10 @@ for folder in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
     if (customisation := Path(folder, "sitecustomize.py")).exists():
         runpy.run_path(str(customisation))
 
-module, *sys.argv[1:] = given["words"]
-sys.modules.pop(module, None)
-runpy.run_module(module, run_name="__main__", alter_sys=True)
+if given["words"][0] == "-m":
+    sys.argv = given["words"][1:]
+    sys.modules.pop(sys.argv[0], None)
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+else:
+    sys.argv = given["words"]
+    runpy.run_path(sys.argv[0], run_name="__main__")

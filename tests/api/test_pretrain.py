@@ -240,8 +240,11 @@ def test_another_tokenizer_than_the_models_own_is_warned_of(trained_once, capsys
 def test_minutes_end_at_the_limit_of_epochs_with_the_schedule_complete(
     corpus, tmp_path, column, capsys
 ):
-    flags = {"context": 64, "batch_size": 128, "set": {"model.layers": 1, "model.width": 16}}
-    train = partial(lmkiln.pretrain, corpus, out=tmp_path / "run", **flags)
+    few = tmp_path / "few.jsonl"
+    few.write_text("".join(corpus.read_text().splitlines(keepends=True)[:15]))
+    settings = {"model.layers": 1, "model.width": 16, "train.validations": 3}
+    flags = {"context": 64, "batch_size": 32, "set": settings}
+    train = partial(lmkiln.pretrain, few, out=tmp_path / "run", **flags)
     summary = train(minutes=30).summary
     assert summary["reached_epoch_limit"]
     assert 59 < summary["epochs"] <= 60

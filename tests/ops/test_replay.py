@@ -70,7 +70,7 @@ def test_a_run_ends_with_the_same_weights(
 ):
     replays, run = [], replay.Recording.replay
     monkeypatch.setattr(replay.Recording, "replay", lambda x: replays.append(x) or run(x))
-    settings = settings | {"model.width": 64, "train.batch_size": 8}
+    settings = settings | {"model.width": 64, "train.batch_size": 8, "data.held_out": 0.02}
     flags = {"steps": 12, "context": 16, "precision": precision, "device": "cpu", "set": settings}
     replayed = lmkiln.pretrain(corpus, out=tmp_path / "replayed", **flags)
     assert sum(isinstance(x.result, list) for x in replays) >= 4  # The others are samples'.

@@ -2,10 +2,10 @@
 
 import csv
 import json
+import os
 import shlex
 import signal
 import statistics
-import subprocess
 import sys
 import time
 from xml.etree import ElementTree
@@ -19,6 +19,7 @@ from lmkiln.sweeps.grid import combinations, parse_grid
 from lmkiln.sweeps.schedule import _shares
 
 FLAGS = ["--steps", 24, "--context", 16, "--batch-size", 4, "--precision", "fp32"]
+FLAGS += ["--set", "data.held_out=0.04"]  # Or validation would be most of each run.
 GRID = ["--grid", "lr=1e-5,0.02,1e6", "--grid", "model.width=32,64", "--seeds", 2]
 
 
@@ -86,13 +87,16 @@ def test_a_finished_sweep_trains_nothing_and_refuses_other_settings(swept, corpu
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_halving_resumes_and_its_winner_is_the_run_that_train_gives(
-    corpus, tmp_path, command, past, column, ending
+    corpus, tmp_path, command, past, column, forked_python, monkeypatch, ending
 ):
+    # A sweep's worker takes every core, and would spin for those that other tests are using.
+    env = os.environ | {"OMP_WAIT_POLICY": "passive"}
+    monkeypatch.setattr("lmkiln.ops.machine.host.cores", lambda: 1)
     out, flags = tmp_path / "sweep", ["--steps", 80, *FLAGS[2:], "--set", "model.width=32"]
     grid = ["--grid", "lr=1e-6,1e-5,1e-4,0.003,0.01", "--halving", "--jobs", 1]
     words = ["sweep", corpus, "--out", out, *flags, *grid]
     is_under_way = past(out / "lr=0.003,seed=0", 24)
-    with subprocess.Popen([sys.executable, "-m", "lmkiln", *map(str, words)]) as process:
+    with forked_python([sys.executable, "-m", "lmkiln", *map(str, words)], env=env) as process:
         while process.poll() is None and not is_under_way():
             time.sleep(0.001)
         process.send_signal(ending)

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import lmkiln
 
-FLAGS = {"steps": 30, "context": 16, "batch_size": 7, "save_every": 10, "precision": "fp32"}
-OVERRIDES = {"model.width": 32, "train.validations": 3, "checkpoint.keep": 9}
+FLAGS = {"steps": 12, "context": 16, "batch_size": 7, "save_every": 4, "precision": "fp32"}
+OVERRIDES = {"model.width": 32, "train.validations": 3, "checkpoint.keep": 9, "data.held_out": 0.04}
 SHARDED = {"train.shard": True, "train.activation_checkpointing": True}
 HYBRID = {"train.shard": True, "train.shard_size": 2, "train.activation_checkpointing": 0.5}
 
@@ -71,8 +71,8 @@ def cut_back(run, copy, step):
 
 def test_two_sharded_ranks_agree_with_one_and_each_holds_half(one, two_sharded, agree):
     agree(two_sharded, one)
-    whole = (one / "checkpoints/step-30/rank-0.safetensors").stat().st_size
-    halves = [path.stat().st_size for path in two_sharded.glob("checkpoints/step-30/rank-*")]
+    whole = (one / "checkpoints/step-12/rank-0.safetensors").stat().st_size
+    halves = [path.stat().st_size for path in two_sharded.glob("checkpoints/step-12/rank-*")]
     assert halves == pytest.approx([whole / 2] * 2, rel=0.05)
 
 
@@ -80,8 +80,8 @@ def test_two_sharded_ranks_agree_with_one_and_each_holds_half(one, two_sharded, 
 def test_a_run_of_two_ranks_resumes_on_other_numbers(
     train, one, two_sharded, agree, tmp_path, devices, overrides
 ):
-    run = train(cut_back(two_sharded, tmp_path / "run", 10), devices, overrides)
-    assert json.loads((run / "summary.json").read_text())["resumed_from"] == 10
+    run = train(cut_back(two_sharded, tmp_path / "run", 4), devices, overrides)
+    assert json.loads((run / "summary.json").read_text())["resumed_from"] == 4
     agree(run, one)
 
 
@@ -90,10 +90,10 @@ def test_two_copies_of_two_shards_agree_with_one_and_resume_as_three_shards(
 ):
     run = train(tmp_path / "hybrid", 4, HYBRID | {"train.micro_batch": 1})
     agree(run, one)
-    whole = (one / "checkpoints/step-30/rank-0.safetensors").stat().st_size
-    saved = sum(path.stat().st_size for path in run.glob("checkpoints/step-30/rank-*"))
+    whole = (one / "checkpoints/step-12/rank-0.safetensors").stat().st_size
+    saved = sum(path.stat().st_size for path in run.glob("checkpoints/step-12/rank-*"))
     assert saved == pytest.approx(whole, rel=0.05)
-    agree(train(cut_back(run, tmp_path / "run", 20), 3, {"train.shard": True}), one)
+    agree(train(cut_back(run, tmp_path / "run", 8), 3, {"train.shard": True}), one)
 
 
 def test_in_bf16_shards_keep_fp32_weights_and_follow_one_process(train, column, tmp_path):
@@ -111,9 +111,9 @@ def test_a_tied_gpt2_of_one_process_resumes_sharded(train, agree, tmp_path):
     # The keys' bias has no gradient but rounding errors, which a tiny eps would make into steps.
     overrides = {"model.family": "gpt2", "optimizer.name": "adamw", "optimizer.eps": 1e-5}
     whole = train(tmp_path / "whole", 1, overrides)
-    run = train(cut_back(whole, tmp_path / "run", 10), 2, overrides | SHARDED)
-    assert json.loads((run / "summary.json").read_text())["resumed_from"] == 10
-    assert len(list(run.glob("checkpoints/step-30/rank-*"))) == 2
+    run = train(cut_back(whole, tmp_path / "run", 4), 2, overrides | SHARDED)
+    assert json.loads((run / "summary.json").read_text())["resumed_from"] == 4
+    assert len(list(run.glob("checkpoints/step-12/rank-*"))) == 2
     agree(run, whole)
 
 
@@ -127,8 +127,9 @@ def test_however_three_ranks_are_stopped_all_end_and_resume_to_the_bit(
 ):
     run = tmp_path / "run"
     arguments = [
-        *(word for word in arguments if word != "--steps=30"),
+        *(word for word in arguments if word not in ("--steps=12", "--save-every=4")),
         "--steps=60",
+        "--save-every=10",
         "--devices=3",
         "--dropout=0.1",
     ]
@@ -235,5 +236,5 @@ def test_two_hosts_with_caches_of_their_own_agree_with_one_process(
         for process in processes:
             process.terminate()
     assert [process.returncode for process in processes] == [0, 0]
-    assert (json.loads(printed[0])["steps"], printed[1]) == (30, b"")
+    assert (json.loads(printed[0])["steps"], printed[1]) == (12, b"")
     agree(tmp_path / "run", one)

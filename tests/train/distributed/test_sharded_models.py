@@ -1,8 +1,10 @@
 """Models that no rank holds whole, and what the ranks' hosts say to each other in a step."""
 
 import json
+import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,14 +14,23 @@ from lmkiln.objectives.table import OBJECTIVES
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory, objective_jobs):
+def found(tmp_path_factory, objective_jobs, forked_python):
+    """The first rank is a fresh process, so that its hash seed is not the others'."""
     program = Path(__file__).with_name("sharded_program.py")
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"
     jobs = {name: flags | {"steps": 5} for name, flags in objective_jobs.items()}
     jobs["timed"] = objective_jobs["causal"] | {"minutes": 0.1}
-    words = [*torchrun, program, tmp_path_factory.mktemp("sharded"), json.dumps(jobs, default=str)]
-    result = subprocess.run(words, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
+    folder = tmp_path_factory.mktemp("sharded")
+    words = [sys.executable, program, folder, json.dumps(jobs, default=str)]
+    meeting = {"WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3", "OMP_NUM_THREADS": "1"}
+    meeting["LMKILN_RENDEZVOUS"] = (folder / "store").as_uri()
+    first, *others = (os.environ | meeting | {"RANK": rank} for rank in "012")
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(forked_python(words, env=env)) for env in others]
+        for rank in ranks:
+            stack.callback(rank.kill)
+        result = subprocess.run(words, env=first, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stderr
+        assert [rank.wait() for rank in ranks] == [0, 0]
     return json.loads(result.stdout)
 
 
