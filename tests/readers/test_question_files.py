@@ -154,10 +154,18 @@ def test_a_question_may_have_several_accepted_answers(read, accepted):
         {"text": "A story.", "options": {"wrap": True}},
         {"sentence1": "A jug.", "sentence2": "A pot.", "label": 1},
         {"text": "A ticket.", "label": "billing"},
+        {"a": "A jug.", "b": "A pot.", "label": 1},
+        {"question": "Which?", "options": ["x", "y"], "response": "I would say x."},
     ],
 )
 def test_other_data_is_not_taken_for_questions(read, record):
     assert read([record]) is None
+
+
+def test_another_output_than_the_gold_makes_the_records_pairs(read):
+    record = {"question": "Which?", "options": ["x", "y"], "correct": "A", "why": "It is first."}
+    assert read([record], output_field="why") is None
+    assert read([record], output_field="correct")[0].gold == 0
 
 
 def test_files_of_two_kinds_are_refused(read, tmp_path):

@@ -72,12 +72,19 @@ def _with_choices(
     file: DataFile, reading: Reading, sample: Sample, named: Sequence[str]
 ) -> Layout | None:
     query = reading.input_field or _first_of([*_QUERIES, "sentence", "text"], sample)
-    gold = reading.output_field or _first_of(_GOLDS, sample)
-    has_index = _first_of(_GOLDS, sample) not in (None, *_spelt(["answer"], sample))
+    usual_gold = _first_of(_GOLDS, sample)
+    gold = reading.output_field or usual_gold
+    has_index = usual_gold not in (None, *_spelt(["answer"], sample))
     lists = _spelt([*_CHOICES, *["answers"] * has_index], sample)
-    choices = named or [x for x in lists if _has_lists(x, sample)][:1] or _columns(sample)
-    is_plain_text = not gold and query and fields.is_usual_name(query)
-    if not (named or (choices and (query or gold) and not is_plain_text)):
+    columns = _columns(sample, fewest=2 if query and gold else 3)
+    choices = named or [x for x in lists if _has_lists(x, sample)][:1] or columns
+    if gold:  # The user may have named another output, such as an explanation.
+        is_other_data = bool(usual_gold) and not fields.spelt_in(gold, _GOLDS)
+    else:
+        is_other_data = (
+            not query or fields.is_usual_name(query) or bool(fields.pair_in(names_in(sample)))
+        )
+    if not named and (is_other_data or not choices):
         return None
     wanted = [("--input-field", query or "query"), ("--output-field", gold or "gold")]
     for flag, name in [*wanted, *(("--choices-field", name) for name in choices)]:
@@ -91,14 +98,14 @@ def _with_choices(
     return Layout(file, "choices", query, [gold], choices, passage)
 
 
-def _columns(sample: Sample) -> list[str]:
-    """Two or more that are lettered or numbered in turn, as A to D or option1 and option2."""
+def _columns(sample: Sample, fewest: int) -> list[str]:
+    """Those that are lettered or numbered in turn, as A to D or option1 and option2."""
     by_mark = {}
     for name in names_in(sample):
         if match := _COLUMN.fullmatch(fields.plain(name)):
             by_mark[match[1] or match[2]] = name
     for marks in (string.ascii_lowercase, map(str, range(100)), map(str, range(1, 100))):
-        if len(found := list(itertools.takewhile(by_mark.__contains__, marks))) > 1:
+        if len(found := list(itertools.takewhile(by_mark.__contains__, marks))) >= fewest:
             return [by_mark[mark] for mark in found]
     return []
 
@@ -108,10 +115,11 @@ def _without_header(file: DataFile, reading: Reading, sample: Sample) -> Layout 
     names = names_in(sample)
     letters = set(string.ascii_uppercase[: max(0, len(names) - 2)])
     is_table = file.header and len(letters) > 1 and not _first_of(_QUERIES, sample)
-    if not (is_table and 2 * sum(x.get(names[-1]) in letters for x in sample) > len(sample)):
+    lasts = (str(record.get(names[-1])).strip() for record in sample)
+    if not (is_table and 2 * sum(last in letters for last in lasts) > len(sample)):
         return None
     numbers = list(map(str, range(len(names))))
-    if names[-1] in letters:
+    if names[-1].strip() in letters:
         file = examine(file.source, replace(reading, header=False))
     elif names != numbers:
         return None
