@@ -138,8 +138,10 @@ class Causal(DecoderUse, TextObjective[TaskSettings]):
 
     def with_derived(self, scores: dict[str, Any]) -> dict[str, Any]:
         """The standard error of bits per byte takes the bytes of a token as given."""
-        first = {"loss": scores["loss"]} | perplexity(scores)
+        error = scores["loss_stderr"]
+        derived = {"loss": scores["loss"], "loss_stderr": error} | perplexity(scores)
         if "bits_per_byte" in scores:
-            error, scale = scores["loss_stderr"], scores["tokens"] / scores["bytes"] / math.log(2)
-            first["bits_per_byte_stderr"] = error and error * scale
-        return first | scores
+            scale = scores["tokens"] / scores["bytes"] / math.log(2)
+            derived["bits_per_byte"] = scores["bits_per_byte"]
+            derived["bits_per_byte_stderr"] = error and error * scale
+        return derived | scores

@@ -140,6 +140,7 @@ def _headline(run: _Run, tag: str, metrics: Sequence[str]) -> str:
 def _charts(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[tuple[str, str]]:
     """Titles and drawings. Runs may differ in their batches, so several go by tokens, or time."""
     x_axis = "step" if len(runs) == 1 else "tokens" if "tokens" in metrics else "seconds"
+    yield from evaluation_charts([(run.history, run.colour) for run in runs], x_axis)
     scores = [name for name in metrics if name not in (*_TRAINING_CHARTS, *X_AXES)]
     charts = [(name, x_axis) for name in scores]
     if x_axis == "tokens" and scores:
@@ -157,7 +158,6 @@ def _charts(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[tuple[str,
             title = _TRAINING_CHARTS.get(name) or _label(name).capitalize()
             drawing = chart(title, axis, lines, from_zero=name in _TRAINING_CHARTS)
             yield printable(title), drawing
-    yield from evaluation_charts([(run.history, run.colour) for run in runs], x_axis)
 
 
 def figure(title: str, drawing: str) -> str:

@@ -1,5 +1,6 @@
 """The data of `train --eval`, found and checked without torch."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from lmkiln.config.generation import Scoring
@@ -38,8 +39,20 @@ def check_eval_data(recipe: Recipe) -> None:
         for inputs, reading, layouts in eval_data(recipe):
             if layouts:
                 read_questions(layouts, reading, Scoring())
-                continue
-            for source in find_sources(inputs, reading, quiet=True):
-                file = examine(source, reading)
-                for _ in () if file.is_text else file.records(file.faults(reading.skip_bad)):
-                    pass
+            else:
+                _check_records(inputs, reading)
+
+
+def _check_records(inputs: Inputs, reading: Reading) -> None:
+    """Binaries are left to the model that takes them."""
+    try:
+        sources = find_sources(inputs, reading, quiet=True)
+    except UserError:
+        with suppress(UserError):
+            find_sources(inputs, reading, "code", quiet=True)
+            return
+        raise
+    for file in (examine(source, reading) for source in sources):
+        if file.format and not file.is_text:
+            for _ in file.records(file.faults(reading.skip_bad)):
+                pass

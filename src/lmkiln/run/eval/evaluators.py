@@ -1,7 +1,9 @@
 """For each set of data of `--eval`, what scores a model in training on it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
+from pathlib import PurePath
 
 from lmkiln.config.generation import Scoring, Search
 from lmkiln.config.plan import Plan
@@ -15,7 +17,7 @@ from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.recipes import read_recipe
 from lmkiln.objectives.table import OBJECTIVES, objectives_for
 from lmkiln.readers.questions.layout import Layout
-from lmkiln.readers.sources.inputs import Inputs, describe
+from lmkiln.readers.sources.inputs import Inputs, name_of
 from lmkiln.run.eval.callback import Evaluator
 from lmkiln.run.eval.data import eval_data
 from lmkiln.train.distributed.ranks import Ranks
@@ -36,11 +38,12 @@ def evaluators(plan: Plan, loaded: LoadedModel) -> dict[str, Evaluator]:
             replace(alone), request(trained_fields=remembered, trained_reading=reading), layouts
         )
 
-    found, by_objective = {}, dict[str, Inputs]()
+    found: dict[str, Evaluator] = {}
+    by_objective: dict[str, Inputs] = {}
     for data in eval_data(plan.as_recipe()):
         if are_questions_for(loaded, data.layouts):
             recipe = Recipe(data=DataSettings(**vars(data.reading)))
-            found[describe(data.inputs)] = evaluator(data.inputs, recipe, data.layouts)
+            found[_name(data.inputs, found)] = evaluator(data.inputs, recipe, data.layouts)
         else:
             name = scoring_objective(data.inputs, reading, own, remembered)
             by_objective[name] = Inputs([*by_objective.get(name, ()), *data.inputs])
@@ -48,5 +51,12 @@ def evaluators(plan: Plan, loaded: LoadedModel) -> dict[str, Evaluator]:
     for name, inputs in by_objective.items():
         recipe = read_recipe(OBJECTIVES[name].eval_recipe or name, {}, {})
         recipe = replace(recipe, data=replace(recipe.data, **given))
-        found[describe(inputs)] = evaluator(inputs, recipe, [])
+        found[_name(inputs, found)] = evaluator(inputs, recipe, [])
     return found
+
+
+def _name(inputs: Inputs, taken: Collection[str]) -> str:
+    """Without its folder, unless that tells it from another. The report may be shared."""
+    first, more = name_of(inputs[0]), f" and {len(inputs) - 1:,} more" if inputs[1:] else ""
+    short = (PurePath(first).name or first) + more
+    return first + more if short in taken else short
