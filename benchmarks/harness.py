@@ -37,11 +37,13 @@ status.write_bytes(pathlib.Path("/proc/self/status").read_bytes())
 """
 
 
-def run_python(*arguments: object, env: Mapping[str, str] | None = None) -> Result:
+def run_python(
+    *arguments: object, env: Mapping[str, str] | None = None, python: str = sys.executable
+) -> Result:
     """The JSON that a fresh process prints, with its whole time as `process_seconds`."""
     start = time.perf_counter()
     process = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [python, *map(str, arguments)],
         capture_output=True,
         text=True,
         env={**os.environ, **(env or {})},
