@@ -113,6 +113,9 @@ class Checks:
             "recommend": {"data": made_up_data.events(self.folder / "events.jsonl", 300)},
             "sft": {"data": pairs},
             "dpo": {"data": choices},
+            "mlm": {"data": self.text, "context": 32},
+            "classify": {"data": made_up_data.labelled(self.folder / "labelled.jsonl", records)},
+            "embed": {"data": choices, "text_field": "chosen,rejected"},
             "similarity": {
                 "data": made_up_data.builds(self.folder / "builds", 300),
                 "batch_size": 64,

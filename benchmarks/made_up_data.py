@@ -36,6 +36,13 @@ def pairs(path: Path, count: int, prefers: bool = False) -> Path:
     return _written(path, records)
 
 
+def labelled(path: Path, count: int) -> Path:
+    """The label tells whether a sentence's words are in reverse."""
+    draw = random.Random(2)
+    rows = ((sentence(draw).split(), draw.choice([1, -1])) for _ in range(count))
+    return _written(path, [{"text": " ".join(x[::way]), "label": way} for x, way in rows])
+
+
 def events(path: Path, users: int) -> Path:
     """Each item is followed by the next."""
     draw = random.Random(3)

@@ -22,6 +22,7 @@ from torch.nn import functional as F
 
 import lmkiln
 from lmkiln.infer.index import Index, IndexedFile
+from lmkiln.objectives.similarity.function_index import PLACES
 from lmkiln.ops.machine.hardware import has_bf16
 
 AUTHORS = {1: (9.564, 1.932, 9.282, 1.868), 10: (5.987, 0.35, 6.805, 0.622)}
@@ -107,13 +108,13 @@ def search(arguments: argparse.Namespace, folder: Path) -> None:
         for number in range(-(-(10**6) // size)):
             places = [{"file": f"{number}.so", "name": f"f{n}", "address": n} for n in range(size)]
             vectors = F.normalize(torch.randn(size, width))
-            Index(folder / str(width), "").add(
+            Index(folder / str(width), "", PLACES).add(
                 [IndexedFile(str(number), "", size)], places, vectors
             )
         seconds = {1: list[float](), 256: []}
         for count in [1] * 15 + [256] * 3:
             start = time.perf_counter()
-            (index := Index(folder / str(width), "")).nearest(vectors[:count], 10)
+            (index := Index(folder / str(width), "", PLACES)).nearest(vectors[:count], 10)
             seconds[count].append(1000 * (time.perf_counter() - start) / count)
         rows.append(
             [f"{len(index):,} × {width}", *(harness.spread(x, ".1f") for x in seconds.values())]

@@ -74,8 +74,8 @@ def config_keys() -> dict[str, dict[str, None]]:
     keys: dict[str, dict[str, None]] = {}
     for family in FAMILIES.values():
         for field in dataclasses.fields(family.config):
-            key = family.config.hf_names[field.name]
-            keys.setdefault(values.meaning(field.type), {})[key] = None
+            if key := family.config.hf_names.get(field.name):
+                keys.setdefault(values.meaning(field.type), {})[key] = None
     for field in dataclasses.fields(Llama3Scaling):
         keys.setdefault(values.meaning(field.type), {})[f"rope_scaling.{field.name}"] = None
     return {meaning: names for meaning, names in keys.items() if "number" in meaning}

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import platform
 import random
+import re
 import runpy
 import shutil
 import signal
@@ -34,6 +35,12 @@ from lmkiln.models.table import build_model
 from lmkiln.planning.architecture import Architecture
 from lmkiln.train.loop import Loop
 from lmkiln.train.task import Task
+
+TOPICS = {
+    "Billing": ["invoice", "refund", "charge", "receipt"],
+    "Delivery": ["parcel", "courier", "tracking", "address"],
+    "账户": ["password", "login", "profile", "username"],
+}
 
 gc.set_threshold(50_000)  # Searching the libraries' objects for cycles takes seconds.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -230,6 +237,103 @@ def events(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tickets():
+    """Makes texts, each with the topic that one of its words tells."""
+
+    def make(count, seed=0):
+        draw = random.Random(seed)
+        others = [
+            "my",
+            "the",
+            "is",
+            "not",
+            "where",
+            "please",
+            "help",
+            "again",
+            "today",
+            "still",
+            "wrong",
+            "new",
+            "old",
+            "why",
+        ]
+        rows = []
+        for _ in range(count):
+            topic = draw.choice(list(TOPICS))
+            words = [draw.choice(TOPICS[topic]), *draw.sample(others, draw.randint(3, 7))]
+            rows.append((" ".join(draw.sample(words, len(words))), topic))
+        return rows
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def table():
+    """Writes rows as CSV, and returns the path."""
+
+    def write(path, rows):
+        with path.open("w", encoding="utf-8", newline="") as stream:
+            csv.writer(stream).writerows(rows)
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def stock_encoder(tmp_path_factory, tickets, prose):
+    """Makes a small checkpoint with `transformers`, with its family's kind of tokenizer. No weight
+    is 0 or 1, so that every one of them matters.
+    """
+    import tokenizers
+    import transformers
+
+    texts = [text for text, _ in tickets(200)] + [prose(50)]
+
+    def tokenizer_of(family):
+        if family.endswith("roberta"):
+            made = tokenizers.ByteLevelBPETokenizer()
+            special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+            made.train_from_iterator(texts, 500, special_tokens=special, show_progress=False)
+            merges = list(map(tuple, json.loads(made.to_str())["model"]["merges"]))
+            mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)
+            return transformers.RobertaTokenizer(made.get_vocab(), merges, mask_token=mask)
+        words = sorted({word for text in texts for word in re.findall(r"\w+|\S", text.lower())})
+        tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", ":", "query", *words]
+        tokens += ["who", "has", "pot", "?", *map(str, range(100))]
+        name = "BertTokenizer" if family == "bert" else "DistilBertTokenizer"
+        return getattr(transformers, name)({token: n for n, token in enumerate(tokens)})
+
+    @cache
+    def make(family="bert", head="ForMaskedLM", labels=2):
+        tokenizer = tokenizer_of(family)
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+        sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 48
+        sizes |= {"type_vocab_size": 1} if family.endswith("roberta") else {}
+        config = transformers.AutoConfig.for_model(
+            family,
+            vocab_size=len(tokenizer),
+            max_position_embeddings=34,
+            num_labels=labels,
+            **sizes,
+        )
+        config.update({key: 0.0 for key in config.to_dict() if "dropout" in key})
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = getattr(transformers, f"AutoModel{head}").from_config(config)
+            for name, weight in model.named_parameters():
+                is_gain = weight.ndim == 1 and name.endswith("weight")
+                std = 1.0 if "word_embeddings" in name else 0.15
+                torch.nn.init.normal_(weight, mean=float(is_gain), std=std)
+        folder = tmp_path_factory.mktemp(family)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def trained_once(tmp_path_factory, corpus):
     """pytest keeps only one value of a fixture at a time."""
 
@@ -247,7 +351,7 @@ def trained(request, trained_once):
 
 
 @pytest.fixture(scope="session")
-def objective_jobs(tmp_path_factory, corpus, builds, events, trained_once, prose):
+def objective_jobs(tmp_path_factory, corpus, builds, events, trained_once, prose, tickets, table):
     """For each objective, the keywords of a small run, without its budget or its folder."""
     records = tmp_path_factory.mktemp("records") / "preferences.jsonl"
     pairs = records.with_name("pairs.jsonl")
@@ -257,6 +361,7 @@ def objective_jobs(tmp_path_factory, corpus, builds, events, trained_once, prose
         records: ["prompt", "chosen", "rejected"],
     }.items():
         path.write_text("".join(json.dumps(dict(zip(keys, x, strict=False))) + "\n" for x in texts))
+    labelled = table(records.with_name("labelled.csv"), [("text", "label"), *tickets(80)])
     base = {"from_": str(trained_once("qwen3", "bpe").path)}
     jobs = {
         "causal": {"data": corpus, "context": 16},
@@ -266,6 +371,9 @@ def objective_jobs(tmp_path_factory, corpus, builds, events, trained_once, prose
         "similarity": {"data": builds},
         "sft": {"data": pairs, **base},
         "dpo": {"data": records, **base},
+        "mlm": {"data": corpus, "context": 16},
+        "classify": {"data": labelled, "dropout": 0.0},
+        "embed": {"data": pairs, "text_field": "prompt,completion", "dropout": 0.0},
     }
     shared = {"batch_size": 6, "precision": "fp32", "device": "cpu"}
     shared["set"] = {"train.validations": 1, "train.micro_batch": 2, "schedule.name": "linear"}

@@ -93,8 +93,8 @@ class Bag(Backbone):
         return {f"bag.{name}": x for name, x in state.items() if not name.startswith("head.")}
 
 
-class LabelledTexts(Pairs):
-    name = "labelled texts"
+class Verdicts(Pairs):
+    name = "verdicts"
     usual_names = (("text", "label"),)
 
     def write(self, store, split, rows):
@@ -194,10 +194,10 @@ class Classify(Objective):
 if __name__ == "__main__":
     FORMATS["fasttext"] = Format((".ft",), "__main__:read_fasttext")
     FAMILIES["bag"] = ModelFamily(BagConfig, Bag)
-    OBJECTIVES["classify"] = Entry(
+    OBJECTIVES["verdict"] = Entry(
         summary="A label for each text.",
         objective="__main__:Classify",
-        schema="__main__:LabelledTexts",
+        schema="__main__:Verdicts",
         settings="__main__:ClassifySettings",
         backbones=["encoder", "decoder"],
         family="bag",

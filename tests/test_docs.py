@@ -25,6 +25,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
 
+CRITERIA = {"val_brier": 1, "val_mrr": -1, "val_loss": 1}  # The lowest product is the best.
+
 
 def blocks(page):
     return re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
@@ -36,8 +38,10 @@ def commands(block):
 
 
 @pytest.fixture
-def users_files(tmp_path, monkeypatch, prose, builds, events):
+def users_files(tmp_path, monkeypatch, prose, builds, events, tickets, table):
     monkeypatch.chdir(tmp_path)
+    for name, count in {"labelled.csv": 200, "test.csv": 20, "new.csv": 5}.items():
+        table(Path(name), [("text", "category"), *tickets(count, seed=count)])
     shutil.copy(events, "events.csv")
     Path("novels").mkdir()
     for seed, name in enumerate(["novels/one.txt", "novels/two.txt", "another_book.txt"]):
@@ -51,8 +55,8 @@ def users_files(tmp_path, monkeypatch, prose, builds, events):
     )
     Path("小说/故事.txt").write_bytes(story.encode("gbk"))
     pairs = [(f"Who has pot {n}?", prose(1, n).strip()) for n in range(100)]
-    tickets = ({"question": question, "answer": answer} for question, answer in pairs)
-    Path("tickets.jsonl").write_text("".join(json.dumps(ticket) + "\n" for ticket in tickets))
+    records = ({"question": question, "answer": answer} for question, answer in pairs)
+    Path("tickets.jsonl").write_text("".join(json.dumps(ticket) + "\n" for ticket in records))
     for name, rows in {"faq.xlsx": pairs[5:], "new-faq.xlsx": pairs[:5]}.items():
         book = openpyxl.Workbook()
         for row in [("Customer asks", "We answer"), *rows]:
@@ -68,12 +72,13 @@ def users_files(tmp_path, monkeypatch, prose, builds, events):
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
 def test_a_guide_runs_from_top_to_bottom_and_leaves_trained_models(
-    users_files, page, column, trained_once
+    users_files, page, column, trained_once, stock_encoder
 ):
     names, small = {}, trained_once("qwen3", "bpe").path
     for language, block in blocks(page):
         block = re.sub(r"minutes(?=[ =]\d)", "steps", block)
         block = block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(small))
+        block = block.replace("sentence-transformers/all-MiniLM-L6-v2", str(stock_encoder(head="")))
         if language == "python":
             exec(block, names)
         for words in commands(block) if language == "sh" else ():
@@ -84,7 +89,8 @@ def test_a_guide_runs_from_top_to_bottom_and_leaves_trained_models(
     for run in runs:
         summary, losses = json.loads((run / "summary.json").read_text()), column(run)
         assert len(losses) == summary["steps"] >= 10
-        assert summary["val_loss"] <= min(column(run, "val_loss")) < math.inf
+        metric, sign = next((x, y) for x, y in CRITERIA.items() if x in summary)
+        assert sign * summary[metric] <= min(sign * x for x in column(run, metric)) < math.inf
         if (run / "model/config.json").exists() and not (run / "network").exists():
             _, info = transformers.AutoModel.from_pretrained(
                 run / "model", output_loading_info=True

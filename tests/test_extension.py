@@ -44,7 +44,7 @@ def write_labelled(path, count, seed):
 @pytest.mark.parametrize("family", ["bag", "bert", "qwen3"])
 def test_a_new_objective_trains_on_new_and_old_families(extended, command, tmp_path, family):
     write_labelled(data := tmp_path / "train.ft", 1500, seed=0)
-    flags = ["--recipe", "classify", "--steps", 100, "--batch-size", 32, "--json"]
+    flags = ["--recipe", "verdict", "--steps", 100, "--batch-size", 32, "--json"]
     for setting in (f"model.family={family}", "model.width=32", "task.smoothing=0.2"):
         flags += ["--set", setting]
     summary = json.loads(command("train", data, "--out", run := tmp_path / "run", *flags).stdout)
@@ -53,7 +53,7 @@ def test_a_new_objective_trains_on_new_and_old_families(extended, command, tmp_p
     assert least <= summary["val_loss"] < least + 0.1
 
     config = json.loads((run / "model/config.json").read_text())
-    assert (config["model_type"], config["training_objective"]) == (family, "classify")
+    assert (config["model_type"], config["training_objective"]) == (family, "verdict")
     assert config["architectures"][0].endswith("ForSequenceClassification")
     wanted = write_labelled(tmp_path / "new.ft", 40, seed=1)
     found = command("predict", run, tmp_path / "new.ft").stdout.split()

@@ -143,3 +143,31 @@ def test_a_new_checkpoint_has_the_names_of_a_released_one(stored, family):
     released = stored_names(Path(family, "checkpoints/step-4"))
     assert "/ranks/parts/updater/loss_scale" in released["state"]
     assert stored_names(run.path / "checkpoints/step-4") == released
+
+
+LATER = pytest.mark.parametrize("stored", [RELEASED / "runs-2"], indirect=True, ids=["runs-2"])
+
+
+@LATER
+@pytest.mark.parametrize("name", ["sft", "grown", "recommend", "mlm", "classify", "embed"])
+def test_a_stored_run_of_a_later_objective_loads_and_resumes(stored, column, name):
+    flags, scores, losses = stored["runs"][name].values()
+    found = lmkiln.load(name).evaluate(flags["data"])
+    numbers = {key: value for key, value in scores.items() if isinstance(value, float)}
+    assert {key: found[key] for key in numbers} == pytest.approx(numbers, rel=1e-3, abs=1e-4)
+    assert "stopped at 50%" in lmkiln.report(name).read_text(encoding="utf-8")
+    run = lmkiln.pretrain(out=name, **flags)
+    assert run.summary["resumed_from"] == 4
+    assert column(run.path) == pytest.approx(losses, abs=1e-3)
+
+
+@LATER
+def test_a_stored_sweep_store_of_labels_and_index_of_passages_open(stored):
+    (row,) = lmkiln.sweep(out="sweep", **stored["sweep"]["flags"])
+    assert row["mean"] == stored["sweep"]["mean"]
+    run = lmkiln.pretrain("store", recipe="classify", out="new", steps=2)
+    assert {x["label"] for x in lmkiln.load(run.path).predict("labelled.csv")} <= {"False", "True"}
+    lines = Path("more.txt").read_text(encoding="utf-8").splitlines()
+    (found,) = lmkiln.load("embed").search([{"text": "jug"}], "index", top_k=1000)
+    assert {hit["line"] for hit in found["top"]} == set(range(1, len(lines) + 1))
+    assert all(hit["text"] in lines[hit["line"] - 1] for hit in found["top"])

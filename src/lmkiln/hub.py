@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,7 @@ _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MODEL_FILES = re.compile(
     r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|chat_template\.\w+"
     r"|(added_tokens|special_tokens_map|generation_config|tokenizer|vocab|lineage)\.json"
+    r"|(modules|config_sentence_transformers|sentence_bert_config|1_Pooling/config)\.json"
     r"|merges\.txt|words\.txt|tokenizer\.model"
 )
 # The Hub's oldest models, which have no owner in their names.
@@ -78,7 +79,7 @@ def checked_name(name: str) -> str:
     return bare
 
 
-def upload(files: Sequence[Path], name: str, is_public: bool) -> str:
+def upload(path: Path, name: str, is_public: bool) -> str:
     """In one commit, which also removes what is left of an earlier model. Returns the URL."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
 
@@ -98,11 +99,14 @@ def upload(files: Sequence[Path], name: str, is_public: bool) -> str:
                     f"{advice} --public, change that on its page, or choose another name."
                 ) from None
             old = [file.rfilename for file in info.siblings or ()]
-        names = {file.name for file in files}
-        is_folder = "config.json" in names
+        is_folder = path.is_dir()
+        inner = sorted(filter(Path.is_file, path.rglob("*")))
+        names = (
+            {x.relative_to(path).as_posix(): x for x in inner} if is_folder else {path.name: path}
+        )
         stale = [x for x in old if is_folder and _MODEL_FILES.fullmatch(x) and x not in names]
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
-            *(CommitOperationAdd(x.name, x) for x in files),
+            *(CommitOperationAdd(*item) for item in names.items()),
             *map(CommitOperationDelete, stale),
         ]
         api.create_commit(url.repo_id, operations, commit_message="Upload with lmkiln")

@@ -70,7 +70,10 @@ def test_eval_scores_every_token_once_as_transformers_does(trained, prose, tmp_p
     expected = {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / size}
     expected |= {"tokens": tokens, "bytes": size, "documents": 2, "context": 32}
     expected |= {"unknown_tokens": 0, "trained_fraction": 0}
-    assert lmkiln.load(trained).evaluate(tmp_path / "a.jsonl") == pytest.approx(expected, rel=1e-5)
+    found = lmkiln.load(trained).evaluate(tmp_path / "a.jsonl")
+    assert found.pop("perplexity") == pytest.approx(math.exp(found["loss"]))
+    assert all(found.pop(f"{key}_stderr") > 0 for key in ("loss", "perplexity", "bits_per_byte"))
+    assert found == pytest.approx(expected, rel=1e-5)
 
 
 def test_greedy_text_is_that_of_transformers(trained):

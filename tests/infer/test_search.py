@@ -7,6 +7,7 @@ from torch.nn import functional as F
 import lmkiln
 from lmkiln.evaluation.retrieval import scores_of, tf_idf
 from lmkiln.infer import index as indexes
+from lmkiln.objectives.similarity.function_index import PLACES
 
 
 def test_ties_count_against_the_search():
@@ -31,7 +32,7 @@ def add(index, path, vectors):
 def test_a_search_over_parts_and_blocks_is_exact(tmp_path, monkeypatch):
     monkeypatch.setattr(indexes, "_BLOCK_SCORES", 64)
     index, vectors = (
-        indexes.Index(tmp_path / "index", "m"),
+        indexes.Index(tmp_path / "index", "m", PLACES),
         F.normalize(torch.randn(4, 50, 8), dim=-1),
     )
     for path, part in zip("abac", vectors, strict=True):  # The second "a" replaces the first.
@@ -39,7 +40,7 @@ def test_a_search_over_parts_and_blocks_is_exact(tmp_path, monkeypatch):
     queries = vectors[0, :5]
     scores, rows = (queries @ vectors[1:].flatten(0, 1).T).sort(descending=True)
     for count in (3, 1000):
-        found = indexes.Index(index.folder, "m").nearest(queries, count)
+        found = indexes.Index(index.folder, "m", PLACES).nearest(queries, count)
         assert [[(x["file"], x["address"] - 2**63) for x in top] for top in found] == [
             [("bac"[n // 50], n % 50) for n in top[:count]] for top in rows.tolist()
         ]
@@ -48,8 +49,8 @@ def test_a_search_over_parts_and_blocks_is_exact(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["vectors.npy", "places.arrow", "sources.json"])
 def test_a_damaged_part_is_named(tmp_path, name):
-    add(indexes.Index(tmp_path / "index", "m"), "a", torch.eye(8))
+    add(indexes.Index(tmp_path / "index", "m", PLACES), "a", torch.eye(8))
     (path,) = tmp_path.glob(f"index/*/{name}")
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(lmkiln.UserError, match=f"{path.parent.name}: this part .* is damaged"):
-        indexes.Index(tmp_path / "index", "m").nearest(torch.eye(8), 1)
+        indexes.Index(tmp_path / "index", "m", PLACES).nearest(torch.eye(8), 1)

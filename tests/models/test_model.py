@@ -49,6 +49,8 @@ GATED_T5 = EVERY_T5 | weights("""
 """)
 NAMES = {"qwen3": QWEN3, "llama": LLAMA, "gpt2": GPT2, "t5": T5, "bert": BERT}
 NAMES |= {"qwen2": QWEN2, "mistral": LLAMA, "gemma3_text": GEMMA3}
+ROBERTA = BERT - with_biases("pooler")
+NAMES |= {"roberta": ROBERTA, "xlm-roberta": ROBERTA, "distilbert": ROBERTA - weights("segments")}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -181,7 +181,7 @@ def test_a_special_token_that_the_model_has_no_row_for_is_kept_and_gets_none(che
         ({"model_type": "gemma3", "vision_config": {"patch_size": 14}}, "'gemma3'.* multimodal"),
         ({"quantization_config": {"quant_method": "awq"}}, r"Qwen2ForCausalLM is quantised \(awq"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "needs remote code"),
-        ({"architectures": ["Qwen2ForSequenceClassification"]}, "Classification has the head"),
+        ({"architectures": ["Qwen2ForTokenClassification"]}, "Classification has the head"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "not 'yarn'"),
         ({"model_type": "mistral"}, "no layer_types"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "no final_logit_softcap"),

@@ -16,7 +16,8 @@ import lmkiln
 from lmkiln.config.recipe import Recipe
 from lmkiln.data.schemas.conversations import Conversations, Preferences
 from lmkiln.data.truncation import truncated
-from lmkiln.objectives.tuning.batches import Ordered, StoredConversations
+from lmkiln.objectives.ordered import Ordered
+from lmkiln.objectives.tuning.batches import StoredConversations
 from lmkiln.objectives.tuning.dpo import DpoTask
 from lmkiln.objectives.tuning.reference import reply_log_probs
 from lmkiln.objectives.tuning.sft import SftTask

@@ -43,7 +43,8 @@ def test_loading_a_model_and_generating_do_not_retune_malloc(random_model, tmp_p
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_weights_that_share_one_block_are_exported_unchanged(random_model, tmp_path, family):
-    save_model(tmp_path / "model", random_model(family=family), TOKENIZER)
+    own = {"training_objective": "similarity"} if family == "bert" else {}  # It has that head.
+    save_model(tmp_path / "model", random_model(config={"model_type": family} | own), TOKENIZER)
     model = lmkiln.load(tmp_path / "model", device="cpu")._model
     assert len({weight.untyped_storage().data_ptr() for weight in model.parameters()}) == 1
     save_model(tmp_path / "saved", model, TOKENIZER)

@@ -65,6 +65,7 @@ def test_a_card_has_what_was_done_and_not_what_was_planned(tmp_path):
     settings = '[budget]\nsteps = 777\n[train]\nwandb = "secret"\nseed = 4\n'
     history = History(facts, settings, "stopped", points=points, validations=points)
     history.best, history.samples = {"step": 3, "loss": 1.5}, [(3, "secret text")]
+    (tmp_path / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"]}')
     write_card(tmp_path, "gpt2", history)
     card = card_of(tmp_path)
     assert not re.search("diary|secret|77", card)

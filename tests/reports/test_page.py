@@ -222,3 +222,21 @@ def test_forty_runs_are_one_table_with_a_band_for_each_group(trained_once, tmp_p
         f"Validation loss by {axis}" for axis in ("steps", "tokens", "FLOPs", "seconds")
     ]
     assert page.locator("svg").first.locator("polygon").count() == 10
+
+
+def test_a_classifiers_page_has_its_labels_and_mistakes_as_text(
+    stock_encoder, tickets, open_on_phone, tmp_path
+):
+    rows = [
+        {"text": text, "label": label.replace("Billing", MARKUP)} for text, label in tickets(90)
+    ]
+    twins = [{"text": MARKUP, "label": label} for label in (MARKUP, "Delivery")]
+    run = lmkiln.finetune(
+        stock_encoder(), rows[:60], val=rows[60:] + twins, out=tmp_path / "run", steps=2
+    )
+    page = open_on_phone(run.path / "report.html")
+    assert page.locator("img, script").count() == 0
+    assert page.locator(".matrix th[scope=row]").all_inner_texts() == [MARKUP, "Delivery", "账户"]
+    assert sum(int(cell or 0) for cell in page.locator(".matrix td").all_inner_texts()) == 32
+    assert MARKUP in page.locator(".prose td:first-child").all_inner_texts()
+    assert {"Accuracy", "F1"} <= set(charts(page))

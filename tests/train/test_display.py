@@ -27,14 +27,17 @@ from lmkiln.train.progress import Progress, Timing
         "diverges",
     ],
 )
-def test_overfitting_is_told_from_noise_and_divergence(capsys, train, validation, epoch, warnings):
-    callback = OverfitWarning()
+@pytest.mark.parametrize("metric", ["loss", "brier"])
+def test_overfitting_is_told_from_noise_and_divergence(
+    capsys, train, validation, epoch, warnings, metric
+):
+    callback = OverfitWarning(metric=metric)
     for step, (loss, held) in enumerate(zip(train, validation, strict=True)):
         best = min(validation[: step + 1])
         scores = {"metrics": {"loss": loss}, "validation": {"loss": held}, "best": {"loss": best}}
         place = {"done": step / 3, "epoch": epoch, "best_step": validation.index(best)}
         callback.after_step(Progress(step, **place, **scores))
-    assert capsys.readouterr().err.count("overfit") == warnings
+    assert capsys.readouterr().err.count("overfit") == warnings * (metric == "loss")
 
 
 def test_the_speed_shown_is_that_of_several_steps(capsys):

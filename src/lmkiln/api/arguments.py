@@ -26,13 +26,14 @@ def recipe_of(
     allowed: Collection[str],
     exempt: Exempt = none_exempt,
     tunes: bool = False,
+    is_draft: bool = False,
 ) -> Recipe:
     """`keywords` may have those that are `allowed`, and `set`."""
     is_training = "steps" in allowed
     keys = [key for key in setting_types() if is_training or key.startswith(PREPARING_KEYS)]
     check_keywords(keywords, [*allowed, "set"], keys)
     flags = {keyword: value for keyword, value in keywords.items() if keyword != "set"}
-    return read_recipe(name, flags, keywords.get("set") or {}, exempt, tunes)
+    return read_recipe(name, flags, keywords.get("set") or {}, exempt, tunes, is_draft)
 
 
 def without_factory(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
@@ -46,12 +47,7 @@ def without_factory(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
 def reading_of(keywords: Mapping[str, Any], allowed: Collection[str]) -> Reading:
     """How the data is to be read, before its objective is known. It checks no other setting."""
     for_data = {k: x for k, x in (keywords.get("set") or {}).items() if k.startswith("data.")}
-    return recipe_of(_any_paired(), {**keywords, "set": for_data}, allowed).data.reading
-
-
-def _any_paired() -> str:
-    """Any objective that takes named fields serves for checking how the data is to be read."""
-    return next(name for name in OBJECTIVES if schema_of(name).has_named_fields)
+    return recipe_of(DEFAULT, {**keywords, "set": for_data}, allowed, is_draft=True).data.reading
 
 
 def recipe_name(
@@ -93,8 +89,7 @@ def tuning_recipe(
     overrides = dict(keywords.get("set") or {})
     if "task.name" not in overrides and not (name and names_objective(name)):
         own = {key: x for key, x in overrides.items() if key.startswith(("data.", "model."))}
-        checked = {**keywords, "set": own | {"task.name": _any_paired()}}
-        given = recipe_of(name or TUNING, checked, FLAGS, exempt)
+        given = recipe_of(name or TUNING, {**keywords, "set": own}, FLAGS, exempt, is_draft=True)
         overrides["task.name"] = _objective(given, inputs, folder)
     return recipe_of(name or TUNING, {**keywords, "set": overrides}, FLAGS, exempt, tunes=True)
 
@@ -106,8 +101,8 @@ def _objective(given: Recipe, inputs: Inputs, folder: RunFolder | None) -> str:
         return folder.read().given.task.name
     from lmkiln.run.saved_model import kind_of  # It imports torch.
 
-    kind = kind_of(given.model.start, given.model.config)
-    name = detect_objective(inputs, given.data.reading, kind)
+    kind, own = kind_of(given.model.start, given.model.config)
+    name = detect_objective(inputs, given.data.reading, kind, own)
     say(f"The objective is {name}. {OBJECTIVES[name].summary} --recipe names another.")
     return name
 

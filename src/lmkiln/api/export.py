@@ -57,7 +57,7 @@ def export(
         )
         if not name:
             return path
-        url = hub.upload(sorted(path.iterdir()) if path.is_dir() else [path], name, public)
+        url = hub.upload(path, name, public)
     say(f"The model is at {url}, and is {'public' if public else 'private'}.")
     return path if out else url
 

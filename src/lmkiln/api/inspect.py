@@ -6,7 +6,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from lmkiln.data.schemas.documents import Documents as DocumentSchema
 from lmkiln.data.schemas.events import EventTables
 from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.schemas.pairs import Pairs, row_batches
+from lmkiln.data.schemas.texts import LabelledTexts
 from lmkiln.data.truncation import LONGEST_CONTEXT, truncated
 from lmkiln.errors import UserError
 from lmkiln.objectives.detection import detect_objective
@@ -40,6 +41,7 @@ from lmkiln.readers.sources.discovery import find_groups, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.readers.sources.parallel_files import paired
 from lmkiln.readers.text_field import names_in
+from lmkiln.readers.text_rows import Label, TextRows
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.chat import Example, with_chat_template_or_plain
@@ -66,7 +68,9 @@ def inspect(
     inputs = inputs_of(data)
     base = _model_of(flags.get("from_"))
     if base and not recipe:
-        recipe = detect_objective(inputs, reading_of(flags, _FLAGS), base.config.kind)
+        recipe = detect_objective(
+            inputs, reading_of(flags, _FLAGS), base.config.kind, base.objectives[0]
+        )
     recipe = recipe_name(recipe, inputs, flags, _FLAGS)
     given = with_settings(recipe_of(recipe, flags, _FLAGS), {"data.held_out": 0.0})
     schema = schema_of(given.task.name)
@@ -101,7 +105,9 @@ def inspect(
     for source in files:
         corpus = Corpus((source,), reading)
         try:
-            if isinstance(schema, Pairs):
+            if isinstance(schema, LabelledTexts):
+                reports.append(whole.add_texts(schema.rows(corpus)))
+            elif isinstance(schema, Pairs):
                 reports.append(whole.add_rows(schema.rows(corpus)))
             elif has_text:
                 reports.append(whole.add(corpus.open(source)))
@@ -136,7 +142,7 @@ def _longest_context(base: "SavedModel | None") -> int:
     """What training would allow, without --context."""
     if base is None:
         return LONGEST_CONTEXT
-    from lmkiln.objectives.tuning.objective import allowed_context  # Imports torch.
+    from lmkiln.models.table import allowed_context  # Imports torch.
 
     return allowed_context(max(base.config.context, LONGEST_CONTEXT), base.continued_config(None))
 
@@ -230,6 +236,26 @@ class _CorpusCounts:
         shown = {"input_field": input_field, "output_field": output_field, "preview": preview}
         return self._end_file(file, rows.faults, counts, lengths) | shown
 
+    def add_texts(self, rows: TextRows) -> dict[str, Any]:
+        """Of one file. A record counts as a document: its texts, and any label or score."""
+        counts, lengths, preview = Counter[str](), Counter[int](), ""
+        for batch in row_batches(("", row) for row in replace(rows, parse=_as_written)):
+            texts = [str(text) for _, row in batch for text in row.input]
+            lines = ["\t".join(map(str, [*row.input, *row.output])) for _, row in batch]
+            counts.update(documents=len(batch), characters=sum(map(len, texts)))
+            self.digest.update("\n".join(lines).encode())
+            preview = preview or lines[0][-_PREVIEW:].replace("\t", " → ")
+            if tokenizer := self._tokenizer:
+                ids, ends = encode_fields(tokenizer, texts)
+                counts["unknown"] += int((ids == tokenizer.unk_id).sum())
+                lengths.update(
+                    (np.diff(ends, prepend=0) - 1).reshape(len(batch), -1).sum(1).tolist()
+                )
+        file = rows.file_of(rows.corpus.examine(rows.corpus.files[0]))
+        text_field, label_field = (",".join(names) or None for names in rows.columns(file))
+        shown = {"text_field": text_field, "label_field": label_field, "preview": preview}
+        return self._end_file(file, rows.faults, counts, lengths) | shown
+
     def add_events(self, events: Events) -> dict[str, Any]:
         """Of one file. An event counts as a document."""
         counts, preview = Counter[str](), ""
@@ -293,6 +319,10 @@ def _field_names(rows: Rows, file: DataFile) -> tuple[str | None, str | None]:
         return layout.whole or layout.prompt or "", layout.reply
     parts = prompt_parts(layout.prompt, layout.reply, tuple(names_in(sample_of(file))))
     return " + ".join(parts), layout.reply
+
+
+def _as_written(label: Label) -> Sequence[str] | None:
+    return label if isinstance(label, tuple) else [label] if label else None
 
 
 def _spelt(field: Field) -> str:

@@ -1,15 +1,16 @@
 """`lmkiln.load`: a trained model, to generate, chat, predict and score with."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
-from lmkiln.api.diff import SymbolFile, given_thresholds, symbol_files
+from lmkiln.api.diff import SymbolFile, symbol_files
 from lmkiln.api.evaluate import evaluate
-from lmkiln.asm.extraction import Extractor
+from lmkiln.api.result_files import TABLE_WRITERS, checked_out, write_table, write_vectors
+from lmkiln.api.vectors import FunctionVectors, TextVectors
 from lmkiln.config import values
 from lmkiln.config.generation import ChatSampling, Loading, Sampling, Scoring, Search
 from lmkiln.config.reading import Reading
@@ -22,6 +23,7 @@ from lmkiln.config.recipe import (
 from lmkiln.config.synonyms import check_keywords
 from lmkiln.data.dataset import tokenizer_files
 from lmkiln.data.schemas.conversations import Conversations
+from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.schemas.pairs import Pairs
 from lmkiln.data.split.seen import Seen, read_seen
 from lmkiln.errors import UserError, explaining_memory
@@ -32,16 +34,17 @@ from lmkiln.models.network.tracing import Factory
 from lmkiln.objectives.eval_request import Trained
 from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.similarity.embedder import Embedder
-from lmkiln.objectives.similarity.function_index import FunctionIndex
 from lmkiln.objectives.table import schema_of
 from lmkiln.ops.machine import native
 from lmkiln.readers.conversations import with_fields_first
 from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.events import with_trained_fields
+from lmkiln.readers.rows import Rows
 from lmkiln.readers.sources.discovery import find_sources, without_files
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.readers.sources.parallel_files import as_sentences
 from lmkiln.readers.sources.paths import Paths, names_of
+from lmkiln.readers.text_rows import TextRows
 from lmkiln.run.network_code import network_code
 from lmkiln.run.saved_model import Location, SavedModel, find_model
 from lmkiln.terminal import warn
@@ -120,9 +123,14 @@ class LanguageModel:
         exclude_input: bool = False,
         exact: bool = False,
         key_field: str | None = None,
+        out: Location | None = None,
         **reading: Any,
     ) -> Iterator[dict[str, Any]]:
-        """For each record or user of `data` in turn, what `lmkiln predict --json` prints."""
+        """For each record or user of `data` in turn, what `lmkiln predict --json` prints.
+
+        A file `out` is written before it returns.
+        """
+        path = checked_out(out, list(TABLE_WRITERS)) if out else None
         top_k = self._objective.usual_top_k if top_k is None else top_k
         search = values.decode(Search, vars(Search(beams, max_tokens, exclude_input, top_k, exact)))
         if exclude_input and not top_k:
@@ -130,20 +138,29 @@ class LanguageModel:
         if top_k and (beams != 1 or max_tokens):
             raise UserError("--top-k ranks first words, so --beams and --max-tokens do not apply.")
         check_keywords(reading, READING_FLAGS)
-        given = {name: value for name, value in reading.items() if value is not None}
+        given = _given(reading)
         settings = values.decode(DataSettings, given).reading
         found = find_sources(inputs_of(data, are_prompts=True), settings, "records")
         (files,) = without_files([found], self._vocab_files)
         by_line = given.get("documents", "lines") == "lines"
         files = as_sentences(files, settings) if by_line and not key_field else files
         corpus = with_trained_fields(Corpus(tuple(files), settings), self._trained_reading)
-        schema = schema_of(self._objectives[0])
+        rows = self._objective.rows_to_predict(self._loaded, corpus) or self._prompts(corpus)
+        rows = replace(rows, with_output=False, key_field=key_field, by_line=by_line)
+        results = self._backend.computed(self._objective.predict(self._loaded, rows, search))
+        if not path:
+            return results
+        if not (isinstance(rows, TextRows) and self._model.config.labels):
+            raise UserError(
+                "--out adds a classifier's labels to a table. Use --json for this model."
+            )
+        return write_table(path, rows, results)
+
+    def _prompts(self, corpus: Corpus) -> Rows:
+        schema, config = schema_of(self._objectives[0]), self._model.config
         if not isinstance(schema, Pairs):
             schema = Conversations() if self._tokenizer.chat_template else Pairs()
-        config = self._model.config
-        rows = with_fields_first(schema.rows(corpus), config.input_field, config.output_field)
-        rows = replace(rows, with_output=False, key_field=key_field, by_line=by_line)
-        return self._backend.computed(self._objective.predict(self._loaded, rows, search))
+        return with_fields_first(schema.rows(corpus), config.input_field, config.output_field)
 
     @explaining_memory()
     def recommend(
@@ -173,9 +190,18 @@ class LanguageModel:
         trained = Trained(self._objectives, seen, self._vocab_files, self._trained_reading)
         return evaluate(self._loaded, trained, data, flags)
 
-    def embed(self, data: Data, **reading: Unpack[CodeFlags]) -> Iterator[dict[str, Any]]:
-        """For each function of `data` in turn, what `lmkiln asm embed --json` prints."""
-        return self._backend.computed(self._embedder(**reading).embed(data))
+    @explaining_memory()
+    def embed(
+        self, data: Data, *, out: Location | None = None, **flags: Any
+    ) -> Iterator[dict[str, Any]]:
+        """For each text or function of `data` in turn, what `lmkiln embed --json` prints.
+
+        The keywords are that command's flags. A file `out` is written before it returns.
+        """
+        path = checked_out(out, [".npy"]) if out else None
+        results, files = self._vectors.embed(data, _given(flags))
+        results = self._backend.computed(results)
+        return write_vectors(path, results, files()) if path else results
 
     def compare(
         self,
@@ -209,29 +235,41 @@ class LanguageModel:
 
     @explaining_memory()
     def index(
-        self, data: Data, index: Location, *, prune: bool = False, **reading: Unpack[CodeFlags]
+        self, data: Data, index: Location, *, prune: bool = False, **flags: Any
     ) -> dict[str, int]:
-        """Adds the functions of `data` to the folder `index`, and returns how many there are."""
+        """Adds the passages or functions of `data` to the folder `index`, and returns how many
+        there are. The keywords are the flags of `lmkiln index`.
+        """
         with self._backend.autocast():
-            folder = Path(index).expanduser()
-            return FunctionIndex(self._embedder(**reading), folder).add(data, prune)
+            return self._vectors.index(data, Path(index).expanduser(), prune, _given(flags))
 
     def search(
         self,
         data: Data,
         index: Location,
         *,
-        name: str | None = None,
         top_k: int = 5,
         threshold: float | None = None,
         keep_missing: bool = False,
-        **reading: Unpack[CodeFlags],
+        **flags: Any,
     ) -> Iterator[dict[str, Any]]:
-        """For each function of `data` in turn, what `lmkiln asm search --json` prints."""
+        """For each query or function of `data` in turn, what `lmkiln search --json` prints."""
         values.decode(Search, {"top_k": top_k})
-        folder = Path(index).expanduser()
-        functions = FunctionIndex(self._embedder(threshold, **reading), folder)
-        return self._backend.computed(functions.search(data, name, top_k, keep_missing))
+        folder, given = Path(index).expanduser(), _given(flags)
+        found = self._vectors.search(data, folder, top_k, threshold, keep_missing, given)
+        return self._backend.computed(found)
+
+    @property
+    def _vectors(self) -> FunctionVectors | TextVectors:
+        if self._model.config.kind != "encoder":
+            raise UserError(
+                "Only an encoder gives vectors. For texts, use one such as "
+                "sentence-transformers/all-MiniLM-L6-v2. For a model of functions, train with "
+                "--recipe similarity."
+            )
+        if isinstance(schema_of(self._objectives[0]), Functions):
+            return FunctionVectors(self._objective, self._loaded)
+        return TextVectors(self._loaded)
 
     @cached_property
     def _trained_recipe(self) -> Recipe | None:
@@ -252,8 +290,11 @@ class LanguageModel:
         return self._trained_recipe.data.reading if self._trained_recipe else Reading()
 
     def _embedder(self, threshold: float | None = None, **reading: Unpack[CodeFlags]) -> Embedder:
-        embedder = self._objective.embedder(self._loaded, Extractor(**reading))
-        return replace(embedder, given_thresholds=given_thresholds(threshold))
+        return FunctionVectors(self._objective, self._loaded).embedder(reading, threshold)
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 @explaining_memory()

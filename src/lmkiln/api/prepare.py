@@ -56,6 +56,7 @@ def prepare(
         model_size=model_size["size"],
         inherited=load_tokenizer(given.model.start) if given.model.start else None,
         needs_sentinels=OBJECTIVES[given.task.name].needs_sentinels,
+        needs_marks=OBJECTIVES[given.task.name].needs_marks,
     )
     tokenizer = dataset.tokenizer(request)
     if not is_store(folder) or read_index(folder).key != dataset.store_key(tokenizer):

@@ -20,6 +20,7 @@ from lmkiln.cli import (
     sweeping,
     training,
     using,
+    vectors,
 )
 from lmkiln.compat import gpt2_chinese
 from lmkiln.errors import LockedError, UserError, explaining_memory
@@ -45,6 +46,9 @@ app.command(using.generate, sort_key=2)
 app.command(chat.chat, sort_key=2.5)
 app.command(using.predict, sort_key=3)
 app.command(evaluation.evaluate, name="eval", sort_key=4)
+app.command(vectors.embed, sort_key=4.25)
+app.command(vectors.index, sort_key=4.5)
+app.command(vectors.search, sort_key=4.75)
 app.command(data.inspect, sort_key=5)
 app.command(data.prepare, sort_key=6)
 app.command(using.export, sort_key=7)

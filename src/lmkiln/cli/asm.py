@@ -46,7 +46,7 @@ _READING, _MATCHING = _Reading(), _Matching()
 def extract(files: _Files, /, *, reading: _Reading = _READING, json: flags.Json = False) -> None:
     """Print a line for each function: its file, address, name and tokens."""
     found = lmkiln.extract(files, **vars(reading))
-    _print(found, json, lambda x: [[*_location(x), " ".join(x["tokens"])]])
+    _print(found, json, lambda x: [[*location(x), " ".join(x["tokens"])]])
 
 
 def embed(
@@ -60,7 +60,7 @@ def embed(
 ) -> None:
     """Print a line for each function, with its vector."""
     found = loading.load(model).embed(files, **vars(reading))
-    _print(found, json, lambda x: [[*_location(x), " ".join(f"{y:.6g}" for y in x["embedding"])]])
+    _print(found, json, lambda x: [[*location(x), " ".join(f"{y:.6g}" for y in x["embedding"])]])
 
 
 def compare(
@@ -93,7 +93,7 @@ def compare(
     _print(
         found,
         json,
-        lambda x: [[f"{x['score']:.6f}", *_location(x), *_location(x["match"]), *_verdict(x)]],
+        lambda x: [[f"{x['score']:.6f}", *location(x), *location(x["match"]), *_verdict(x)]],
     )
 
 
@@ -154,7 +154,7 @@ def search(
     found = loaded.search(
         files, index, name=name, top_k=top_k, keep_missing=keep_missing, **options
     )
-    _print(found, json, _search_lines)
+    _print(found, json, search_lines)
 
 
 def diff(
@@ -195,13 +195,13 @@ def diff(
     _print(shown, json, _diff_lines)
 
 
-def _search_lines(found: Mapping[str, Any]) -> list[list[str]]:
-    nearest = (["", f"{x['score']:.6f}", *_location(x)] for x in found["top"])
-    return [[*_location(found), *_verdict(found)], *nearest]
+def search_lines(found: Mapping[str, Any]) -> list[list[str]]:
+    nearest = (["", f"{x['score']:.6f}", *location(x)] for x in found["top"])
+    return [[*location(found), *_verdict(found)], *nearest]
 
 
 def _diff_lines(change: Mapping[str, Any]) -> list[list[str]]:
-    old, new = (_location(x) if x else [""] * 3 for x in (change["old"], change["new"]))
+    old, new = (location(x) if x else [""] * 3 for x in (change["old"], change["new"]))
     score = [] if change["score"] is None else [f"{change['score']:.6f}"]
     return [[change["status"], *old, *new, *score]]
 
@@ -210,7 +210,7 @@ def _verdict(found: Mapping[str, Any]) -> list[str]:
     return ["no match"] if found["matched"] is False else []
 
 
-def _location(function: Mapping[str, Any]) -> list[str]:
+def location(function: Mapping[str, Any]) -> list[str]:
     return [function["file"], hex(function["address"]), function["name"]]
 
 

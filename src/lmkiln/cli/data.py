@@ -88,7 +88,7 @@ def inspect(
         flags.print_json(found)
         return
     for file in found["files"]:
-        roles = "text", "input", "output", "user", "item", "time"
+        roles = "text", "label", "input", "output", "user", "item", "time"
         names = (file.get(f"{role}_field") for role in roles)
         fields = [f'field "{name}"' for name in names if name]
         facts = file["format"] or "not data", file["compression"], file["encoding"], *fields

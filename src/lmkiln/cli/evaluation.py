@@ -35,6 +35,7 @@ def evaluate(
 
     Text gives perplexity and bits per byte. Multiple choice and continuations give accuracy. Pairs
     give the loss of their outputs, and exact match, F1 or BLEU.
+    Labelled texts give accuracy and F1, scored pairs Spearman's rho, and matching pairs MRR.
     An event table is scored on each user's last item, beside the most popular items.
     For a model of functions, DATA is two builds: the queries, then the pool. It gives Recall@k and
     MRR, beside those of TF-IDF.
@@ -70,6 +71,13 @@ def _print_scores(scores: Mapping[str, Any]) -> None:
         )
         rows.append([name.replace("_", " "), _shown(scores, name), "  ".join(beside)])
     _print_table(rows)
+    if labels := scores.get("labels"):
+        names = "precision", "recall", "f1"
+        cells = (
+            [x["label"], *(f"{x[name]:.4f}" for name in names), f"{x['rows']:,}"] for x in labels
+        )
+        print()
+        _print_table([["label", *names, "rows"], *cells])
     for name, own in scores.get("sources", {}).items():
         bits = f", {_shown(own, 'bits_per_byte')} bits per byte" if "bits_per_byte" in own else ""
         show([f"{name}: loss {_shown(own, 'loss')}{bits}, over {own['tokens']:,} tokens"])

@@ -1,7 +1,8 @@
 """The subcommands that use a model. Signatures are the flags and docstrings are the help."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -53,12 +54,13 @@ def predict(
     /,
     *,
     key_field: str | None = None,
+    out: Path | None = None,
     search: flags.Search = flags.SEARCH,
     loading: flags.Loading = flags.LOADING,
     reading: flags.Reading = flags.READING,
     json: flags.Json = False,
 ) -> None:
-    """Print a line for each record: the reply or output for its input, or the likeliest words.
+    """Print a line for each record: its label, the reply or output for it, or the likeliest words.
 
     For an event table, it prints each user's likeliest next items.
 
@@ -66,20 +68,30 @@ def predict(
     ----------
     key_field
         A field to copy from each record to its result. By default none.
+    out
+        For a classifier: a new .csv, .tsv, .jsonl, .parquet or .xlsx file for the table, with a
+        label and a score added to each row. By default none.
     """
-    results = loading.load(model).predict(data, key_field=key_field, **keywords(search, reading))
-    for result in results:
+    given = keywords(search, reading)
+    for result in loading.load(model).predict(data, key_field=key_field, out=out, **given):
         if json:
             flags.print_json(result)
-            continue
-        key = "user" if "user" in result else key_field
-        cells = [str(result[key])] if key else []
-        cells += (
-            [f"{x['word']} {x['score']:.4g}" for x in result["top"]]
-            if "top" in result and key != "top"
-            else [result["output"]]
-        )
-        flags.print_cells(cells)
+        elif not out:
+            flags.print_cells(_cells(result, key_field))
+
+
+def _cells(result: Mapping[str, Any], key_field: str | None) -> list[str]:
+    key = "user" if "user" in result else key_field
+    cells = [str(result[key])] if key else []
+    if "top" in result and key != "top":
+        return cells + [f"{x.get('word', x.get('label'))} {x['score']:.4g}" for x in result["top"]]
+    if "score" not in result or (key == "score" and "output" in result):
+        return [*cells, result["output"]]
+    labels, scores = (
+        [] if x is None else x if isinstance(x, list) else [x]
+        for x in (result["label"], result["score"])
+    )
+    return [*cells, "|".join(labels), "|".join(f"{score:.6g}" for score in scores)]
 
 
 def export(

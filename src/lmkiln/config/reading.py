@@ -5,6 +5,8 @@ from typing import Literal
 
 from lmkiln.config.values import Natural, Word, setting
 
+LabelKind = Literal["one", "several", "number"]
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -15,7 +17,19 @@ class Reading:
         "encoding",
     )
     text_field: str | None = setting(
-        None, "The field of a record that holds its text. By default it is detected.", "text_field"
+        None,
+        "The field of a record that holds its text; for an encoder's two, `A,B`. By default it is "
+        "detected.",
+        "text_field",
+    )
+    label_field: str | None = setting(
+        None,
+        "For labelled texts and scored pairs: the label's field, or `A,B,C` if each label has its "
+        "own. By default `label` or a similar name.",
+        "label_field",
+    )
+    label_kind: LabelKind | None = setting(
+        None, "What a row's label is. By default the labels show it.", "label_kind"
     )
     input_field: str | None = setting(
         None, "For pairs: the input's field. By default `input` or a similar name.", "input_field"

@@ -108,6 +108,13 @@ class TaskSettings:
 
 
 @dataclass(frozen=True)
+class SentenceSettings(TaskSettings):
+    frozen_embeddings: bool = setting(
+        True, "Leave a trained model's token embeddings as they are, unless it gets new tokens."
+    )
+
+
+@dataclass(frozen=True)
 class EmbeddingSettings:
     sparse: bool | None = setting(
         None,

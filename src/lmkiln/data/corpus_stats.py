@@ -12,6 +12,7 @@ import msgspec
 from lmkiln.cache import writing
 from lmkiln.data.counts import Counts
 from lmkiln.data.dedup.duplicates import Duplicates
+from lmkiln.data.labels import Labels
 from lmkiln.data.split.seen import Seen
 from lmkiln.data.split.selection import Part, Split
 from lmkiln.errors import UserError
@@ -106,6 +107,7 @@ class CorpusStats:
     duplicates: Duplicates = field(default_factory=Duplicates)  # What --deduplicate drops.
     text_fields: list[str] = field(default_factory=list)
     has_words: bool = False  # Whether rows are of ids or commands, and not of prose.
+    labels: Labels | None = None
 
 
 def cached_record(

@@ -17,6 +17,7 @@ from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.readers.sources.paths import expand_glob, names_of
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.build import KINDS
+from lmkiln.tokenizer.framing import marks_in
 from lmkiln.tokenizer.load import saved_tokenizer
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
@@ -30,6 +31,7 @@ class TokenizerRequest:
     model_size: int | None = None  # The model's vocabulary size, where that is fixed.
     inherited: Tokenizer | None = None  # That of the model being continued.
     needs_sentinels: bool = False
+    needs_marks: bool = False  # Whether a tokenizer that no model brings gets [CLS], [SEP], [MASK].
     has_reserved_ids: bool = False  # Whether that model may have ids before those of a word list.
 
 
@@ -92,12 +94,15 @@ class Schema(ABC):
 
     name: ClassVar[str]  # A token store records it.
     has_named_fields: ClassVar[bool] = False  # Whether --input-field and --output-field apply.
+    has_labels: ClassVar[bool] = False
 
     def check(self, settings: DataSettings) -> None:
         if (settings.input_field or settings.output_field) and not self.has_named_fields:
             raise UserError(
                 "--input-field and --output-field need --recipe seq2seq or sft. Pass that too."
             )
+        if (settings.label_field or settings.label_kind) and not self.has_labels:
+            raise UserError("--label-field and --label-kind need --recipe classify. Pass that too.")
 
     @abstractmethod
     def open(self, data: Data, val: Data | None, recipe: Recipe) -> RawDataset: ...
@@ -134,7 +139,8 @@ class PreparedDataset(Dataset):
         own = saved_tokenizer(self.folder)
         inherited = request.inherited
         lacks_sentinels = request.needs_sentinels and not own.sentinel_ids
-        if read_index(self.folder).schema != self.schema.name or lacks_sentinels:
+        lacks_marks = request.needs_marks and not (inherited or marks_in(own.special))
+        if read_index(self.folder).schema != self.schema.name or lacks_sentinels or lacks_marks:
             raise UserError(
                 f"{self.folder}: made for another task. Give prepare and train one --recipe."
             )
@@ -146,7 +152,8 @@ class PreparedDataset(Dataset):
                 "Prepare it again, with that model as --vocab."
             )
         # An encoder's [CLS] is put before each sequence later, as batches are made.
-        if own.bos_id is None and inherited.bos_id not in (None, inherited.special.get("[CLS]")):
+        is_of_encoder = bool(inherited.template(None).after)
+        if own.bos_id is None and inherited.bos_id is not None and not is_of_encoder:
             warn(
                 f"{self.folder}: its texts lack the BOS that the model of --from expects. "
                 "Prepare it again, with that model as --vocab."

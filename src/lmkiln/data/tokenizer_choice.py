@@ -11,6 +11,7 @@ from lmkiln.errors import UserError
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.extend import with_tokens, with_tokens_of
+from lmkiln.tokenizer.framing import BERT_MARKS, MASKS, marks_in, mask_in
 from lmkiln.tokenizer.lists import number_list
 from lmkiln.tokenizer.load import Listing, load_tokenizer
 from lmkiln.tokenizer.tokenizer import SENTINELS, Tokenizer
@@ -40,9 +41,15 @@ def choose_tokenizer(text: TrainingText, request: TokenizerRequest, packed: bool
         raise UserError(f"--add-tokens takes tokens. For a file of them, pass --vocab {lists[0]}.")
     chosen = with_tokens(chosen, settings.add) if settings.add else chosen
     chosen = chosen.with_special(SENTINELS) if request.needs_sentinels else chosen
+    chosen = _with_marks(chosen) if request.needs_marks and not old else chosen
     if old and len(chosen) > len(old):
         say(f"{len(chosen) - len(old):,} new token(s) come after the model's {len(old):,}.")
     return chosen
+
+
+def _with_marks(tokenizer: Tokenizer) -> Tokenizer:
+    marks = () if marks_in(tokenizer.special) else BERT_MARKS
+    return tokenizer.with_special([*marks, mask_in(tokenizer.special) or MASKS[0]])
 
 
 def _suitable_kind(stats: CorpusStats, request: TokenizerRequest) -> str:
@@ -75,6 +82,8 @@ def _trained(text: TrainingText, request: TokenizerRequest, packed: bool) -> Tok
             size = request.model_size or request.size_for(counts.bytes)
             if request.needs_sentinels and request.model_size:
                 size -= len(SENTINELS)
+            if request.needs_marks and request.model_size:
+                size -= len(BERT_MARKS) + 1
         if settings.separator and kind != "words":
             raise UserError("--separator is for words. Pass --vocab words too, or a list of words.")
         separator = text.separator(settings.separator) if kind == "words" else None

@@ -1,8 +1,9 @@
-"""An index of function vectors. It grows by parts, each renamed into place when it is whole.
+"""An index of functions or passages. It grows by parts, each renamed into place when whole.
 
 index.json               The format, and a hash of the model that made the vectors.
 part-N-ID/vectors.npy    Unit vectors, as fp32.
-part-N-ID/places.arrow   The file, name and address of each.
+part-N-ID/places.arrow   The file, name and address of each function; or a passage's file, line,
+                         text and key.
 part-N-ID/sources.json   For each file read: its path, a hash, and how many rows it gave, and
                          whether its long functions were truncated. In format 1 they all were.
 
@@ -25,12 +26,12 @@ from torch import Tensor
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, check_format, check_vacant, filling, read_json, write_json
 from lmkiln.ops.linear import linear
+from lmkiln.readers.sources.outputs import OUTPUT_MARKER
 from lmkiln.terminal import printable
 
 FORMAT = 2
 
 _INDEX = "index.json"
-_PLACES = pa.schema([("file", pa.string()), ("name", pa.string()), ("address", pa.uint64())])
 _BLOCK_SCORES = 2**22
 
 
@@ -57,6 +58,7 @@ class _Part:
 class Index:
     folder: Path
     model: str  # Its hash.
+    schema: Any  # Arrow's, of the places.
     recalls_forgotten: bool = False
 
     def __post_init__(self) -> None:
@@ -64,7 +66,7 @@ class Index:
             return
         facts = read_json(self.folder / _INDEX)
         if "lmkiln_index" not in facts:
-            raise UserError(f"{self.folder}: not an index. Name one that lmkiln asm index made.")
+            raise UserError(f"{self.folder}: not an index. Name one that lmkiln index made.")
         if facts["lmkiln_index"] != 1:
             check_format(self.folder, facts["lmkiln_index"], FORMAT)
         if facts.get("model") != self.model:
@@ -88,6 +90,11 @@ class Index:
     def __len__(self) -> int:
         return sum(source.rows for source in self.sources().values())
 
+    def rows_of(self, path: str) -> tuple[Any, Tensor]:
+        """The places and the vectors of a file that it has."""
+        part, rows = self._latest[path]
+        return part.places[rows], part.vectors[rows]
+
     def add(
         self, sources: Sequence[IndexedFile], places: Sequence[Mapping[str, Any]], vectors: Tensor
     ) -> None:
@@ -97,26 +104,28 @@ class Index:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with filling(self.folder) as draft:
                 write_json(draft / _INDEX, facts)
+                (draft / OUTPUT_MARKER).touch()
         elif read_json(self.folder / _INDEX) != facts:
             write_json(self.folder / _INDEX, facts)
         number = max((int(path.name.split("-")[1]) for path in self._folders()), default=0) + 1
         with atomic(self.folder / f"part-{number:08}-{uuid.uuid4().hex[:8]}") as draft:
             draft.mkdir()
             np.save(draft / "vectors.npy", vectors.numpy())
-            with pa.ipc.new_file(draft / "places.arrow", _PLACES) as writer:
-                writer.write_table(_table_of(places))
+            with pa.ipc.new_file(draft / "places.arrow", self.schema) as writer:
+                writer.write_table(_table_of(places, self.schema))
             write_json(draft / "sources.json", {"sources": sources})
-        vars(self).pop("_parts", None)
+        for stale in "_parts", "_latest":
+            vars(self).pop(stale, None)
 
     def add_in_memory(
         self, sources: Sequence[IndexedFile], places: Sequence[Mapping[str, Any]], vectors: Tensor
     ) -> None:
         """As `add`, for this object's searches alone."""
-        self._parts.append(_Part(list(sources), vectors, _table_of(places)))
+        self._parts.append(_Part(list(sources), vectors, _table_of(places, self.schema)))
         _mark_replaced(self._parts)
 
     def forget(self, paths: Sequence[str], in_memory: bool = False) -> int:
-        """Returns how many functions those files had."""
+        """Returns how many rows those files had."""
         known = self.sources()
         if paths:
             add = self.add_in_memory if in_memory else self.add
@@ -127,7 +136,7 @@ class Index:
     def nearest(
         self, queries: Tensor, count: int, truncated_queries: Tensor | None = None
     ) -> list[list[dict[str, Any]]]:
-        """For each unit vector, the `count` nearest functions with their cosines, best first.
+        """For each unit vector, the `count` nearest places with their cosines, best first.
 
         Vectors of truncated functions are compared with the `truncated_queries` instead.
         """
@@ -161,6 +170,10 @@ class Index:
         return sorted(self.folder.glob(f"part-{'[0-9]' * 8}-*"))
 
     @cached_property
+    def _latest(self) -> dict[str, tuple[_Part, slice]]:
+        return _mark_replaced(self._parts)
+
+    @cached_property
     def _parts(self) -> list[_Part]:
         parts = [_read_part(folder) for folder in self._folders()]
         if self.recalls_forgotten:
@@ -169,7 +182,8 @@ class Index:
         return parts
 
 
-def _mark_replaced(parts: Sequence[_Part]) -> None:
+def _mark_replaced(parts: Sequence[_Part]) -> dict[str, tuple[_Part, slice]]:
+    """Returns where the latest rows of each file are."""
     latest: dict[str, tuple[_Part, slice]] = {}
     for part in parts:
         start = 0
@@ -179,6 +193,7 @@ def _mark_replaced(parts: Sequence[_Part]) -> None:
                 earlier[0].replaced.append(earlier[1])
             latest[source.path] = part, slice(start, start + source.rows)
             start += source.rows
+    return latest
 
 
 def _read_part(folder: Path) -> _Part:
@@ -200,9 +215,9 @@ def _read_part(folder: Path) -> _Part:
     return _Part(sources, torch.from_numpy(vectors), places)
 
 
-def _table_of(places: Sequence[Mapping[str, Any]]) -> Any:
+def _table_of(places: Sequence[Mapping[str, Any]], schema: Any) -> Any:
     rows = [{**place, "file": _utf8(place["file"])} for place in places]
-    return pa.Table.from_pylist(rows, _PLACES)
+    return pa.Table.from_pylist(rows, schema)
 
 
 def _utf8(path: str) -> str:

@@ -22,6 +22,18 @@ from lmkiln.models.packed import Packed
 from lmkiln.ops.embeddings import TokenEmbedding, fill_normal
 
 WeightType = Literal["fp32", "bf16", "fp16"]
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """From a text's hidden states to its vector, in the terms of sentence-transformers."""
+
+    modes: tuple[PoolingMode, ...] = ("mean",)  # Their vectors are joined.
+    normalises: bool = False
+    includes_prompt: bool = True
+    other_modules: tuple[str, ...] = ()  # Those that follow, and that lmkiln lacks.
 
 
 class Lengths(NamedTuple):
@@ -50,6 +62,9 @@ class ModelConfig(ABC):
         "input_field": "training_input_field",
         "output_field": "training_output_field",
         "match_thresholds": "match_thresholds",
+        "labels": "id2label",
+        "problem_type": "problem_type",
+        "pooling": "pooling",  # In a run's plan. A folder has the files of sentence-transformers.
     }
     hf_constants: ClassVar[Mapping[str, Any]]  # Keys for which only this value is implemented.
     hf_aliases: ClassVar[Mapping[str, str]] = {}  # Other names that `transformers` takes for keys.
@@ -78,6 +93,9 @@ class ModelConfig(ABC):
     input_field: str | None = None  # These two, if they were named for training.
     output_field: str | None = None
     match_thresholds: tuple[Cosine, ...] = ()  # Of its vectors, for pools of 1, 2, 4, … items.
+    labels: tuple[str, ...] = ()  # Of a classifier.
+    problem_type: ProblemType | None = None
+    pooling: Pooling | None = None  # Of a model that embeds texts.
 
     @classmethod
     def sized(cls, fields: dict[str, Any]) -> Self:
@@ -102,6 +120,14 @@ class ModelConfig(ABC):
         """A config.json with any spellings of the family's own turned into those of `hf_names`."""
         return {**hf}
 
+    def check_padding(self, pad_id: int | None) -> None:
+        """Refuses a tokenizer with whose padding `transformers` would compute something else."""
+        return
+
+    def hf_spelt(self, hf: dict[str, Any]) -> dict[str, Any]:
+        """The inverse of `hf_respelt`, where a key means something else than its field."""
+        return hf
+
     def hf_additions(self) -> dict[str, Any]:
         """Keys that a saved config.json needs besides the fields that are set."""
         return {}
@@ -115,6 +141,10 @@ class ModelConfig(ABC):
     def hf_neutral(cls, hf: Mapping[str, Any]) -> dict[str, Any]:
         """As `hf_dependents`, for keys that change nothing in a model that is already trained."""
         return {}
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return not (self.labels or self.pooling)
 
     @property
     def inner_width(self) -> int:

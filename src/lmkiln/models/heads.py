@@ -3,14 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from lmkiln.models.family import ModelConfig
-from lmkiln.ops.activation import activate
-from lmkiln.ops.linear import Linear
 from lmkiln.ops.loss import OutputLayer
-from lmkiln.ops.norm import LayerNorm
 from lmkiln.ops.softmax import Projection
 
 
@@ -19,6 +15,9 @@ class Head(nn.Module):
 
     # What follows the family's name in the model's class in `transformers`. By default the usual.
     hf_suffix: ClassVar[str | None] = None
+    is_optional: ClassVar[bool] = False  # Whether a checkpoint may lack its weights.
+    is_trained_with_adapter: ClassVar[bool] = False  # Otherwise LoRA freezes it.
+    lr_scale = 1.0  # Of its last layer's learning rate.
 
     # The last layer, which is no hidden matrix to the optimizer. An `OutputLayer` can be tied.
     output: nn.Module
@@ -61,47 +60,7 @@ class LMHead(Head):
         return {} if self.config.tied else {"lm_head.weight": state["head.weight"]}
 
 
-class PreTrainingHead(Head):
-    """BERT's two (Devlin et al., 2019): a pooler for a sequence's vector, and an MLP to tokens."""
-
-    output: OutputLayer
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        self.output = OutputLayer(config.width, config.vocab_size, config.embedding_dtype, True)
-        self.pooler = Linear(config.width, config.width)
-        self.transform = Linear(config.width, config.width)
-        self.transform_norm = LayerNorm(config.width, config.norm_eps, is_residual=True)
-
-    def forward(
-        self, hidden: Tensor, targets: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The last of `hidden` predict the [M] `targets`, and those before them are pooled.
-
-        Returns the [N - M, W] vectors, and the summed cross-entropy of any targets.
-        """
-        loss = None
-        if targets is not None:
-            hidden, predicting = hidden.split([len(hidden) - len(targets), len(targets)])
-            loss = self.output.loss(self.before_output(predicting), targets)
-        return self.pooler(hidden).float().tanh(), loss
-
-    def before_output(self, hidden: Tensor) -> Tensor:
-        return self.transform_norm(activate("gelu", self.transform(hidden)))
-
-    def stored_name(self, name: str) -> str:
-        return super().stored_name(name) if name.startswith("output.") else name
-
-    def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        layers = {
-            "pooler": "bert.pooler.dense",
-            "transform": "cls.predictions.transform.dense",
-            "transform_norm": "cls.predictions.transform.LayerNorm",
-        }
-        views = {"cls.predictions.bias": state["head.bias"]}
-        for ours, theirs in layers.items():
-            views |= {f"{theirs}.{kind}": state[f"{ours}.{kind}"] for kind in ("weight", "bias")}
-        # There is no next-sentence classifier, and transformers would draw one at random.
-        views["cls.seq_relationship.weight"] = torch.zeros(2, self.config.width)
-        views["cls.seq_relationship.bias"] = torch.zeros(2)
-        return views
+def layer_views(state: Mapping[str, Any], layers: Mapping[str, str]) -> dict[str, Any]:
+    """The weight and the bias of each, given its stored name and its name in `transformers`."""
+    kinds = "weight", "bias"
+    return {f"{y}.{kind}": state[f"{x}.{kind}"] for x, y in layers.items() for kind in kinds}

@@ -26,6 +26,8 @@ def add_lora(
     The embeddings of `tokens`, and their rows of the LM head, are trained in full.
     """
     model.requires_grad_(False)
+    if model.head.is_trained_with_adapter:
+        model.head.requires_grad_()
     model.stores_frozen_weights = False
     for parent in list(model.backbone.modules()):
         for name, layer in list(parent.named_children()):
@@ -105,7 +107,9 @@ def merged_state(
     for name, weight in frozen_weights(model).items():
         stem = name.removesuffix("weight")
         state[name] = weight.detach()
-        if stem + A in learnt:
+        if name in learnt:
+            state[name] = learnt[name]
+        elif stem + A in learnt:
             update = scale * learnt[stem + B].cpu(), learnt[stem + A].cpu()
             state[name] = MergedWeight(weight, getattr(layers[name], "row_scales", None), update)
         elif stem + ROW_IDS in learnt:
@@ -119,6 +123,10 @@ def merged_state(
 @torch.no_grad()
 def merge_into(model: Model[Any, Any], learnt: Mapping[str, Tensor], scale: float) -> None:
     """Adds an adapter to the weights of a plain model."""
-    for merged in merged_state(model, learnt, scale).values():
+    weights = frozen_weights(model)
+    for name, merged in merged_state(model, learnt, scale).items():
         if isinstance(merged, MergedWeight):
             local(merged.weight).copy_(merged.own_part()[:])
+        elif name in learnt:
+            own = own_rows(weights[name])
+            local(weights[name]).copy_(merged[own.start : own.stop])

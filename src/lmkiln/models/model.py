@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lmkiln.models.family import Backbone, ModelConfig
 from lmkiln.models.heads import Head
 from lmkiln.models.packed import Packed
-from lmkiln.ops.embeddings import Tie, TokenEmbedding
+from lmkiln.ops.embeddings import Tie, TokenEmbedding, fill_identity
 from lmkiln.ops.loss import OutputLayer
 from lmkiln.ops.norm import LayerNorm, RMSNorm
 from lmkiln.ops.shards import edited_whole
@@ -60,6 +60,17 @@ class Model(nn.Module, Generic[B, H]):
                 parts = matrix.std() * torch.randn(mixing.parts, self.config.width)
                 matrix.copy_(mixing.mix(parts))
 
+    def reset_head(self) -> None:
+        """For a trained backbone without this head. Hidden layers pass their input on."""
+        for part in self.head.modules():
+            for name, weight in part.named_parameters(recurse=False):
+                if isinstance(part, LayerNorm):
+                    part.reset_parameters()
+                elif name == "weight" and part is not self.head.output:
+                    fill_identity(weight)
+                elif weight is not self.backbone.embedding.weight:
+                    nn.init.zeros_(weight)
+
     def stored_name(self, name: str) -> str:
         """What a checkpoint calls a tensor. These names are a format, whatever the modules' are."""
         owner, _, inner = name.partition(".")
@@ -71,6 +82,12 @@ class Model(nn.Module, Generic[B, H]):
     def hf_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Views of a stored state in `transformers`' names and shapes, to save or to load into."""
         return self.backbone.hf_views(state) | self.head.hf_views(state)
+
+    def saved_views(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """As its files name them. Those of a bare backbone lack the name of its module."""
+        views = self.hf_views(state)
+        is_bare = self.head.hf_suffix == "Model"
+        return {name.partition(".")[2]: x for name, x in views.items()} if is_bare else views
 
     def token_matrices(self) -> dict[str, Tensor]:
         """The embedding matrices and the LM head's weights, by their stored names."""
@@ -87,7 +104,8 @@ class Model(nn.Module, Generic[B, H]):
         return None if is_tied and self.backbone.scales_output else self.head.output
 
     def update_scales(self) -> dict[Tensor, float]:
-        return self.backbone.update_scales()
+        output = self.head.output.parameters() if self.head.lr_scale != 1 else ()
+        return self.backbone.update_scales() | dict.fromkeys(output, self.head.lr_scale)
 
     def _is_lm_head(self, weight: Tensor) -> bool:
         return isinstance(self.head.output, OutputLayer) and weight is self.head.output.weight

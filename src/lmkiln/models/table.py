@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from lmkiln.config.values import Exempt, all_exempt, check, encode
 from lmkiln.errors import UserError
 from lmkiln.models.bert import Bert, BertConfig
+from lmkiln.models.distilbert import DistilBertConfig
+from lmkiln.models.encoder_heads import MaskedLMHead, PreTrainingHead
 from lmkiln.models.family import Backbone, ModelConfig
 from lmkiln.models.gemma3 import Gemma3, Gemma3Config
 from lmkiln.models.gpt2 import GPT2, GPT2Config
-from lmkiln.models.heads import Head, LMHead, PreTrainingHead
+from lmkiln.models.heads import Head, LMHead
 from lmkiln.models.io.config_keys import check_supported, checked_keys
 from lmkiln.models.llama import LlamaConfig
 from lmkiln.models.mistral import MistralConfig
@@ -19,6 +21,7 @@ from lmkiln.models.network.model import NetworkConfig, NetworkModel
 from lmkiln.models.network.tracing import Factory
 from lmkiln.models.qwen2 import Qwen2Config
 from lmkiln.models.qwen3 import Qwen3, Qwen3Config
+from lmkiln.models.roberta import RobertaConfig, XLMRobertaConfig
 from lmkiln.models.t5 import T5, T5Config
 
 
@@ -37,6 +40,9 @@ FAMILIES = {  # By model_type.
     "gpt2": ModelFamily(GPT2Config, GPT2),
     "t5": ModelFamily(T5Config, T5),
     "bert": ModelFamily(BertConfig, Bert, PreTrainingHead),
+    "roberta": ModelFamily(RobertaConfig, Bert, MaskedLMHead),
+    "xlm-roberta": ModelFamily(XLMRobertaConfig, Bert, MaskedLMHead),
+    "distilbert": ModelFamily(DistilBertConfig, Bert, MaskedLMHead),
 }
 LONGEST_IMPLIED_CONTEXT = 2048  # The default context is at most this, whatever a config allows.
 
@@ -51,6 +57,10 @@ def build_model(
         return NetworkModel(config, factory)
     family = FAMILIES[config.model_type]
     return Model(family.backbone(config), (head or family.head)(config))
+
+
+def usual_head(config: ModelConfig) -> type[Head]:
+    return FAMILIES[config.model_type].head if config.is_stock else Head
 
 
 def check_buildable(config: ModelConfig, factory: Factory | None) -> None:
@@ -99,6 +109,20 @@ def config_from_hf(
     return family(**fields)
 
 
+def allowed_context(wanted: int, base: dict[str, Any] | None) -> int:
+    """A model whose positions are learned, or that another has trained, keeps their number.
+
+    `base` is the config of the model that is tuned.
+    """
+    if not base:
+        return wanted
+    family, found = fields_from_hf(base, "--from", strict=False)
+    # Only in a model that lmkiln began are they no more than the context that it was trained on.
+    is_own = found.get("objective") and found.get("positions") == found.get("context")
+    can_grow = is_own and not family.learned_positions
+    return wanted if can_grow else int(min(wanted, found.get("positions", wanted)))
+
+
 def with_hf_defaults(hf: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's config.json, with what `transformers` takes for the keys that it lacks."""
     family = FAMILIES.get(str(hf.get("model_type")))
@@ -108,12 +132,15 @@ def with_hf_defaults(hf: Mapping[str, Any]) -> dict[str, Any]:
 def config_to_hf(config: ModelConfig, hf_suffix: str | None = None) -> dict[str, Any]:
     """Without nulls, so that TOML can hold it."""
     fields = {
-        field: list(value) if isinstance(value, tuple) else value
+        config.hf_names[field]: _with_lists(value)
         for field, value in encode(config).items()
         if value != () and field in config.hf_names
     }
-    return {
-        "model_type": config.model_type,
-        "architectures": [config.hf_prefix + (hf_suffix or config.hf_suffix)],
-        **{config.hf_names[field]: value for field, value in fields.items()},
-    }
+    classes = [config.hf_prefix + (hf_suffix or config.hf_suffix)]
+    return config.hf_spelt({"model_type": config.model_type, "architectures": classes, **fields})
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return list(value) if isinstance(value, tuple) else value

@@ -3,6 +3,7 @@
 import itertools
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from lmkiln.config.reading import Reading
 from lmkiln.data.store.index import read_index
 from lmkiln.data.store.parts import stores_in
 from lmkiln.errors import UserError
+from lmkiln.objectives.sentence_detection import for_encoder, is_labelled
 from lmkiln.objectives.table import OBJECTIVES, objectives_for, schema_of
 from lmkiln.readers import fields
 from lmkiln.readers.conversations import is_one_conversation
@@ -48,13 +50,19 @@ class _Reading(NamedTuple):
     where: str  # For the user, as in 'the text in "body"'.
 
 
-def detect_objective(inputs: Inputs, reading: Reading, backbone_kind: str) -> str:
-    """Where two readings are possible, it raises an error that names both."""
-    if backbone_kind not in _OBJECTIVES:
-        return objectives_for(backbone_kind)[0]
+def detect_objective(inputs: Inputs, reading: Reading, backbone_kind: str, own: str = "") -> str:
+    """Where two readings are possible, it raises an error that names both. `own` is the objective
+    of the model that is tuned.
+    """
+    if own == "similarity":
+        return own
     for folder in stores_in(inputs)[:1]:
         return _of_store(folder, backbone_kind)
+    if backbone_kind == "encoder":
+        return for_encoder(_first_file(inputs, reading), reading, own)
     objectives = _OBJECTIVES[backbone_kind]
+    if backbone_kind == "decoder" and is_labelled(_first_file(inputs, reading), reading, own):
+        return "classify"
     readings = _readings(inputs, reading, translates=backbone_kind == "encoder-decoder")
     usable = [found for found in readings if found.holds in objectives]
     if readings and not usable:
@@ -118,6 +126,11 @@ def scoring_objective(
     objectives = _OBJECTIVES["decoder"]
     if own[0] == objectives[_EVENTS]:
         return own[0]
+    if own[0] == "mlm":  # Its vectors can be scored too.
+        with suppress(UserError):
+            return (
+                "embed" if for_encoder(_first_file(inputs, reading), reading) == "embed" else own[0]
+            )
     if own[0] not in objectives.values():
         is_named = reading.input_field or reading.output_field
         return next((x for x in own if is_named and schema_of(x).has_named_fields), own[0])
@@ -134,6 +147,10 @@ def scoring_objective(
         flags = "--input-field and --output-field" if wanted == _DOCUMENTS else "--text-field"
         say(f"Scoring {chosen.where}, and not {others[0]}. {flags} would change that.")
     return objectives[chosen.holds]
+
+
+def _first_file(inputs: Inputs, reading: Reading) -> DataFile:
+    return examine(find_sources(inputs, reading, "documents", quiet=True)[0], reading)
 
 
 def _of_store(folder: Path, backbone_kind: str) -> str:

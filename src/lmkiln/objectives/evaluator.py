@@ -31,10 +31,13 @@ _USES = {  # Of the flags that only some data takes.
 
 def are_questions_for(loaded: LoadedModel, layouts: Sequence[Layout]) -> bool:
     """Otherwise the model has been trained on such records as pairs, and is scored so."""
-    if not layouts or layouts[0].kind == "choices":
-        return bool(layouts)
+    config = loaded.model.config
+    if not layouts or config.labels or (config.kind == "encoder" and layouts[0].kind == "answers"):
+        return False
+    if layouts[0].kind == "choices":
+        return True
     lists_are_words = layouts[0].kind == "answers" and isinstance(loaded.tokenizer, WordList)
-    return not (lists_are_words or loaded.model.config.output_field in layouts[0].answers)
+    return not (lists_are_words or config.output_field in layouts[0].answers)
 
 
 @torch.no_grad()

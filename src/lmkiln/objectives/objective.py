@@ -23,7 +23,9 @@ from lmkiln.models.model import Model
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.planning.dataset_size import DatasetSize
 from lmkiln.planning.defaults import PlanningDefaults
+from lmkiln.readers.corpus import Corpus
 from lmkiln.readers.rows import Rows
+from lmkiln.reports.labels import LabelReport
 from lmkiln.tokenizer.chat import ChatTemplate
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.backend import Backend
@@ -61,6 +63,8 @@ class Training:
     reference: "Reference | None" = None  # What must be computed from the initial weights.
     criterion: Criterion = field(default_factory=Criterion)
     calibration: Calibration | None = None
+    fit_head: Callable[[Backend], None] | None = None  # A new one, before the first step.
+    label_report: Callable[[], LabelReport] | None = None  # Of the latest validation.
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,13 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
     ) -> Training: ...
 
     def model_fields(self, settings: ModelSettings, found: dict[str, Any]) -> dict[str, Any]:
-        return {"objective": self.settings.name}
+        """A base model's head may be of another objective."""
+        return {
+            "objective": self.settings.name,
+            "labels": (),
+            "problem_type": None,
+            "pooling": None,
+        }
 
     def fields_from_data(
         self, recipe: Recipe, fixed: dict[str, Any], store: TokenStore
@@ -145,6 +155,10 @@ class Objective(PlanningDefaults, ABC, Generic[Settings]):
 
     def generate(self, loaded: LoadedModel, prompt: str, sampling: Sampling) -> Generation:
         self._refuse()
+
+    def rows_to_predict(self, loaded: LoadedModel, corpus: Corpus) -> Rows | None:
+        """By default those of its schema, if that has an input and an output."""
+        return None
 
     def predict(self, loaded: LoadedModel, rows: Rows, search: Search) -> Iterator[dict[str, Any]]:
         self._refuse()

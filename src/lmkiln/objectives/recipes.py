@@ -31,10 +31,12 @@ def read_recipe(
     overrides: Mapping[str, Any],
     exempt: Exempt = none_exempt,
     tunes: bool = False,
+    is_draft: bool = False,
 ) -> Recipe:
     """`flags` are keyword arguments, of which None is unset. `overrides` have dotted keys.
 
     If it `tunes` a trained model, the defaults for that come after the objective's.
+    A draft serves to find the objective, so it may have settings that only another one takes.
     """
     named = _read_file(os.fspath(name))
     given = flag_layer(flags, overrides)
@@ -44,12 +46,16 @@ def read_recipe(
             f"{where}: lmkiln runs only code that the command names. Pass --model {code}."
         )
     objective = _objective_in(named | given)
-    layers = [_read_file(DEFAULT), _read_file(objective), _read_file(TUNING) if tunes else {}]
-    layers += [given] if name == objective else [named, given]
-    own_layers = [_without_others_settings(layer, objective, warns=True) for layer in layers]
+    layers = [_read_file(DEFAULT), _read_file(objective)]
+    if tunes:
+        own = {key: (value, TUNING) for key, value in OBJECTIVES[objective].tuning.items()}
+        layers += [_read_file(TUNING), own]
+    layers += [given] if name == objective or (tunes and name == TUNING) else [named, given]
+    own_layers = [_without_others_settings(x, objective, warns=not is_draft) for x in layers]
     recipe = merge(own_layers, settings_class(objective), exempt)
-    values = dotted(recipe)
-    for key, value in values.items():
+    if is_draft:
+        return recipe
+    for key, value in dotted(recipe).items():
         takers = [other for other, entry in OBJECTIVES.items() if key in entry.own_keys]
         if value and takers and objective not in takers:
             raise UserError(f"{key} is for --recipe {' or '.join(takers)}.")

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from lmkiln.ops.accumulation import held_gradient
 from lmkiln.ops.int8 import Int8Matrix
 from lmkiln.ops.mixing import Mixing
-from lmkiln.ops.shards import local, own_rows
+from lmkiln.ops.shards import edited_whole, local, own_rows
 
 _BLOCK_VALUES = 2**22
 
@@ -160,6 +160,11 @@ def fill_normal(matrix: Tensor, std: float, is_truncated: bool = False) -> None:
         if rows:
             wanted = drawn.narrow(0, rows.start - block.start, len(rows))
             held.narrow(0, rows.start - own.start, len(rows)).copy_(wanted)
+
+
+def fill_identity(weight: Tensor, scale: float = 1.0) -> None:
+    with edited_whole([weight]) as (matrix,):
+        nn.init.eye_(matrix).mul_(scale)
 
 
 def rounded_at_random(values: Tensor, generator: torch.Generator) -> Tensor:

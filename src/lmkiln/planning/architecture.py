@@ -52,6 +52,8 @@ class Architecture:
         if self.chooses_dropout:
             fields |= dict.fromkeys(family.dropouts, defaults.dropout(tokens / corpus_tokens))
         fields |= self.fixed
+        if ratio := defaults.feed_forward_ratio:
+            fields.setdefault("feed_forward", ratio * fields["width"])
         fields.setdefault("heads", sizing.heads(fields["width"]))
         fields["vocab_size"] = max(vocab_size, fields.get("vocab_size", 0))
         config = family.sized(fields)

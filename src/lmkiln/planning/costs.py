@@ -29,7 +29,7 @@ class SequenceCost:
     @property
     def flops(self) -> float:
         """Of the forward and backward passes on one sequence."""
-        classes = self.samples or self.config.vocab_size
+        classes = self.config.predicts_tokens * (self.samples or self.config.vocab_size)
         head_flops = 6 * self.lengths.outputs * classes * self.config.width
         whole = self.config.block_flops(self.lengths) + head_flops
         # A frozen matrix has two matmuls of the three. Attention has all, and the adapter more.
@@ -92,6 +92,7 @@ class SequenceCost:
     def scoring_seconds(self, sequences: int, targets: float, matmul_flops: float) -> float:
         """Without a backward pass, and with the exact softmax for `targets` tokens of each."""
         config = self.config
+        targets *= config.predicts_tokens
         flops = config.block_flops(self.lengths) + 6 * targets * config.vocab_size * config.width
         return self._seconds(sequences * flops, matmul_flops) / 3
 

@@ -15,6 +15,7 @@ class PlanningDefaults:
     repeats_micro_batches = False  # Whether all but the first of a step are computed twice.
     adapts_dropout = False  # Whether the dropout that `dropout` gives is only a ceiling.
     is_regularised = False  # Whether many epochs are safe without dropout.
+    feed_forward_ratio: int | None = None  # To a new model's width. By default the family's.
     muon_lr = 0.02
     head_lr_ratio = 0.4  # To Muon's, at a width of 96.
     embedding_decay = 0.0  # Of a new model under Muon: by what factor of e an epoch shrinks them.
@@ -53,6 +54,10 @@ class PlanningDefaults:
         doubled = config.has_induction_heads and config.vocab_size >= sizing.MANY_TOKENS
         sequence_tokens = train.sequence_tokens(config.context)
         return given or sizing.batch_size(tokens, corpus_tokens, sequence_tokens, doubled)
+
+    def fewest_in_a_step(self, train: DatasetSize, context: int) -> int:
+        """Examples, unless the user gives a batch size."""
+        return 1
 
     def estimated_size(self, tokens: float) -> DatasetSize:
         """The dataset's size, estimated before there is a tokenizer."""

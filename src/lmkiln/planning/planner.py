@@ -281,12 +281,12 @@ class Planner:
             tuning.RANK if self.recipe.lora.rank == "auto" else self.recipe.lora.rank,
             self.recipe.lora.base_type or "int8",
         )
-        given = learning_rates.given_batch_size(self.recipe, self.hardware.ranks)
-        if self._tunes:
-            given = given or tuning.batch_size(
-                tokens, corpus, train.sequence_tokens(config.context)
-            )
-        batch_size = defaults.batch_size(given, tokens, corpus, train, config)
+        chosen = given = learning_rates.given_batch_size(self.recipe, self.hardware.ranks)
+        if self._tunes and not given:
+            chosen = tuning.batch_size(tokens, corpus, train.sequence_tokens(config.context))
+        batch_size = defaults.batch_size(chosen, tokens, corpus, train, config)
+        if not given:
+            batch_size = max(batch_size, defaults.fewest_in_a_step(train, config.context))
         step_tokens = batch_size * train.sequence_tokens(config.context)
         if not self.hardware.is_cpu:  # Its time depends on the layout.
             cost = self._laid_out(cost, batch_size)

@@ -29,6 +29,17 @@ PAIR_NAMES = [
     *[("question", "response"), ("questions", "answers"), ("instruction", "answer")],
     *[("prompt", "output"), ("prompt", "answer"), ("question", "output"), ("query", "answer")],
 ]
+LABEL_NAMES = "label", "labels", "category", "class", "intent"
+# Of two texts that are compared.
+TEXT_PAIR_NAMES = [
+    *[
+        (f"{name}{first}", f"{name}{second}")
+        for name in ("sentence", "text", "question", "sent", "s")
+        for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
+    ],
+    *[("premise", "hypothesis"), ("text", "text_pair"), ("question", "sentence")],
+    *[("anchor", "positive"), ("query", "positive"), ("query", "passage"), ("query", "document")],
+]
 PROMPT_PARTS = "instruction", "prompt", "question", "input", "context"  # As they are joined.
 _PART_NAMES = "text", "content", "parts", "value"  # Where one part of a text has its own.
 _BLOCK_TYPE = re.compile(r"(?i)paragraph|head|title|list|section|block$|^(p|li|h\d)$")

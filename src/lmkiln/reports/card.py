@@ -11,9 +11,11 @@ from pathlib import Path
 
 import tomli_w
 
-from lmkiln.files import atomic, write_text
+from lmkiln.files import atomic, read_json, write_text
+from lmkiln.models.io.folder import CONFIG
 from lmkiln.models.io.licence import CARD, Licence
 from lmkiln.models.io.lineage import Lineage, Versions
+from lmkiln.models.io.sentence_transformers import MODULES
 from lmkiln.models.table import config_class
 from lmkiln.reports.escaping import for_markdown
 from lmkiln.reports.history import History
@@ -26,10 +28,14 @@ _USES = {  # For each kind of backbone, the class that loads it and its pipeline
     "encoder-decoder": ("AutoModelForSeq2SeqLM", None),
     "encoder": ("AutoModel", "feature-extraction"),
 }
+_USES_BY_HEAD = {  # By how the name of the model's class ends.
+    "ForMaskedLM": ("AutoModelForMaskedLM", "fill-mask"),
+    "ForSequenceClassification": ("AutoModelForSequenceClassification", "text-classification"),
+}
 # The facts that may be shared. A new one stays private until it is listed here.
 _PUBLIC_FACTS = re.compile(
     r"Data|Inputs|Outputs|Source \d+|Validation|Vocabulary|Model|Parameters|Dropout|Step"
-    r"|Learnt|Truncated|General|Old data|New data"
+    r"|Learnt|Truncated|Labels|Pooling|General|Old data|New data"
     r"|Hardware|Embeddings|Tables"  # "Tables" is 0.1.0's label for "Embeddings".
 )
 # The facts are written before training, so these parts of them are plans and not results.
@@ -47,13 +53,17 @@ def write_card(
 ) -> None:
     """The licence's files and the lineage go beside it."""
     family = config_class(model_type)
-    loader, pipeline = _USES[family.kind]
+    head = read_json(folder / CONFIG)["architectures"][0].removeprefix(family.hf_prefix)
+    loader, pipeline = _USES_BY_HEAD.get(head, _USES[family.kind])
+    library = "transformers" if family.is_stock else "lmkiln"
+    if (folder / MODULES).is_file():
+        library, pipeline = "sentence-transformers", "sentence-similarity"
     facts = _public_facts(history)
     if lineage.data_hash:
         facts["Data hash"] = lineage.data_hash[:16]
     scores_title = "Validation, on a sample" if history.is_sampled else "Validation"
     lines = [
-        *("---", f"library_name: {'transformers' if family.is_stock else 'lmkiln'}"),
+        *("---", f"library_name: {library}"),
         *([f"pipeline_tag: {pipeline}"] if pipeline else []),
         *licence.front_matter(),
         *(OWN_TAGS, "---", "", f"# A {model_type} model, saved by lmkiln", ""),
@@ -76,6 +86,10 @@ def _loading(folder: Path, loader: str | bool) -> list[str]:
     place = 'folder = "."  # The one that this card is in.'
     if not loader:
         return ["import lmkiln", "", place, 'model = lmkiln.load(folder, model="FILE.py:NAME")']
+    if (folder / MODULES).is_file():
+        imports = "import lmkiln", "from sentence_transformers import SentenceTransformer"
+        models = "model = SentenceTransformer(folder)", "same_model = lmkiln.load(folder)"
+        return [*imports, "", place, *models]
     return [
         *("import lmkiln", "import transformers", "", place),
         f"model = transformers.{loader}.from_pretrained(folder)",

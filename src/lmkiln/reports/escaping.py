@@ -18,6 +18,11 @@ def for_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(text).replace("\n", " "))
 
 
+def for_csv(text: str) -> str:
+    """For a cell that is quoted where it needs to be, so that only a formula is to be feared."""
+    return text if text.lstrip().startswith(("'", '"')) else for_spreadsheet(text)
+
+
 def for_spreadsheet(text: str) -> str:
     """An apostrophe before it keeps it as text."""
     return f"'{text}" if _NOT_TEXT.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from lmkiln.files import read_record
+from lmkiln.reports.labels import LabelReport
 
 FORMAT = 1
 X_AXES = "step", "tokens", "seconds"  # Each point has these, as they were at its last step.
@@ -32,6 +33,7 @@ class History:
     flops_a_token: float = 0.0  # Where they are known.
     # By the name of each file of --eval. A point also has the `duration` of its scoring.
     evaluations: dict[str, list[Point]] = field(default_factory=dict)
+    labels: LabelReport | None = None
     format: int = FORMAT
 
     @property

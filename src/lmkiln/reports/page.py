@@ -10,6 +10,7 @@ from lmkiln.reports.comparison import Basis, shares_unit
 from lmkiln.reports.escaping import for_html
 from lmkiln.reports.evaluations import evaluation_charts
 from lmkiln.reports.history import X_AXES, History, Point
+from lmkiln.reports.labels import sections
 from lmkiln.terminal import printable
 
 OPENING = '<!DOCTYPE html>\n<html lang="en"><meta name="generator" content="lmkiln">'
@@ -47,6 +48,9 @@ def page(
     ]
     if samples := [_sample(run, *x, bool(runs[1:])) for run in runs for x in run.history.samples]:
         parts += "<h2>Samples</h2>", grid(samples)
+    for run in runs:
+        if run.history.labels:
+            parts += sections(run.history.labels, f" of {_name(run)}" * bool(runs[1:]))
     parts += "<h2>Data and model</h2>", *(_facts(run, bool(runs[1:])) for run in runs)
     return document(", ".join(histories), parts, reloads)
 
@@ -156,7 +160,8 @@ def _charts(runs: Sequence[_Run], metrics: Sequence[str]) -> Iterable[tuple[str,
             lines += [Line(validations, colour, has_dots=True)]
         if lines := [line for line in lines if line.points]:
             title = _TRAINING_CHARTS.get(name) or _label(name).capitalize()
-            drawing = chart(title, axis, lines, from_zero=name in _TRAINING_CHARTS)
+            crops = {} if any(not line.has_dots for line in lines) else {"settled_from": 0.0}
+            drawing = chart(title, axis, lines, name in _TRAINING_CHARTS, **crops)
             yield printable(title), drawing
 
 

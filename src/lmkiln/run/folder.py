@@ -207,9 +207,7 @@ class RunFolder:
             return None
         self.previous.mkdir(exist_ok=True)
         with atomic(target) as draft:
-            (draft / "model").mkdir(parents=True)
-            for path in filter(Path.is_file, self.model.glob("[!.]*")):
-                shutil.copy(path, draft / "model")
+            shutil.copytree(self.model, draft / "model", ignore=shutil.ignore_patterns(".*"))
             for path in (self.config, self.metrics, self.summary, self.report):
                 if path.exists():
                     shutil.copy(path, draft)

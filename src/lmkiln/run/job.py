@@ -295,7 +295,7 @@ def _callbacks(job: Job[Batch], timing: Timing, earlier_best: EarlierBest) -> di
         deadline = 0 if job.plan.ends_early else job.plan.seconds
         named |= {
             "display": ProgressDisplay(timing, _peak_tokens(job), deadline),
-            "overfitting": OverfitWarning(job.leaves_best_weights),
+            "overfitting": OverfitWarning(job.leaves_best_weights, job.criterion.metric),
         }
     return named | dict(job.callbacks)
 

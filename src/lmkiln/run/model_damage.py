@@ -8,6 +8,7 @@ from lmkiln.files import read_json, write_json
 from lmkiln.models.io.folder import CONFIG, stored_tensors
 from lmkiln.models.io.licence import CARD
 from lmkiln.models.io.lineage import LINEAGE
+from lmkiln.models.io.sentence_transformers import pooling_files
 from lmkiln.models.io.weight_files import SHARDS, WEIGHTS
 from lmkiln.run.folder import RunFolder
 from lmkiln.terminal import warn
@@ -50,7 +51,8 @@ def _damage(run: RunFolder) -> str | None:
         if not name.endswith(_EDITABLE) and checksum(path) != expected:
             return f"{path}: does not match its checksum."
     try:
-        for path in {run.model / CONFIG, *run.model.glob(f"*{_EDITABLE}")}:
+        pooling = (run.model / name for name in pooling_files(run.model))
+        for path in {run.model / CONFIG, *run.model.glob(f"*{_EDITABLE}"), *pooling}:
             read_json(path)
         if not recorded:
             is_sharded = (run.model / SHARDS).exists()

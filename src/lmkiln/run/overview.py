@@ -20,6 +20,7 @@ from lmkiln.terminal import printable, say, warn
 from lmkiln.tokenizer.tokenizer import Tokenizer
 from lmkiln.train.optim.parameters import count_weights
 
+_HEADLINES = "accuracy", "f1", "spearman", "mrr"
 _LOSS_OF_A_PART = re.compile(r"val_(general|old|new|source_(\d+))_loss")
 
 
@@ -172,8 +173,13 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, recipe: Recipe) 
     if skipped := summary.get("skipped_steps"):
         say(f"{skipped:,} of those steps were skipped, because their gradients were not finite.")
     if summary["val_loss"] is not None:
-        is_grown = "val_old_loss" in summary  # Its best step is not chosen by the pooled loss.
-        line = f"{'Validation' if is_grown else 'Lowest validation'} loss {summary['val_loss']:.4f}"
+        named = (name for name in _HEADLINES if summary.get(f"val_{name}") is not None)
+        others = [f", {name} {summary[f'val_{name}']:.4f}" for name in named]
+        is_lowest = not (others or "val_old_loss" in summary)  # Or something else chose the best.
+        line = (
+            f"{'Lowest validation' if is_lowest else 'Validation'} loss {summary['val_loss']:.4f}"
+        )
+        line += "".join(others)
         if bits := summary.get("val_bits_per_byte"):
             line += f" ({bits:.3f} bits per byte)"
         if summary.get("val_sampled"):
@@ -187,8 +193,8 @@ def show_summary(summary: Mapping[str, Any], folder: RunFolder, recipe: Recipe) 
             say(f"The loss on {part} {change} {loss:.4f}.")
     if summary["best_step"] == 0:
         say(
-            "Training did not improve on the starting weights, so the model is those, unchanged. "
-            "A lower --lr or more data may help."
+            "Training did not improve on the starting weights, so the model is those, unchanged "
+            "but for any new head. A lower --lr, or more data to train and validate on, may help."
         )
     elif summary.get("best_of_shorter_budget"):
         say("The longer run did not improve on the shorter one, whose model stays.")

@@ -40,6 +40,7 @@ from lmkiln.run.job import (
     in_planned_precision,
     training_memory,
 )
+from lmkiln.run.label_report import BestLabelReport
 from lmkiln.run.lock import RunLock
 from lmkiln.run.model_damage import record_checksums, set_aside_if_damaged
 from lmkiln.run.network_code import NetworkCode, network_code
@@ -89,13 +90,15 @@ def train(recipe: Recipe, dataset: Dataset, folder: RunFolder, invocation: Invoc
         setup = Setup(plan, store, backend, recipe, code=code)
         stack.enter_context(training_memory(plan.train, backend, setup.resources.total))
         model = setup.model()
-        _set_initial_weights(model, setup, start)
+        has_new_head = _set_initial_weights(model, setup, start)
         if plan.lora.rank:
             adapt(model, setup, BaseModel.of(folder).tokens)
         memory.release_freed()  # Building and loading leave gaps that a step may never fill.
         if ranks.is_first:
             stack.callback(finish_card, folder)
         training = setup.training(model, ranks)
+        if training.fit_head and has_new_head:
+            training.fit_head(backend)
         if training.reference:
             initial_model = functools.partial(_initial_model, model, setup, start)
             training.reference.complete(folder.path, initial_model, backend)
@@ -197,9 +200,14 @@ def _save_starting_files(
         (seen.union(earlier) if earlier else seen).save(folder.path)
 
 
-def _set_initial_weights(model: Model[Any, Any], setup: Setup, start: _Start) -> None:
-    """Every rank calls it. A run that resumes gets its weights from its checkpoint instead."""
-    has_base, is_new = setup.backend.ranks.first(lambda: (bool(start.base), start.is_new))
+def _set_initial_weights(model: Model[Any, Any], setup: Setup, start: _Start) -> bool:
+    """Every rank calls it. A run that resumes gets its weights from its checkpoint instead.
+
+    Returns whether the head is yet to learn anything.
+    """
+    has_base, is_new, keeps_head = setup.backend.ranks.first(
+        lambda: (bool(start.base), start.is_new, start.base and start.base.has_head_of(model))
+    )
     if has_base:
         _load_base(model, setup, start)
     torch.manual_seed(setup.given.train.seed)
@@ -208,6 +216,7 @@ def _set_initial_weights(model: Model[Any, Any], setup: Setup, start: _Start) ->
             model.initialise()
         else:
             setup.backend.ranks.first(model.initialise)
+    return is_new and not keeps_head
 
 
 def _load_base(model: Model[Any, Any], setup: Setup, start: _Start) -> None:
@@ -267,6 +276,8 @@ def _job(
     if training.write_sample:
         samples = Samples(model, training.write_sample, history, training.samples_before_and_after)
         callbacks["callback Samples 1"] = samples
+    if training.label_report:
+        callbacks["label report"] = BestLabelReport(training.label_report, history)
     if plan.lora.rank:
         callbacks["base model"] = BaseModel.of(folder)
     if plan.model.adaptive_dropout:

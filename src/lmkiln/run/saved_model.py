@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,20 +13,22 @@ from lmkiln import hub
 from lmkiln.cache import content_hashes, fingerprint
 from lmkiln.config.values import all_exempt, none_exempt
 from lmkiln.errors import UserError
+from lmkiln.models.encoder import EncoderConfig
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
-from lmkiln.models.family import ModelConfig, WeightType
+from lmkiln.models.family import ModelConfig, Pooling, WeightType
 from lmkiln.models.io import folder as layout
 from lmkiln.models.io.licence import CARD, USUAL_FILES, Licence, is_licence_file, read_licence
 from lmkiln.models.io.lineage import LINEAGE, Lineage, read_lineage
+from lmkiln.models.io.sentence_transformers import MODULES, pooling_files, with_pooling
 from lmkiln.models.io.weight_files import SHARDS, WEIGHTS, shard_names
 from lmkiln.models.io.weight_types import declared_type
 from lmkiln.models.lora import merge_into
 from lmkiln.models.model import Model
 from lmkiln.models.narrow import hold_matrices_in
 from lmkiln.models.network.tracing import Factory
-from lmkiln.models.table import build_model, config_from_hf, config_to_hf
+from lmkiln.models.table import build_model, config_from_hf, config_to_hf, usual_head
 from lmkiln.objectives.objective import Objective
-from lmkiln.objectives.table import objective_of, objectives_for, settings_class
+from lmkiln.objectives.table import objective_of, objectives_of, settings_class
 from lmkiln.ops.machine import host, memory
 from lmkiln.ops.shards import edited_whole
 from lmkiln.ops.tensor_files import in_memory
@@ -50,6 +52,7 @@ from lmkiln.train.checkpoint.checkpoints import Checkpoint, Checkpoints
 from lmkiln.train.checkpoint.state import MODEL
 from lmkiln.train.seeding import own_randomness
 
+T = TypeVar("T")
 Location = str | os.PathLike[str]
 
 _TYPE_KEYS = "weight_type", "fp32_weights"
@@ -65,7 +68,7 @@ _NOT_STRUCTURE = (
         "embedding_type",
     ),
     *("objective", "truncation", "longest_output", "input_field", "output_field", "init_std"),
-    *("code_name", "code_hash", "match_thresholds"),
+    *("code_name", "code_hash", "match_thresholds", "labels", "problem_type", "pooling"),
     *_TYPE_KEYS,
 )
 
@@ -117,7 +120,7 @@ class SavedModel:
     @property
     def objectives(self) -> list[str]:
         """Those that it could be used for, its own first."""
-        return objectives_for(self.config.kind, self.config.objective)
+        return objectives_of(self.config, self.tokenizer.kind)
 
     @property
     def objective(self) -> Objective[Any]:
@@ -165,21 +168,31 @@ class SavedModel:
             if new[key] != value and not key.endswith(_NOT_STRUCTURE):
                 raise UserError(f"--from: the model has {key} = {value}, not {new[key]}.")
 
+    def has_head_of(self, model: Model[Any, Any]) -> bool:
+        """Otherwise only its backbone serves that model."""
+        own, other = self.config, model.config
+        is_alike = own.labels == other.labels and own.problem_type in (None, other.problem_type)
+        return is_alike and isinstance(model.head, self.objective.head or usual_head(own))
+
     @torch.no_grad()
     def load_into(self, model: Model[Any, Any], tokens: int = 0) -> None:
         """If there are now more `tokens`, each new embedding starts as the mean of the old."""
-        rows = self.config.vocab_size
+        rows, with_head = self.config.vocab_size, self.has_head_of(model)
+        if model.head.is_optional or not with_head:
+            model.reset_head()
         if isinstance(self.weights, Path):
             with _advising_rebuild(self.weights.parent):
                 tensors = layout.stored_tensors(self.weights)
-            layout.load_weights(model, tensors, rows, self.weights)
+            layout.load_weights(model, tensors, rows, self.weights, with_head)
         elif damage := self.weights.damage():
             raise UserError(f"{self.weights.path} is damaged: {damage}.")
         elif run := self.adapted_run:
             base_of(run).load_into(model, len(self.tokenizer))
-            merge_into(model, in_memory(self.weights.tensors(MODEL)), run.read().plan.lora.scale)
+            learnt = in_memory(self.weights.tensors(MODEL))
+            merge_into(model, _without_head(learnt, model, with_head), run.read().plan.lora.scale)
         else:
-            targets = {MODEL + name: x for name, x in layout.load_targets(model, rows).items()}
+            own = _without_head(layout.load_targets(model, rows), model, with_head)
+            targets = {MODEL + name: target for name, target in own.items()}
             parts = {name: x.first_row for name, x in targets.items() if x.held.shape != x.shape}
             self.weights.load_into({name: x.held for name, x in targets.items()}, parts)
         known = rows if self.tokenizer.kind == "numbers" else min(rows, len(self.tokenizer))
@@ -319,13 +332,22 @@ def base_of(run: RunFolder, moved_to: str | None = None) -> SavedModel:
     return found
 
 
-def kind_of(name: Location, config: dict[str, Any] | None = None) -> str:
-    """Of its backbone. No weights are downloaded."""
+def kind_of(name: Location, config: dict[str, Any] | None = None) -> tuple[str, str]:
+    """Of its backbone, and its own objective. No weights are downloaded."""
     if isinstance(name, str) and hub.is_hub_name(name):
         model = hub.Repository(name, lambda _: None, "Name a run folder or a model folder.")
-        path = model.fetch([layout.CONFIG]) / layout.CONFIG
-        return config_from_hf(layout.read_config(path), model.name).kind
-    return find_model(name, config, needs_weights=False).config.kind
+        found = config_from_hf(
+            layout.read_config(model.fetch([layout.CONFIG]) / layout.CONFIG), model.name
+        )
+        return found.kind, objectives_of(found, "loaded")[0]
+    saved = find_model(name, config, needs_weights=False)
+    return saved.config.kind, saved.objectives[0]
+
+
+def _without_head(named: dict[str, T], model: Model[Any, Any], keeps: bool) -> dict[str, T]:
+    """Unless it `keeps` them, without those of the model's head or of any other."""
+    heads = ("head.", *map(model.head.stored_name, model.head.state_dict()))
+    return named if keeps else {name: x for name, x in named.items() if not name.startswith(heads)}
 
 
 @contextmanager
@@ -357,6 +379,10 @@ def _saved_model(weights: Path, config: dict[str, Any] | None, insist: bool) -> 
         found = layout.as_stored(found, weights)
     else:
         found = replace(found, weight_type=declared_type(config))
+    if isinstance(found, EncoderConfig) and not found.labels:
+        found = with_pooling(found, folder)
+        if not found.pooling and config.get("architectures") == [f"{found.hf_prefix}Model"]:
+            found = replace(found, pooling=Pooling())  # As sentence-transformers takes it.
     tokenizer = find_tokenizer(folder)
     if tokenizer is None:
         tokenizer = with_generation_config(number_list(found.vocab_size, boundary=False), folder)
@@ -366,7 +392,8 @@ def _saved_model(weights: Path, config: dict[str, Any] | None, insist: bool) -> 
 def _fetch(model: hub.Repository, needs_weights: bool = True) -> Path:
     folder = model.fetch([layout.CONFIG])
     hf = layout.read_config(folder / layout.CONFIG)
-    config_from_hf(hf, model.name)  # Before the large files.
+    if config_from_hf(hf, model.name).kind == "encoder":  # Before the large files.
+        model.fetch([layout.CONFIG, *pooling_files(model.fetch([layout.CONFIG, MODULES]))])
     fetch_tokenizer(model)
     model.fetch([layout.CONFIG, CARD, *USUAL_FILES, *[LINEAGE] * ("lmkiln_format" in hf)])
     links = (link.rpartition("/")[2] for link in read_licence(folder).values("license_link"))

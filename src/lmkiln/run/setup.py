@@ -231,6 +231,7 @@ def set_up(
         model_size=architecture.fixed.get("vocab_size"),
         inherited=base.tokenizer if base and not base.is_only_config else None,
         needs_sentinels=OBJECTIVES[recipe.task.name].needs_sentinels,
+        needs_marks=OBJECTIVES[recipe.task.name].needs_marks,
         has_reserved_ids=issubclass(architecture.family, EncoderDecoderConfig),
     )
     tokenizer = dataset.tokenizer(request)

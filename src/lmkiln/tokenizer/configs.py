@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lmkiln.errors import UserError
 from lmkiln.files import read_json
@@ -11,7 +11,12 @@ from lmkiln.files import read_json
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
-CONFIG_FILES = TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON
+# Those of sentence-transformers.
+SENTENCE_CONFIG, SENTENCE_ENCODER = "config_sentence_transformers.json", "sentence_bert_config.json"
+CONFIG_FILES = (
+    *(TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON),
+    *(SENTENCE_CONFIG, SENTENCE_ENCODER),
+)
 
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _TOKEN_LISTS = "additional_special_tokens", "extra_special_tokens"
@@ -26,6 +31,20 @@ _NOT_KEPT = (
 class Configs:
     tokenizer: Mapping[str, Any] = field(default_factory=dict)  # As in tokenizer_config.json.
     generation: Mapping[str, Any] = field(default_factory=dict)  # As in generation_config.json.
+    sentence: Mapping[str, Any] = field(default_factory=dict)  # As in SENTENCE_CONFIG.
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """What an embedding model reads before a text, by name."""
+        return dict(self.sentence.get("prompts") or {})
+
+    def prompt_for(self, role: Literal["query", "document"] | None) -> str:
+        """As sentence-transformers chooses it. It saves an empty one for a role that has none."""
+        names = {"query": ["query"], "document": ["document", "passage", "corpus"], None: []}[role]
+        own = [self.prompts[name] for name in names if name in self.prompts]
+        if own:
+            return next(filter(None, own), "")
+        return self.prompts.get(self.sentence.get("default_prompt_name") or "", "")
 
     @property
     def chat_template(self) -> str | None:
@@ -44,9 +63,7 @@ class Configs:
 
     def over(self, other: "Configs") -> "Configs":
         """With what only the `other` has."""
-        return Configs(
-            {**other.tokenizer, **self.tokenizer}, {**other.generation, **self.generation}
-        )
+        return Configs(**{name: {**x, **vars(self)[name]} for name, x in vars(other).items()})
 
     def with_chat_template(self, text: str) -> "Configs":
         templates = named_templates(self.tokenizer.get("chat_template")) | {"default": text}
@@ -112,6 +129,19 @@ def read_generation_config(folder: Path, size: int) -> dict[str, Any]:
         if ids := [number for number in dict.fromkeys(given) if 0 <= number < size]:
             generation[key] = one_or_several(ids) if key == "eos_token_id" else ids[0]
     return generation
+
+
+def read_sentence_config(folder: Path) -> dict[str, Any]:
+    found = _read_if_there(folder / SENTENCE_CONFIG)
+    prompts = found.get("prompts") or {}
+    if not (isinstance(prompts, dict) and all(isinstance(x, str) for x in prompts.values())):
+        raise UserError(f'{folder / SENTENCE_CONFIG}: expected "prompts" to have a text a name.')
+    return found
+
+
+def lowers_case(folder: Path) -> bool:
+    """Whether sentence-transformers does so for the model, whatever its tokenizer does."""
+    return bool(_read_if_there(folder / SENTENCE_ENCODER).get("do_lower_case"))
 
 
 def one_or_several(ids: list[int]) -> int | list[int] | None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import AddedToken
 from tokenizers import Tokenizer as HfTokenizer
-from tokenizers import processors
 
 from lmkiln.errors import UserError
 from lmkiln.files import write_text
@@ -18,7 +18,16 @@ from lmkiln.ops.machine.native_text import WORTHWHILE
 from lmkiln.readers.passages import Ids
 from lmkiln.tokenizer.configs import Configs, kept_settings
 from lmkiln.tokenizer.fast_bpe import Encoder
-from lmkiln.tokenizer.tokenizer import SENTINELS, Framing, Kind, Roles, Tokenizer
+from lmkiln.tokenizer.framing import (
+    MASKS,
+    Framing,
+    Processor,
+    Template,
+    marks_in,
+    mask_in,
+    processor_for,
+)
+from lmkiln.tokenizer.tokenizer import SENTINELS, Kind, Roles, Tokenizer
 
 TOKENIZER = "tokenizer.json"
 
@@ -66,6 +75,11 @@ class FastTokenizer(Tokenizer):
     def ids(self) -> dict[str, int]:
         return dict(self._hf_tokenizer.get_vocab())
 
+    @property
+    def post_processor(self) -> Processor | None:
+        processor: Processor | None = self._hf_tokenizer.post_processor
+        return processor
+
     def hf_tokenizer(self) -> HfTokenizer:
         """A copy, to change and pass to `with_hf_tokenizer`."""
         return HfTokenizer.from_str(self._hf_tokenizer.to_str())
@@ -83,7 +97,10 @@ class FastTokenizer(Tokenizer):
 
     def with_special(self, tokens: Sequence[str]) -> "FastTokenizer":
         hf_tokenizer = self.hf_tokenizer()
-        hf_tokenizer.add_special_tokens([token for token in tokens if token not in self.special])
+        new = [token for token in tokens if token not in self.special]
+        # A mask stands for a word with the space before it.
+        added = [AddedToken(x, lstrip=x in MASKS, special=True, normalized=False) for x in new]
+        hf_tokenizer.add_special_tokens(added)
         return self.with_hf_tokenizer(hf_tokenizer)
 
     def begins_with(self, other: Tokenizer) -> bool:
@@ -141,6 +158,8 @@ class FastTokenizer(Tokenizer):
     def digest(self) -> str:
         described = self._hf_tokenizer.to_str() + repr(sorted(self.roles.items()))
         described += self._describe_chat()
+        if any(self.configs.prompts.values()):
+            described += repr([self.configs.prompt_for(x) for x in ("query", "document", None)])
         return hashlib.sha256(described.encode()).hexdigest()
 
     def save(self, folder: Path, framing: Framing = None) -> None:
@@ -175,18 +194,17 @@ def write_hf_tokenizer(
     folder: Path, hf_tokenizer: HfTokenizer, roles: Roles, framing: Framing
 ) -> dict[str, Any]:
     """Returns the config that `transformers` needs beside it."""
-    if framing == "end" and (end := roles.get("eos_token")):
-        hf_tokenizer.post_processor = processors.TemplateProcessing(
-            single=["$A", end],
-            pair=["$A", end, "$B", end],
-            special_tokens=[(end, hf_tokenizer.token_to_id(end))],
-        )
+    special = special_ids(hf_tokenizer)
+    own, eos = hf_tokenizer.post_processor, roles.get("eos_token")
+    hf_tokenizer.post_processor = processor_for(framing, own, special, eos)
     inputs = ["input_ids", "attention_mask"]
-    if framing == "pair" and {"[CLS]", "[SEP]"} <= set(roles.values()):
-        marks = [(mark, hf_tokenizer.get_vocab()[mark]) for mark in ("[SEP]", "[CLS]")]
-        hf_tokenizer.post_processor = processors.BertProcessing(*marks)
-        roles = {**roles, "cls_token": "[CLS]", "sep_token": "[SEP]"}
-        inputs.insert(1, "token_type_ids")
+    if framing == "pair" and (marks := marks_in(special)):
+        named = zip(
+            ("cls_token", "sep_token", "mask_token"), (*marks, mask_in(special)), strict=True
+        )
+        roles = {**roles, **{role: token for role, token in named if token}}
+        if Template.of(hf_tokenizer.post_processor).second_type:
+            inputs.insert(1, "token_type_ids")
     # A text must be able to spell sentinels. Special tokens such as "sep" would then split words.
     is_marked = all(token.startswith(("<", "[")) for token in roles.values())
     takes_sentinels = (

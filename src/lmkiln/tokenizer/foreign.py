@@ -15,6 +15,7 @@ from lmkiln.errors import UserError
 from lmkiln.terminal import warn
 from lmkiln.tokenizer.configs import Configs, kept_settings
 from lmkiln.tokenizer.fast import FastTokenizer, special_ids
+from lmkiln.tokenizer.framing import MASKS
 from lmkiln.tokenizer.lists import character_list, numbered
 from lmkiln.tokenizer.tokenizer import EOS, UNKNOWN, Roles, Tokenizer
 
@@ -24,7 +25,6 @@ _USUAL_TOKENS = {
     "pad_token": ["<|pad|>", "[PAD]", "<pad>"],
     "unk_token": [UNKNOWN, "[UNK]", "<unk>"],
 }
-MASKS = "[MASK]", "<mask>"
 
 # Chinese and Japanese, with their punctuation, are written without spaces.
 _CJK = r"[\p{Han}\x{3000}-\x{30ff}\x{ff00}-\x{ffef}]"
@@ -78,6 +78,13 @@ def with_settings(tokenizer: FastTokenizer, config: Mapping[str, Any]) -> FastTo
     else:
         settings = {key: value for key, value in settings.items() if value is not None}
     return tokenizer.with_configs(Configs(settings))
+
+
+def lowering_case(tokenizer: FastTokenizer) -> FastTokenizer:
+    hf_tokenizer = tokenizer.hf_tokenizer()
+    steps = filter(None, [normalizers.Lowercase(), hf_tokenizer.normalizer])
+    hf_tokenizer.normalizer = normalizers.Sequence(list(steps))
+    return tokenizer.with_hf_tokenizer(hf_tokenizer)
 
 
 def _without_cjk_spaces(word_pieces: decoders.WordPiece) -> decoders.Decoder:

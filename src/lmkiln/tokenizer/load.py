@@ -16,12 +16,16 @@ from lmkiln.tokenizer.build import KINDS
 from lmkiln.tokenizer.configs import (
     CONFIG_FILES,
     TOKENIZER_CONFIG,
+    Configs,
+    lowers_case,
     read_generation_config,
     read_model_config,
+    read_sentence_config,
     read_tokenizer_config,
 )
 from lmkiln.tokenizer.extend import with_tokens
 from lmkiln.tokenizer.fast import FastTokenizer, read_hf_tokenizer
+from lmkiln.tokenizer.framing import MASKS
 from lmkiln.tokenizer.tokenizer import PADDING, UNKNOWN, Tokenizer
 from lmkiln.tokenizer.word_files import (
     after_reserved,
@@ -124,7 +128,8 @@ def saved_tokenizer(folder: Path) -> Tokenizer:
 
 def with_generation_config(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     generation = read_generation_config(folder, len(tokenizer))
-    return tokenizer.with_configs(replace(tokenizer.configs, generation=generation))
+    sentence = read_sentence_config(folder)
+    return tokenizer.with_configs(Configs(tokenizer.configs.tokenizer, generation, sentence))
 
 
 def fetch_tokenizer(model: hub.Repository) -> Path:
@@ -151,6 +156,8 @@ def _from_file(path: Path, listing: Listing) -> Tokenizer:
         return tokenizer
     if type(rows := read_model_config(path.parent).get("vocab_size")) is int:
         tokenizer = tokenizer.within(rows)
+    if lowers_case(path.parent):
+        tokenizer = foreign.lowering_case(tokenizer)
     return with_generation_config(foreign.with_settings(tokenizer, config), path.parent)
 
 
@@ -209,7 +216,7 @@ def _from_words(paths: Sequence[Path], source: str, listing: Listing) -> WordLis
                 f"{source}: its {count:,} words do not fit the model's {listing.t5_rows:,} rows. "
                 "Give the files that it was trained with, and any new words in a file after them."
             )
-        listed = {token: ids[token] for token in (*roles.values(), *foreign.MASKS) if token in ids}
+        listed = {token: ids[token] for token in (*roles.values(), *MASKS) if token in ids}
         words = as_listed(text, listed, roles, separator)
     warn_of_repeats(words, counts, len(reserved))
     return words

@@ -4,6 +4,7 @@ import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,7 +12,8 @@ import numpy as np
 
 from lmkiln.files import write_json
 from lmkiln.readers.passages import WORD_ENDS, Ids
-from lmkiln.tokenizer.configs import GENERATION_CONFIG, TOKENIZER_CONFIG, Configs
+from lmkiln.tokenizer.configs import GENERATION_CONFIG, SENTENCE_CONFIG, TOKENIZER_CONFIG, Configs
+from lmkiln.tokenizer.framing import Framing, Processor, Template, processor_for
 
 EOS = "<|endoftext|>"  # Stands between documents, and ends an input or an output.
 PADDING = "<|pad|>"  # It is never a target.
@@ -20,8 +22,6 @@ SENTINELS = [f"<extra_id_{n}>" for n in range(100)]  # Each stands for a span th
 
 # "numbers" stands in where ids came without a tokenizer: its tokens are "0", "1" and so on.
 Kind = Literal["bpe", "char", "unigram", "words", "numbers", "loaded"]
-# What `transformers` puts round a text: for T5 the EOS, and for BERT [CLS] and [SEP].
-Framing = Literal["end", "pair"] | None
 Roles = Mapping[str, str]  # Tokens by `transformers`' keys, such as "eos_token". Any may be absent.
 
 
@@ -61,6 +61,15 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def save(self, folder: Path, framing: Framing = None) -> None: ...
+
+    @property
+    def post_processor(self) -> Processor | None:
+        """What it would itself put round a text."""
+        return None
+
+    def template(self, framing: Framing) -> Template:
+        eos = self.roles.get("eos_token")
+        return Template.of(processor_for(framing, self.post_processor, self.special, eos))
 
     @property
     def eos_id(self) -> int | None:
@@ -112,6 +121,11 @@ class Tokenizer(ABC):
         changed.configs = configs
         return changed
 
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """Those of tokenizer_config.json."""
+        merged = {**self.configs.tokenizer, **settings}
+        return self.with_configs(replace(self.configs, tokenizer=merged))
+
     def with_chat_template(self, text: str) -> Self:
         return self.with_configs(self.configs.with_chat_template(text))
 
@@ -140,6 +154,8 @@ class Tokenizer(ABC):
         write_json(folder / TOKENIZER_CONFIG, config)
         if self.configs.generation:
             write_json(folder / GENERATION_CONFIG, self.configs.generation)
+        if self.configs.sentence:
+            write_json(folder / SENTENCE_CONFIG, self.configs.sentence)
 
     @property
     def sentinel_ids(self) -> list[int]:

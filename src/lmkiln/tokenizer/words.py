@@ -19,8 +19,9 @@ from lmkiln.tokenizer.fast import (
     roles_in,
     write_hf_tokenizer,
 )
+from lmkiln.tokenizer.framing import Framing
 from lmkiln.tokenizer.lists import word_tokenizer
-from lmkiln.tokenizer.tokenizer import Framing, Roles, Tokenizer, split_words
+from lmkiln.tokenizer.tokenizer import Roles, Tokenizer, split_words
 from lmkiln.tokenizer.word_index import Lines, WordIndex, joined
 
 WORDS = "words.txt"

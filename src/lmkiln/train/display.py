@@ -83,9 +83,14 @@ def _show_validation(progress: Progress) -> None:
 
 
 class OverfitWarning(Callback):
-    """Warns once, when validation loss stays above its lowest while training loss has fallen."""
+    """Warns once, when validation loss stays above its lowest while training loss has fallen.
 
-    def __init__(self, leaves_best_weights: bool = True) -> None:
+    It is silent if another metric chooses the model: cross-entropy rises with confidence, while
+    accuracy still gains.
+    """
+
+    def __init__(self, leaves_best_weights: bool = True, metric: str | None = "loss") -> None:
+        self._is_by_loss = metric is None or metric.endswith("loss")
         self._kept = "best weights" if leaves_best_weights else "last weights, not the best,"
         self._losses: deque[float] = deque(maxlen=100)  # Since the last validation.
         self._loss_at_best = 0.0
@@ -102,7 +107,7 @@ class OverfitWarning(Callback):
             self._losses.append(loss)
             # The first is that of the starting weights, which may be the best.
             self._loss_at_best = self._loss_at_best or loss
-        if not progress.validation or not progress.best or self._warned:
+        if not progress.validation or not progress.best or self._warned or not self._is_by_loss:
             return
         loss = statistics.fmean(self._losses or [math.nan])
         self._losses.clear()

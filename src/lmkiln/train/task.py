@@ -1,12 +1,14 @@
 """What the loop asks of an objective. It never looks inside a batch."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Generic, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -147,6 +149,24 @@ class Task(ABC, Generic[Batch]):
                 pulse.advance()
                 counts.update(self.count([part]))
         return tally.over(replica.ranks, replica.ranks.sum(counts))
+
+
+def gathered(
+    replica: Replica, parts: Iterable[MicroBatch[Batch]], run: Callable[[Batch], Sequence[Tensor]]
+) -> list[Tensor]:
+    """For scores that are no means. Every rank gets what `run` gives for all examples, on the CPU
+    and in the order of the first tensor.
+    """
+    own = []
+    with replica.evaluating():
+        for part in parts:
+            found = [tensor.cpu().numpy() for tensor in run(part.batch)]
+            own += [found] * part.real
+            pulse.advance()
+    everyones = itertools.chain.from_iterable(replica.ranks.gather(lambda: own))
+    joined = [np.concatenate(column) for column in zip(*everyones, strict=True)]
+    order = joined[0].argsort()
+    return [torch.from_numpy(column[order]) for column in joined]
 
 
 def _device_sums(outputs: Sequence[Outputs]) -> dict[tuple[int, str], Tensor]:

@@ -133,7 +133,7 @@ found = {
     "fraction_held": fraction_held(),
     "folder": str(folder),
 }
-for name in ("sft", "dpo"):
+for name in ("sft", "dpo", "classify", "embed"):
     tune_in_shards(name)
 if ranks.is_first:
     print(json.dumps(found))

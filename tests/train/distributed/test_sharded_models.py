@@ -43,7 +43,7 @@ def test_a_rank_holds_little_more_than_its_third_of_a_new_model(found):
     assert 1 / 3 <= found["fraction_held"] < 0.45
 
 
-@pytest.mark.parametrize("job", ["sft", "dpo"])
+@pytest.mark.parametrize("job", ["sft", "dpo", "classify", "embed"])
 def test_a_trained_model_is_tuned_in_shards_as_it_is_whole(found, column, job):
     whole, sharded = (Path(found["folder"], name) for name in (job, f"{job}-sharded"))
     assert len(list(sharded.glob("checkpoints/step-5/rank-*"))) == 3

@@ -16,7 +16,7 @@ from lmkiln.data.dedup.duplicates import Duplicates, duplicate_pairs
 from lmkiln.data.encoding import batched
 from lmkiln.data.schemas.records import RecordDataset, sources_of
 from lmkiln.data.split.row_shape import SAMPLE_ROWS, Commands, separator_of, shape_of
-from lmkiln.data.split.selection import HISTORIES, ROWS, choose_split
+from lmkiln.data.split.selection import HISTORIES, ROWS, Split, choose_split
 from lmkiln.data.split.units import Units, row_units
 from lmkiln.data.store.writer import StoreWriter
 from lmkiln.errors import UserError
@@ -85,11 +85,7 @@ class PairDataset(RecordDataset):
         policy, fraction = HISTORIES if shape.history else ROWS, sources.held_out_fraction
         split = choose_split(units, given, policy, fraction, starts if sources.weights else ())
         check_split(sources, split)
-        if fraction != 0 and not split.held:
-            raise UserError(
-                f"{sources.train[0]}: too few different inputs to hold any out. Give more data, "
-                "pass --val, or train without validation with --set data.held_out=0."
-            )
+        self._check_held(split)
         split = replace(split, seen=replace(split.seen, shape=shape))
         has_words = shape.has_ids or commands.found
         duplicates = Duplicates()
@@ -97,6 +93,19 @@ class PairDataset(RecordDataset):
             rows = itertools.chain(*map(rows_of, sources.train))
             duplicates = duplicate_pairs(key, rows, shape.is_prose and not shape.history)
         return CorpusStats(key, counts, split, duplicates, has_words=has_words)
+
+    def rows(self, corpus: Corpus) -> Rows:
+        return self.schema.rows(corpus)
+
+    def write(self, store: StoreWriter, split: str, rows: Sequence[Row]) -> None:
+        self.schema.write(store, split, rows)
+
+    def _check_held(self, split: Split) -> None:
+        if self.sources.held_out_fraction != 0 and not split.held:
+            raise UserError(
+                f"{self.sources.train[0]}: too few different inputs to hold any out. Give more "
+                "data, pass --val, or train without validation with --set data.held_out=0."
+            )
 
     def separator(self, given: str | None) -> str | None:
         if given == " ":
@@ -124,12 +133,12 @@ class PairDataset(RecordDataset):
         say(f"Tokenizing {self.stats.counts.documents:,} examples.")
         routed: list[Iterable[tuple[str, Row]]] = list(self._routed())
         if validation := self.sources.validation:
-            given = (("validation", row) for row in self.schema.rows(validation))
+            given = (("validation", row) for row in self.rows(validation))
             routed[-1] = itertools.chain(routed[-1], given)
         for source in routed:
             for batch in itertools.chain([[]], row_batches(source)):  # Each column is begun.
                 for split in self.sources.splits:
-                    self.schema.write(store, split, [row for own, row in batch if own == split])
+                    self.write(store, split, [row for own, row in batch if own == split])
             store.end_source()
 
     def _announce(self) -> None:
@@ -155,7 +164,7 @@ class PairDataset(RecordDataset):
         splits, copying = self.stats.split.parts(), self.stats.duplicates.flags()
 
         def routed(corpus: Corpus) -> Iterator[tuple[str, Row]]:
-            for row, split, is_copy in zip(self.schema.rows(corpus), splits, copying, strict=False):
+            for row, split, is_copy in zip(self.rows(corpus), splits, copying, strict=False):
                 if split and not is_copy:
                     yield split, row
 

@@ -112,7 +112,11 @@ class RecordDataset(RawDataset):
                 input_field=reading.input_field or input_label,
                 output_field=reading.output_field or output_label,
             )
-            finish_store(draft, tokenizer, index, self.stats.split.seen)
+            finish_store(draft, tokenizer, self.completed(index), self.stats.split.seen)
+
+    def completed(self, index: StoreIndex) -> StoreIndex:
+        """With whatever else the schema records."""
+        return index
 
     def restricted_to(self, fingerprints: Sequence[str]) -> "RecordDataset":
         return replace(self, sources=self.sources.restricted_to(fingerprints))

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,16 +39,18 @@ class Policy:
     most_recurrences: int
     is_text: bool = False
     drops_copies: bool = True  # Whether training may lose copies of what is held out.
+    surplus: int = 1  # Candidates for each that is wanted, so that every stratum has enough.
 
     def fraction(self, size: int) -> float:
         return min(_MOST_HELD_OUT, self.coefficient / math.sqrt(size))
 
     def candidate_fraction(self, given: float | None, size: int) -> float:
-        return max(given or self.fraction(size), self.reserve / size)
+        return max(self.surplus * (given or self.fraction(size)), self.reserve / size)
 
 
 TEXT = Policy(50, least=256, reserve=2**17, nearness=1 / 3, most_recurrences=4, is_text=True)
 ROWS = Policy(8, least=1, reserve=4096, nearness=0.6, most_recurrences=0)
+LABELLED = replace(ROWS, reserve=2**14, surplus=4)
 # Only a history's last row is in no other, so more candidates are needed.
 HISTORIES = Policy(64, least=1, reserve=2**14, nearness=1, most_recurrences=0, drops_copies=False)
 FUNCTIONS = Policy(16, least=2, reserve=2048, nearness=0.6, most_recurrences=64)
@@ -158,9 +160,11 @@ def choose_split(
     policy: Policy,
     fraction: float | None,
     kept: Collection[int] = (),
+    strata: Numbers | None = None,
 ) -> Split:
     """Of the training data, which it may `read` twice. `given` is validation data, and is read
-    first. Units that begin at `kept` offsets are never held out.
+    first. Units that begin at `kept` offsets are never held out. Given the `strata` of all
+    records, each stratum has the same fraction held out.
     """
     if given is not None or fraction == 0:
         validation = Candidates(given or (), lambda size: math.inf, samples_probes=policy.is_text)
@@ -176,7 +180,7 @@ def choose_split(
     held = dropped = candidates.spans[:0]
     if len(candidates.keys):
         wanted = fraction or policy.fraction(candidates.size)
-        held, dropped = _choose(candidates, overlap, policy, wanted, kept)
+        held, dropped = _choose(candidates, overlap, policy, wanted, kept, strata)
     return _split(held, dropped, candidates.size, candidates.count, sampler)
 
 
@@ -216,7 +220,12 @@ def _decontaminate(batches: Iterable[Units] | Chunks, given: Candidates, policy:
 
 
 def _choose(
-    candidates: Candidates, overlap: Overlap, policy: Policy, fraction: float, kept: Collection[int]
+    candidates: Candidates,
+    overlap: Overlap,
+    policy: Policy,
+    fraction: float,
+    kept: Collection[int],
+    strata: Numbers | None,
 ) -> tuple[Numbers, Numbers]:
     """The spans to hold out, and those to drop. The arrays below have an entry for each key."""
     starts, ends = candidates.spans.T
@@ -230,6 +239,9 @@ def _choose(
     least = min(policy.least, candidates.size // 10) if policy.is_text else policy.least
 
     def lowest(eligible: NDArray[np.bool_], ranks: NDArray[np.float64]) -> NDArray[np.bool_]:
+        if strata is not None:
+            own = strata[starts[np.unique(key_of, return_index=True)[1]]]
+            ranks = _stratified(ranks, sizes * eligible, own, np.bincount(strata))
         order = np.flatnonzero(eligible)[ranks[eligible].argsort()]
         after = np.cumsum(sizes[order])
         is_wanted = (ranks[order] < fraction) | (after - sizes[order] < least)
@@ -253,6 +265,18 @@ def _choose(
     dropped = dropped[~np.isin(dropped[:, 0], held[:, 0])]
     leaves_none = np.diff(held).sum() + np.diff(dropped).sum() >= candidates.size
     return (held[:0], dropped[:0]) if leaves_none else (held, dropped)
+
+
+def _stratified(
+    ranks: NDArray[np.float64], sizes: NDArray[Any], strata: Numbers, totals: Numbers
+) -> NDArray[np.float64]:
+    """For each key, the fraction of its stratum that ranks before its middle."""
+    order = np.lexsort((ranks, strata))
+    before = np.cumsum(sizes[order]) - sizes[order]
+    before -= before[strata[order].searchsorted(strata[order])]
+    fractions = np.empty_like(ranks)
+    fractions[order] = (before + sizes[order] / 2) / totals[strata[order]]
+    return fractions
 
 
 def _split(held: Numbers, dropped: Numbers, size: int, count: int, sampler: Sampler) -> Split:

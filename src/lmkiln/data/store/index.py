@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from lmkiln.config.reading import LabelKind
 from lmkiln.errors import UserError
 from lmkiln.files import check_format, read_json, write_json
 from lmkiln.readers.sources.paths import STORE_INDEX
@@ -52,6 +53,8 @@ class StoreIndex:
     given_validation: bool = False
     input_field: str | None = None  # These two, if the user named them.
     output_field: str | None = None
+    label_kind: LabelKind | None = None
+    labels: tuple[str, ...] = ()  # Their names, by id.
     format: int = FORMAT  # Version 1 has no checksums.
 
     def save(self, folder: Path) -> None:

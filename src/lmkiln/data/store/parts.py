@@ -64,6 +64,10 @@ def check_parts(folders: Sequence[Path]) -> None:
         first_kind = first_kind or kind
         if kind != first_kind:
             raise UserError(f"{folder}: prepared with another --recipe or packing than {first}.")
+        if index.labels != read_index(first).labels:
+            raise UserError(
+                f"{folder}: has other labels than {first}. Prepare their files together."
+            )
         if index.weights:
             raise UserError(f"{folder}: prepared with --weights, so it cannot be one part of many.")
         if (twin := keys.setdefault(index.key, folder)) != folder:

@@ -1,5 +1,6 @@
 """A LoRA adapter as a folder that PEFT reads."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.files import atomic, write_json
+from lmkiln.models.io.inputs import framing_of, tokenizer_to_save
 from lmkiln.models.lora import ROW_IDS, ROW_VALUES, A, B, frozen_weights
 from lmkiln.models.model import Model
 from lmkiln.ops.tensor_files import write_tensors
@@ -33,14 +35,20 @@ def save_adapter(
         if stem + A in learnt:
             tensors[f"{key}.lora_A.weight"] = learnt[stem + A]
             tensors[f"{key}.lora_B.weight"] = learnt[stem + B]
-            targets.add(module.rpartition(".")[2])
+            # An encoder's head has layers whose last names are those of a block's.
+            is_encoder = model.config.kind == "encoder"
+            targets.add(re.split(r"\.\d+\." if is_encoder else r"\.", module)[-1])
             is_transposed |= transposes
         elif stem + ROW_IDS in learnt:
             tensors[f"{key}.token_adapter.trainable_tokens_delta"] = learnt[stem + ROW_VALUES]
             tokens[module.rpartition(".")[2]] = learnt[stem + ROW_IDS].tolist()
+    head = model.head.hf_views(learnt) if model.head.is_trained_with_adapter else {}
+    tensors |= {f"base_model.model.{name}": weight for name, weight in head.items()}
+    whole = {"pooler" if ".pooler." in name else name.partition(".")[0] for name in head}
     config = {
         "peft_type": "LORA",
-        "task_type": _TASKS.get(model.config.kind),
+        "task_type": "SEQ_CLS" if model.config.labels else _TASKS.get(model.config.kind),
+        "modules_to_save": sorted(whole) or None,
         "target_modules": sorted(targets),
         "fan_in_fan_out": is_transposed,
         "trainable_token_indices": tokens or None,
@@ -52,7 +60,7 @@ def save_adapter(
         write_tensors(draft, tensors)
     if not (folder / CONFIG).exists():
         # By its size, PEFT's Auto classes make room in the base for any new tokens.
-        tokenizer.save(folder, "end" if model.config.kind == "encoder-decoder" else None)
+        tokenizer_to_save(tokenizer, model).save(folder, framing_of(model.config))
     write_json(folder / CONFIG, config)
 
 
@@ -63,7 +71,7 @@ def _hf_modules(model: Model[Any, Any]) -> dict[str, tuple[str, bool]]:
     state = {name: torch.empty(x.shape, device="meta") for name, x in frozen_weights(model).items()}
     names = {id(tensor): name for name, tensor in state.items()}
     modules = {}
-    for theirs, view in model.hf_views(state).items():
+    for theirs, view in model.saved_views(state).items():
         ours = names.get(id(view if view._base is None else view._base), "")
         if ours.endswith("weight") and view.ndim == 2:
             stem = ours.removesuffix("weight")

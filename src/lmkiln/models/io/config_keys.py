@@ -28,7 +28,7 @@ _BOOKKEEPING = {
     *("classifier_dropout", "task_specific_params", "summary_type", "summary_use_proj"),
     *("summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
     *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"),
-    *("pooler_size_per_head", "pooler_type"),
+    *("pooler_size_per_head", "pooler_type", "qa_dropout", "seq_classif_dropout", "tie_weights_"),
     # Defaults for decoding, which older files hold.
     *("max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups"),
     *("diversity_penalty", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty"),
@@ -52,6 +52,7 @@ _NEUTRAL: dict[str, Any] = {
     "mlp_bias": False,
 }
 _OTHER_TASKS = re.compile("For(\\w+Classification|QuestionAnswering|MultipleChoice)$")
+_CLASSIFIER = "ForSequenceClassification"
 _ROPE_KEYS = "rope_type", "type", "rope_theta", "partial_rotary_factor"
 LLAMA3_ROPE = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 
@@ -88,9 +89,10 @@ def check_supported(
             "Use the checkpoint that it was made from, in bf16, fp16 or fp32."
         )
     is_foreign = is_checkpoint and not {"lmkiln_format", "training_objective"} & hf.keys()
-    if is_foreign and _OTHER_TASKS.search(name):
+    is_classifier = name.endswith(_CLASSIFIER) and not hf.get("is_encoder_decoder")
+    if is_foreign and _OTHER_TASKS.search(name) and not is_classifier:
         raise UserError(
-            f"{source}: {name} has the head of another task, and no LM head. "
+            f"{source}: {name} has the head of a task that lmkiln lacks. "
             "Use the language model that it was made from."
         )
 
@@ -101,6 +103,7 @@ def checked_keys(
     """`hf` in the spellings of `family.hf_names`. `strict` is for a model that is to be made."""
     respelt = family.hf_respelt(hf, source)
     found = {key: value for key, value in respelt.items() if value is not None}
+    _list_labels(found, source)
     for alias, key in family.hf_aliases.items():
         if alias in found and found.setdefault(key, found[alias]) != found.pop(alias):
             raise UserError(f"{source}: {alias} is another name of {key}, and they differ.")
@@ -120,6 +123,23 @@ def checked_keys(
             advice = suggest(key, {*fields, *family.hf_constants})
             raise UserError(f'{source}: lmkiln has no "{key}" for {family.model_type}. {advice}')
     return found
+
+
+def _list_labels(found: dict[str, Any], source: str) -> None:
+    """Leaves a classifier's id2label as a list, as a run's plan has it. Others' mean nothing."""
+    names = found.get("id2label")
+    if isinstance(names, list):
+        return
+    if _CLASSIFIER not in str(found.get("architectures")):
+        for key in "id2label", "problem_type":
+            found.pop(key, None)
+    elif not names:
+        count = found.get("num_labels")
+        found["id2label"] = [f"LABEL_{n}" for n in range(count if type(count) is int else 2)]
+    elif isinstance(names, Mapping) and set(names) == set(map(str, range(len(names)))):
+        found["id2label"] = [str(names[str(number)]) for number in range(len(names))]
+    else:
+        raise UserError(f"{source}: expected id2label to name each number from 0 on.")
 
 
 def _flatten_rope(found: dict[str, Any], source: str, strict: bool) -> None:

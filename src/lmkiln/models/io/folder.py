@@ -15,8 +15,11 @@ from torch import Tensor
 from lmkiln.errors import UserError
 from lmkiln.files import atomic, check_format, read_json, write_json
 from lmkiln.models.encoder_decoder import EncoderDecoderConfig
+from lmkiln.models.encoder_heads import PoolingHead
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.io import keras
+from lmkiln.models.io.inputs import framing_of, tokenizer_to_save
+from lmkiln.models.io.sentence_transformers import save_pooling
 from lmkiln.models.io.weight_files import SHARDS, WEIGHTS, shard_names, write_weight_files
 from lmkiln.models.io.weight_types import hf_dtype, saved_types, with_stored_types
 from lmkiln.models.model import Model
@@ -24,8 +27,8 @@ from lmkiln.models.t5 import T5Config
 from lmkiln.models.table import config_to_hf, with_hf_defaults
 from lmkiln.ops.tensor_files import StoredTensor, Target, are_equal, read_tensors
 from lmkiln.terminal import warn
-from lmkiln.tokenizer.configs import GENERATION_CONFIG, TOKENIZER_CONFIG, one_or_several
-from lmkiln.tokenizer.tokenizer import Framing, Tokenizer
+from lmkiln.tokenizer.configs import GENERATION_CONFIG, one_or_several
+from lmkiln.tokenizer.tokenizer import Tokenizer
 
 FORMAT = 1
 CONFIG = "config.json"
@@ -35,9 +38,18 @@ WEIGHT_FILES = WEIGHTS, SHARDS, "pytorch_model.bin", "tf_model.h5"  # The first 
 _NOT_WEIGHTS = re.compile(
     r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"
     r"|.*\.EncDecAttention\.relative_attention_bias\.weight"
-    r"|cls\.predictions\.decoder\.bias|bert\.embeddings\.position_ids"
+    r"|(\w+\.)?embeddings\.(position|token_type)_ids"
 )
-_HEADS = "lm_head.weight", "cls.predictions.decoder.weight"
+_TIED_HEADS = (
+    *("lm_head.weight", "cls.predictions.decoder.weight"),
+    *("lm_head.decoder.weight", "vocab_projector.weight"),
+)
+_OF_ANY_HEAD = re.compile(r"(cls|lm_head|vocab_\w+|(pre_)?classifier|score|(\w+\.)?pooler)\..*")
+_OLD_NAMES = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    ".decoder.bias": ".bias",
+}
 # A T5 may store any of these. The first that it has stands in for those that it lacks.
 _T5_EMBEDDINGS = (
     *("shared.weight", "encoder.embed_tokens.weight"),
@@ -57,18 +69,21 @@ def save_model(
 
     `weights` stand in for the model's own, which may be sharded or changing.
     """
-    views = model.hf_views(weights or model.stored_state())
+    views = model.saved_views(weights or model.stored_state())
+    tokenizer = tokenizer_to_save(tokenizer, model)
     generation = _generation_config(tokenizer)
     token_ids = {key: generation[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    in_json = replace(model.config, weight_type=None, fp32_weights=(), pooling=None)
     config = (
-        config_to_hf(replace(model.config, weight_type=None, fp32_weights=()), model.head.hf_suffix)
+        token_ids
+        | config_to_hf(in_json, model.head.hf_suffix)
         | model.config.hf_additions()
-        | token_ids
         | {"dtype": hf_dtype(model.config), "lmkiln_format": FORMAT}
     )
-    framing: Framing = "pair" if model.config.kind == "encoder" else None
+    if labels := model.config.labels:
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: number for number, label in enumerate(labels)}
     if isinstance(model.config, EncoderDecoderConfig):
-        framing = "end"
         start = {"decoder_start_token_id": model.config.start_id, "bos_token_id": None}
         config |= start | {"is_encoder_decoder": True}
         generation |= start
@@ -79,18 +94,18 @@ def save_model(
     def write(target: Path) -> None:
         write_weight_files(target, views, saved_types(model.config, views))
         if not (target / CONFIG).exists():  # It comes last: with it, the folder is a model.
-            tokenizer.save(target, framing)
+            tokenizer.save(target, framing_of(model.config))
             if model.config.hf_forces_tokenizer and tokenizer.kind != "loaded":
                 warn(
                     f"For a {model.config.model_type}, AutoTokenizer of transformers splits text "
                     "by that family's rules. Load this tokenizer with PreTrainedTokenizerFast."
                 )
-            if framing == "pair":  # So that `truncation=True` cuts a function as lmkiln does.
-                limit = {"model_max_length": model.config.context}
-                write_json(target / TOKENIZER_CONFIG, read_json(target / TOKENIZER_CONFIG) | limit)
+            if model.config.kind == "encoder" or model.config.labels:
                 (target / GENERATION_CONFIG).unlink(missing_ok=True)
             else:
                 write_json(target / GENERATION_CONFIG, generation)
+            if isinstance(model.head, PoolingHead):
+                save_pooling(target, model.head.config)
             write_json(target / CONFIG, config)
 
     if folder.exists():
@@ -183,32 +198,49 @@ def _distinct_t5_embeddings(tensors: Stored) -> Stored:
     return found | {name: x for name, x in tensors.items() if name not in _T5_EMBEDDINGS}
 
 
-def load_weights(model: Model[Any, Any], tensors: Stored, rows: int, source: Path) -> None:
-    """The stored embedding matrices have `rows` rows. Any more of the model's are left alone."""
-    if isinstance(model.config, T5Config):
+def load_weights(
+    model: Model[Any, Any], tensors: Stored, rows: int, source: Path, with_head: bool = True
+) -> None:
+    """The stored embedding matrices have `rows` rows. Any more of the model's are left alone, and
+    so is its head unless it is loaded `with_head`.
+    """
+    config = model.config
+    if isinstance(config, T5Config):
         tensors = _distinct_t5_embeddings(tensors)
     state = load_targets(model, rows)
-    views = model.hf_views(state)
+    needed = model.backbone.hf_views(state)
+    views = model.hf_views(state) if with_head or model.head.is_optional else needed
+    needed = needed if model.head.is_optional else views
     prefix = next(iter(views)).partition(".")[0]  # A model saved without its head lacks this.
+    # An encoder's file may have the heads of several tasks.
+    has_other_heads = config.is_stock and (config.kind == "encoder" or not with_head)
     found, heads = {}, {}
-    described = "config.json" if model.config.is_stock else "the network of --model"
+    described = "config.json" if config.is_stock else "the network of --model"
     for stored, tensor in tensors.items():
-        name = stored if stored in views else f"{prefix}.{stored}"
+        name = _renamed(stored) if config.is_stock else stored
+        name = name if name in views else f"{prefix}.{name}"
         if name in views and views[name].shape == tensor.shape:
             found[name] = tensor
-        elif stored in _HEADS and model.config.tied and model.config.is_stock:
+        elif stored in _TIED_HEADS and config.tied and config.is_stock and with_head:
             heads[stored] = tensor
-        elif not (model.config.is_stock and _NOT_WEIGHTS.fullmatch(stored)):
+        elif has_other_heads and name not in views and _OF_ANY_HEAD.fullmatch(stored):
+            continue
+        elif not (config.is_stock and _NOT_WEIGHTS.fullmatch(stored)):
             raise UserError(f"{source}: {stored} does not match {described}.")
-    targets = {name: view for name, view in views.items() if isinstance(view, Target)}
-    if missing := targets.keys() - found.keys():
+    if missing := {name for name, x in needed.items() if isinstance(x, Target)} - found.keys():
         raise UserError(f"{source}: {min(missing)} is missing, so it does not match {described}.")
+    targets = {name: views[name] for name in found if isinstance(views[name], Target)}
     for name, head in heads.items():
         embedding = next(found[x] for x in targets if views[x] is state["embedding.weight"])
         if not are_equal(head, embedding):
             raise UserError(f"{source}: {name} is not tied, so it does not match config.json.")
     for name, target in targets.items():
         target.load(found[name])
+
+
+def _renamed(name: str) -> str:
+    old = next(filter(name.endswith, _OLD_NAMES), None)
+    return name.removesuffix(old) + _OLD_NAMES[old] if old else name
 
 
 def load_targets(model: Model[Any, Any], rows: int) -> dict[str, Target]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,8 @@ from lmkiln.asm.function import Function
 from lmkiln.asm.matching import source_name
 from lmkiln.data.schemas.functions import reads_features
 from lmkiln.errors import UserError, suggest
+from lmkiln.infer.encoding import chunks
+from lmkiln.infer.indexing import verdict
 from lmkiln.models.model import Model
 from lmkiln.objectives.similarity.batches import function_batch, longest_function
 from lmkiln.readers.passages import Ids
@@ -27,7 +29,8 @@ from lmkiln.readers.sources.inputs import Data, describe, inputs_of
 from lmkiln.terminal import say, warn
 from lmkiln.tokenizer.tokenizer import Tokenizer
 
-_CHUNK, _BATCH_TOKENS = 1024, 4096
+CHUNK = 1024  # Functions that are read before any is computed.
+_BATCH_TOKENS = 4096
 _MANY_UNKNOWN = 0.1
 
 
@@ -40,7 +43,7 @@ class Embedder:
     _counts: Counter[str] = field(default_factory=Counter)
 
     def embed(self, data: Data) -> Iterator[dict[str, Any]]:
-        for chunk in chunks(self.extractor.functions(data)):
+        for chunk in chunks(self.extractor.functions(data), CHUNK):
             for function, vector in zip(chunk, self.vectors(chunk).tolist(), strict=True):
                 tokens = self.form(function).split()
                 yield function.place() | {"tokens": tokens, "embedding": vector}
@@ -52,7 +55,7 @@ class Embedder:
         queries, pool = self.named(first, name), self.named(second, other_name or name)
         targets = self.directions(pool)
         threshold = self.threshold(len(pool))
-        for chunk in chunks(queries):
+        for chunk in chunks(queries, CHUNK):
             scores, nearest = (x.tolist() for x in (self.directions(chunk) @ targets.T).max(1))
             for query, score, number in zip(chunk, scores, nearest, strict=True):
                 found = {"match": pool[number].place(), "score": min(1.0, score)}
@@ -76,7 +79,7 @@ class Embedder:
         return F.normalize(self.vectors(functions))
 
     def vectors(self, functions: Sequence[Function], truncated: bool = False) -> Tensor:
-        texts = (list(map(self.form, chunk)) for chunk in chunks(functions))
+        texts = (list(map(self.form, chunk)) for chunk in chunks(functions, CHUNK))
         encoded = itertools.chain.from_iterable(map(self.tokenizer.encode_batch, texts))
         most = longest_function(self.model.config.context, generates=False)
         return self.vectors_of_ids([ids[:most] if truncated else ids for ids in encoded])
@@ -146,13 +149,3 @@ class Embedder:
         advice = advice if len(advice) < 200 else "lmkiln asm extract lists them."
         what = f"{name} of {self.extractor.min_instructions} instructions or more"
         raise UserError(f"{describe(inputs)}: has no function {what}. {advice}")
-
-
-def verdict(score: float, threshold: float | None) -> dict[str, Any]:
-    return {"matched": None if threshold is None else score >= threshold, "threshold": threshold}
-
-
-def chunks(functions: Iterable[Function]) -> Iterator[list[Function]]:
-    reading = iter(functions)
-    while chunk := list(itertools.islice(reading, _CHUNK)):
-        yield chunk

@@ -18,8 +18,8 @@ from lmkiln.config.recipe import ModelSettings, Recipe
 from lmkiln.data.schemas.functions import reads_features
 from lmkiln.data.store.store import Tokens, TokenStore
 from lmkiln.errors import UserError
+from lmkiln.models.encoder_heads import PreTrainingHead
 from lmkiln.models.family import Lengths, ModelConfig
-from lmkiln.models.heads import PreTrainingHead
 from lmkiln.models.model import Model
 from lmkiln.objectives.cross_entropy import check_targets_known
 from lmkiln.objectives.eval_request import EvalRequest
@@ -78,6 +78,7 @@ class Similarity(Objective[SimilaritySettings]):
     use = "This model gives vectors of functions. Use lmkiln asm embed."
     is_regularised = True
     repeats_micro_batches = True
+    feed_forward_ratio = 1
     muon_lr = 0.001
     head_lr_ratio = 2.0
 

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from lmkiln.models.family import Lengths
 from lmkiln.models.packed import Packed
 from lmkiln.objectives.cross_entropy import TokenBatch
 from lmkiln.objectives.seq2seq.batches import teacher_forced
-from lmkiln.objectives.text.windows import Windows
-from lmkiln.ops.loss import IGNORED
+from lmkiln.objectives.text.windows import Windows, seeded_windows
 from lmkiln.ops.order import noise
 from lmkiln.tokenizer.tokenizer import SENTINELS, Tokenizer
 from lmkiln.train.batches import Examples
@@ -66,16 +64,9 @@ class CorruptedWindows:
         return len(self.windows)
 
     def batch(self, positions: Sequence[int]) -> TokenBatch:
-        windows = [ids[ids != IGNORED] for ids in self.windows.batch(positions).targets.numpy()]
-        if self.seed is None:
-            seeds = [xxhash.xxh3_64_intdigest(ids.astype("<i8").tobytes()) for ids in windows]
-        else:
-            seeds = noise(np.array(positions), self.seed).tolist()
+        windows = seeded_windows(self.windows, positions, self.seed)
         sentinels, eos_id = self.tokenizer.sentinel_ids, self.tokenizer.eos_id
         assert eos_id is not None
-        pairs = [
-            self.corruption.apply(ids, seed, sentinels, eos_id)
-            for ids, seed in zip(windows, seeds, strict=True)
-        ]
+        pairs = [self.corruption.apply(ids, seed, sentinels, eos_id) for ids, seed in windows]
         inputs, outputs = map(Packed.of_sequences, zip(*pairs, strict=True))
         return teacher_forced(inputs, outputs, self.start_id)

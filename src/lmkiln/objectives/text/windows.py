@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
 from lmkiln.data.store.store import Tokens, TokenStore
 from lmkiln.ops.loss import IGNORED
-from lmkiln.ops.order import epoch_cuts, mixed, shuffled
+from lmkiln.ops.order import epoch_cuts, mixed, noise, shuffled
+from lmkiln.train.batches import Examples
 
 Indices = NDArray[np.int64]
 
@@ -100,6 +102,16 @@ class MixedWindows:
         order = torch.from_numpy(sources.argsort(kind="stable").argsort())
         ids, targets = torch.cat([x.ids for x in parts]), torch.cat([x.targets for x in parts])
         return Windows(ids[order], targets[order])
+
+
+def seeded_windows(
+    windows: Examples[Windows], positions: Sequence[int], seed: int | None
+) -> list[tuple[Indices, int]]:
+    """The ids of each, with a seed for its noise. Without a `seed`, that follows from its ids."""
+    rows = [ids[ids != IGNORED] for ids in windows.batch(positions).targets.numpy()]
+    if seed is None:
+        return [(ids, xxhash.xxh3_64_intdigest(ids.astype("<i8").tobytes())) for ids in rows]
+    return list(zip(rows, noise(np.array(positions), seed).tolist(), strict=True))
 
 
 def training_windows(store: TokenStore, context: int, seed: int) -> ShuffledWindows | MixedWindows:

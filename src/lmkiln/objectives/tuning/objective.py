@@ -25,18 +25,13 @@ from lmkiln.evaluation.token_loss import TokenLoss, perplexity
 from lmkiln.infer.batches import completions
 from lmkiln.infer.reading import DecoderLM
 from lmkiln.models.family import Lengths, ModelConfig
-from lmkiln.models.table import fields_from_hf
+from lmkiln.models.table import allowed_context
 from lmkiln.objectives.cross_entropy import sequence_losses
 from lmkiln.objectives.decoder_use import DecoderUse
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel, Objective, Settings, Training
-from lmkiln.objectives.tuning.batches import (
-    ConversationSize,
-    Numbers,
-    Ordered,
-    ReplyBatches,
-    StoredConversations,
-)
+from lmkiln.objectives.ordered import Numbers, Ordered, RaggedBatches, StoredSize
+from lmkiln.objectives.tuning.batches import ReplyBatch, StoredConversations
 from lmkiln.planning.costs import SequenceCost
 from lmkiln.readers.conversations import with_fields_first
 from lmkiln.readers.rows import Rows
@@ -56,8 +51,8 @@ class TuningObjective(DecoderUse, Objective[Settings]):
     def stored(self, store: TokenStore, split: str) -> StoredConversations:
         return StoredConversations(store.splits[split], self.schema.sides)
 
-    def size(self, store: TokenStore, split: str) -> ConversationSize:
-        return ConversationSize(self.stored(store, split))
+    def size(self, store: TokenStore, split: str) -> StoredSize:
+        return StoredSize(self.stored(store, split))
 
     def check_data(self, recipe: Recipe, store: TokenStore) -> None:
         if not all(split.documents for split in store.splits.values()):
@@ -82,16 +77,16 @@ class TuningObjective(DecoderUse, Objective[Settings]):
 
     def batches(
         self, plan: Plan, store: TokenStore, context: int, ranks: Ranks
-    ) -> tuple[ReplyBatches, ReplyBatches | None]:
+    ) -> tuple[RaggedBatches[ReplyBatch], RaggedBatches[ReplyBatch] | None]:
         """For training, and for validation."""
         size, train = plan.train.batch_size, self.stored(store, "train")
-        usual = ConversationSize(train).sequence_tokens(context)
+        usual = StoredSize(train).sequence_tokens(context)
         shuffled = Ordered.for_training(train, context, plan.train.seed, store.weights)
-        batches = ReplyBatches(shuffled, size, ranks, usual=usual)
+        batches = RaggedBatches(shuffled, size, ranks, usual=usual)
         if "validation" not in store.splits:
             return batches, None
         held = Ordered.for_scoring(self.stored(store, "validation"), context, plan.validation_rows)
-        return batches, ReplyBatches(held, size, ranks, usual=usual)
+        return batches, RaggedBatches(held, size, ranks, usual=usual)
 
     def sample_writer(self, model: DecoderLM, store: TokenStore) -> Callable[[int], str]:
         """Shows the model's greedy replies to a few prompts, which are held out if any are."""
@@ -171,29 +166,15 @@ class TuningObjective(DecoderUse, Objective[Settings]):
             yield StoredConversations(split, self.schema.sides)
 
 
-def allowed_context(wanted: int, base: dict[str, Any] | None) -> int:
-    """A model whose positions are learned, or that another has trained, keeps their number.
-
-    `base` is the config of the model that is tuned.
-    """
-    if not base:
-        return wanted
-    family, found = fields_from_hf(base, "--from", strict=False)
-    # Only in a model that lmkiln began are they no more than the context that it was trained on.
-    is_own = found.get("objective") and found.get("positions") == found.get("context")
-    can_grow = is_own and not family.learned_positions
-    return wanted if can_grow else int(min(wanted, found.get("positions", wanted)))
-
-
-def _likelihood_scores(loaded: LoadedModel, examples: Ordered) -> dict[str, Any]:
+def _likelihood_scores(loaded: LoadedModel, examples: Ordered[ReplyBatch]) -> dict[str, Any]:
     """Of preferences, it is the chosen replies' loss, and how often the chosen is the likelier."""
-    usual = ConversationSize(examples.stored).sequence_tokens(examples.context)
+    usual = StoredSize(examples.stored).sequence_tokens(examples.context)
     cost = SequenceCost(loaded.model.config, Lengths(0, usual), loaded.backend.hardware())
     size = cost.micro_batch(len(examples))
-    sides = len(examples.stored.sides)
     loss, means = TokenLoss(), Means()
-    for batch, _ in ReplyBatches(examples, size, usual=usual).whole(size):
+    for batch, _ in RaggedBatches(examples, size, usual=usual).whole(size):
         nats, tokens = sequence_losses(loaded.model, batch.inputs, batch.targets)
+        sides = len(nats) // len(batch.numbers)
         loss.add(nats[::sides], tokens[::sides])
         if sides > 1:
             means.add({"accuracy": (nats[::sides] < nats[1::sides]).astype(np.float64)})

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from lmkiln.config.plan import Plan
 from lmkiln.errors import UserError
 from lmkiln.files import atomic
-from lmkiln.objectives.tuning.batches import Numbers, Ordered, ReplyBatch, ReplyBatches
+from lmkiln.objectives.ordered import Numbers, Ordered, RaggedBatches
+from lmkiln.objectives.tuning.batches import ReplyBatch
 from lmkiln.ops.machine.hardware import moved
 from lmkiln.terminal import say
 from lmkiln.train.backend import Backend
@@ -43,7 +44,12 @@ def reply_log_probs(model: nn.Module, batch: ReplyBatch, device: torch.device) -
 class Reference:
     """Only for the examples that the run's steps and validations reach."""
 
-    def __init__(self, train: ReplyBatches, validation: ReplyBatches | None, plan: Plan) -> None:
+    def __init__(
+        self,
+        train: RaggedBatches[ReplyBatch],
+        validation: RaggedBatches[ReplyBatch] | None,
+        plan: Plan,
+    ) -> None:
         self._batches = {"train": train} | ({"validation": validation} if validation else {})
         self._micro_batch = plan.train.micro_batch
         self._reached = plan.steps * plan.train.batch_size  # Positions in the training order.
@@ -54,7 +60,7 @@ class Reference:
         }
 
     @property
-    def covered(self) -> Ordered:
+    def covered(self) -> Ordered[ReplyBatch]:
         """The training examples. A run that is quicker than its plan begins them again."""
         examples = self._batches["train"].examples
         if self._reached >= len(examples):

@@ -36,7 +36,15 @@ def find_layout(head: str, whole: bool, tabs: bool, reading: Reading) -> tuple[D
     if tabs:  # Commas are part of the text, unless they separate known names.
         tables = [x for x in tables if x[0]["delimiter"] == "\t" or _rank(x[1], reading)]
     if tables:
-        dialect, rows = max(tables, key=lambda x: (_rank(x[1], reading), _regularity(x[1])))
+        # Where semicolons split the rows as evenly as commas do, the commas are decimal ones.
+        dialect, rows = max(
+            tables,
+            key=lambda x: (
+                _rank(x[1], reading),
+                _regularity(x[1]),
+                x[0]["delimiter"] == ";" and not tabs,
+            ),
+        )
     else:
         dialect, found = _quoted(head, whole, _NO_DELIMITER)
         rows = _good(found)

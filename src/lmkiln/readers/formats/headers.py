@@ -48,11 +48,19 @@ def is_number_or_date(text: str) -> bool:
 def rank_as_header(cells: Sequence[str], reading: Reading) -> int:
     """How well known its names are: 0 not at all, 1 usual, 2 the user's own."""
     names = {fields.plain(cell.lstrip("#")) for cell in cells if len(cell) < 256}
-    named = reading.text_field, reading.input_field, reading.output_field
+    several = (name.split(",") for name in (reading.text_field, reading.label_field) if name)
+    named = (
+        reading.text_field,
+        *itertools.chain(*several),
+        reading.input_field,
+        reading.output_field,
+    )
     given = filter(None, [*named, reading.user_field, reading.item_field, reading.time_field])
     if any(fields.plain(name) in names and not name.isdigit() for name in given):
         return 2
-    is_known = fields.pair_in(names) or (user_in(names) and item_in(names))
+    is_labelled = names & {*fields.LABEL_NAMES} and any(map(is_column_name, names))
+    is_pair = fields.pair_in(names) or fields.pair_in(names, fields.TEXT_PAIR_NAMES)
+    is_known = is_pair or is_labelled or (user_in(names) and item_in(names))
     return int(bool(is_known) or any(map(fields.is_usual_name, names)))
 
 

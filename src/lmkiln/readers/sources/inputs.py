@@ -60,6 +60,20 @@ def inputs_of(data: Data, are_prompts: bool = False) -> Inputs:
     return Inputs(inputs)
 
 
+def queries_in(data: Data) -> Data:
+    """A string is a query, unless a file has that name or it plainly names one."""
+    items = [data] if isinstance(data, str) else data
+    if not (isinstance(items, list | tuple) and items and all(map(_may_be_text, items))):
+        return data
+
+    def names_file(item: str) -> bool:
+        has_suffix = bool(named_format(item)) or suffix_of(item) in _SUFFIXES
+        is_file = item == "-" or os.path.isfile(os.path.expanduser(item))
+        return is_file or (has_suffix and not re.search(r"\s", item))
+
+    return items if all(map(names_file, items)) else [{"text": item} for item in items]
+
+
 def name_of(given: Input) -> str:
     """As a message can show it."""
     if not isinstance(given, str):

@@ -15,7 +15,7 @@ from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.evaluator import are_questions_for, scores_of
 from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.recipes import read_recipe
-from lmkiln.objectives.table import OBJECTIVES, objectives_for
+from lmkiln.objectives.table import OBJECTIVES, objectives_of
 from lmkiln.readers.questions.layout import Layout
 from lmkiln.readers.sources.inputs import Inputs, name_of
 from lmkiln.run.eval.callback import Evaluator
@@ -27,7 +27,7 @@ def evaluators(plan: Plan, loaded: LoadedModel) -> dict[str, Evaluator]:
     """Each file of questions is scored apart. Others that one objective scores are one set."""
     alone = replace(loaded, backend=replace(loaded.backend, ranks=Ranks()))
     config, reading = loaded.model.config, plan.data.reading
-    own = objectives_for(config.kind, plan.task.name)
+    own = objectives_of(config, loaded.tokenizer.kind)
     remembered = config.input_field, config.output_field
 
     def evaluator(inputs: Inputs, recipe: Recipe, layouts: list[Layout]) -> Evaluator:

@@ -40,12 +40,16 @@ def build_optimizers(replica: Replica, settings: OptimizerPlan) -> list[Optimize
     scales: Mapping[Tensor, float] = getattr(replica.model, "update_scales", dict)()
     heads = output_weights(replica.model)
     dividing = replica.shards if replica.sharded else replica.ranks  # Muon's work.
-    mixed: list[Optimizer] = []
+    apart: list[Optimizer] = []
     for name, module in replica.model.named_modules():
         if isinstance(module, TokenEmbedding) and module.mixing:
-            mixed.append(MixedAdam(module.weight, module.mixing, replica.shards, settings))
+            apart.append(MixedAdam(module.weight, module.mixing, replica.shards, settings))
             for weights in kinds.values():
                 weights.pop(stored_name(replica.model, f"{name}.weight"), None)
+    for weights in kinds["head"], kinds["vector"]:
+        for name in [name for name, weight in weights.items() if weight in scales]:
+            weight = weights.pop(name)
+            apart.append(adam({name: weight}, settings.head_lr * scales[weight], betas, eps))
     sparse_lrs = {
         name: settings.sparse_head_lr if x.weight in heads else settings.sparse_embedding_lr
         for name, x in replica.sparse.records.items()
@@ -64,7 +68,7 @@ def build_optimizers(replica: Replica, settings: OptimizerPlan) -> list[Optimize
         adam(kinds["head"], settings.head_lr, betas, eps, embedding_decay / settings.head_lr),
         adam(kinds["vector"], settings.head_lr, betas, eps),
         RowAdagrad(replica.sparse, sparse_lrs, eps, embedding_decay),
-        *mixed,
+        *apart,
     ]
 
 

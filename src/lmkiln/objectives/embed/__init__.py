@@ -1,0 +1,1 @@
+"""Vectors of texts, and search by them."""
