@@ -209,6 +209,7 @@ def set_up(
         )
     if base:
         check_buildable(base.config, code.factory if code else None)
+        _check_backbone(type(base.config), recipe, base.objectives[0])
         recipe = with_settings(recipe, {"model.config": base.continued_config(recipe.model.config)})
     if code:
         recipe = with_network(recipe, code, base.config if base else None)
@@ -266,10 +267,15 @@ def planner_for(recipe: Recipe, backend: Backend, timed: bool = True) -> Planner
 def _architecture(recipe: Recipe) -> Architecture:
     entry = OBJECTIVES[recipe.task.name]
     architecture = Architecture(recipe.model, entry.family, objective_of(recipe.task))
-    if (family := architecture.family).kind not in entry.backbones:
-        recipes = " or ".join(objectives_for(family.kind))
-        raise UserError(f"The model is a {family.model_type}, so it needs --recipe {recipes}.")
+    _check_backbone(architecture.family, recipe)
     return architecture
+
+
+def _check_backbone(family: type[ModelConfig], recipe: Recipe, own: str = "") -> None:
+    """A trained model's `own` objective is advised first."""
+    if recipe.task.name not in (names := objectives_for(family.kind)):
+        recipes = " or ".join(sorted(names, key=lambda name: name != own))
+        raise UserError(f"The model is a {family.model_type}, so it needs --recipe {recipes}.")
 
 
 def _tokenized_size(objective: Objective[Any], store: TokenStore) -> TokenizedSize:
