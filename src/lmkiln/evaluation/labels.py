@@ -6,11 +6,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from lmkiln.evaluation.ranking import STANDARD_ERROR
+from lmkiln.evaluation.ranking import STANDARD_ERROR, Values
 
 Flags = NDArray[np.bool_]  # [N, labels]
 Numbers = NDArray[np.int64]
-Values = NDArray[np.float64]
 
 _GROUPS = 50
 

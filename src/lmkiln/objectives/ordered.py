@@ -8,11 +8,13 @@ from typing import Generic
 import numpy as np
 from numpy.typing import NDArray
 
-from lmkiln.data.store.store import Tokens
+from lmkiln.config.plan import Plan
+from lmkiln.data.store.store import Tokens, TokenStore
 from lmkiln.models.family import Lengths
 from lmkiln.ops.order import shuffled_sources
 from lmkiln.planning.dataset_size import DatasetSize
 from lmkiln.train.batches import Batch, MicroBatch, SeekableBatches
+from lmkiln.train.distributed.ranks import Ranks
 
 Numbers = NDArray[np.int64]
 
@@ -45,6 +47,10 @@ class Stored(ABC, Generic[Batch]):
         """Where each weighted source ends, counted in examples."""
         assert self.split.ends is not None
         return self.split.ends.searchsorted(self.split.sources, side="right").tolist()  # type: ignore[no-any-return]
+
+    def source_epochs(self, plan: Plan) -> list[tuple[str, float]]:
+        sizes = np.diff(self.source_ends(), prepend=0).tolist()
+        return [(f"{size:,} examples", plan.steps * plan.train.batch_size / size) for size in sizes]
 
 
 class StoredSize(DatasetSize):
@@ -120,3 +126,21 @@ class RaggedBatches(SeekableBatches[Batch]):
         while size > 1 and (totals[size:] - totals[:-size]).max() > room:
             size = -(-size // 2)
         return super()._parts(positions, size)
+
+
+def ragged_batches(
+    plan: Plan,
+    store: TokenStore,
+    stored: Callable[[str], Stored[Batch]],
+    context: int,
+    ranks: Ranks,
+) -> tuple[RaggedBatches[Batch], RaggedBatches[Batch] | None]:
+    """For training, and for validation. `stored` gives the split of a name."""
+    size, train = plan.train.batch_size, stored("train")
+    usual = StoredSize(train).sequence_tokens(context)
+    shuffled = Ordered.for_training(train, context, plan.train.seed, store.weights)
+    batches = RaggedBatches(shuffled, size, ranks, usual=usual)
+    if "validation" not in store.splits:
+        return batches, None
+    held = Ordered.for_scoring(stored("validation"), context, plan.validation_rows)
+    return batches, RaggedBatches(held, size, ranks, usual=usual)

@@ -20,7 +20,13 @@ from lmkiln.models.model import Model
 from lmkiln.models.table import allowed_context
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel, Objective, Settings
-from lmkiln.objectives.ordered import Numbers, Ordered, RaggedBatches, Stored, StoredSize
+from lmkiln.objectives.ordered import (
+    Numbers,
+    RaggedBatches,
+    Stored,
+    StoredSize,
+    ragged_batches,
+)
 from lmkiln.readers.passages import Ids
 from lmkiln.readers.rows import Row
 from lmkiln.readers.text_rows import TextRows
@@ -103,16 +109,9 @@ class SentenceObjective(Objective[Settings], Generic[Settings, Batch]):
         self, plan: Plan, store: TokenStore, config: ModelConfig, ranks: Ranks
     ) -> tuple[RaggedBatches[Batch], RaggedBatches[Batch] | None]:
         """For training, and for validation."""
-        size, context = plan.train.batch_size, config.context
-        train = self.stored(store, "train", config)
-        usual = StoredSize(train).sequence_tokens(context)
-        shuffled = Ordered.for_training(train, context, plan.train.seed, store.weights)
-        batches = RaggedBatches(shuffled, size, ranks, usual=usual)
-        if "validation" not in store.splits:
-            return batches, None
-        stored = self.stored(store, "validation", config)
-        held = Ordered.for_scoring(stored, context, plan.validation_rows)
-        return batches, RaggedBatches(held, size, ranks, usual=usual)
+        return ragged_batches(
+            plan, store, lambda x: self.stored(store, x, config), config.context, ranks
+        )
 
     def described(self, store: TokenStore, config: ModelConfig, what: str) -> dict[str, str]:
         stored = self.stored(store, "train", config)
@@ -128,8 +127,7 @@ class SentenceObjective(Objective[Settings], Generic[Settings, Batch]):
         }
 
     def source_epochs(self, plan: Plan, store: TokenStore, tokens: int) -> list[tuple[str, float]]:
-        sizes = np.diff(self.stored(store, "train", None).source_ends(), prepend=0).tolist()
-        return [(f"{size:,} examples", plan.steps * plan.train.batch_size / size) for size in sizes]
+        return self.stored(store, "train", None).source_epochs(plan)
 
     def scored_rows(self, loaded: LoadedModel, request: EvalRequest) -> TextRows:
         request.refuse_search()

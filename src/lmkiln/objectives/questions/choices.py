@@ -1,13 +1,14 @@
 """Multiple choice and continuations, both scored by likelihood."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lmkiln.evaluation.scores import means_of
 from lmkiln.evaluation.token_loss import perplexity
+from lmkiln.infer.encoding import chunks
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.questions.likelihoods import Likelihoods, Request, Scorer
@@ -36,8 +37,9 @@ def likelihood_scores(
             questions, drawn_shots(questions, shots, request.scoring), strict=True
         )
     )
+    likelihoods = itertools.chain.from_iterable(map(scorer.likelihoods, chunks(requests, _CHUNK)))
     examples = []
-    for question, found in zip(questions, _in_chunks(scorer, requests), strict=True):
+    for question, found in zip(questions, likelihoods, strict=True):
         details, own = (_choice if question.choices else _continuation)(question, found)
         request.samples.append({"place": question.place, "query": question.query} | details | own)
         examples.append(own)
@@ -53,11 +55,6 @@ def likelihood_scores(
         "truncated_questions": scorer.counts["truncated"],
         "context": context,
     }
-
-
-def _in_chunks(scorer: Scorer, requests: Iterator[Request]) -> Iterator[Likelihoods]:
-    while chunk := list(itertools.islice(requests, _CHUNK)):
-        yield from scorer.likelihoods(chunk)
 
 
 def _choice(question: Question, found: Likelihoods) -> tuple[dict[str, Any], dict[str, float]]:

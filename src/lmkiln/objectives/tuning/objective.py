@@ -30,7 +30,7 @@ from lmkiln.objectives.cross_entropy import sequence_losses
 from lmkiln.objectives.decoder_use import DecoderUse
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel, Objective, Settings, Training
-from lmkiln.objectives.ordered import Numbers, Ordered, RaggedBatches, StoredSize
+from lmkiln.objectives.ordered import Numbers, Ordered, RaggedBatches, StoredSize, ragged_batches
 from lmkiln.objectives.tuning.batches import ReplyBatch, StoredConversations
 from lmkiln.planning.costs import SequenceCost
 from lmkiln.readers.conversations import with_fields_first
@@ -79,14 +79,7 @@ class TuningObjective(DecoderUse, Objective[Settings]):
         self, plan: Plan, store: TokenStore, context: int, ranks: Ranks
     ) -> tuple[RaggedBatches[ReplyBatch], RaggedBatches[ReplyBatch] | None]:
         """For training, and for validation."""
-        size, train = plan.train.batch_size, self.stored(store, "train")
-        usual = StoredSize(train).sequence_tokens(context)
-        shuffled = Ordered.for_training(train, context, plan.train.seed, store.weights)
-        batches = RaggedBatches(shuffled, size, ranks, usual=usual)
-        if "validation" not in store.splits:
-            return batches, None
-        held = Ordered.for_scoring(self.stored(store, "validation"), context, plan.validation_rows)
-        return batches, RaggedBatches(held, size, ranks, usual=usual)
+        return ragged_batches(plan, store, lambda x: self.stored(store, x), context, ranks)
 
     def sample_writer(self, model: DecoderLM, store: TokenStore) -> Callable[[int], str]:
         """Shows the model's greedy replies to a few prompts, which are held out if any are."""
@@ -124,8 +117,7 @@ class TuningObjective(DecoderUse, Objective[Settings]):
         }
 
     def source_epochs(self, plan: Plan, store: TokenStore, tokens: int) -> list[tuple[str, float]]:
-        sizes = np.diff(self.stored(store, "train").source_ends(), prepend=0).tolist()
-        return [(f"{size:,} examples", plan.steps * plan.train.batch_size / size) for size in sizes]
+        return self.stored(store, "train").source_epochs(plan)
 
     def rows(self, loaded: LoadedModel, request: EvalRequest) -> Rows:
         config, rows = loaded.model.config, self.schema.rows(request.corpus("records"))
