@@ -48,6 +48,15 @@ def test_other_tokenizers_are_ranked_by_bits_per_byte():
     assert [(row["settings"]["vocab"], row["mean"]) for row in rows] == [("bpe", 6), ("char", 8)]
 
 
+def test_classifiers_are_ranked_by_their_brier_score_whatever_their_tokenizers():
+    def classifier(loss, brier, tokenizer):
+        history = History(status="finished", best={"loss": loss, "brier": brier})
+        return Group("", {}, [Member(Path("run"), history, Basis(tokenizer=tokenizer))])
+
+    rows = Ranking([classifier(0.3, 0.12, "a"), classifier(0.4, 0.1, "b")]).rows()
+    assert [(row["metric"], row["mean"]) for row in rows] == [("brier", 0.1), ("brier", 0.12)]
+
+
 def test_a_settings_text_stays_text():
     rows = Ranking([group([1], separator="=1|<b>"), group([2], separator="\x1b[2J")]).rows()
     assert list(csv.reader(tables.as_csv(rows).splitlines()))[1][1] == "'=1|<b>"

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-_FREE_OF_THE_TOKENIZER = "bits_per_byte", "recall@"
+_FREE_OF_THE_TOKENIZER = "bits_per_byte", "recall@", "brier"
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,10 @@ class Ranking:
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self._bases = [x.basis for group in groups for x in group.members if x.basis]
-        metrics = (x for x in ("loss", "bits_per_byte") if shares_unit(self._bases, x))
-        self.metric = next(metrics, None)
+        # A classifier's loss rises with its confidence, while its accuracy still gains.
+        has_brier = any("brier" in x.history.best for group in groups for x in group.members)
+        metrics = ("brier",) if has_brier else ("loss", "bits_per_byte")
+        self.metric = next((x for x in metrics if shares_unit(self._bases, x)), None)
 
         def badness(group: Group) -> tuple[float, float]:
             scores = group.scores(self.metric)
