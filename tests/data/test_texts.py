@@ -75,6 +75,15 @@ def test_one_label(read, name, content):
     assert read(name, content) == ("one", list(zip(TEXTS, LABELS, strict=True)))
 
 
+@pytest.mark.parametrize("word", ["Total", "GRAND TOTAL:", "Average", "合计"])
+@pytest.mark.parametrize("values", [[1.5, 2.25, 3.0, 4.5], [0, 1, 1, 1]])
+def test_a_last_row_of_totals_is_no_example(read, word, values):
+    clean = read("a.csv", lines("text,label", TEXTS, values))
+    assert read("b.csv", lines("text,label", [*TEXTS, word], [*values, sum(values)])) == clean
+    assert len(read("c.csv", lines("text,label", [word, *TEXTS], [values[0], *values]))[1]) == 5
+    assert len(read("d.csv", lines("text,label", [*TEXTS, word], [*LABELS, "card"]))[1]) == 5
+
+
 def test_spellings_of_one_label_are_one(read):
     _, rows = read("a.csv", lines("text,label", TEXTS, ["Spam", "SPAM", "Spam", "None"]))
     assert [label for _, label in rows] == ["Spam", "Spam", "Spam", "None"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from more_itertools import mark_ends
 
 from lmkiln.errors import UserError
 from lmkiln.readers import fields, text_columns
@@ -23,9 +24,11 @@ from lmkiln.readers.text_field import Sample, listed, names_in
 Label = str | tuple[str, ...]  # As it is written: a cell, or a list.
 
 _LINES = 50  # That are looked at.
-_STATEMENT = re.compile(
-    r"(\S+\s+){3}.*\w[.!]"
-)  # A survey's header may be a question, but not this.
+# A survey's header may be a question, but not this.
+_STATEMENT = re.compile(r"(\S+\s+){3}.*\w[.!]")
+_TOTAL = re.compile(
+    r"((grand|sub) ?)?totals?:?|sum:?|average:?|mean:?|合计|总计|平均", re.IGNORECASE
+)
 
 
 class Numbered(NamedTuple):
@@ -101,10 +104,14 @@ class TextRows(Rows):
         file = self.file_of(file)
         faults.remarks = file.remarks
         columns, encoding = self.columns(file), file.encoding or "utf-8"
-        for number, record in self._records(file, faults):
+        for _, is_last, (number, record) in mark_ends(self._records(file, faults)):
             try:
                 named = fields.fields_of(record)
                 named = {columns.texts[0]: record} if named is None else named
+                if is_last and file.header and _is_total(named, columns):
+                    finding = f"{faults.unit} {number} looks like a total, and was left out."
+                    faults.remarks = [*faults.remarks, (finding, "")]
+                    continue
                 row = self._row_of(named, columns, encoding)
             except fields.FieldError as error:
                 faults.bad_record(number, str(error))
@@ -207,6 +214,13 @@ def _begins_with_data(file: DataFile) -> bool:
     is_named = any(fields.plain(name) in fields.LABEL_NAMES for name in file.header.names)
     has_sentence = any(map(_STATEMENT.fullmatch, file.header.names))
     return not is_named and (file.header.is_doubtful or has_sentence or any(recurs))
+
+
+def _is_total(record: Mapping[str, Any], columns: Columns) -> bool:
+    """A word for it in place of the text, and numbers in place of the labels."""
+    text = "".join(str(fields.field_value(record, name) or "") for name in columns.texts)
+    numbers = [number_in(fields.field_value(record, name)) for name in columns.targets]
+    return bool(_TOTAL.fullmatch(text.strip()) and numbers) and None not in numbers
 
 
 def _label(record: Mapping[str, Any], names: tuple[str, ...], encoding: str) -> Label | None:
