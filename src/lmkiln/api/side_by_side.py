@@ -6,7 +6,7 @@ from typing import Any
 
 from lmkiln.api.evaluate import Samples, logged_samples
 from lmkiln.api.language_model import LanguageModel, load
-from lmkiln.evaluation.ranking import STANDARD_ERROR
+from lmkiln.evaluation.names import STANDARD_ERROR
 from lmkiln.evaluation.scores import means_of
 from lmkiln.readers.sources.inputs import Data, inputs_of
 from lmkiln.run.saved_model import Location, find_model

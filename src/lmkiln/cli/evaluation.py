@@ -10,11 +10,11 @@ import lmkiln
 from lmkiln.cli import flags
 from lmkiln.cli.options import keywords, option_group
 from lmkiln.config import generation
+from lmkiln.evaluation.names import BASELINES, STANDARD_ERROR
 from lmkiln.terminal import show
 
 Scoring = option_group("Scoring", generation.Scoring)
 _SCORING = Scoring()
-_BASELINES = {"tfidf_": "TF-IDF", "popular_": "most popular"}
 
 
 def evaluate(
@@ -67,7 +67,7 @@ def _print_scores(scores: Mapping[str, Any]) -> None:
     rows = []
     for name in _names(scores):
         beside = (
-            f"{y} {_shown(scores, x + name)}" for x, y in _BASELINES.items() if x + name in scores
+            f"{y} {_shown(scores, x + name)}" for x, y in BASELINES.items() if x + name in scores
         )
         rows.append([name.replace("_", " "), _shown(scores, name), "  ".join(beside)])
     _print_table(rows)
@@ -100,12 +100,12 @@ def _names(scores: Mapping[str, Any]) -> list[str]:
         name
         for name, value in scores.items()
         if isinstance(value, int | float)
-        and not (name.startswith(tuple(_BASELINES)) or name.endswith("_stderr"))
+        and not (name.startswith(tuple(BASELINES)) or name.endswith(STANDARD_ERROR))
     ]
 
 
 def _shown(scores: Mapping[str, Any], name: str, sign: str = "") -> str:
-    value, error = scores.get(name), scores.get(f"{name}_stderr")
+    value, error = scores.get(name), scores.get(name + STANDARD_ERROR)
     if value is None:
         return ""
     return f"{round(value, 4):,}" if error is None else f"{value:{sign},.4f} ± {error:,.4f}"

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec
 
+from more_itertools import chunked
+
 from lmkiln.config import values as settings
 from lmkiln.config.generation import Sampling
 from lmkiln.config.ranges import BatchSize, Context, TokenId
@@ -125,7 +127,7 @@ def prepare(
     kept = (article for article in articles if len(article) > min_length)
     with tempfile.TemporaryFile() as spool:  # So that shuffling holds no text in memory.
         ends = [0]
-        while batch := list(itertools.islice(kept, 256)):
+        for batch in chunked(kept, 256):
             for ids in pieces.encode(batch):
                 ends.append(ends[-1] + spool.write(np.array(ids, dtype=np.int32).tobytes()))
         if not (count := len(ends) - 1):

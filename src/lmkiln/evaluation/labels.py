@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from lmkiln.evaluation.ranking import STANDARD_ERROR, Values
+from lmkiln.evaluation.names import STANDARD_ERROR
+from lmkiln.evaluation.ranking import Values
 
 Flags = NDArray[np.bool_]  # [N, labels]
 Numbers = NDArray[np.int64]

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from lmkiln.evaluation.names import STANDARD_ERROR
+
 RANKS = 10
 HIT, NDCG = f"hit@{RANKS}", f"ndcg@{RANKS}"
-POPULAR, SAMPLED, STANDARD_ERROR = "popular_", "sampled_", "_stderr"
 NEGATIVES = 100  # As in SASRec (Kang and McAuley, 2018).
 
 Values = NDArray[np.float64]

@@ -12,7 +12,8 @@ from unicodedata import category
 import numpy as np
 from numpy.typing import NDArray
 
-from lmkiln.evaluation.ranking import STANDARD_ERROR, Means
+from lmkiln.evaluation.names import STANDARD_ERROR
+from lmkiln.evaluation.ranking import Means
 
 _BLEU_CHUNK = 1024  # sacreBLEU holds the n-grams of all the references that it is given.
 _JACKKNIFE_CHUNKS = 200

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lmkiln.evaluation.ranking import STANDARD_ERROR
+from lmkiln.evaluation.names import STANDARD_ERROR
 
 _LARGEST_LOSS = 700  # Its exponential is still finite.
 

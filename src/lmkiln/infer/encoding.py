@@ -1,8 +1,7 @@
 """Runs a model on many texts, for one result each. No padding is computed."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +11,8 @@ from lmkiln.models.packed import Packed
 from lmkiln.readers.passages import Ids
 from lmkiln.tokenizer.framing import Template
 
-T = TypeVar("T")
-
-_CHUNK = 4096  # Texts that are read before any is computed.
-_CPU_TOKENS, _GPU_TOKENS = 2048, 2**15  # In a batch. A CPU's activations then stay in its cache.
+CHUNK_TEXTS = 4096  # Texts that are read before any is computed.
+_CPU_TOKENS, _GPU_TOKENS = 1024, 2**15  # In a batch. A CPU's activations then stay in its cache.
 
 
 class Input(NamedTuple):
@@ -64,9 +61,3 @@ def computed(
     rows = torch.empty(len(inputs), dtype=torch.long)
     rows[order] = torch.arange(len(order))
     return torch.cat(results).cpu()[rows[owners]]
-
-
-def chunks(items: Iterable[T], size: int = _CHUNK) -> Iterator[list[T]]:
-    reading = iter(items)
-    while chunk := list(islice(reading, size)):
-        yield chunk

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from more_itertools import chunked
+
 from lmkiln.config.generation import Search
 from lmkiln.data.counts import nothing_read
 from lmkiln.errors import UserError
 from lmkiln.infer.batches import Ids, completions
 from lmkiln.infer.chat import prompt_room, truncated_prompt, without_oldest_turns
 from lmkiln.infer.decoding import opening
-from lmkiln.infer.encoding import chunks
 from lmkiln.objectives.objective import LoadedModel
 from lmkiln.readers.conversations import ConversationRow
 from lmkiln.readers.messages import Messages
@@ -57,7 +58,7 @@ class Replies:
 
     def _results(self, rows: Rows) -> Iterator[dict[str, Any]]:
         counts: Counter[str] = Counter()  # Of the results that have each key.
-        for chunk in chunks(rows, _CHUNK_ROWS):
+        for chunk in chunked(rows, _CHUNK_ROWS):
             prompts = ((text_of(row.input, self._tokenizer), turns_of(row)) for row in chunk)
             for row, result in zip(chunk, self.to(prompts), strict=True):
                 counts.update(result.keys())

@@ -1,11 +1,11 @@
 """Finds the id that fills the start or the end of rows of ids."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from more_itertools import chunked
 
 from lmkiln.readers.passages import Ids
 
@@ -38,9 +38,9 @@ def find_padding(rows: Iterable[Ids]) -> Padding | None:
 
     So a lone 0 at the end of a row is a token. Rows of many lengths are not read to their end.
     """
-    at_edges, anywhere, reading = Counter[Padding](), Counter[int](), iter(rows)
+    at_edges, anywhere = Counter[Padding](), Counter[int]()
     inner = Counter[int]()  # Of the first rows' ids, those after any run that leads.
-    while batch := list(itertools.islice(reading, _BATCH_ROWS)):
+    for batch in chunked(rows, _BATCH_ROWS):
         ids, ends = np.concatenate(batch), np.cumsum([len(row) for row in batch])
         if not inner:
             rests = [row[:1024][np.argmax(row != row[0]) :] for row in batch if len(row)]

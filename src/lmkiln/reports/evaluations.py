@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from lmkiln.evaluation.names import BASELINES, STANDARD_ERROR
 from lmkiln.reports.charts import Line, chart
 from lmkiln.reports.history import X_AXES, History, Point, finite
 from lmkiln.terminal import printable
 
-_ERROR = "_stderr"
-_NOT_THE_MODELS = "popular_", "tfidf_", "trained_fraction"  # How such scores' names begin.
+_NOT_THE_MODELS = *BASELINES, "trained_fraction"  # How such scores' names begin.
 
 
 def followed(scores: Mapping[str, Any]) -> Point:
@@ -19,7 +19,7 @@ def followed(scores: Mapping[str, Any]) -> Point:
 
 def summary_line(point: Point) -> str:
     def shown(name: str) -> str:
-        error = f" ± {point[name + _ERROR]:.4f}" if name + _ERROR in point else ""
+        error = f" ± {point[name + STANDARD_ERROR]:.4f}" if name + STANDARD_ERROR in point else ""
         return f"{name.replace('_', ' ')} {point[name]:.4f}{error}"
 
     return ", ".join(map(shown, _names(point)))
@@ -36,7 +36,7 @@ def evaluation_charts(
         for data, points in history.evaluations.items():
             for name in dict.fromkeys(name for point in points for name in _names(point)):
                 own = [point for point in points if name in point]
-                spreads = [(x[name], x.get(name + _ERROR, 0.0)) for x in own]
+                spreads = [(x[name], x.get(name + STANDARD_ERROR, 0.0)) for x in own]
                 curve = [(point[x_axis], point[name]) for point in own]
                 band = [(value - error, value + error) for value, error in spreads]
                 title = f"{name.replace('_', ' ').capitalize()} on {data}"
@@ -48,4 +48,4 @@ def evaluation_charts(
 def _names(point: Point) -> list[str]:
     """Perplexity only repeats the loss."""
     others = (*X_AXES, "duration", "perplexity")
-    return [name for name in point if not (name in others or name.endswith(_ERROR))]
+    return [name for name in point if not (name in others or name.endswith(STANDARD_ERROR))]

@@ -3,7 +3,6 @@
 That library keeps every token's offsets and text, and so encodes a few megabytes a second.
 """
 
-import itertools
 import json
 import re
 import struct
@@ -15,6 +14,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from more_itertools import chunked
 from numpy.typing import NDArray
 from tokenizers import Regex, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as HfTokenizer
@@ -78,8 +78,7 @@ def learn(
     with ExitStack() as stack:
         words = call("new_words")
         stack.callback(call, "free_words", words)
-        left = iter(texts)
-        while batch := list(itertools.islice(left, _COUNTED_TEXTS)):
+        for batch in chunked(texts, _COUNTED_TEXTS):
             call("count_words", words, _pattern(), *_laid_out(batch), len(batch))
         count = call("learn_merges", words, byte_ids, len(tokens), len(pairs), fewest_uses, pairs)
     merges = []

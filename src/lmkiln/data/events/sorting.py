@@ -13,6 +13,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+from more_itertools import chunked
 from pyarrow import parquet
 
 from lmkiln.errors import UserError
@@ -47,8 +48,7 @@ def sort_events(events: Iterable[Event], given: Iterable[Event], folder: Path, n
         with duckdb.connect(config=settings) as database:
             database.execute("SET enable_progress_bar = false")
             database.from_arrow(_READ.empty_table()).create("events")
-            batches = _batches(events, given)
-            while some := list(itertools.islice(batches, BATCH_ROWS // _CONVERTED_ROWS)):
+            for some in chunked(_batches(events, given), BATCH_ROWS // _CONVERTED_ROWS):
                 database.from_arrow(pa.concat_tables(some).combine_chunks()).insert_into("events")
             time = _time_column(database, name)
             # Rows without a time all have 0, and then only their number tells them apart.
@@ -67,8 +67,8 @@ def sort_events(events: Iterable[Event], given: Iterable[Event], folder: Path, n
 
 def _batches(events: Iterable[Event], given: Iterable[Event]) -> Iterator[Any]:
     count = 0
-    for is_given, own in enumerate(map(iter, (events, given))):
-        while batch := list(itertools.islice(own, _CONVERTED_ROWS)):
+    for is_given, own in enumerate((events, given)):
+        for batch in chunked(own, _CONVERTED_ROWS):
             users, items, times = zip(*batch, strict=True)
             are_numbers = [type(user) is int for user in users]
             rows = range(count, count := count + len(batch))

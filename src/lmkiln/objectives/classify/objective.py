@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from more_itertools import chunked
 
 from lmkiln.config.generation import Search
 from lmkiln.config.plan import Plan
@@ -19,7 +20,7 @@ from lmkiln.data.store.index import read_index
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.evaluation.labels import jackknifed
-from lmkiln.infer.encoding import chunks
+from lmkiln.infer.encoding import CHUNK_TEXTS
 from lmkiln.models.classifier import ClassifierHead
 from lmkiln.models.family import ModelConfig
 from lmkiln.models.io.inputs import framing_of
@@ -169,7 +170,7 @@ class Classify(SentenceObjective[ClassifySettings, LabelledBatch]):
         rows = replace(rows, parse=labels.parse)
         predictor = Predictor(loaded, request.context or config.context)
         logits, outputs = [], []
-        for chunk in chunks(told(rows)):
+        for chunk in chunked(told(rows), CHUNK_TEXTS):
             logits.append(predictor.logits(chunk))
             outputs += [np.array(row.output) for row in chunk]
         predictor.tell_truncation()

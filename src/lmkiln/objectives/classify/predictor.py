@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from more_itertools import chunked
 from torch import Tensor
 
-from lmkiln.infer.encoding import chunks, computed, input_of
+from lmkiln.infer.encoding import CHUNK_TEXTS, computed, input_of
 from lmkiln.models.classifier import for_classifier
 from lmkiln.models.io.inputs import framing_of
 from lmkiln.objectives.classify.batches import label_kind
@@ -39,7 +40,7 @@ class Predictor:
         self, rows: Iterable[Row], top_k: int | None
     ) -> Iterator[tuple[Row, dict[str, Any]]]:
         """A row with no text has no label."""
-        for chunk in chunks(rows):
+        for chunk in chunked(rows, CHUNK_TEXTS):
             scores = self.loaded.model.head.scores(self.logits(chunk))
             for row, own in zip(chunk, scores, strict=True):
                 is_blank = not any(str(text).strip() for text in row.input)

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from more_itertools import chunked
 from torch import Tensor
 
 from lmkiln.errors import UserError, suggest
-from lmkiln.infer.encoding import chunks, computed, input_of
+from lmkiln.infer.encoding import CHUNK_TEXTS, computed, input_of
 from lmkiln.models.encoder_heads import for_pooling, pooled
 from lmkiln.models.family import Pooling
 from lmkiln.models.packed import Packed
@@ -57,7 +58,7 @@ class TextEmbedder:
         return configs.prompts[name]
 
     def embed(self, rows: Rows, prompt: str) -> Iterator[dict[str, Any]]:
-        for chunk in chunks(rows):
+        for chunk in chunked(rows, CHUNK_TEXTS):
             texts = [str(row.input[0]) for row in chunk]
             for row, text, vector in zip(
                 chunk, texts, self.vectors(texts, prompt).tolist(), strict=True

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from more_itertools import chunked
 
 from lmkiln.config.plan import Plan
 from lmkiln.config.recipe import ModelSettings, Recipe
@@ -15,7 +16,7 @@ from lmkiln.data.schemas.texts import Matches, columns_of
 from lmkiln.data.store.store import TokenStore
 from lmkiln.errors import UserError
 from lmkiln.evaluation.labels import jackknifed
-from lmkiln.infer.encoding import chunks
+from lmkiln.infer.encoding import CHUNK_TEXTS
 from lmkiln.models.encoder_heads import PoolingHead
 from lmkiln.models.family import ModelConfig, Pooling
 from lmkiln.models.model import Model
@@ -91,7 +92,7 @@ class Embed(SentenceObjective[EmbedSettings, MatchBatch]):
         columns = columns_of(rows)
         prompts = self.schema.prompts(tokenizer, len(columns.texts), bool(columns.targets))
         vectors, contents = [], []
-        for chunk in chunks(told(rows)):
+        for chunk in chunked(told(rows), CHUNK_TEXTS):
             encoded = [
                 tokenizer.encode_batch([self.schema.prompted(prompt, x.input[n]) for x in chunk])
                 for n, prompt in enumerate(prompts)

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+from more_itertools import chunked
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -15,7 +16,7 @@ from lmkiln.cache import fingerprint
 from lmkiln.config.reading import Reading
 from lmkiln.config.values import encode
 from lmkiln.errors import UserError
-from lmkiln.infer.encoding import chunks
+from lmkiln.infer.encoding import CHUNK_TEXTS
 from lmkiln.infer.index import Index
 from lmkiln.infer.indexing import Indexer, leave_out_gone, model_digest, verdict
 from lmkiln.objectives.embed.embedder import TextEmbedder
@@ -81,7 +82,7 @@ class TextIndex:
             raise UserError(f"{self.folder}: not an index. Make one with lmkiln index.")
         if not keep_missing:
             leave_out_gone(index)
-        for chunk in chunks(queries):
+        for chunk in chunked(queries, CHUNK_TEXTS):
             tops = index.nearest(F.normalize(self.embedder.vectors(chunk, prompt)), count)
             for query, top in zip(chunk, tops, strict=True):
                 top = [
@@ -117,7 +118,7 @@ class TextIndex:
             warn(f"{source}: none of its fields holds text, so it is left out.")
             return
         rows = replace(rows, key_field=key_field if source.is_named else None)
-        for chunk in chunks(rows):
+        for chunk in chunked(rows, CHUNK_TEXTS):
             texts = ["\n".join(filter(str.strip, map(str, row.input))) for row in chunk]
             for row, parts in zip(chunk, chunker.of_records(texts), strict=True):
                 number, record = row.key
@@ -139,7 +140,7 @@ class TextIndex:
                 places, vectors = index.rows_of(path)
                 known |= zip(places["text"].to_pylist(), vectors, strict=True)
         new = list(dict.fromkeys(x.text for x in passages if x.text not in known))
-        for number, chunk in enumerate(chunks(new, _TOLD_EVERY)):
+        for number, chunk in enumerate(chunked(new, _TOLD_EVERY)):
             if number:
                 say(f"Embedded {number * _TOLD_EVERY:,} of {len(new):,} passages.")
             known |= zip(chunk, F.normalize(self.embedder.vectors(chunk, prompt)), strict=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from more_itertools import chunked
 
 from lmkiln.evaluation.scores import means_of
 from lmkiln.evaluation.token_loss import perplexity
-from lmkiln.infer.encoding import chunks
 from lmkiln.objectives.eval_request import EvalRequest
 from lmkiln.objectives.objective import LoadedModel
 from lmkiln.objectives.questions.likelihoods import Likelihoods, Request, Scorer
@@ -37,7 +37,7 @@ def likelihood_scores(
             questions, drawn_shots(questions, shots, request.scoring), strict=True
         )
     )
-    likelihoods = itertools.chain.from_iterable(map(scorer.likelihoods, chunks(requests, _CHUNK)))
+    likelihoods = itertools.chain.from_iterable(map(scorer.likelihoods, chunked(requests, _CHUNK)))
     examples = []
     for question, found in zip(questions, likelihoods, strict=True):
         details, own = (_choice if question.choices else _continuation)(question, found)

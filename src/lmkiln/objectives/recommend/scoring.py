@@ -12,7 +12,8 @@ from lmkiln.data.split.seen import Seen
 from lmkiln.data.store.store import Tokens
 from lmkiln.errors import UserError
 from lmkiln.evaluation import ranking
-from lmkiln.evaluation.ranking import POPULAR, SAMPLED, Means
+from lmkiln.evaluation.names import POPULAR, SAMPLED
+from lmkiln.evaluation.ranking import Means
 from lmkiln.objectives.recommend.recommender import Recommender
 from lmkiln.ops.softmax import target_ranks
 from lmkiln.terminal import say, warn

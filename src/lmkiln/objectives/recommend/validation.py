@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from lmkiln.data.store.store import Tokens
-from lmkiln.evaluation.ranking import HIT, NDCG, POPULAR, RANKS, by_popularity
+from lmkiln.evaluation.names import POPULAR
+from lmkiln.evaluation.ranking import HIT, NDCG, RANKS, by_popularity
 from lmkiln.models.heads import LMHead
 from lmkiln.objectives.cross_entropy import TokenBatch
 from lmkiln.ops.machine.hardware import moved

@@ -1,6 +1,5 @@
 """Uses an encoder-decoder on records: it writes their outputs, or ranks their likeliest words."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from more_itertools import chunked
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -164,10 +164,9 @@ class Predictor:
             yield batch, self.model.backbone.encode(packed)
 
     def chunks(self, rows: Rows) -> Iterable[list[Row]]:
-        reading = iter(rows)
         words = min(self.search.top_k or 1, len(self.tokenizer))
         size = max(1, min(_CHUNK_ROWS, _CHUNK_WORDS // words))
-        while chunk := list(itertools.islice(reading, size)):
+        for chunk in chunked(rows, size):
             self.counts["rows"] += len(chunk)
             yield chunk
         if not self.counts["rows"]:

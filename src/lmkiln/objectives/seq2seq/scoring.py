@@ -9,7 +9,8 @@ import xxhash
 from lmkiln.data.encoding import batched
 from lmkiln.data.store.store import Tokens
 from lmkiln.errors import UserError
-from lmkiln.evaluation.ranking import POPULAR, RANKS, Means, popularity_ranks, ranked
+from lmkiln.evaluation.names import POPULAR
+from lmkiln.evaluation.ranking import RANKS, Means, popularity_ranks, ranked
 from lmkiln.evaluation.scores import Answer, bleu, bleu_tokenizer, match_scores, means_of
 from lmkiln.evaluation.token_loss import TokenLoss, perplexity
 from lmkiln.objectives.cross_entropy import sequence_losses

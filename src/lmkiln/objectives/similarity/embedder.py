@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from more_itertools import chunked
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,7 +21,6 @@ from lmkiln.asm.function import Function
 from lmkiln.asm.matching import source_name
 from lmkiln.data.schemas.functions import reads_features
 from lmkiln.errors import UserError, suggest
-from lmkiln.infer.encoding import chunks
 from lmkiln.infer.indexing import verdict
 from lmkiln.models.model import Model
 from lmkiln.objectives.similarity.batches import function_batch, longest_function
@@ -43,7 +43,7 @@ class Embedder:
     _counts: Counter[str] = field(default_factory=Counter)
 
     def embed(self, data: Data) -> Iterator[dict[str, Any]]:
-        for chunk in chunks(self.extractor.functions(data), CHUNK):
+        for chunk in chunked(self.extractor.functions(data), CHUNK):
             for function, vector in zip(chunk, self.vectors(chunk).tolist(), strict=True):
                 tokens = self.form(function).split()
                 yield function.place() | {"tokens": tokens, "embedding": vector}
@@ -55,7 +55,7 @@ class Embedder:
         queries, pool = self.named(first, name), self.named(second, other_name or name)
         targets = self.directions(pool)
         threshold = self.threshold(len(pool))
-        for chunk in chunks(queries, CHUNK):
+        for chunk in chunked(queries, CHUNK):
             scores, nearest = (x.tolist() for x in (self.directions(chunk) @ targets.T).max(1))
             for query, score, number in zip(chunk, scores, nearest, strict=True):
                 found = {"match": pool[number].place(), "score": min(1.0, score)}
@@ -79,7 +79,7 @@ class Embedder:
         return F.normalize(self.vectors(functions))
 
     def vectors(self, functions: Sequence[Function], truncated: bool = False) -> Tensor:
-        texts = (list(map(self.form, chunk)) for chunk in chunks(functions, CHUNK))
+        texts = (list(map(self.form, chunk)) for chunk in chunked(functions, CHUNK))
         encoded = itertools.chain.from_iterable(map(self.tokenizer.encode_batch, texts))
         most = longest_function(self.model.config.context, generates=False)
         return self.vectors_of_ids([ids[:most] if truncated else ids for ids in encoded])

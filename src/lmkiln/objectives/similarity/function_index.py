@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from more_itertools import chunked
 from torch.nn import functional as F
 
 from lmkiln.asm.extraction import Extractor
 from lmkiln.cache import content_hashes
 from lmkiln.errors import UserError
-from lmkiln.infer.encoding import chunks
 from lmkiln.infer.index import Index
 from lmkiln.infer.indexing import Add, Indexer, PartWriter, leave_out_gone, model_digest, verdict
 from lmkiln.objectives.similarity.embedder import CHUNK, Embedder
@@ -70,7 +70,7 @@ class FunctionIndex:
                 f"{lost:,} file(s) have gone or changed since an older lmkiln indexed them, so "
                 "their long functions are compared by their beginnings."
             )
-        for chunk in chunks(queries, CHUNK):
+        for chunk in chunked(queries, CHUNK):
             beginnings = F.normalize(self.embedder.vectors(chunk, truncated=True)) if lost else None
             tops = index.nearest(self.embedder.directions(chunk), count, beginnings)
             for query, top in zip(chunk, tops, strict=True):

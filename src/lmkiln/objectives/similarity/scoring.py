@@ -10,6 +10,7 @@ from lmkiln.config.recipe import with_settings
 from lmkiln.data.schemas.functions import Functions
 from lmkiln.data.split.units import function_units
 from lmkiln.errors import UserError
+from lmkiln.evaluation.names import TFIDF
 from lmkiln.evaluation.ranking import Means, Values
 from lmkiln.evaluation.retrieval import scores_of, tf_idf
 from lmkiln.objectives.eval_request import EvalRequest
@@ -67,7 +68,7 @@ def _score_pool(
     ours = scores_of(embedder.directions(queries), embedder.directions(pool), scale)
     tokens = ([embedder.form(x).split() for x in side] for side in (queries, pool))
     baseline = scores_of(*tf_idf(*tokens))
-    return ours | {f"tfidf_{name}": value for name, value in baseline.items()}
+    return ours | {TFIDF + name: value for name, value in baseline.items()}
 
 
 def _score_records(
