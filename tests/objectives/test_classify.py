@@ -169,6 +169,11 @@ def test_a_new_head_is_fitted_before_the_first_step(stock_encoder, labelled, tmp
     assert before(0.7) < 0.9
 
 
+def test_label_smoothing_keeps_the_scores_of_learnt_texts_from_certainty(classifier, labelled):
+    scores = [x["score"] for x in lmkiln.load(classifier.path).predict(labelled)]
+    assert np.median(scores) == pytest.approx(0.9 + 0.1 / 3, abs=0.02)
+
+
 def test_a_classifier_keeps_its_head_for_labels_that_it_has(classifier, tickets, tmp_path):
     rows = [{"text": x, "label": y.lower()} for x, y in tickets(200, 4) if y != "Billing"]
     run = lmkiln.finetune(classifier.path, rows, out=tmp_path / "same", steps=2)

@@ -1,5 +1,5 @@
-"""Classification: the cross-entropy of a text's label, or of each of its labels apart; or for a
-number, the squared error over its variance.
+"""Classification: the cross-entropy of a text's label, with label smoothing (Szegedy et al., 2016),
+or of each of its labels apart; or for a number, the squared error over its variance.
 """
 
 import functools
@@ -103,7 +103,9 @@ class Classify(SentenceObjective[ClassifySettings, LabelledBatch]):
     ) -> Training:
         config, kind = model.config, label_kind(model.config)
         batches, validation = self.batches(plan, store, config, ranks)
-        task = ClassifyTask(kind, model.head.lr_scale)
+        task = ClassifyTask(
+            kind, model.head.lr_scale, label_smoothing=self.settings.label_smoothing
+        )
         held = ValidationTask(kind, task.spread, config.labels)
 
         def report() -> LabelReport:

@@ -31,10 +31,12 @@ METRICS: dict[LabelKind, tuple[str, ...]] = {
 _MISTAKES = 20
 
 
-def row_losses(logits: Tensor, targets: Tensor, kind: LabelKind, spread: float) -> Tensor:
+def row_losses(
+    logits: Tensor, targets: Tensor, kind: LabelKind, spread: float, label_smoothing: float = 0.0
+) -> Tensor:
     """[B]. A number's error counts in units of its standard deviation, `spread`."""
     if kind == "one":
-        return F.cross_entropy(logits, targets, reduction="none")
+        return F.cross_entropy(logits, targets, reduction="none", label_smoothing=label_smoothing)
     if kind == "several":
         return F.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none").sum(1)
     return ((logits[:, 0] - targets) / spread).square()

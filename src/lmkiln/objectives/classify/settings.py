@@ -11,3 +11,6 @@ class ClassifySettings(SentenceSettings):
     probe: BelowOne = setting(
         0.1, "The most of the run's time that goes to fitting a new head to frozen features first."
     )
+    label_smoothing: BelowOne = setting(
+        0.1, "With one label for each text, the part of its target that is spread over all labels."
+    )

@@ -1,7 +1,7 @@
 """A classifier's step, and its validation, whose scores need all rows at once."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,15 @@ from lmkiln.train.task import Counts, Outputs, Task, Totals, gathered
 class ClassifyTask(Task[LabelledBatch]):
     kind: LabelKind
     spread: float
+    label_smoothing: float = field(default=0.0, kw_only=True)
 
     def counts(self, batch: LabelledBatch) -> Counts:
         return {"rows": len(batch.numbers), "tokens": len(batch.inputs.ids)}
 
     def forward(self, model: nn.Module, batch: LabelledBatch, device: torch.device) -> Outputs:
         logits, targets = model(batch.inputs.to(device)), moved(batch.targets, device)
-        return Outputs({"rows": row_losses(logits, targets, self.kind, self.spread).sum()})
+        losses = row_losses(logits, targets, self.kind, self.spread, self.label_smoothing)
+        return Outputs({"rows": losses.sum()})
 
 
 @dataclass
