@@ -149,10 +149,12 @@ LATER = pytest.mark.parametrize("stored", [RELEASED / "runs-2"], indirect=True, 
 
 
 @LATER
-@pytest.mark.parametrize("name", ["sft", "grown", "recommend", "mlm", "classify", "embed"])
+@pytest.mark.parametrize(
+    "name", ["sft", "grown", "dpo", "features", "network", "recommend", "mlm", "classify", "embed"]
+)
 def test_a_stored_run_of_a_later_objective_loads_and_resumes(stored, column, name):
-    flags, scores, losses = stored["runs"][name].values()
-    found = lmkiln.load(name).evaluate(flags["data"])
+    flags, scored, scores, losses = stored["runs"][name].values()
+    found = lmkiln.load(name, model=flags.get("model")).evaluate(scored)
     numbers = {key: value for key, value in scores.items() if isinstance(value, float)}
     assert {key: found[key] for key in numbers} == pytest.approx(numbers, rel=1e-3, abs=1e-4)
     assert "stopped at 50%" in lmkiln.report(name).read_text(encoding="utf-8")

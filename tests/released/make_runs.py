@@ -45,12 +45,16 @@ def write_data():
         "instructions.txt",
         ["[UNK]", "[CLS]", "[SEP]", *(x.replace(" ", "_") for x in INSTRUCTIONS)],
     )
+    write_builds(draw)
+    lmkiln.prepare("text.txt", vocab="char", out="store")
+
+
+def write_builds(draw):
     for project, count in {"kiln": 12, "clay": 4}.items():
         bodies = [draw.choices(INSTRUCTIONS, k=14) for _ in range(count)]
         for build, kept in {"O0": 14, "O1": 11}.items():
             parts = ([f".name f{n}", f".offset {n}0", *x[-kept:]] for n, x in enumerate(bodies))
             write(f"builds/{project}/{build}/all.txt", [line for part in parts for line in part])
-    lmkiln.prepare("text.txt", vocab="char", out="store")
 
 
 def stop_and_record(name, own):
