@@ -16,7 +16,7 @@ from lmkiln.ops.int8 import Int8Matrix
 from lmkiln.ops.linear import Linear, linear
 from lmkiln.ops.lora import LoRALinear
 from lmkiln.ops.loss import IGNORED, OutputLayer
-from lmkiln.ops.machine import hardware
+from lmkiln.ops.machine import hardware, native
 from lmkiln.ops.relative import View
 from lmkiln.train.distributed.ranks import Ranks
 from lmkiln.train.optim.optimizers import AdamW, Muon
@@ -114,6 +114,23 @@ def test_a_bias_by_distance_is_added_to_the_scores(device, queries, biased):
         return formula(q, k, v, positions < stops[:, None, :, None], 1, added) + bias.sum()
 
     assert_same(fast, plain, inputs, device)
+
+
+def attended_with_dropout():
+    torch.manual_seed(0)
+    return attention.causal_attention(*torch.randn(3, 2, 12, 2, 4), 0.25)
+
+
+@pytest.fixture(scope="module")
+def attended_by_this_cpu():
+    return attended_with_dropout()
+
+
+def test_attention_drops_the_same_weights_at_any_width_of_vector(attended_by_this_cpu):
+    """So a run goes on alike when it resumes on another processor."""
+    if native.obstacle():
+        pytest.skip("PyTorch draws masks of its own.")
+    torch.testing.assert_close(attended_with_dropout(), attended_by_this_cpu)
 
 
 @pytest.mark.large

@@ -117,7 +117,8 @@ struct AttentionTask : Attention {
 
     Floats dropped(Floats weights, Size key, Size half) const {
         if (!dropout.share) return weights;
-        Size line = (key * heads + head) * rounded_up(queries, COLUMNS);
+        // Not to COLUMNS, or a run that resumes on another processor would draw other masks.
+        Size line = (key * heads + head) * rounded_up(queries, 16);
         return weights * dropout((row << 32) + line + start + half * LANES);
     }
 
