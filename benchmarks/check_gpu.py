@@ -114,7 +114,10 @@ class Checks:
             "sft": {"data": pairs},
             "dpo": {"data": choices},
             "mlm": {"data": self.text, "context": 32},
-            "classify": {"data": made_up_data.labelled(self.folder / "labelled.jsonl", records)},
+            "classify": {
+                "data": made_up_data.labelled(self.folder / "labelled.jsonl", records),
+                "steps": 60,  # fp16 skips its first few, until the loss scale has fallen.
+            },
             "embed": {"data": choices, "text_field": "chosen,rejected"},
             "similarity": {
                 "data": made_up_data.builds(self.folder / "builds", 300),

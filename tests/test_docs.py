@@ -76,7 +76,7 @@ def test_a_guide_runs_from_top_to_bottom_and_leaves_trained_models(
 ):
     names, small = {}, trained_once("qwen3", "bpe").path
     for language, block in blocks(page):
-        block = re.sub(r"minutes(?=[ =]\d)", "steps", block)
+        block = re.sub(r"minutes([ =])(\d+)", lambda x: f"steps{x[1]}{max(10, int(x[2]))}", block)
         block = block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(small))
         block = block.replace("sentence-transformers/all-MiniLM-L6-v2", str(stock_encoder(head="")))
         if language == "python":

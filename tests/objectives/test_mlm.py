@@ -45,7 +45,8 @@ def test_a_published_encoder_is_adapted(stock_encoder, corpus, tmp_path, family,
 
 def test_eval_gives_the_loss_of_validation(corpus, prose, tmp_path):
     held = [prose(3 + n, 100 + n) for n in range(12)]
-    run = lmkiln.pretrain(corpus, recipe="mlm", val=held, out=tmp_path / "run", steps=3, context=32)
+    flags = {"steps": 3, "context": 32, "precision": "fp32"}
+    run = lmkiln.pretrain(corpus, recipe="mlm", val=held, out=tmp_path / "run", **flags)
     assert lmkiln.load(run.path).evaluate(held)["loss"] == pytest.approx(
         run.summary["val_loss"], 1e-5
     )

@@ -19,7 +19,7 @@ CONTEXT = 8
 @pytest.fixture(scope="module")
 def run(events, tmp_path_factory):
     out = tmp_path_factory.mktemp("recommend") / "run"
-    return lmkiln.pretrain(events, out=out, steps=60, context=CONTEXT)
+    return lmkiln.pretrain(events, out=out, steps=60, context=CONTEXT, precision="fp32")
 
 
 @pytest.fixture(scope="module")
