@@ -84,6 +84,11 @@ def test_a_last_row_of_totals_is_no_example(read, word, values):
     assert len(read("d.csv", lines("text,label", [*TEXTS, word], [*LABELS, "card"]))[1]) == 5
 
 
+def test_a_table_of_labels_alone_is_said_to_lack_its_texts(read):
+    with pytest.raises(lmkiln.UserError, match="only label, and no field for the text"):
+        read("a.csv", lines("label", LABELS))
+
+
 def test_spellings_of_one_label_are_one(read):
     _, rows = read("a.csv", lines("text,label", TEXTS, ["Spam", "SPAM", "Spam", "None"]))
     assert [label for _, label in rows] == ["Spam", "Spam", "Spam", "None"]

@@ -97,6 +97,8 @@ def text_columns(
 ) -> tuple[str, ...]:
     """Of which there must be one of those `counts`."""
     sample = [{k: x for k, x in record.items() if k not in targets} for record in sample]
+    if targets and not any(sample):
+        raise UserError(f"{place}: it has only {', '.join(targets)}, and no field for the text.")
     if (usual := usual_texts(sample)) and len(usual) in counts:
         return usual
     found, guess = text_fields(sample), guess_text_field(sample)
