@@ -17,6 +17,7 @@ class PlanningDefaults:
     is_regularised = False  # Whether many epochs are safe without dropout.
     feed_forward_ratio: int | None = None  # To a new model's width. By default the family's.
     muon_lr = 0.02
+    tuning_lr = 0.06  # AdamW's times the width, where all of a trained model's weights are tuned.
     head_lr_ratio = 0.4  # To Muon's, at a width of 96.
     embedding_decay = 0.0  # Of a new model under Muon: by what factor of e an epoch shrinks them.
     hastens_short_runs = False  # Whether a new model's learning rate rises as its steps get fewer.

@@ -65,7 +65,7 @@ def _optimizer(
     """Fills in what is unset. A given `lr` scales the other learning rates."""
     given = recipe.optimizer
     if given.name != "muon":
-        rule = _adam(recipe, width)
+        rule = _adam(recipe, width, defaults)
     elif defaults.hastens_short_runs and not recipe.model.start:
         rule = _muon_for_short_runs(recipe, width, steps, epochs, defaults)
     else:
@@ -75,10 +75,11 @@ def _optimizer(
     return replace(given, **{k: v for k, v in rule.items() if getattr(given, k) is None})
 
 
-def _adam(recipe: Recipe, width: int) -> dict[str, Any]:
+def _adam(recipe: Recipe, width: int, defaults: PlanningDefaults) -> dict[str, Any]:
     is_trained = recipe.model.start is not None
     new = 0.4 / min(width, 32 * math.sqrt(width))  # Beyond 1,024 it falls as Llama's does.
-    usual = tuning.learning_rate(width, bool(recipe.lora.rank)) if is_trained else new
+    tuned = tuning.lora_learning_rate(width) if recipe.lora.rank else defaults.tuning_lr / width
+    usual = tuned if is_trained else new
     lr = recipe.optimizer.lr or _rounded(usual)
     head_lr = _rounded(lr / usual * tuning.row_learning_rate(width)) if recipe.lora.rank else lr
     decay = 0.0 if is_trained else 0.1  # It would only make a trained model forget.

@@ -13,9 +13,9 @@ def adapter_weights(config: ModelConfig, rank: int) -> int:
     return round(1.7 * rank * config.hidden_weights / config.width)
 
 
-def learning_rate(width: int, has_lora: bool) -> float:
-    """For AdamW. LoRA's is for an alpha of 32, at any rank."""
-    return 0.04 / math.sqrt(width) if has_lora else 0.06 / width
+def lora_learning_rate(width: int) -> float:
+    """For AdamW and an alpha of 32, at any rank."""
+    return 0.04 / math.sqrt(width)
 
 
 def row_learning_rate(width: int) -> float:

@@ -40,6 +40,7 @@ class Embed(SentenceObjective[EmbedSettings, MatchBatch]):
     schema = Matches()
     use = "This model gives vectors of texts. Use lmkiln embed, or index and search."
     repeats_micro_batches = True
+    tuning_lr = 0.03
 
     def stored(self, store: TokenStore, split: str, config: ModelConfig | None) -> StoredMatches:
         tokenizer, pooling = store.tokenizer, (config and config.pooling) or Pooling()
