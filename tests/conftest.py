@@ -476,6 +476,24 @@ def past():
 
 
 @pytest.fixture
+def assert_resumes_exactly(command, fork, past, outcome, tmp_path):
+    """`lmkiln train`, killed after a step and run again, ends as one that was left alone."""
+
+    def check(*flags, steps, killed_after):
+        whole, killed = tmp_path / "whole", tmp_path / "killed"
+        flags = *flags, "--steps", steps
+        command("train", *flags, "--out", whole)
+        process = fork(*flags, "--out", killed, ready=past(killed, killed_after))
+        process.kill()
+        process.communicate()
+        summary = json.loads(command("train", *flags, "--out", killed, "--json").stdout)
+        assert 0 < summary["resumed_from"] < steps
+        assert outcome(killed) == outcome(whole)
+
+    return check
+
+
+@pytest.fixture
 def clock(monkeypatch):
     """The time that a run sees, on a machine where a step takes 80 ms and a validation 40 ms.
 

@@ -219,16 +219,9 @@ def test_two_ranks_learn_what_one_does(base, data, tmp_path, column, recipe, ran
         assert_adapter_equals_merged(tmp_path / "two")
 
 
-def test_a_killed_lora_run_resumes_exactly(base, data, tmp_path, command, fork, past, outcome):
-    flags = data, "--recipe", "finetune", "--from", base, "--lora", 4, "--steps", 40
-    flags = *flags, "--save-every", 5, "--out", tmp_path / "run"
-    command("train", *flags)
-    expected = outcome((tmp_path / "run").rename(tmp_path / "whole"))
-    process = fork(*flags, ready=past(tmp_path / "run", 12))
-    process.kill()
-    process.communicate()
-    assert 0 < json.loads(command("train", *flags, "--json").stdout)["resumed_from"] < 40
-    assert outcome(tmp_path / "run") == expected
+def test_a_killed_lora_run_resumes_exactly(base, data, assert_resumes_exactly):
+    flags = "--recipe", "finetune", "--from", base, "--lora", 4, "--save-every", 5
+    assert_resumes_exactly(data, *flags, steps=40, killed_after=12)
 
 
 def test_the_plan_says_whether_it_chose_lora(base, data, corpus, tmp_path, command, monkeypatch):

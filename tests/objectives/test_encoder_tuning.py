@@ -1,6 +1,5 @@
 """What holds for every objective that tunes an encoder."""
 
-import json
 import tomllib
 
 import pytest
@@ -20,18 +19,10 @@ def data(tickets, table, corpus, tmp_path):
 
 
 @pytest.mark.parametrize("objective", ["classify", "embed", "mlm"])
-def test_a_killed_run_resumes_exactly(
-    stock_encoder, data, objective, tmp_path, command, fork, past, outcome
-):
-    flags = data[objective], "--recipe", "finetune", "--from", stock_encoder("bert", "")
-    flags = *flags, "--steps", 60, "--dropout", 0.1, "--save-every", 5, "--out", tmp_path / "run"
-    command("train", *flags)
-    expected = outcome((tmp_path / "run").rename(tmp_path / "whole"))
-    process = fork(*flags, ready=past(tmp_path / "run", 12))
-    process.kill()
-    process.communicate()
-    assert 0 < json.loads(command("train", *flags, "--json").stdout)["resumed_from"] < 60
-    assert outcome(tmp_path / "run") == expected
+def test_a_killed_run_resumes_exactly(stock_encoder, data, objective, assert_resumes_exactly):
+    base = stock_encoder("bert", "")
+    flags = "--recipe", "finetune", "--from", base, "--dropout", 0.1, "--save-every", 5
+    assert_resumes_exactly(data[objective], *flags, steps=60, killed_after=12)
 
 
 @pytest.mark.parametrize(("objective", "lr"), [("classify", 0.06 / 32), ("embed", 0.03 / 32)])

@@ -174,18 +174,9 @@ def flags(settings):
     return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
 
 
-def test_a_killed_sparse_run_resumes_to_the_bit(few, tmp_path, command, fork, past, outcome):
-    options = ["--recipe", "seq2seq", "--steps", 60, "--save-every", 7, "--dropout", 0.1]
-    options += ["--batch-size", 16, *flags(SPARSE)]
-    command("train", few, "--out", tmp_path / "whole", *options)
-    process = fork(few, "--out", tmp_path / "cut", *options, ready=past(tmp_path / "cut", 20))
-    process.kill()
-    process.wait()
-    summary = json.loads(
-        command("train", few, "--out", tmp_path / "cut", *options, "--json").stdout
-    )
-    assert 0 < summary["resumed_from"] < 60
-    assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
+def test_a_killed_sparse_run_resumes_to_the_bit(few, assert_resumes_exactly):
+    options = "--recipe", "seq2seq", "--save-every", 7, "--dropout", 0.1, "--batch-size", 16
+    assert_resumes_exactly(few, *options, *flags(SPARSE), steps=60, killed_after=20)
 
 
 @pytest.mark.parametrize(
